@@ -1,0 +1,93 @@
+"""One small interface that steps a batch of reinforcement-learning environments, fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from batchenv import types, types_np
+from batchenv.concat import ConcatEnv
+from batchenv.env import Ending, Env, Wrapper, reset, unwrap
+from batchenv.errors import (
+    BatchEnvError,
+    ClosedError,
+    EnvError,
+    SpaceError,
+    SubprocError,
+    WorkerTimeoutError,
+)
+from batchenv.factory import call_func
+from batchenv.seeds import spawn_seeds
+
+if TYPE_CHECKING:
+    from batchenv import testing
+    from batchenv.interop.from_gym import FromGymEnv
+    from batchenv.interop.to_gym import ToGymEnv
+    from batchenv.interop.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
+    from batchenv.interop.vectorize import vectorize_gym
+    from batchenv.pool import PoolEnv, SubprocEnv, ready
+    from batchenv.registry import make
+    from batchenv.wrappers import AsynchronousWrapper, ExtractDictObWrapper, MapOb
+
+__version__ = "0.1.0"
+
+# Imported on first use, which keeps `import batchenv` quick and free of extras.
+_LAZY = {
+    "AsynchronousWrapper": "wrappers",
+    "ExtractDictObWrapper": "wrappers",
+    "FromGymEnv": "interop.from_gym",
+    "MapOb": "wrappers",
+    "PoolEnv": "pool",
+    "SubprocEnv": "pool",
+    "ToGymEnv": "interop.to_gym",
+    "ToGymnasiumEnv": "interop.to_gymnasium",
+    "ToGymnasiumVectorEnv": "interop.to_gymnasium",
+    "make": "registry",
+    "ready": "pool",
+    "vectorize_gym": "interop.vectorize",
+}
+_LAZY_MODULES = ("testing",)
+
+__all__ = [
+    "AsynchronousWrapper",
+    "BatchEnvError",
+    "ClosedError",
+    "ConcatEnv",
+    "Ending",
+    "Env",
+    "EnvError",
+    "ExtractDictObWrapper",
+    "FromGymEnv",
+    "MapOb",
+    "PoolEnv",
+    "SpaceError",
+    "SubprocEnv",
+    "SubprocError",
+    "ToGymEnv",
+    "ToGymnasiumEnv",
+    "ToGymnasiumVectorEnv",
+    "WorkerTimeoutError",
+    "Wrapper",
+    "call_func",
+    "make",
+    "ready",
+    "reset",
+    "spawn_seeds",
+    "testing",
+    "types",
+    "types_np",
+    "unwrap",
+    "vectorize_gym",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"batchenv.{name}")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'batchenv' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"batchenv.{_LAZY[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

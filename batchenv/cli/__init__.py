@@ -1,0 +1,40 @@
+"""The ``batchenv`` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from batchenv import __version__
+from batchenv.cli import bench, run
+from batchenv.errors import BatchEnvError, UsageError
+
+_COMMANDS = {"run": run, "bench": bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="batchenv", description="Step batches of reinforcement-learning environments."
+    )
+    parser.add_argument("--version", action="version", version=f"batchenv {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition(": ")[2]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    sys.path.append(os.getcwd())  # for ids like my_module:MyEnv-v0, as under `python -m`
+    try:
+        status: int = _COMMANDS[args.command].main(args)
+        sys.stdout.flush()
+        return status
+    except BatchEnvError as error:
+        print(f"batchenv {args.command}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

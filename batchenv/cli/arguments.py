@@ -1,0 +1,69 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import math
+from collections.abc import Callable
+from typing import Any
+
+_OWN_FLAGS = ("id", "num", "seed", "workers")
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if int(text) >= minimum:
+                return int(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number, {minimum} or more; got {text!r}"
+        )
+
+    return parse
+
+
+def positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a positive number; got {text!r}")
+
+
+def workers(text: str) -> int | str:
+    return text if text == "auto" else at_least(0)(text)
+
+
+def _env_argument(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
+    if name in _OWN_FLAGS:
+        raise argparse.ArgumentTypeError(f"{name} is not the env's to take; see --help")
+    try:
+        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def add_env(parser: argparse.ArgumentParser, num: int) -> None:
+    parser.add_argument("id", metavar="ID", help="such as CartPole-v1 or ALE/Pong-v5")
+    parser.add_argument(
+        "--num", type=at_least(1), default=num, help="rows in the batch (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--arg",
+        type=_env_argument,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument for the env, such as is_slippery=False; may be repeated",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")

@@ -1,0 +1,113 @@
+"""``batchenv bench``: time an env under each placement, and under Gymnasium's vector envs."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+from functools import partial
+from typing import Any
+
+from batchenv import race
+from batchenv.cli import arguments, terminal
+from batchenv.errors import EnvError
+from batchenv.pool.cores import usable_cores
+from batchenv.registry import gym_maker, make
+
+_ROUNDS = 10
+_MOST_ASYNC_ROWS = 16  # it starts a process for each
+_LOOP = "plain loop"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_env(parser, num=8)
+    parser.add_argument(
+        "--seconds",
+        type=arguments.positive,
+        default=2.0,
+        help="how long to time each way (default: %(default)s)",
+    )
+    arguments.add_json(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    cores = usable_cores()
+    with terminal.chatter_to_stderr():
+        placements = {f"batchenv, {terminal.placement(n)}": n for n in _worker_counts(args, cores)}
+        contestants = _contestants(args, placements)
+        turns = itertools.count(1)
+        with terminal.progress((_ROUNDS + 1) * len(contestants), "turn") as show:
+            results = race.race(
+                contestants,
+                _ROUNDS,
+                args.seconds / _ROUNDS,
+                timeout=120 + args.seconds,
+                report=lambda: show(next(turns), ""),
+            )
+    finished = [name for name in placements if results[name].error is None]
+    if not finished:
+        raise EnvError(f"{args.id} does not run: {results[next(iter(placements))].error}")
+    # More processes have to earn their place.
+    top = max(results[name].rate for name in finished)
+    best = next(name for name in finished if results[name].rate >= 0.95 * top)
+    report = {
+        "id": args.id,
+        "num": args.num,
+        "cores": cores,
+        "results": [_entry(name, results, placements.get(name)) for name in results],
+        "best_workers": placements[best],
+    }
+    print(json.dumps(report) if args.json else _text(report, dict(args.arg)))
+    return 0
+
+
+def _worker_counts(args: argparse.Namespace, cores: int) -> list[int]:
+    most = min(cores, args.num)
+    return sorted({0, 1, max(1, most // 4), max(1, most // 2), most})
+
+
+def _contestants(
+    args: argparse.Namespace, placements: dict[str, int]
+) -> dict[str, race.Contestant]:
+    kwargs = dict(args.arg)
+    one = partial(gym_maker(args.id), **kwargs)
+    few = min(args.num, _MOST_ASYNC_ROWS)
+    limit = "" if few == args.num else f" ({few} rows)"
+    contestants: dict[str, race.Contestant] = {
+        _LOOP: partial(race.loop_steps, one, args.num),
+        "Gymnasium SyncVectorEnv": partial(race.vector_steps, one, args.num, "SyncVectorEnv"),
+        f"Gymnasium AsyncVectorEnv{limit}": partial(race.vector_steps, one, few, "AsyncVectorEnv"),
+    }
+    for name, workers in placements.items():
+        build = partial(make, args.id, args.num, 0, workers, **kwargs)
+        contestants[name] = partial(race.batch_steps, build)
+    return contestants
+
+
+def _entry(name: str, results: dict[str, race.Result], workers: int | None) -> dict[str, Any]:
+    result, loop = results[name], results[_LOOP]
+    return {
+        "name": name,
+        "workers": workers,
+        "steps_per_second": None if result.error else result.rate,
+        "times_plain_loop": None if result.error or loop.error else result.times(loop),
+        "error": result.error,
+    }
+
+
+def _text(report: dict[str, Any], kwargs: dict[str, Any]) -> str:
+    rows, notes = [("", "steps/s", "vs. plain loop")], []
+    for entry in report["results"]:
+        rate, ratio = entry["steps_per_second"], entry["times_plain_loop"]
+        rows.append(
+            (entry["name"], f"{rate:,.0f}" if rate else "failed", f"{ratio:.2f}x" if ratio else "")
+        )
+        if entry["error"]:
+            notes.append(f"{entry['name']} failed: {entry['error']}")
+    options = {"num": report["num"], "workers": report["best_workers"], **kwargs}
+    call = ", ".join([f'"{report["id"]}"', *(f"{k}={v!r}" for k, v in options.items())])
+    heading = (
+        f"{report['id']}: {terminal.count(report['num'], 'row')} "
+        f"on {terminal.count(report['cores'], 'core')}"
+    )
+    return "\n".join([heading, "", terminal.table(rows), "", *notes, f"Use: batchenv.make({call})"])

@@ -1,0 +1,212 @@
+"""The interface: a batch of rows that is always mid-episode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from batchenv.errors import ClosedError, NoMethodError, UsageError, whole_number
+from batchenv.seeds import Seed, row_seeds
+from batchenv.types import ValType
+
+_E = TypeVar("_E", bound="Env")
+
+
+class Ending(NamedTuple):
+    """How the episodes that are flagged in ``first`` ended.
+
+    ``truncated`` is true where an episode was cut short rather than finished, so that its value
+    should be bootstrapped. ``ob`` holds the last observation of those episodes, and the current
+    one in the other rows. It is ``None`` where it cannot be known.
+    """
+
+    truncated: np.ndarray
+    ob: Any
+
+
+class Env:
+    """A batch of ``num`` rows. A subclass defines ``observe`` and ``act``; the rest is optional.
+
+    >>> import batchenv
+    >>> with batchenv.make("CartPole-v1", num=2, seed=0) as env:
+    ...     env.act([0, 1])
+    ...     rew, ob, first = env.observe()
+    >>> rew, ob.shape, first
+    (array([1., 1.], dtype=float32), (2, 4), array([False, False]))
+    """
+
+    closed = False
+    __released = False
+
+    def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
+        self.ob_space = ob_space
+        self.ac_space = ac_space
+        self.num = whole_number("num", num, 1)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # A class that changes observations, and says nothing of endings, must not pass on a last
+        # observation that it has not changed.
+        super().__init_subclass__(**kwargs)
+        nearest = next(c for c in cls.__mro__ if {"observe", "ending"} & vars(c).keys())
+        if "ending" not in vars(nearest):
+            cls.ending = _without_ob(cls.ending)  # type: ignore[method-assign,assignment]
+
+    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
+        """``(rew, ob, first)``, with no side effect.
+
+        ``first[i]`` says that ``ob[i]`` opens an episode; ``rew[i]`` then belongs to the last
+        action of the episode before.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define observe()")
+
+    def act(self, ac: Any) -> None:
+        """Take one action in every row. It may return early; the next call waits for the work."""
+        raise NotImplementedError(f"{type(self).__name__} must define act()")
+
+    def ending(self) -> Ending:
+        """How the episodes that are flagged in ``first`` ended."""
+        return Ending(np.zeros(self.num, bool), None)
+
+    def get_info(self) -> list[dict[str, Any]]:
+        """A dict for each row. On a boundary it is the ended episode's last info, with the info
+        of the reset under ``"reset_info"``."""
+        return [{} for _ in range(self.num)]
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        """Call a method of the source. Each argument, and the result, has an item for each row."""
+        function = getattr(self, method, None)
+        if not callable(function):
+            raise NoMethodError(f"{type(self).__name__} has no method {method!r}")
+        return function(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        """Release every layer. A second call does nothing, and any other use is an error."""
+        if self.__released:
+            return
+        self.__released = True
+        try:
+            self._release()
+        finally:
+            self.closed = True
+            # Shadowing the methods guards every subclass, at no cost to a step.
+            refuse = _refusal(type(self).__name__)
+            for name in ("observe", "act", "ending", "get_info", "callmethod"):
+                setattr(self, name, refuse)
+
+    def _release(self) -> None:
+        """Free what this layer holds. ``close`` calls it once."""
+
+    def __enter__(self: _E) -> _E:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise ClosedError(f"this {name} is closed; make a new env")
+
+    return refuse
+
+
+def _without_ob(inherited: Callable[[Any], Ending]) -> Callable[[Env], Ending]:
+    def ending(self: Env) -> Ending:
+        truncated, first = inherited(self).truncated, np.asarray(self.observe()[2], bool)
+        same_rows = truncated.shape == first.shape
+        return Ending(truncated & first if same_rows else np.zeros_like(first), None)
+
+    return ending
+
+
+class Wrapper(Env):
+    """An ``Env`` that passes every call on to ``self.env``. Override what should differ.
+
+    To change observations, subclass ``MapOb`` instead, which keeps ``ending().ob`` right.
+    """
+
+    def __init__(
+        self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
+    ) -> None:
+        expect_env(env, f"{type(self).__name__}'s env")
+        super().__init__(
+            env.ob_space if ob_space is None else ob_space,
+            env.ac_space if ac_space is None else ac_space,
+            env.num,
+        )
+        self.env = env
+
+    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
+        return self.env.observe()
+
+    def act(self, ac: Any) -> None:
+        self.env.act(ac)
+
+    def ending(self) -> Ending:
+        return self.env.ending()
+
+    def get_info(self) -> list[dict[str, Any]]:
+        return self.env.get_info()
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        return self.env.callmethod(method, *args, **kwargs)
+
+    def _release(self) -> None:
+        self.env.close()
+
+
+def unwrap(env: Env) -> Env:
+    """The env under all the wrappers."""
+    while isinstance(env, Wrapper):
+        env = env.env
+    return env
+
+
+def reset(
+    env: Env,
+    seed: Seed = None,
+    mask: Sequence[bool] | np.ndarray | None = None,
+    *,
+    options: dict[str, Any] | None = None,
+) -> None:
+    """Start new episodes now, in the rows of ``mask`` or in all of them.
+
+    Those rows then show an ordinary boundary: ``first`` is true, ``rew`` is 0 and the ending is
+    truncated. The others do not change. ``options`` go to a Gymnasium env's ``reset``.
+
+    A source supports this with a method ``restart(seeds, mask)``, which takes two lists.
+    """
+    flags = np.ones(env.num, bool) if mask is None else np.asarray(mask)
+    if flags.dtype != bool or flags.shape != (env.num,):
+        raise UsageError(
+            f"mask must be {env.num} bools, one for each row; "
+            f"got {flags.dtype} of shape {flags.shape}"
+        )
+    extra = {} if options is None else {"options": [options] * env.num}
+    env.callmethod("restart", row_seeds(seed, env.num), flags.tolist(), **extra)
+
+
+def expect_env(value: object, what: str) -> None:
+    """Refuse anything but an ``Env``."""
+    if not isinstance(value, Env):
+        hint = "; wrap a Gymnasium env in FromGymEnv" if hasattr(value, "step") else ""
+        raise UsageError(f"{what} must be a batchenv.Env; got {type(value).__name__}{hint}")
+
+
+def slice_arguments(
+    args: Sequence[Any], kwargs: dict[str, Any], num: int, pieces: Sequence[Any]
+) -> list[tuple[list[Any], dict[str, Any]]]:
+    """Check the arguments of a ``callmethod``, and index them by each of ``pieces``."""
+    for name, value in [*enumerate(args, 1), *kwargs.items()]:
+        is_list = hasattr(value, "__getitem__") and not isinstance(value, str | bytes | dict)
+        if not is_list or getattr(value, "ndim", 1) == 0 or len(value) != num:
+            raise UsageError(
+                f"callmethod's argument {name!r} must be a list with an item for each of the "
+                f"{num} rows; to give every row the same, pass [value] * {num}"
+            )
+    return [
+        ([arg[piece] for arg in args], {key: arg[piece] for key, arg in kwargs.items()})
+        for piece in pieces
+    ]

@@ -1,0 +1,82 @@
+"""The errors that batchenv raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class BatchEnvError(Exception):
+    """The base of every error of ours. ``rows`` are the rows at fault, where known."""
+
+    def __init__(self, message: str = "", rows: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.message = message
+        self.rows = tuple(int(row) for row in rows)
+
+    def __str__(self) -> str:
+        return f"{name_rows(self.rows)}: {self.message}" if self.rows else self.message
+
+    def shift(self, offset: int) -> None:
+        """Renumber ``rows`` for a larger batch, in which they start at ``offset``."""
+        self.rows = tuple(row + offset for row in self.rows)
+
+
+class UsageError(BatchEnvError, ValueError):
+    """An argument or a call is wrong. Nothing was changed."""
+
+
+class SpaceError(UsageError):
+    """An action or observation does not fit its space."""
+
+
+class NoMethodError(BatchEnvError, AttributeError):
+    """``callmethod`` named something that the env does not have."""
+
+
+class ClosedError(BatchEnvError, RuntimeError):
+    """The env was closed, or an earlier failure left it unusable."""
+
+
+class MissingExtraError(BatchEnvError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class EnvError(BatchEnvError, RuntimeError):
+    """An env's own code raised."""
+
+
+class SubprocError(EnvError):
+    """A worker process raised, died or stopped answering."""
+
+
+class WorkerTimeoutError(SubprocError, TimeoutError):
+    """A worker did not answer in time."""
+
+
+def name_rows(rows: Iterable[int]) -> str:
+    """``"row 2"``, ``"rows 2, 3"`` or ``"rows 0-31"``."""
+    rows = list(rows)
+    if len(rows) == 1:
+        return f"row {rows[0]}"
+    if len(rows) > 4 and rows == list(range(rows[0], rows[-1] + 1)):
+        return f"rows {rows[0]}-{rows[-1]}"
+    more = f" and {len(rows) - 8} more" if len(rows) > 8 else ""
+    return "rows " + ", ".join(map(str, rows[:8])) + more
+
+
+def blame(error: Exception, row: int, call: str) -> BatchEnvError:
+    """The error to raise when ``call`` on one row's env failed with ``error``."""
+    if isinstance(error, SpaceError):
+        return SpaceError(error.message, [row])
+    if isinstance(error, MissingExtraError):
+        return MissingExtraError(error.message)
+    return EnvError(f"{call} raised {type(error).__name__}: {error}", [row])
+
+
+def whole_number(name: str, value: object, minimum: int) -> int:
+    """``value`` as an int, or an error that names the argument."""
+    index = getattr(value, "__index__", None)
+    is_vector = getattr(value, "ndim", 0)
+    if index is None or isinstance(value, bool) or is_vector or index() < minimum:
+        raise UsageError(f"{name} must be a whole number, {minimum} or more; got {value!r}")
+    return int(index())

@@ -1,0 +1,31 @@
+"""Imports an optional dependency on use, and names its install command when it is missing."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from batchenv.errors import MissingExtraError
+
+# Top-level module -> (what to install, the extra of ours that includes it).
+_PACKAGES = {
+    "gymnasium": ("gymnasium", "gym"),
+    "ale_py": ("ale-py", "atari"),
+    "minigrid": ("minigrid", ""),
+    "tqdm": ("tqdm", "cli"),
+}
+
+
+def require(module: str, purpose: str) -> Any:
+    """Import ``module``, which ``purpose`` cannot do without."""
+    top = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != top:
+            raise
+        package, extra = _PACKAGES.get(top, (top, ""))
+        hint = f" (part of the extra batchenv[{extra}])" if extra else ""
+        raise MissingExtraError(
+            f"{purpose} needs {top}: run `pip install {package}`{hint}"
+        ) from None

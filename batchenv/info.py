@@ -1,0 +1,119 @@
+"""An info dict whose ``"rgb"`` is rendered when it is first read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from batchenv.errors import BatchEnvError
+
+
+class StaleFrameError(BatchEnvError, KeyError):
+    """``info["rgb"]`` was first read after the env had moved on."""
+
+
+class Moment:
+    """The time that an env spends in one state. The env sets ``over`` when the state changes."""
+
+    over = False
+
+
+class LazyInfo(dict[str, Any]):
+    """A dict with one more key, ``"rgb"``, for as long as ``moment`` lasts.
+
+    A frame that was read stays. One that was not is gone when the env moves on, because rendering
+    then would show a different state.
+    """
+
+    def __init__(self, items: dict[str, Any], render: Callable[[], Any], moment: Moment) -> None:
+        super().__init__(items)
+        super().pop("rgb", None)
+        self._render: Callable[[], Any] | None = render
+        self._moment = moment
+
+    @property
+    def unread(self) -> bool:
+        """Whether the frame is still to be had, and has not been rendered."""
+        return (
+            self._render is not None
+            and not self._moment.over
+            and not dict.__contains__(self, "rgb")
+        )
+
+    def stored(self) -> dict[str, Any]:
+        """A plain dict of what is there without rendering."""
+        return dict(dict.items(self))
+
+    def _read(self) -> None:
+        if self.unread:
+            self.__missing__("rgb")
+
+    def __missing__(self, key: str) -> Any:
+        if key != "rgb" or self._render is None:
+            raise KeyError(key)
+        if self._moment.over:
+            raise StaleFrameError(
+                'info["rgb"] is rendered when it is read, and the env has moved on since this '
+                "get_info(). Read it before the next act()"
+            )
+        self["rgb"] = frame = self._render()
+        self._render = None
+        return frame
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or (key == "rgb" and self.unread)
+
+    def __len__(self) -> int:
+        return super().__len__() + self.unread
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self.keys()
+
+    def keys(self) -> Any:
+        return ({**self.stored(), "rgb": None} if self.unread else self.stored()).keys()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 (dict.get skips __missing__)
+
+    def items(self) -> Any:
+        self._read()
+        return super().items()
+
+    def values(self) -> Any:
+        self._read()
+        return super().values()
+
+    def pop(self, key: str, *default: Any) -> Any:  # type: ignore[override]
+        if key == "rgb":
+            self._read()
+            self._render = None
+        return super().pop(key, *default)
+
+    def __delitem__(self, key: str) -> None:
+        was_unread = key == "rgb" and self.unread
+        if key == "rgb":
+            self._render = None
+        if not was_unread:
+            super().__delitem__(key)
+
+    def copy(self) -> dict[str, Any]:
+        if self.unread and self._render is not None:
+            return LazyInfo(self.stored(), self._render, self._moment)
+        return self.stored()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, dict) and dict(self.items()) == dict(other.items())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)
+
+    def __repr__(self) -> str:
+        return repr({**self.stored(), "rgb": ...} if self.unread else self.stored())
+
+
+def without_unread_frame(info: dict[str, Any]) -> dict[str, Any]:
+    """A shallow copy of ``info`` that does not cause a render."""
+    return info.stored() if isinstance(info, LazyInfo) else dict(info)

@@ -1,0 +1,1 @@
+"""Adapters between ``Env`` and other libraries' interfaces."""

@@ -1,0 +1,248 @@
+"""Steps Gymnasium and gym envs in one loop, into preallocated arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from batchenv.buffers import Buffers, Source
+from batchenv.concat import expect_same_spaces, out_of_step
+from batchenv.env import slice_arguments
+from batchenv.errors import BatchEnvError, SpaceError, UsageError, blame
+from batchenv.info import LazyInfo, Moment
+from batchenv.interop.gym_api import GymRow, from_four_values
+from batchenv.interop.spaces import from_gym_space
+from batchenv.seeds import Seed, row_seeds
+from batchenv.snapshot import snapshot
+
+
+class GymBatch(Source):
+    """A row for each of ``gym_envs``, which it resets now and closes with itself."""
+
+    def __init__(
+        self, gym_envs: Sequence[Any], render_mode: str | None, seed: Seed, copy: bool
+    ) -> None:
+        self._rows = [GymRow(env, render_mode) for env in gym_envs]
+        head = gym_envs[0]
+        spaces = _spaces_of(head)
+        for row, env in enumerate(gym_envs):
+            if (env.observation_space, env.action_space) != (
+                head.observation_space,
+                head.action_space,
+            ):
+                expect_same_spaces(spaces, _spaces_of(env), [row])
+        super().__init__(spaces.ob_space, spaces.ac_space, len(gym_envs), copy)
+        self._steps = [env.step for env in gym_envs]
+        self._windows = [row for row in self._rows if row.draws_on_request]
+        self._ac_dtypes = [leaf.dtype for leaf in self._check.layout.leaves]
+        self._infos: list[Any] = [{}] * self.num
+        self._reset_infos: dict[int, dict[str, Any]] = {}  # of the rows that are flagged `first`
+        self._moment: Moment | None = None
+        for row, row_seed in enumerate(row_seeds(seed, self.num)):
+            self._reset_row(row, row_seed, None)
+        self._buffers.first[:] = True
+        for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
+            last[...] = current
+
+    def _bind(self, buffers: Buffers) -> None:
+        super()._bind(buffers)
+        self._write_ob = self._ob_layout.row_writer(buffers.ob)
+        self._write_last_ob = self._ob_layout.row_writer(buffers.last_ob)
+        # A memoryview stores one number in half of NumPy's time, and refuses None, which NumPy
+        # would take for NaN.
+        out = buffers.ob[0] if self._is_tensor else np.empty(0, "V1")
+        self._targets: tuple[Any, ...] = (
+            buffers.rew.data,
+            out,
+            out.dtype,
+            out.shape[1:],
+            self._write_ob,
+        )
+
+    def _settle(self) -> None:
+        raise out_of_step()
+
+    def _advance(self, actions: list[np.ndarray]) -> None:
+        if self._unsettled:
+            self._settle()
+        # Copies, since an env may keep its action. Each env gets the NumPy scalar or array that
+        # Gymnasium's vector envs would give it: a Python number can round differently.
+        layout = self._check.layout
+        acs: Any
+        if layout.is_leaf:
+            acs = actions[0].astype(self._ac_dtypes[0])
+        else:
+            acs = layout.rows(list(map(np.ndarray.astype, actions, self._ac_dtypes)), self.num)
+        self._unsettled = True
+        if self._moment is not None:
+            self._end_moment()
+        if self._reset_infos:
+            self._reset_infos = {}
+            self._buffers.first.fill(False)
+        rews, out, dtype, shape, write_ob = self._targets
+        infos, ndarray = self._infos, np.ndarray
+        row, call = 0, "step"
+        try:
+            for step in self._steps:
+                result = step(acs[row])
+                try:
+                    ob, rews[row], terminated, truncated, infos[row] = result
+                except (TypeError, ValueError):
+                    ob, rews[row], terminated, truncated, infos[row] = _mend(result)
+                if terminated or truncated:
+                    self._end_episode(row, ob, not terminated)
+                    call = "reset"
+                    ob, self._reset_infos[row] = self._rows[row].reset(None, None)
+                    call = "step"
+                if type(ob) is ndarray and ob.dtype is dtype and ob.shape == shape:
+                    out[row] = ob
+                else:
+                    write_ob(row, ob)
+                row += 1
+        except Exception as error:
+            raise blame(error, row, call) from error
+        self._unsettled = False
+        for window in self._windows:
+            window.render()
+
+    def _end_episode(self, row: int, ob: Any, truncated: bool) -> None:
+        # Before the reset, which may overwrite both in place.
+        self._write_last_ob(row, ob)
+        self._infos[row] = snapshot(self._infos[row])
+        self._buffers.first[row] = True
+        self._buffers.truncated[row] = truncated
+
+    def _reset_row(self, row: int, seed: int | None, options: dict[str, Any] | None) -> None:
+        try:
+            ob, self._reset_infos[row] = self._rows[row].reset(seed, options)
+            self._write_ob(row, ob)
+        except Exception as error:
+            raise blame(error, row, "reset") from error
+
+    def _end_moment(self) -> None:
+        if self._moment is not None:
+            self._moment.over = True
+        self._moment = None
+
+    def get_info(self) -> list[dict[str, Any]]:
+        if self._unsettled:
+            self._settle()
+        infos: list[Any] = [snapshot(dict(info)) if info else {} for info in self._infos]
+        for row, reset_info in self._reset_infos.items():
+            infos[row]["reset_info"] = snapshot(reset_info)
+        if self._rows[0].render_mode != "rgb_array":
+            return infos
+        self._moment = moment = self._moment or Moment()
+        return [
+            LazyInfo(info, functools.partial(self._render, row), moment)
+            for row, info in enumerate(infos)
+        ]
+
+    def _render(self, row: int) -> Any:
+        try:
+            return snapshot(self._rows[row].render())
+        except Exception as error:
+            raise blame(error, row, "render") from error
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        """Call each env's method, looking through its wrappers. With no arguments, the name of a
+        plain attribute gives its value; ``"set_attr"`` takes names and values."""
+        shares = slice_arguments(args, kwargs, self.num, range(self.num))
+        if method == "restart":
+            return self.restart(*args, **kwargs)
+        if method in ("step", "reset", "close"):
+            raise UsageError(
+                f"calling {method!r} behind the batch's back would corrupt its transitions; "
+                "use env.act(ac), batchenv.reset(env) or env.close()"
+            )
+        targets: list[Any] = []
+        for row, gym_row in enumerate(self._rows):
+            try:
+                own = {"set_attr": gym_row.set_attribute, "render": gym_row.render}
+                is_own = method == "set_attr" or (method == "render" and not (args or kwargs))
+                targets.append(own[method] if is_own else gym_row.attribute(method))
+            except BatchEnvError as error:
+                error.rows = (row,)
+                raise
+        results = []
+        for row, (target, (row_args, row_kwargs)) in enumerate(zip(targets, shares, strict=True)):
+            try:
+                is_call = callable(target) or args or kwargs
+                results.append(target(*row_args, **row_kwargs) if is_call else target)
+            except Exception as error:
+                raise blame(error, row, method) from error
+        return results
+
+    def restart(
+        self,
+        seeds: Sequence[int | None],
+        mask: Sequence[bool],
+        options: Sequence[dict[str, Any] | None] | None = None,
+    ) -> list[None]:
+        if self._unsettled and not all(mask):
+            self._settle()
+        self._end_moment()
+        self._unsettled = True
+        for row in np.flatnonzero(mask).tolist():
+            # At a boundary the stored info is of the episode before the one that ends here.
+            self._infos[row] = {} if row in self._reset_infos else snapshot(self._infos[row])
+            self._buffers.cut_short(row)
+            self._reset_row(row, seeds[row], None if options is None else options[row])
+        self._unsettled = False
+        return [None] * self.num
+
+    def _release(self) -> None:
+        self._end_moment()
+        self._unsettled = True
+        close_all([row.env for row in self._rows])
+
+
+class FromGymEnv(GymBatch):
+    """One Gymnasium or gym env as a batch of one row.
+
+    With ``render_mode="rgb_array"``, each info has the current frame under ``"rgb"``.
+
+    >>> import gymnasium
+    >>> FromGymEnv(gymnasium.make("FrozenLake-v1"), seed=0).observe()
+    (array([0.], dtype=float32), array([0]), array([ True]))
+    """
+
+    def __init__(
+        self, gym_env: Any, render_mode: str | None = None, seed: Seed = None, *, copy: bool = True
+    ) -> None:
+        super().__init__([gym_env], render_mode, seed, copy)
+        self.gym_env = gym_env
+
+
+def _spaces_of(env: Any) -> SimpleNamespace:
+    return SimpleNamespace(
+        ob_space=from_gym_space(env.observation_space), ac_space=from_gym_space(env.action_space)
+    )
+
+
+def _mend(result: Any) -> tuple[Any, float, Any, Any, Any]:
+    """The result of a step that did not unpack into five values with a plain reward."""
+    ob, rew, terminated, truncated, info = result if len(result) == 5 else from_four_values(result)
+    number = np.asarray(rew)
+    if number.size != 1 or number.dtype.kind not in "biuf":
+        raise SpaceError(f"the reward must be one number; got {rew!r}")
+    return ob, float(number.item()), terminated, truncated, info
+
+
+def close_all(gym_envs: Sequence[Any]) -> None:
+    """Close every env, even if some raise."""
+
+    def close(row: int) -> None:
+        try:
+            getattr(gym_envs[row], "close", lambda: None)()
+        except Exception as error:
+            raise blame(error, row, "close") from error
+
+    with contextlib.ExitStack() as stack:
+        for row in reversed(range(len(gym_envs))):
+            stack.callback(close, row)

@@ -1,0 +1,120 @@
+"""Resets, steps and renders one env, whichever generation of the gym interface it speaks."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from batchenv.errors import NoMethodError, UsageError
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    """Whether ``function`` has a parameter called ``name``."""
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+class GymRow:
+    """One Gymnasium env, gym 0.26 env, or older one whose ``step`` gives four values."""
+
+    def __init__(self, env: Any, render_mode: str | None) -> None:
+        needed = ("observation_space", "action_space", "reset", "step")
+        missing = [name for name in needed if not hasattr(env, name)]
+        if missing:
+            raise UsageError(f"expected a Gymnasium env; {type(env).__name__} has no {missing[0]}")
+        if hasattr(env, "num_envs") and hasattr(env, "single_observation_space"):
+            raise UsageError(_vector_refusal(env))
+        self.env = env
+        core = getattr(env, "unwrapped", env)
+        self._seeds_by_method = not takes(core.reset, "seed") and hasattr(env, "seed")
+        self._renders_by_argument = takes(getattr(core, "render", len), "mode")
+        self.render_mode = render_mode or getattr(env, "render_mode", None)
+        if render_mode is not None and not self._renders_by_argument:
+            _set_render_mode(env, core, render_mode)
+
+    def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        arguments: dict[str, Any] = {} if options is None else {"options": options}
+        if seed is not None and self._seeds_by_method:
+            self.env.seed(seed)
+        elif seed is not None:
+            arguments["seed"] = seed
+        result = self.env.reset(**arguments)
+        if type(result) is tuple and len(result) == 2 and self._is_info(result[1]):
+            return result
+        return result, {}
+
+    def _is_info(self, value: Any) -> bool:
+        # An old env's observation may itself be a pair that ends in a dict.
+        if not isinstance(value, dict):
+            return False
+        children = getattr(self.env.observation_space, "spaces", None)
+        if not isinstance(children, tuple | list) or len(children) != 2:
+            return True
+        keys = getattr(children[1], "spaces", None)
+        return not isinstance(keys, dict) or keys.keys() != value.keys()
+
+    @property
+    def draws_on_request(self) -> bool:
+        """Whether it is an old env with a window, which it redraws only when told to."""
+        return self._renders_by_argument and self.render_mode == "human"
+
+    def render(self) -> Any:
+        if self._renders_by_argument and self.render_mode is not None:
+            return self.env.render(mode=self.render_mode)
+        return self.env.render()
+
+    def attribute(self, name: str) -> Any:
+        """An attribute of the env, or of the first wrapper layer that has it."""
+        for layer in self._layers():
+            with contextlib.suppress(AttributeError):
+                return getattr(layer, name)
+        raise NoMethodError(f"{self.env} has no method or attribute {name!r}")
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Set it on the layer that holds it, or on the outermost if none does."""
+        owners = [x for x in self._layers() if name in getattr(x, "__dict__", ())]
+        owners = owners or [x for x in self._layers() if hasattr(type(x), name)]
+        setattr(owners[0] if owners else self.env, name, value)
+
+    def _layers(self) -> list[Any]:
+        layers = [self.env]
+        while getattr(layers[-1], "unwrapped", layers[-1]) is not layers[-1]:
+            inner = getattr(layers[-1], "env", layers[-1].unwrapped)
+            layers.append(inner)
+        return layers
+
+
+def from_four_values(result: Any) -> tuple[Any, Any, bool, bool, Any]:
+    """The result of an old env's ``step``, as Gymnasium's five values."""
+    if len(result) != 4:
+        raise UsageError(f"step must return 5 values, or 4 as in old gym; got {len(result)}")
+    ob, rew, done, info = result
+    truncated = bool(done and info and info.get("TimeLimit.truncated"))
+    return ob, rew, bool(done) and not truncated, truncated, info
+
+
+def _set_render_mode(env: Any, core: Any, render_mode: str) -> None:
+    current = getattr(env, "render_mode", None)
+    modes = getattr(env, "metadata", {}).get("render_modes")
+    if current is None and (not modes or render_mode in modes):
+        core.render_mode = render_mode  # gym3 programs name the mode only after making the env
+    elif current != render_mode:
+        raise UsageError(
+            f"render_mode is {render_mode!r}, but the env was made with {current!r} and "
+            f"supports {modes}; make it with the mode that you want"
+        )
+
+
+def _vector_refusal(env: Any) -> str:
+    mode = getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
+    mode = getattr(mode, "value", mode)
+    danger = ", whose filler step after each episode would pass for a real one"
+    return (
+        f"{type(env).__name__} is a vector env in autoreset mode {mode}"
+        f"{' (next-step)' + danger if mode == 'NextStep' else ''}. Give batchenv the single envs "
+        "instead: batchenv.make(id, num) or batchenv.vectorize_gym(num, env_fn)"
+    )

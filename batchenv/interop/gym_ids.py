@@ -1,0 +1,56 @@
+"""Finds the Gymnasium env that an id names, importing the package that registers it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+from typing import Any
+
+from batchenv.errors import MissingExtraError, UsageError
+from batchenv.extras import require
+
+# Packages whose envs exist only after an import, by the start of their ids.
+_PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+
+
+def registered_ids() -> list[str]:
+    """Every Gymnasium id that can be made here."""
+    registry = require("gymnasium", "making Gymnasium envs").registry
+    for package in sorted(set(_PACKAGES.values())):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(package)
+    return list(registry)
+
+
+def find_spec(id: str) -> Any | None:
+    """The ``EnvSpec`` of ``id``, which may start with ``module:`` and may lack a version."""
+    registry = require("gymnasium", f"making {id}").registry
+    module, _, name = id.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"cannot import {module!r}, which {id!r} names: {error}") from error
+    for prefix, package in _PACKAGES.items():
+        if name.startswith(prefix) and name not in registry:
+            require(package, f"making {id}")
+    if name in registry:
+        return registry[name]
+    known = registered_ids()  # Atari's older ids have no prefix to go by
+    versions = [other for other in known if re.fullmatch(re.escape(name) + r"(-v\d+)?", other)]
+    return max((registry[v] for v in versions), key=lambda spec: spec.version or 0, default=None)
+
+
+def make_gym_env(spec: Any, **env_kwargs: Any) -> Any:
+    """``gymnasium.make``, with a missing dependency reported as ours are."""
+    gymnasium = require("gymnasium", f"making {spec.id}")
+    if str(spec.entry_point).startswith("ale_py."):
+        ale = require("ale_py", f"making {spec.id}").ALEInterface
+        ale.setLoggerMode(
+            importlib.import_module("ale_py").LoggerMode.Error
+        )  # no banner per worker
+    try:
+        return gymnasium.make(spec, **env_kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise MissingExtraError(f"making {spec.id}: {error}") from error

@@ -1,0 +1,61 @@
+"""Shows one row through the old gym interface, as gym3 does."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from batchenv.env import Env
+from batchenv.extras import require
+from batchenv.interop.spaces import to_gym_space
+from batchenv.interop.stepper import SingleStepper
+
+
+class ToGymEnv:
+    """An env of one row with gym 0.21's interface: ``reset()`` gives the observation alone, and
+    ``step`` gives four values. For today's interface, use ``ToGymnasiumEnv``.
+
+    Its spaces are gym's if the program has imported gym, and otherwise Gymnasium's.
+
+    >>> from batchenv.testing import CountingEnv
+    >>> env = ToGymEnv(CountingEnv(episode_len=1))
+    >>> int(env.reset()), env.step(0)[2]
+    (0, True)
+    """
+
+    reward_range = (-float("inf"), float("inf"))
+    spec = None
+
+    def __init__(self, env: Env) -> None:
+        spaces = (sys.modules.get("gym") or require("gymnasium", "ToGymEnv")).spaces
+        self.env = env
+        self._stepper = SingleStepper(env)
+        self._seed: int | None = None
+        self.observation_space = to_gym_space(env.ob_space, spaces)
+        self.action_space = to_gym_space(env.ac_space, spaces)
+        self.metadata = {"render.modes": ["human", "rgb_array"]}
+
+    def seed(self, seed: int | None = None) -> list[int | None]:
+        """Set the seed of the next ``reset``."""
+        self._seed = seed
+        return [seed]
+
+    def reset(self, *, seed: int | None = None) -> Any:
+        seed, self._seed = self._seed if seed is None else seed, None
+        return self._stepper.reset_one(seed, None)[0]
+
+    def step(self, ac: Any) -> tuple[Any, float, bool, dict[str, Any]]:
+        ob, rew, terminated, truncated, info = self._stepper.step_one(ac)
+        if truncated:
+            info["TimeLimit.truncated"] = True
+        return ob, rew, terminated or truncated, info
+
+    def render(self, mode: str = "human") -> Any:
+        return self._stepper.frames()[0] if mode == "rgb_array" else None
+
+    def close(self) -> None:
+        self.env.close()
+
+    @property
+    def unwrapped(self) -> ToGymEnv:
+        return self

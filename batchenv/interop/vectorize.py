@@ -1,0 +1,88 @@
+"""Builds many Gymnasium envs from one function, in this process or in a pool."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from batchenv.env import Env
+from batchenv.errors import BatchEnvError, UsageError, blame, whole_number
+from batchenv.extras import require
+from batchenv.factory import find_func
+from batchenv.interop.from_gym import GymBatch, close_all
+from batchenv.interop.gym_api import takes
+from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
+from batchenv.seeds import Seed, row_seeds
+
+
+@dataclass(frozen=True)
+class GymFactory:
+    """Builds any run of the rows of a batch."""
+
+    env_fn: Callable[..., Any]
+    env_kwargs: dict[str, Any]
+    render_mode: str | None
+    seeds: list[int | None]
+    copy: bool = True
+
+    def __call__(self, rows: range) -> Env:
+        envs: list[Any] = []
+        try:
+            for index in range(len(rows)):
+                try:
+                    envs.append(self.env_fn(**self.env_kwargs))
+                except Exception as error:
+                    raise blame(error, index, "making the env") from error
+                if any(env is envs[-1] for env in envs[:1] + envs[-2:-1] if index):
+                    raise UsageError(
+                        "env_fn gave the same env twice; it must make a new one", [index]
+                    )
+            return GymBatch(envs, self.render_mode, self.seeds[rows.start : rows.stop], self.copy)
+        except BaseException:
+            with contextlib.suppress(BatchEnvError):
+                close_all(envs)
+            raise
+
+
+def vectorize_gym(
+    num: int,
+    env_fn: Callable[..., Any] | str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    use_subproc: bool = True,
+    render_mode: str | None = None,
+    seed: Seed = None,
+    workers: int | None = None,
+    copy: bool = True,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    restarts: int = 0,
+    *,
+    start_method: str | None = None,
+) -> Env:
+    """``num`` rows, each an env from ``env_fn(**env_kwargs)``; by default ``gymnasium.make``.
+
+    An int ``seed`` gives row ``i`` the seed ``seed + i``. ``use_subproc=False`` or ``workers=0``
+    steps them in this process. The other options are ``PoolEnv``'s.
+
+    >>> with vectorize_gym(4, env_kwargs={"id": "Pendulum-v1"}, seed=0, workers=2) as env:
+    ...     env.observe()[1].shape
+    (4, 3)
+    """
+    num = whole_number("num", num, 1)
+    if env_fn is None:
+        if not env_kwargs:
+            raise UsageError("vectorize_gym needs env_fn, or env_kwargs={'id': ...}")
+        env_fn = require("gymnasium", "vectorize_gym without an env_fn").make
+    function, kwargs = find_func(env_fn), dict(env_kwargs or {})
+    if render_mode is not None and _takes_render_mode(function):
+        kwargs.setdefault("render_mode", render_mode)
+    factory = GymFactory(function, kwargs, render_mode, row_seeds(seed, num), copy)
+    if not use_subproc or (workers is not None and whole_number("workers", workers, 0) == 0):
+        return factory(range(num))
+    return PoolEnv(factory, num, workers, copy, timeout, restarts, start_method)
+
+
+def _takes_render_mode(function: Callable[..., Any]) -> bool:
+    is_make = getattr(function, "__module__", None) == "gymnasium.envs.registration"
+    return is_make or takes(function, "render_mode")

@@ -1,0 +1,51 @@
+"""Counts the cores that this process may use, and shares rows among workers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def allowed_cores() -> list[int]:
+    """The ids of the cores in this process's affinity mask."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The affinity mask's size, or a container's CPU quota if that is less."""
+    return max(1, min([len(allowed_cores()), *map(math.ceil, _quotas(root))]))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    base = root / "sys/fs/cgroup"
+    groups = {Path()}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            controllers, _, path = line.partition(":")[2].partition(":")
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
+    for group in groups:
+        version_2 = [base / group / "cpu.max"]
+        version_1 = [base / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in (version_2, version_1):
+            # No limit is written "max" or -1.
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0 and period > 0:
+                    yield quota / period
+
+
+def split_rows(num: int, workers: int) -> list[range]:
+    """At most ``workers`` runs of rows, none empty, whose sizes differ by at most one.
+
+    >>> split_rows(7, 3)
+    [range(0, 2), range(2, 4), range(4, 7)]
+    """
+    workers = min(workers, num)
+    return [range(num * i // workers, num * (i + 1) // workers) for i in range(workers)]

@@ -1,0 +1,286 @@
+"""A pool's workers as a whole: their start, the waits for them, their failures and their end."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+
+from batchenv.concat import expect_same_spaces
+from batchenv.env import Env
+from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
+from batchenv.layout import Layout
+from batchenv.pool import memory, registrations
+from batchenv.pool.channel import ENDING, FLAG_BITS, SPIN
+from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
+from batchenv.pool.handle import CHECK_SECONDS, STEPPING, Handle, request
+from batchenv.pool.messages import Description
+from batchenv.pool.pacer import Pacer
+from batchenv.pool.process import Process, stop
+from batchenv.seeds import spawn_seeds
+
+_log = logging.getLogger("batchenv")
+
+# Starting an interpreter and importing libraries is not the env's doing, so a short timeout does
+# not apply to it.
+_IMPORT_SECONDS = 120.0
+_IMPORTING = "start-up"
+
+
+class UnpicklableFactoryError(UsageError):
+    """The function that builds the envs cannot be sent to a worker."""
+
+
+class Crew:
+    """``num=None`` takes the number of rows from a single worker's env."""
+
+    def __init__(
+        self,
+        make: Callable[[range], Env],
+        num: int | None,
+        workers: int | None,
+        timeout: float | None,
+        restarts: int,
+        start_method: str | None,
+    ) -> None:
+        _check_options(make, timeout, start_method)
+        cores = usable_cores()
+        count = cores if workers is None else whole_number("workers", workers, 1)
+        shares = split_rows(1 if num is None else whole_number("num", num, 1), count)
+        self.restarts = whole_number("restarts", restarts, 0)
+        self.timeout = timeout
+        self.pacer = Pacer(may_spin=1 < cores >= len(shares))
+        self.tickets = itertools.count(1 << FLAG_BITS, 1 << FLAG_BITS)
+        # What every request asks for. A worker that may die must write its ending while it can.
+        self.flags = ENDING if restarts else 0
+        self.on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._fork = make if start_method == "fork" else None
+        self._load = request("load", *(({}, None) if self._fork else _pack(make)))
+
+        ids = allowed_cores()
+        pin = hasattr(os, "sched_setaffinity") and len(ids) == len(shares)
+        self.handles = [Handle(r, ids[i] if pin else -1, restarts) for i, r in enumerate(shares)]
+        self._processes: list[Process] = []
+        self._file = memory.open_file()
+        self._stop = weakref.finalize(self, _release, self._processes, self._file, timeout)
+        _crews.add(self)
+        try:
+            self._start(num)
+        except BaseException:
+            self.close("it failed to start", report=False)
+            raise
+
+    def _start(self, num: int | None) -> None:
+        built = self._build(self.handles, None)
+        if num is None:
+            num = built[0].num
+            self.handles[0].rows = range(num)
+        self.spaces = built[0]._replace(num=num)
+        self._expect_alike(self.handles, built)
+        ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
+        self.shared = memory.Shared.in_file(self._file, ob, ac, num, create=True)
+        for handle in self.handles:
+            handle.shared = self.shared[handle.rows.start : handle.rows.stop]
+            if self.restarts:
+                handle.previous_ob = [array.copy() for array in handle.shared.buffers.ob]
+        self._attach(self.handles)
+
+    def _build(self, handles: list[Handle], seeds: list[int] | None) -> list[Description]:
+        for handle in handles:
+            try:
+                process = Process(self._file, handle.core, self._fork)
+            except OSError as error:
+                raise BatchEnvError(
+                    f"cannot start a worker: {error}. Use fewer workers, or raise the limits on "
+                    "processes and open files (ulimit)",
+                    handle.rows,
+                ) from error
+            self._processes.append(process)
+            handle.adopt(process)
+        self._set_up(handles, _IMPORTING, lambda handle: self._load)
+        return self._set_up(handles, "make", lambda handle: request("build", handle.rows, seeds))
+
+    def _attach(self, handles: list[Handle]) -> None:
+        self._set_up(handles, "observe", lambda handle: request("attach", self.spaces, handle.rows))
+
+    def _set_up(
+        self, handles: list[Handle], call: str, ask: Callable[[Handle], bytes]
+    ) -> list[Any]:
+        """Make a call that must succeed in each of ``handles``."""
+        for handle in handles:
+            handle.ask(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
+        timeout = self.timeout
+        if call == _IMPORTING and timeout is not None:
+            timeout = max(timeout, _IMPORT_SECONDS)
+        results: dict[Handle, Any] = {}
+        while waiting := [handle for handle in handles if handle not in results]:
+            waiting[0].channel.wait(waiting[0].seen, 0, CHECK_SECONDS)
+            results.update((h, h.result()) for h in waiting if self._look(h, timeout))
+        return [results[handle] for handle in handles]
+
+    def _expect_alike(self, handles: list[Handle], built: list[Description]) -> None:
+        for handle, found in zip(handles, built, strict=True):
+            if found.num != len(handle.rows):
+                raise UsageError(
+                    f"make({handle.rows}) must build an env with num={len(handle.rows)}; "
+                    f"got num={found.num}",
+                    handle.rows,
+                )
+            expect_same_spaces(self.spaces, found, handle.rows)
+
+    def settle(self, handles: Sequence[Handle]) -> None:
+        """Wait until none of ``handles`` owes a reply."""
+        for handle in handles:
+            while handle.pending is not None:
+                if handle.retired is None and handle.lost is None:
+                    word = handle.channel.wait(handle.seen, self.flags & SPIN, CHECK_SECONDS)
+                    if word != handle.seen:
+                        try:
+                            handle.collect(word)
+                            break
+                        except BatchEnvError:
+                            pass  # `check` meets it again, and deals with it
+                # All of them, so that one's death is not hidden behind another's long step.
+                for other in handles:
+                    self.check(other)
+
+    def check(self, handle: Handle) -> None:
+        """Collect a reply if it is there, and deal with a failure if there is one."""
+        if handle.retired is not None:
+            raise ClosedError(f"this pool is closed: {handle.retired}. Make a new one")
+        if handle.pending is None:
+            return
+        try:
+            self._look(handle, self.timeout)
+            return
+        except BatchEnvError as caught:
+            error = caught
+        self._lose(handle, error)
+        if handle.pending == STEPPING:
+            self.replace(handle)
+        else:
+            # The caller may already be choosing an action for the observation it has. The rows
+            # show their new episodes with the next step, as if that action had ended the old ones.
+            handle.pending = None
+
+    @staticmethod
+    def _look(handle: Handle, timeout: float | None) -> bool:
+        handle.expect_progress(timeout)
+        word = handle.channel.peek()
+        if word != handle.seen:
+            handle.collect(word)
+        return handle.pending is None
+
+    def _lose(self, handle: Handle, error: BatchEnvError) -> None:
+        if handle.lost is not None:
+            return
+        if handle.restarts_left == 0:
+            self.close(f"it failed with: {_headline(error)}", report=False)
+            raise error
+        handle.restarts_left -= 1
+        handle.lost = error
+        _log.warning("restarting the worker of %s after: %s", name_rows(handle.rows), error)
+        self._stop_one(handle)
+
+    def replace(self, handle: Handle) -> None:
+        """Give a lost worker's rows a new process and new episodes."""
+        while handle.lost is not None:
+            reason, handle.lost = _headline(handle.lost), None
+            try:
+                built = self._build([handle], spawn_seeds(None, len(handle.rows)))
+                self._expect_alike([handle], built)
+                self._attach([handle])
+                handle.cut_short(reason)
+            except BatchEnvError as error:
+                self._lose(handle, error)
+            except BaseException:
+                self.close("it was interrupted while it restarted a worker", report=False)
+                raise
+
+    def _stop_one(self, handle: Handle) -> None:
+        if handle.process in self._processes:
+            stop([handle.process], self.timeout)
+            self._processes.remove(handle.process)
+
+    def close_one(self, handle: Handle) -> None:
+        if handle.retired is None:
+            _retire(handle, f"the part with {name_rows(handle.rows)} was closed")
+            self._stop_one(handle)
+            if all(other.retired for other in self.handles):
+                self.close("its parts were closed")
+            _report_close([handle])
+
+    def close(self, reason: str, *, report: bool = True) -> None:
+        """Stop every worker and let go of the memory. ``report`` raises a failure to close."""
+        open_handles = [handle for handle in self.handles if handle.retired is None]
+        for handle in open_handles:
+            _retire(handle, reason)
+        self._stop()
+        for holder in (self, *self.handles):
+            vars(holder).pop("shared", None)
+        while self.on_close:
+            if (callback := self.on_close.pop()()) is not None:
+                callback()
+        if report:
+            _report_close(open_handles)
+
+
+def _retire(handle: Handle, reason: str) -> None:
+    handle.retired, handle.pending = reason, "close"  # pending, so that every use reaches `check`
+    handle.forget_state()
+
+
+def _report_close(handles: list[Handle]) -> None:
+    for handle in handles:
+        if handle.process.close_failure is not None:
+            raise handle.process.close_failure.to_error(handle.rows)
+
+
+def _release(processes: list[Process], file: int, timeout: float | None) -> None:
+    try:
+        stop(processes, timeout)
+    finally:
+        os.close(file)
+
+
+def _headline(error: BatchEnvError) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _check_options(make: object, timeout: object, start_method: object) -> None:
+    if os.name != "posix":
+        raise UsageError("worker processes need Linux or macOS; use workers=0 here")
+    if not callable(make):
+        raise UsageError(f"make must be a function from a range of rows to an Env; got {make!r}")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise UsageError(f"timeout must be a positive number of seconds, or None; got {timeout!r}")
+    if start_method not in (None, "spawn", "fork"):
+        raise UsageError(f"start_method must be 'spawn' or 'fork'; got {start_method!r}")
+
+
+def _pack(make: Callable[[range], Env]) -> tuple[registrations.Registrations, bytes]:
+    try:
+        return registrations.pack(), cloudpickle.dumps(make)
+    except Exception as error:
+        raise UnpicklableFactoryError(
+            f"the function that builds the envs cannot be sent to a worker ({error}). Create that "
+            "object inside the function, or pass start_method='fork'"
+        ) from error
+
+
+_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+
+
+def _retire_all() -> None:
+    for crew in _crews:
+        for handle in crew.handles:
+            _retire(handle, "it belongs to the process that this one was forked from")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_retire_all)

@@ -1,0 +1,247 @@
+"""The pool and its parts as ``Env``s."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.buffers import BufferedEnv
+from batchenv.env import Ending, Env, slice_arguments
+from batchenv.errors import UsageError
+from batchenv.factory import find_func
+from batchenv.info import LazyInfo, Moment
+from batchenv.pool.channel import BLIND, ENDING, MESSAGE, SPIN, STEP
+from batchenv.pool.crew import Crew
+from batchenv.pool.handle import Handle, request
+from batchenv.pool.memory import objects_in
+
+DEFAULT_TIMEOUT = 120.0
+
+_GET_INFO = request("get_info")
+
+
+class _Span(BufferedEnv):
+    """The rows of some neighbouring workers."""
+
+    def __init__(self, crew: Crew, handles: list[Handle], copy: bool) -> None:
+        start, stop = handles[0].rows.start, handles[-1].rows.stop
+        super().__init__(crew.spaces.ob_space, crew.spaces.ac_space, stop - start, copy)
+        self._crew, self._handles = crew, handles
+        self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]
+        shared = crew.shared[start:stop]
+        self._buffers, self._actions = shared.buffers, shared.actions
+        self._is_plain = not crew.restarts and not objects_in(shared.actions)
+        self._unsettled = True  # always: the pool and its parts step the same workers
+        crew.on_close.append(weakref.WeakMethod(self._drop_memory))
+
+    def _settle(self) -> None:
+        self._crew.settle(self._handles)
+
+    def act(self, ac: Any) -> None:
+        arrays = self._check(ac)
+        crew, handles = self._crew, self._handles
+        for handle in handles:
+            if handle.pending is not None:
+                crew.settle(handles)
+        for index, target in enumerate(self._actions):
+            target[...] = arrays[index]
+        now = time.monotonic()
+        crew.flags = crew.flags | SPIN if crew.pacer.tick(now) else crew.flags & ~SPIN
+        word = next(crew.tickets) | crew.flags | STEP
+        if not self._is_plain:
+            word |= self._prepare_step()
+        try:
+            for handle in handles:
+                handle.step(word, now)
+        except BaseException:  # a Ctrl-C: some rows have their action, so all must
+            for handle in handles:
+                handle.step(word, now)
+            raise
+
+    def _prepare_step(self) -> int:
+        """Do what restarts and object leaves need, and give the flag that the latter call for."""
+        has_objects = bool(objects_in(self._actions))
+        for handle in self._handles:
+            if has_objects and handle.lost is None:
+                handle.channel.write_message(_request("act", objects_in(handle.shared.actions)))
+        for handle in self._handles:
+            handle.cut = {}
+            self._keep_ob(handle)
+        return MESSAGE if has_objects else 0
+
+    @staticmethod
+    def _keep_ob(handle: Handle) -> None:
+        # A worker that dies leaves its observations half written.
+        if handle.lost is None:
+            for kept, current in zip(handle.previous_ob, handle.shared.buffers.ob, strict=False):
+                kept[...] = current
+
+    def ending(self) -> Ending:
+        self._settle()
+        self._crew.flags |= ENDING  # asked once, it will be asked again: have it come with steps
+        behind = [handle for handle in self._handles if not handle.flags & ENDING]
+        if behind:
+            self._call("ending", {handle: request("ending") for handle in behind})
+        ending = super().ending()
+        return ending._replace(ob=None) if any(h.flags & BLIND for h in self._handles) else ending
+
+    def get_info(self) -> list[dict[str, Any]]:
+        self._settle()
+        packed = {handle: handle.infos for handle in self._handles}
+        asks = {h: _GET_INFO for h, data in packed.items() if data is None and h.lost is None}
+        packed.update(self._call("get_info", asks))
+        infos: list[dict[str, Any]] = []
+        for handle, data in packed.items():
+            handle.infos = data
+            handle.moment = moment = handle.moment or Moment()
+            if data is None:
+                infos += [{"worker_error": str(handle.lost)} for _ in handle.rows]
+                continue
+            dicts, has_frame = pickle.loads(data)
+            for row, reason in handle.cut.items():
+                dicts[row]["worker_error"] = reason
+            if any(has_frame):
+                for row in np.flatnonzero(has_frame).tolist():
+                    render = functools.partial(self._render, handle, row)
+                    dicts[row] = LazyInfo(dicts[row], render, moment)
+            infos += dicts
+        return infos
+
+    def _render(self, handle: Handle, row: int) -> Any:
+        self._crew.settle([handle])
+        frames = {} if handle.lost else self._call("render", {handle: request("render", row)})
+        if handle.lost is not None:
+            raise handle.lost
+        return frames[handle]
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        shares = slice_arguments(args, kwargs, self.num, self._slices)
+        self._settle()
+        asks = {
+            handle: _request("callmethod", method, *share)
+            for handle, share in zip(self._handles, shares, strict=True)
+        }
+        results: dict[Handle, bytes] = {}
+        while asks:
+            for handle in asks:
+                if handle.lost is not None and method != "restart":
+                    raise handle.lost
+            for handle in asks:
+                self._crew.replace(handle)
+                self._keep_ob(handle)
+                handle.infos = None
+                if method == "restart":
+                    handle.forget_state()
+            results.update(self._call(f"callmethod({method!r})", asks))
+            asks = {handle: ask for handle, ask in asks.items() if handle not in results}
+        for handle, (some_args, _) in zip(self._handles, shares, strict=True):
+            if handle.cut:  # the worker has written its own view of the boundary over ours
+                if method == "restart" and len(some_args) > 1:
+                    handle.cut = {r: why for r, why in handle.cut.items() if not some_args[1][r]}
+                handle.show_cut()
+        return [item for handle in self._handles for item in pickle.loads(results[handle])]
+
+    def _call(self, call: str, asks: dict[Handle, bytes]) -> dict[Handle, Any]:
+        """Send each worker its message, and give the results of those that were not lost."""
+        crew = self._crew
+        for handle, message in asks.items():
+            handle.ask(next(crew.tickets) | crew.flags, call, message)
+        crew.settle(list(asks))
+        return {handle: handle.result() for handle in asks if handle.lost is None}
+
+    def _drop_memory(self) -> None:
+        del self._buffers, self._actions
+
+
+class _Part(_Span):
+    """One worker's rows."""
+
+    def __init__(self, crew: Crew, handle: Handle, copy: bool) -> None:
+        super().__init__(crew, [handle], copy)
+        self.rows = handle.rows
+
+    def _release(self) -> None:
+        self._crew.close_one(self._handles[0])
+
+
+class PoolEnv(_Span):
+    """``num`` rows shared among worker processes.
+
+    Args:
+        make: Builds the ``Env`` for a ``range`` of rows, inside a worker. Seed by row, and the
+            results will not depend on the number of workers.
+        workers: The most processes to use. The default is one for each usable core; ``num`` gives
+            every row its own.
+        copy: ``False`` makes ``observe`` return the shared arrays, which the next step overwrites.
+        timeout: The seconds that a worker may take over one call, or ``None`` for no limit.
+        restarts: How many times each worker may be replaced after it raises, dies or times out.
+        start_method: ``"spawn"``, the default, starts fresh interpreters. ``"fork"`` is quicker,
+            but is unsafe in a process that has threads or a GPU context.
+
+    ``parts`` holds each worker as an ``Env`` of its own, with its place in ``part.rows``.
+
+    >>> from batchenv.testing import CountingEnv
+    >>> with PoolEnv(lambda rows: CountingEnv(num=len(rows)), num=5, workers=2) as pool:
+    ...     pool.act([0] * 5)
+    ...     pool.observe()[1], [part.num for part in pool.parts]
+    (array([1, 1, 1, 1, 1]), [2, 3])
+    """
+
+    def __init__(
+        self,
+        make: Callable[[range], Env],
+        num: int,
+        workers: int | None = None,
+        copy: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        restarts: int = 0,
+        start_method: str | None = None,
+    ) -> None:
+        if num is None:
+            raise UsageError("num must be the number of rows; got None")
+        self._open(Crew(make, num, workers, timeout, restarts, start_method), copy)
+
+    def _open(self, crew: Crew, copy: bool) -> None:
+        super().__init__(crew, crew.handles, copy)
+        self.parts: list[Env] = [_Part(crew, handle, copy) for handle in crew.handles]
+
+    def _release(self) -> None:
+        self._crew.close("close() was called")
+
+
+class SubprocEnv(PoolEnv):
+    """The env that ``env_fn(**env_kwargs)`` builds, in one process of its own.
+
+    ``daemon`` is accepted for gym3's sake. The worker always ends with its caller, and may always
+    start processes of its own. The other options are ``PoolEnv``'s.
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[..., Env] | str,
+        env_kwargs: dict[str, Any] | None = None,
+        daemon: bool = True,
+        *,
+        copy: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        restarts: int = 0,
+        start_method: str | None = None,
+    ) -> None:
+        build = functools.partial(find_func(env_fn), **(env_kwargs or {}))
+        self._open(Crew(lambda rows: build(), None, 1, timeout, restarts, start_method), copy)
+
+
+def _request(method: str, *args: Any) -> bytes:
+    """``request``, for arguments that come from the user."""
+    try:
+        return request(method, *args)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"the arguments of {method} cannot be sent to a worker: {error}"
+        ) from error

@@ -1,0 +1,130 @@
+"""The caller's view of one worker: what it was asked, and what it has answered."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from batchenv.errors import BatchEnvError, SubprocError, WorkerTimeoutError
+from batchenv.info import Moment
+from batchenv.pool.channel import FLAG_BITS, INFOS, MESSAGE
+from batchenv.pool.memory import Shared, objects_in
+from batchenv.pool.messages import Reply
+from batchenv.pool.process import Process
+
+# The longest sleep between looks at whether a worker is still alive and on time.
+CHECK_SECONDS = 0.05
+STEPPING = "act"
+
+
+class Handle:
+    """One run of rows. Its process may be replaced after a failure."""
+
+    process: Process
+    shared: Shared
+
+    def __init__(self, rows: range, core: int, restarts: int) -> None:
+        self.rows = rows
+        self.core = core
+        self.restarts_left = restarts
+        self.pending: str | None = None  # the call whose reply is still to be collected
+        self.since = 0.0  # when that call was made
+        self.stepped = 0.0  # when it was last asked for a step
+        self.flags = 0  # of the last reply
+        self.reply = Reply()
+        self.infos: bytes | None = None  # sent ahead with the last step
+        self.moment: Moment | None = None  # set while infos of the current state are out there
+        self.retired: str | None = None  # why it can no longer be used
+        self.lost: BatchEnvError | None = None  # why it must be replaced before its next step
+        self.previous_ob: list[np.ndarray] = []  # kept only if there are restarts
+        self.cut: dict[int, str] = {}  # rows whose episode a restart has just ended, and why
+        self._cut_ob: list[np.ndarray] = []
+
+    def adopt(self, process: Process) -> None:
+        self.process, self.channel = process, process.channel
+        self.word = self.seen = 0
+
+    def step(self, word: int, now: float) -> None:
+        """Ask for a step. Repeating the call with the same ticket does nothing more."""
+        if self.moment is not None:
+            self.forget_state()
+            word |= INFOS  # whoever wanted the last step's will want these
+        elif word >> FLAG_BITS == self.word >> FLAG_BITS:
+            word = self.word
+        self.word, self.since, self.stepped, self.pending = word, now, now, STEPPING
+        if self.lost is None:
+            self.channel.post(word)
+
+    def forget_state(self) -> None:
+        if self.moment is not None:
+            self.moment.over = True
+        self.moment = self.infos = None
+
+    def ask(self, word: int, call: str, message: bytes) -> None:
+        self.channel.write_message(message)
+        self.word, self.since, self.pending = word | MESSAGE, time.monotonic(), call
+        self.channel.post(self.word)
+
+    def collect(self, word: int) -> None:
+        """Take in the reply ``word``."""
+        if word & MESSAGE:
+            try:
+                self.reply = reply = pickle.loads(self.channel.read_message())
+            except Exception as error:
+                raise SubprocError(
+                    f"cannot unpickle a worker's reply: {error!r}", self.rows
+                ) from error
+            if reply.failure is not None and self.pending == STEPPING:
+                raise reply.failure.to_error(self.rows)
+            if reply.objects:
+                targets = objects_in(self.shared.buffers.arrays())
+                for target, array in zip(targets, reply.objects, strict=True):
+                    target[...] = array
+            if reply.infos is not None:
+                self.infos = reply.infos
+        self.flags, self.seen, self.pending = word, word, None
+
+    def result(self) -> Any:
+        """What the collected call returned; or its error, raised."""
+        reply, self.reply = self.reply, Reply()
+        if reply.failure is not None:
+            raise reply.failure.to_error(self.rows)
+        return reply.value
+
+    def expect_progress(self, timeout: float | None) -> None:
+        """Raise if the reply can no longer come, or is overdue."""
+        if self.lost is not None:
+            raise self.lost
+        gone = self.channel.hung_up or self.process.has_exited()
+        if self.channel.peek() != self.seen:
+            return
+        if gone:
+            raise SubprocError(f"the worker {self.process.fate()} during {self.pending}", self.rows)
+        if timeout is not None and time.monotonic() - self.since > timeout:
+            raise WorkerTimeoutError(
+                f"{self.pending} did not return within the timeout of {timeout:g} s. "
+                "If the env is that slow, raise timeout=",
+                self.rows,
+            )
+        self.channel.post(self.word)  # in case a Ctrl-C came between noting it and posting it
+
+    def cut_short(self, reason: str) -> None:
+        """Show every row as truncated, with the last observation that was complete."""
+        self.cut = dict.fromkeys(range(len(self.rows)), reason)
+        self._cut_ob = [array.copy() for array in self.previous_ob]
+        self.show_cut()
+
+    def show_cut(self) -> None:
+        buffers, rows = self.shared.buffers, list(self.cut)
+        buffers.cut_short(rows)
+        for last, seen in zip(buffers.last_ob, self._cut_ob, strict=True):
+            last[rows] = seen[rows]
+
+
+def request(method: str, *args: Any) -> bytes:
+    """A message that calls ``method`` on the worker's ``Host``."""
+    return cloudpickle.dumps((method, args))  # type: ignore[no-any-return]

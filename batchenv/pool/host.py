@@ -1,0 +1,122 @@
+"""What a worker does with its env: builds it, steps it, and writes the results out."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batchenv.buffers import move_into
+from batchenv.concat import per_row_results
+from batchenv.env import Env, expect_env, reset
+from batchenv.errors import NoMethodError, SpaceError
+from batchenv.info import LazyInfo, without_unread_frame
+from batchenv.layout import Layout
+from batchenv.pool import registrations
+from batchenv.pool.channel import BLIND, ENDING
+from batchenv.pool.memory import Shared, objects_in
+from batchenv.pool.messages import Description, Infos, dump_rows
+
+_log = logging.getLogger("batchenv")
+
+
+class Host:
+    """The caller's requests name these methods. ``flags`` go with every reply."""
+
+    env: Env
+
+    def __init__(self, shared_file: int, make: Callable[[range], Env] | None) -> None:
+        self._shared_file = shared_file
+        self._make = make
+        self._advance: Callable[[list[np.ndarray]], None] | None = None
+        self.flags = 0
+        self.wants_ending = 0
+        self.objects: list[np.ndarray] = []
+
+    def load(self, packed: registrations.Registrations, make: bytes | None) -> None:
+        registrations.install(packed)
+        if make is not None:
+            self._make = pickle.loads(make)
+
+    def build(self, rows: range, fresh_seeds: list[int] | None) -> Description:
+        assert self._make is not None
+        env = self._make(rows)
+        expect_env(env, "the result of make")
+        self.env = env
+        if fresh_seeds is not None:
+            try:
+                reset(env, fresh_seeds)
+            except NoMethodError:
+                _log.warning("%s has no restart(), so it repeats its seeds", type(env).__name__)
+        return Description(env.ob_space, env.ac_space, env.num)
+
+    def attach(self, spaces: Description, rows: range) -> None:
+        # Row 0's spaces, since equal dict spaces may list their keys in different orders.
+        self._ob_layout = Layout(spaces.ob_space, "observation")
+        self._ac_layout = Layout(spaces.ac_space, "action")
+        shared = Shared.in_file(
+            self._shared_file, self._ob_layout, self._ac_layout, spaces.num, create=False
+        )[rows.start : rows.stop]
+        self._buffers, self._actions = shared.buffers, shared.actions
+        self.objects = objects_in(self._buffers.arrays())
+        if str((spaces.ob_space, spaces.ac_space)) == str((self.env.ob_space, self.env.ac_space)):
+            self._advance = move_into(self.env, self._buffers)
+        if self._advance is None:
+            self._publish()
+        else:
+            self.flags = ENDING
+
+    def act(self, objects: list[np.ndarray] | None = None) -> None:
+        if objects:
+            for target, array in zip(objects_in(self._actions), objects, strict=True):
+                target[...] = array
+        if self._advance is not None:
+            self._advance(self._actions)
+        else:
+            # Copies, since the env may keep them.
+            self.env.act(self._ac_layout.build([array.copy() for array in self._actions]))
+            self._publish()
+
+    def ending(self) -> None:
+        truncated, ob = self.env.ending()
+        self._buffers.truncated[...] = truncated
+        if ob is not None and self._buffers.first.any():
+            self._ob_layout.write(self._buffers.last_ob, ob)
+        self.flags = ENDING | (BLIND if ob is None else 0)
+
+    def get_info(self) -> bytes:
+        infos = self.env.get_info()
+        has_frame = [type(info) is LazyInfo and info.unread for info in infos]
+        dicts = [without_unread_frame(info) for info in infos]
+        return dump_rows(dicts, Infos(dicts, has_frame), "info")
+
+    def render(self, row: int) -> Any:
+        return self.env.get_info()[row]["rgb"]
+
+    def callmethod(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:
+        try:
+            results = per_row_results(self.env.callmethod(method, *args, **kwargs), self.env.num)
+        finally:
+            if self._advance is None:
+                self._publish()  # the method may have changed what there is to observe
+        return dump_rows(results, results, f"the result of {method}")
+
+    def close(self) -> None:
+        if hasattr(self, "env"):
+            self.env.close()
+
+    def _publish(self) -> None:
+        buffers = self._buffers
+        rew, ob, first = self.env.observe()
+        for name, target, value in (("rew", buffers.rew, rew), ("first", buffers.first, first)):
+            if (value.shape if type(value) is np.ndarray else np.shape(value)) != target.shape:
+                raise SpaceError(f"{name} must have shape {target.shape}; got {np.shape(value)}")
+            target[...] = value
+        self._ob_layout.write(buffers.ob, ob)
+        if not self.wants_ending:
+            self.flags = 0
+        elif not self.flags or buffers.first.any():
+            self.ending()

@@ -1,0 +1,75 @@
+"""What a worker sends back beside the arrays."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from batchenv.errors import BatchEnvError, EnvError, SubprocError
+from batchenv.types import ValType
+
+
+class Description(NamedTuple):
+    ob_space: ValType
+    ac_space: ValType
+    num: int
+
+
+class Infos(NamedTuple):
+    """Each row's info, and whether it also has a frame that is still to be rendered."""
+
+    dicts: list[dict[str, Any]]
+    has_frame: list[bool]
+
+
+class Failure(NamedTuple):
+    """An exception as plain data, since the original may not survive pickling."""
+
+    kind: type[BatchEnvError]
+    message: str
+    rows: tuple[int, ...]
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception, call: str) -> Failure:
+        trace = "".join(traceback.format_exception(error))
+        if not isinstance(error, BatchEnvError):
+            return cls(SubprocError, f"{call} raised {type(error).__name__}: {error}", (), trace)
+        is_ours = type(error).__module__.startswith("batchenv.")
+        kind = type(error) if is_ours and not isinstance(error, EnvError) else SubprocError
+        return cls(kind, error.message, error.rows, trace)
+
+    def to_error(self, rows: range) -> BatchEnvError:
+        """The error for the caller, given the worker's rows."""
+        message = self.message
+        if self.kind is SubprocError:
+            message += f"\n\nIn the worker:\n{self.traceback}"
+        return self.kind(message, [rows.start + row for row in self.rows] or rows)
+
+
+class Reply(NamedTuple):
+    value: Any = None
+    failure: Failure | None = None
+    objects: list[Any] | None = None  # the object leaves of the outputs
+    infos: bytes | None = None  # pickled apart, so that a bad info cannot fail a step
+
+
+def dump_rows(rows: list[Any], whole: Any, what: str) -> bytes:
+    """Pickle ``whole``. If that fails, name which of ``rows`` is to blame."""
+    try:
+        return cloudpickle.dumps(whole)  # type: ignore[no-any-return]
+    except Exception:
+        for row, value in enumerate(rows):
+            for key, item in value.items() if isinstance(value, dict) else [(None, value)]:
+                try:
+                    cloudpickle.dumps(item)
+                except Exception as error:
+                    name = what if key is None else f"{what}[{key!r}]"
+                    raise SubprocError(
+                        f"{name} cannot be sent between processes ({error}). Make it plain data, "
+                        "or step the env in this process",
+                        [row],
+                    ) from None
+        raise

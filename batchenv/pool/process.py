@@ -1,0 +1,188 @@
+"""Starts worker processes, and stops them however they behave."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+
+from batchenv.env import Env
+from batchenv.pool import channel as line
+from batchenv.pool import worker
+from batchenv.pool.channel import Channel
+from batchenv.pool.messages import Failure
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+# An MPI launcher's variables would make a worker that imports mpi4py pose as its parent's rank.
+_MPI_PREFIXES = ("OMPI_", "PMI_")
+_BOOTSTRAP = (
+    "import sys; core, *fds = map(int, sys.argv[1].split()); sys.path[:] = sys.argv[2:]; "
+    "del sys.argv[1:]; from batchenv.pool.worker import run; run(fds, core)"
+)
+_EXIT_SECONDS = 2.0
+
+
+class Process:
+    """One worker process and the caller's end of its channel."""
+
+    def __init__(self, shared_file: int, core: int, fork: Callable[[range], Env] | None) -> None:
+        """Start a fresh interpreter; or, given ``fork``, a copy of this one that builds with it."""
+        self.pid = 0
+        self.status: int | None = None
+        self.close_failure: Failure | None = None
+        self._popen: subprocess.Popen[bytes] | None = None
+        mine, theirs = line.open_ends()
+        self.channel = Channel(mine, is_worker=False)
+        _live.add(self)
+        # The worker inherits the mask, so that a Ctrl-C cannot hit it before it can ignore one.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            try:
+                fds = [*theirs, shared_file]
+                self.pid = self._spawn(fds, core) if fork is None else _fork(fds, core, fork)
+            finally:
+                for fd in theirs:
+                    os.close(fd)
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _spawn(self, fds: list[int], core: int) -> int:
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
+        if not variables.keys() & set(_THREAD_VARIABLES):
+            variables.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
+        variables.setdefault("NUMBA_NUM_THREADS", "1")
+        numbers = " ".join(map(str, [core, *fds]))
+        self._popen = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, numbers, *map(str, sys.path)],
+            stdin=subprocess.DEVNULL,
+            env=variables,
+            pass_fds=fds,
+        )
+        return self._popen.pid
+
+    def has_exited(self) -> bool:
+        """Reap the process if it has exited, and end what it left running."""
+        if self.status is None and self.pid:
+            if self._popen is not None:
+                self.status = self._popen.poll()
+            else:
+                try:
+                    pid, status = os.waitpid(self.pid, os.WNOHANG)
+                    self.status = os.waitstatus_to_exitcode(status) if pid else None
+                except ChildProcessError:  # the program reaps its children itself
+                    self.status = 0
+            if self.status is not None:
+                with contextlib.suppress(OSError):
+                    os.killpg(self.pid, signal.SIGKILL)
+        return self.status is not None or not self.pid
+
+    def send(self, signum: int) -> None:
+        if not self.has_exited():
+            os.kill(self.pid, signum)
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.has_exited() and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def kill(self) -> None:
+        try:
+            self.send(signal.SIGKILL)
+            self.wait(_EXIT_SECONDS)
+        finally:
+            self.channel.close()
+
+    def fate(self) -> str:
+        """How the process ended, in words."""
+        self.wait(_EXIT_SECONDS)
+        if self.status is None:
+            return "closed its pipes"
+        if self.status >= 0:
+            return f"exited with status {self.status}"
+        names = {member.value: member.name for member in signal.Signals}
+        hint = " (out of memory?)" if self.status == -signal.SIGKILL else ""
+        return f"was killed by {names.get(-self.status, f'signal {-self.status}')}{hint}"
+
+
+def _fork(fds: list[int], core: int, make: Callable[[range], Env]) -> int:
+    worker.flush_streams()
+    pid = os.fork()
+    if pid:
+        return pid
+    status = 1
+    try:
+        worker.run(fds, core, make)
+        status = 0
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def stop(processes: Sequence[Process], timeout: float | None) -> None:
+    """End ``processes`` side by side, letting each close its env if it can. It always returns."""
+    running = [process for process in processes if process.pid]
+    close_seconds = min(max(timeout or worker.CLOSE_SECONDS, 5), worker.CLOSE_SECONDS)
+    allowed = {line.SERVING: worker.FINISH_SECONDS + _EXIT_SECONDS, line.CLOSING: close_seconds}
+    start = time.monotonic()
+    stages = dict.fromkeys(running, (line.SERVING, start))
+    warned = False
+    try:
+        for process in running:
+            process.channel.hang_up()
+        while stages:
+            now = time.monotonic()
+            if not warned and now - start > worker.FINISH_SECONDS:
+                warned = True
+                for process in stages:
+                    if process.channel.their_stage() == line.SERVING:
+                        process.send(signal.SIGTERM)
+            for process, (stage, since) in list(stages.items()):
+                if process.channel.their_stage() != stage:
+                    stages[process] = process.channel.their_stage(), now
+                elif process.has_exited() or now - since > allowed.get(stage, _EXIT_SECONDS):
+                    del stages[process]
+            time.sleep(0.002)
+        for process in running:
+            if process.channel.their_stage() == line.CLOSE_FAILED:
+                process.close_failure = pickle.loads(process.channel.read_message())
+            elif process.channel.their_stage() == line.CLOSING:
+                process.close_failure = Failure.of(TimeoutError("it did not finish"), "close")
+    finally:
+        for process in running:
+            process.send(signal.SIGKILL)
+        for process in running:
+            process.kill()
+
+
+_live: weakref.WeakSet[Process] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    # In a forked child, such as a data loader. Its copies of the pipes would hide the caller's
+    # death from the workers, and its exit must not stop them.
+    for process in _live:
+        process.pid = 0
+        process.channel.close()
+        if process._popen is not None:
+            process._popen.returncode = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

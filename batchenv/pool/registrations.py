@@ -1,0 +1,51 @@
+"""Carries the envs that are registered in the caller over to a fresh worker."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import pickle
+import sys
+import warnings
+from typing import Any
+
+import cloudpickle
+
+from batchenv.factory import find_func
+
+Registrations = dict[str, list[bytes]]
+
+
+def pack() -> Registrations:
+    """The specs of each gym library that the caller has imported."""
+    packed: Registrations = {}
+    for library in ("gymnasium", "gym"):
+        registry = getattr(sys.modules.get(f"{library}.envs.registration"), "registry", None)
+        if not isinstance(registry, dict):
+            continue
+        packed[library] = []
+        for spec in list(registry.values()):
+            # A spec that cannot travel matters only if it is used, and is then an unknown id.
+            with contextlib.suppress(Exception):
+                packed[library].append(cloudpickle.dumps(portable(spec)))
+    return packed
+
+
+def portable(spec: Any) -> Any:
+    """``spec``, with the class itself in place of a path into ``__main__``, which workers lack."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        spec = copy.copy(spec)
+        spec.entry_point = find_func(spec.entry_point)
+    return spec
+
+
+def install(packed: Registrations) -> None:
+    for library, specs in packed.items():
+        # A package of envs registers its own again when its first env is made.
+        registry = importlib.import_module(f"{library}.envs.registration").registry
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        for data in specs:
+            with contextlib.suppress(Exception):
+                spec = pickle.loads(data)
+                registry[spec.id] = spec

@@ -1,0 +1,154 @@
+"""A worker process's life: it serves requests, closes its env, and never outlives its caller."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+
+from batchenv.env import Env
+from batchenv.pool import channel as line
+from batchenv.pool.channel import ENDING, FLAG_BITS, INFOS, MESSAGE, SPIN, STEP, Channel
+from batchenv.pool.host import Host
+from batchenv.pool.messages import Failure, Reply
+
+# How long a worker that was told to stop may take to finish its call, and then to close its env.
+FINISH_SECONDS = 1.0
+CLOSE_SECONDS = 25.0
+
+
+class _Terminated(BaseException):
+    """SIGTERM, as an exception that an env's ``except Exception`` lets through."""
+
+
+def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = None) -> None:
+    """Serve until the caller hangs up. ``core`` is the one to stay on while spinning, or -1."""
+    *ends, shared_file = fds
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    channel, host = Channel(ends, is_worker=True), Host(shared_file, make)
+    closing = threading.Event()
+
+    def terminate(*_: Any) -> None:
+        if not closing.is_set():
+            closing.set()
+            raise _Terminated
+
+    # A process group of its own: Ctrl-C reaches only the caller, which then closes the pool in
+    # order, and one signal ends whatever the env has started.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, terminate)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    with contextlib.suppress(Exception):  # stderr may not be a real file
+        faulthandler.enable()
+    _follow_caller(channel.lifeline)
+    terminated = False
+    try:
+        _serve(channel, host, core)
+    except _Terminated:
+        terminated = True
+    finally:
+        closing.set()
+        _close(channel, host)
+    if terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _serve(channel: Channel, host: Host, core: int) -> None:
+    seen = spin = 0
+    everywhere = os.sched_getaffinity(0) if core >= 0 else set()
+    wait, post = channel.wait, channel.post
+    while True:
+        word = wait(seen, spin, 60)
+        if word == seen:
+            if channel.hung_up:
+                return
+            continue
+        seen = word
+        if word & SPIN != spin:
+            spin = word & SPIN
+            # Spinners are always runnable, so the scheduler sees no gain in parting two that it
+            # has put on one core.
+            if core >= 0:
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(0, {core} if spin else everywhere)
+        host.wants_ending = word & ENDING
+        call, value = "act", None
+        try:
+            if not word & MESSAGE:
+                host.act()
+            else:
+                call = "unpickling a request"
+                call, args = pickle.loads(channel.read_message())
+                value = getattr(host, call)(*args)
+            if word & STEP and not word & INFOS and not host.objects:
+                post(word >> FLAG_BITS << FLAG_BITS | host.flags)
+                continue
+            message = cloudpickle.dumps(Reply(value, None, host.objects, _infos(host, word)))
+        except Exception as error:
+            name = {"build": "make", "load": "unpickling make"}.get(call, call)
+            message = pickle.dumps(Reply(failure=Failure.of(error, name)))
+        channel.write_message(message)
+        post(word >> FLAG_BITS << FLAG_BITS | host.flags | MESSAGE)
+
+
+def _infos(host: Host, word: int) -> bytes | None:
+    if word & INFOS:
+        with contextlib.suppress(Exception):  # the caller hears of it if it does ask for them
+            return host.get_info()
+    return None
+
+
+def _close(channel: Channel, host: Host) -> None:
+    channel.set_stage(line.CLOSING)
+    try:
+        host.close()
+    except Exception as error:
+        channel.write_message(pickle.dumps(Failure.of(error, "close")))
+        channel.set_stage(line.CLOSE_FAILED)
+    else:
+        channel.set_stage(line.CLOSED)
+    finally:
+        flush_streams()
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _follow_caller(lifeline: int) -> None:
+    """Arrange to exit if the caller is killed while this process is stuck in its env."""
+    main = threading.get_ident()
+
+    def watch() -> None:
+        os.read(lifeline, 1)  # nothing is ever written: this returns when the caller is gone
+        time.sleep(FINISH_SECONDS)
+        signal.pthread_kill(main, signal.SIGTERM)
+        time.sleep(CLOSE_SECONDS)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="batchenv-lifeline", daemon=True).start()
+    if sys.platform == "linux":
+        # That thread cannot run if C code is stuck holding the GIL. So the kernel also sends
+        # SIGIO when the lifeline breaks, with libc's alarm() as the handler: it is called with the
+        # signal's number, 29, and SIGALRM ends the process that many seconds later.
+        import fcntl
+
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGIO, libc.alarm)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,0 +1,68 @@
+"""A random agent, and the returns that it gets."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchenv import types_np
+from batchenv.env import Env
+from batchenv.layout import Layout
+from batchenv.types import ValType
+
+_CHUNK_ELEMENTS = 1 << 14
+
+
+def random_actions(space: ValType, num: int, seed: int | None) -> Iterator[Any]:
+    """Endless batches of actions, drawn many at a time so that drawing costs next to nothing."""
+    layout, rng = Layout(space, "action"), np.random.default_rng(seed)
+    size = sum(64 if leaf.is_object else math.prod(leaf.shape) for leaf in layout.leaves)
+    chunk = max(1, _CHUNK_ELEMENTS // max(1, num * size))
+    while True:
+        yield from layout.rows(layout.flatten(types_np.sample(space, (chunk, num), rng)), chunk)
+
+
+@dataclass
+class Tally:
+    """What a run has come to so far."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    episodes: int = 0
+    total_return: float = 0.0
+    total_length: int = 0
+    return_range: list[float] = field(default_factory=lambda: [math.inf, -math.inf])
+
+    def add(self, returns: np.ndarray, lengths: np.ndarray) -> None:
+        self.episodes += len(returns)
+        self.total_return += float(returns.sum())
+        self.total_length += int(lengths.sum())
+        low, high = self.return_range
+        self.return_range = [min(low, float(returns.min())), max(high, float(returns.max()))]
+
+
+def play_randomly(
+    env: Env, steps: int, seed: int | None, tally: Tally, report: Callable[[], None]
+) -> None:
+    """Take ``steps`` random actions in every row. ``report`` is called ten times a second."""
+    returns, began = np.zeros(env.num), np.zeros(env.num, np.int64)
+    start = reported = time.perf_counter()
+    actions = random_actions(env.ac_space, env.num, seed)
+    for step in range(1, steps + 1):
+        env.act(next(actions))
+        rew, _, first = env.observe()
+        returns += rew
+        ended = first.nonzero()[0]
+        if len(ended):
+            tally.add(returns[ended], step - began[ended])
+            returns[ended], began[ended] = 0, step
+        now = time.perf_counter()
+        tally.steps, tally.seconds = step, now - start
+        if now - reported > 0.1 or step == steps:
+            reported = now
+            report()
