@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-
 from batchenv.env import Env
 from batchenv.envs.testing import TimingEnv
 from batchenv.errors import BatchEnvError
@@ -39,7 +38,7 @@ class Result:
         return statistics.median(self.rates)
 
     def times(self, other: Result) -> float:
-        """How many times faster than ``other``. Rounds are paired, since a machine's speed drifts."""
+        """How many times faster than ``other``. Rounds are paired, since speed drifts."""
         return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
 
 

@@ -37,7 +37,6 @@ class GymBatch(Source):
             ):
                 expect_same_spaces(spaces, _spaces_of(env), [row])
         super().__init__(spaces.ob_space, spaces.ac_space, len(gym_envs), copy)
-        self._steps = [env.step for env in gym_envs]
         self._windows = [row for row in self._rows if row.draws_on_request]
         self._ac_dtypes = [leaf.dtype for leaf in self._check.layout.leaves]
         self._infos: list[Any] = [{}] * self.num
@@ -45,6 +44,7 @@ class GymBatch(Source):
         self._moment: Moment | None = None
         for row, row_seed in enumerate(row_seeds(seed, self.num)):
             self._reset_row(row, row_seed, None)
+        self._steps = [row.direct_step() for row in self._rows]
         self._buffers.first[:] = True
         for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
             last[...] = current
@@ -53,16 +53,12 @@ class GymBatch(Source):
         super()._bind(buffers)
         self._write_ob = self._ob_layout.row_writer(buffers.ob)
         self._write_last_ob = self._ob_layout.row_writer(buffers.last_ob)
-        # A memoryview stores one number in half of NumPy's time, and refuses None, which NumPy
-        # would take for NaN.
-        out = buffers.ob[0] if self._is_tensor else np.empty(0, "V1")
-        self._targets: tuple[Any, ...] = (
-            buffers.rew.data,
-            out,
-            out.dtype,
-            out.shape[1:],
-            self._write_ob,
-        )
+        # Memoryviews store in half of NumPy's time, and check as they do: they refuse a reward of
+        # None, which NumPy takes for NaN, and a vector of another length or dtype.
+        self._rews: Any = buffers.rew.data
+        self._firsts, self._truncateds = buffers.first.data, buffers.truncated.data
+        is_vector = self._is_tensor and buffers.ob[0].ndim == 2
+        self._vectors = [buffers.ob[0][row].data if is_vector else None for row in range(self.num)]
 
     def _settle(self) -> None:
         raise out_of_step()
@@ -84,12 +80,12 @@ class GymBatch(Source):
         if self._reset_infos:
             self._reset_infos = {}
             self._buffers.first.fill(False)
-        rews, out, dtype, shape, write_ob = self._targets
-        infos, ndarray = self._infos, np.ndarray
+        rews, infos = self._rews, self._infos
         row, call = 0, "step"
         try:
-            for step in self._steps:
-                result = step(acs[row])
+            # Not strict: an array signals its end by raising, which is slow.
+            for step, ac, vector in zip(self._steps, acs, self._vectors):  # noqa: B905
+                result = step(ac)
                 try:
                     ob, rews[row], terminated, truncated, infos[row] = result
                 except (TypeError, ValueError):
@@ -99,10 +95,13 @@ class GymBatch(Source):
                     call = "reset"
                     ob, self._reset_infos[row] = self._rows[row].reset(None, None)
                     call = "step"
-                if type(ob) is ndarray and ob.dtype is dtype and ob.shape == shape:
-                    out[row] = ob
+                if vector is None:
+                    self._write_ob(row, ob)
                 else:
-                    write_ob(row, ob)
+                    try:
+                        vector[:] = ob
+                    except (TypeError, ValueError, NotImplementedError):
+                        self._write_ob(row, ob)
                 row += 1
         except Exception as error:
             raise blame(error, row, call) from error
@@ -113,9 +112,10 @@ class GymBatch(Source):
     def _end_episode(self, row: int, ob: Any, truncated: bool) -> None:
         # Before the reset, which may overwrite both in place.
         self._write_last_ob(row, ob)
-        self._infos[row] = snapshot(self._infos[row])
-        self._buffers.first[row] = True
-        self._buffers.truncated[row] = truncated
+        info = self._infos[row]
+        self._infos[row] = snapshot(info) if info else None
+        self._firsts[row] = True
+        self._truncateds[row] = truncated
 
     def _reset_row(self, row: int, seed: int | None, options: dict[str, Any] | None) -> None:
         try:

@@ -9,6 +9,8 @@ from typing import Any
 
 from batchenv.errors import NoMethodError, UsageError
 
+_CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
+
 
 def takes(function: Callable[..., Any], name: str) -> bool:
     """Whether ``function`` has a parameter called ``name``."""
@@ -32,6 +34,9 @@ class GymRow:
         core = getattr(env, "unwrapped", env)
         self._seeds_by_method = not takes(core.reset, "seed") and hasattr(env, "seed")
         self._renders_by_argument = takes(getattr(core, "render", len), "mode")
+        pair = getattr(env.observation_space, "spaces", None)
+        second = getattr(pair[1], "spaces", None) if type(pair) is tuple and len(pair) == 2 else 0
+        self._ob_keys = second.keys() if isinstance(second, dict) else None
         self.render_mode = render_mode or getattr(env, "render_mode", None)
         if render_mode is not None and not self._renders_by_argument:
             _set_render_mode(env, core, render_mode)
@@ -47,15 +52,19 @@ class GymRow:
             return result
         return result, {}
 
+    def direct_step(self) -> Callable[[Any], Any]:
+        """The env's ``step``, once it has been reset, with a short cut past the two wrappers that
+        ``gymnasium.make`` adds only to check calls and values. A batch makes those checks itself,
+        and the wrappers cost a tenth of a step of CartPole."""
+        for layer in reversed(self._layers()):
+            kind = type(layer)
+            if kind.__name__ in _CHECKERS and kind.__module__.startswith(("gymnasium.", "gym.")):
+                layer.step, layer.reset = layer.env.step, layer.env.reset
+        return self.env.step  # type: ignore[no-any-return]
+
     def _is_info(self, value: Any) -> bool:
         # An old env's observation may itself be a pair that ends in a dict.
-        if not isinstance(value, dict):
-            return False
-        children = getattr(self.env.observation_space, "spaces", None)
-        if not isinstance(children, tuple | list) or len(children) != 2:
-            return True
-        keys = getattr(children[1], "spaces", None)
-        return not isinstance(keys, dict) or keys.keys() != value.keys()
+        return isinstance(value, dict) and (self._ob_keys is None or self._ob_keys != value.keys())
 
     @property
     def draws_on_request(self) -> bool:

@@ -64,7 +64,6 @@ class Channel:
     def __init__(self, fds: Sequence[int], *, is_worker: bool) -> None:
         self._open = list(fds)
         self._file, self._bell_in, self._bell_out, self.lifeline = fds
-        os.set_blocking(self._bell_in, False)
         os.set_blocking(self._bell_out, False)
         words = memory.map_file(self._file, _HEADER_BYTES).data.cast("q")
         sides = words[:_SIDE_WORDS], words[_SIDE_WORDS:]
@@ -94,8 +93,11 @@ class Channel:
             self._fence()
         return word
 
-    def wait(self, seen: int, spin: int, seconds: float) -> int:
-        """Wait until the other side's word is no longer ``seen``, or a while; give the word."""
+    def wait(self, seen: int, spin: int, seconds: float | None) -> int:
+        """Wait until the other side's word is no longer ``seen``, or a while; give the word.
+
+        With ``seconds=None``, only the bell or a hang-up ends the sleep.
+        """
         theirs = self._theirs
         if spin and theirs[_WORD] == seen:
             # Yielding hands the core straight to the process that shares it, if there is one.
@@ -105,12 +107,10 @@ class Channel:
                 while theirs[_WORD] == seen and time.perf_counter() < deadline:
                     _give_way()
         if theirs[_WORD] == seen:
-            if self._doze(seen) and self._poll.poll(seconds * 1000):
-                self._answer_bell()
+            if self._doze(seen) and (seconds is None or self._poll.poll(seconds * 1000)):
+                self.hung_up = not os.read(self._bell_in, 256)
             self._mine[_ASLEEP] = 0
-        if _WEAKLY_ORDERED:
-            return self.peek()
-        return theirs[_WORD]
+        return self.peek() if _WEAKLY_ORDERED else theirs[_WORD]
 
     def _doze(self, seen: int) -> bool:
         """Ask for the bell, and tell whether there is still reason to sleep."""
@@ -119,12 +119,6 @@ class Channel:
         if _WEAKLY_ORDERED:
             self._fence()
         return self._theirs[_WORD] == seen
-
-    def _answer_bell(self) -> None:
-        try:  # noqa: SIM105
-            self.hung_up = not os.read(self._bell_in, 256)
-        except BlockingIOError:
-            pass
 
     def _fence(self) -> None:
         with self._barrier:
@@ -166,4 +160,4 @@ def wait_for_any(waits: Sequence[tuple[Channel, int]], seconds: float) -> None:
     for channel, _ in waits:
         channel._mine[_ASLEEP] = 0
         if channel._bell_in in rung:
-            channel._answer_bell()
+            channel.hung_up = not os.read(channel._bell_in, 256)

@@ -183,8 +183,10 @@ class Crew:
             self.close(f"it failed with: {_headline(error)}", report=False)
             raise error
         handle.restarts_left -= 1
-        handle.lost = error
-        _log.warning("restarting the worker of %s after: %s", name_rows(handle.rows), error)
+        if handle.pending in ("get_info", "render"):  # they leave the observations whole
+            handle.keep_ob()
+        handle.lost = error.with_traceback(None)
+        _log.warning("restarting the worker of %s after: %s", name_rows(handle.rows), str(error))
         self._stop_one(handle)
 
     def replace(self, handle: Handle) -> None:

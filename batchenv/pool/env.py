@@ -38,10 +38,8 @@ class _Span(BufferedEnv):
         self._buffers, self._actions = shared.buffers, shared.actions
         self._is_plain = not crew.restarts and not objects_in(shared.actions)
         self._unsettled = True  # always: the pool and its parts step the same workers
+        self._settle = functools.partial(crew.settle, handles)  # type: ignore[method-assign]
         crew.on_close.append(weakref.WeakMethod(self._drop_memory))
-
-    def _settle(self) -> None:
-        self._crew.settle(self._handles)
 
     def act(self, ac: Any) -> None:
         arrays = self._check(ac)
@@ -49,8 +47,8 @@ class _Span(BufferedEnv):
         for handle in handles:
             if handle.pending is not None:
                 crew.settle(handles)
-        for index, target in enumerate(self._actions):
-            target[...] = arrays[index]
+        for target in self._actions:
+            target[...] = arrays.pop(0)
         now = time.monotonic()
         crew.flags = crew.flags | SPIN if crew.pacer.tick(now) else crew.flags & ~SPIN
         word = next(crew.tickets) | crew.flags | STEP
@@ -72,15 +70,8 @@ class _Span(BufferedEnv):
                 handle.channel.write_message(_request("act", objects_in(handle.shared.actions)))
         for handle in self._handles:
             handle.cut = {}
-            self._keep_ob(handle)
+            handle.keep_ob()
         return MESSAGE if has_objects else 0
-
-    @staticmethod
-    def _keep_ob(handle: Handle) -> None:
-        # A worker that dies leaves its observations half written.
-        if handle.lost is None:
-            for kept, current in zip(handle.previous_ob, handle.shared.buffers.ob, strict=False):
-                kept[...] = current
 
     def ending(self) -> Ending:
         self._settle()
@@ -134,7 +125,7 @@ class _Span(BufferedEnv):
                     raise handle.lost
             for handle in asks:
                 self._crew.replace(handle)
-                self._keep_ob(handle)
+                handle.keep_ob()
                 handle.infos = None
                 if method == "restart":
                     handle.forget_state()

@@ -55,6 +55,7 @@ class Handle:
             word |= INFOS  # whoever wanted the last step's will want these
         elif word >> FLAG_BITS == self.word >> FLAG_BITS:
             word = self.word
+        self.infos = None
         self.word, self.since, self.stepped, self.pending = word, now, now, STEPPING
         if self.lost is None:
             self.channel.post(word)
@@ -111,6 +112,12 @@ class Handle:
                 self.rows,
             )
         self.channel.post(self.word)  # in case a Ctrl-C came between noting it and posting it
+
+    def keep_ob(self) -> None:
+        """Save the observations before a call that changes them: it may die half way through."""
+        if self.lost is None:
+            for kept, current in zip(self.previous_ob, self.shared.buffers.ob, strict=False):
+                kept[...] = current
 
     def cut_short(self, reason: str) -> None:
         """Show every row as truncated, with the last observation that was complete."""

@@ -71,7 +71,7 @@ def _serve(channel: Channel, host: Host, core: int) -> None:
     everywhere = os.sched_getaffinity(0) if core >= 0 else set()
     wait, post = channel.wait, channel.post
     while True:
-        word = wait(seen, spin, 60)
+        word = wait(seen, spin, None)
         if word == seen:
             if channel.hung_up:
                 return

@@ -1,0 +1,41 @@
+"""A benchmark: who races, and which ratios are aimed for."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from batchenv.race import Contestant
+
+
+class Target(NamedTuple):
+    """``ours`` should be at least ``ratio`` times as fast as ``peer``. ``None`` only reports."""
+
+    ours: str
+    peer: str
+    ratio: float | None
+
+
+@dataclass(frozen=True)
+class Case:
+    contestants: dict[str, Contestant]
+    targets: list[Target] = field(default_factory=list)
+    busy: int = 0  # processes that compete for the cores throughout
+    round_seconds: float = 0.2
+
+
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    # Each ends by itself if this process is killed.
+    spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100000))"
+    processes = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

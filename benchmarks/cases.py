@@ -1,0 +1,5 @@
+"""Every benchmark, by name."""
+
+from benchmarks import stepping
+
+CASES = {**stepping.CASES}

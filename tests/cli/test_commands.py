@@ -1,0 +1,103 @@
+import fcntl
+import json
+import os
+import pty
+import struct
+import subprocess
+import sys
+import termios
+
+import gymnasium
+import numpy as np
+import pytest
+
+from batchenv.rollout import random_actions
+from batchenv.types import discrete_scalar
+from tests import scripts
+
+
+def command(*args, cwd=scripts.ROOT, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "batchenv", *map(str, args)],
+        cwd=cwd,
+        text=True,
+        timeout=250,
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
+    )
+
+
+def result_of(*args, **options):
+    done = command(*args, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_run_reports_the_returns_that_a_plain_loop_gets(workers):
+    result = result_of(
+        "run", "CartPole-v1", "--num", 3, "--steps", 200, "--seed", 1, "--workers", workers
+    )
+    actions, returns = random_actions(discrete_scalar(2), 3, 1), []
+    for row, column in enumerate(np.transpose([next(actions) for _ in range(200)])):
+        env = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+        env.reset(seed=1 + row)
+        for ac in column:
+            if env.step(ac)[2]:
+                env.reset()
+        returns += env.return_queue
+    assert (result["workers"], result["env_steps"], result["episodes"]) == (
+        workers,
+        600,
+        len(returns),
+    )
+    assert result["mean_return"] == result["mean_length"] == pytest.approx(np.mean(returns))
+    assert (result["min_return"], result["max_return"]) == (min(returns), max(returns))
+
+
+def test_run_draws_a_progress_bar_on_a_terminal():
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    done = command("run", "FrozenLake-v1", "--arg", "is_slippery=false", stderr=terminal)
+    assert b"/1000" in os.read(screen, 4096)
+    assert "steps/s" in done.stdout and "mean return" in done.stdout
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import gymnasium, os\nprint('hello')\nos.system('echo from C')\n"
+        "gymnasium.register('Noisy-v0', 'gymnasium.envs.toy_text:BlackjackEnv')"
+    )
+    assert result_of("run", "noisy:Noisy-v0", "--steps", 5, cwd=tmp_path)["steps"] == 5
+
+
+def test_bench_times_atari_beside_gymnasium():
+    done = command("bench", "ALE/Pong-v5", "--num", 2, "--seconds", 0.2)
+    assert done.returncode == 0 and "failed" not in done.stdout, done.stderr
+    for words in ("SyncVectorEnv", "AsyncVectorEnv", "in-process", 'Use: batchenv.make("ALE/Pong'):
+        assert words in done.stdout
+
+
+def test_bench_recommends_a_placement_near_the_fastest():
+    report = result_of("bench", "Blackjack-v1", "--num", 2, "--seconds", 0.1)
+    rates = {
+        r["workers"]: r["steps_per_second"] for r in report["results"] if r["workers"] is not None
+    }
+    assert rates[report["best_workers"]] >= 0.95 * max(rates.values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["run", "CartPol-v1"], "Did you mean"),
+        (["bench", "CartPol-v1"], "Did you mean"),
+        (["run", "CartPole-v1", "--num", "0"], "--num"),
+        (["run", "CartPole-v1", "--workers", "many"], "--workers"),
+        (["run", "CartPole-v1", "--arg", "oops"], "NAME=VALUE"),
+        (["run", "CartPole-v1", "--arg", "oops=1"], "'oops'"),
+        (["bench", "CartPole-v1", "--arg", "oops=1"], "'oops'"),
+    ],
+)
+def test_mistakes_get_a_message_and_no_traceback(args, words):
+    done = command(*args)
+    assert done.returncode and words in done.stderr and "Traceback" not in done.stderr

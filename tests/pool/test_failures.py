@@ -1,0 +1,284 @@
+import os
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import batchenv
+from batchenv import ClosedError, PoolEnv, SubprocError, WorkerTimeoutError, Wrapper, vectorize_gym
+from tests import scripts
+from tests.gym_envs import Counter, Faulty, raise_error, send, sleep_for_an_hour
+from tests.test_conformance import counting
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+
+
+def step(env, times):
+    for _ in range(times):
+        env.act([1] * env.num)
+        seen = env.observe()
+    return seen
+
+
+def worker_of(env, index):
+    return psutil.Process(env._crew.handles[index].process.pid)
+
+
+def test_an_exception_comes_with_row_type_message_and_traceback(tmp_path):
+    env = vectorize_gym(4, lambda: Faulty(raise_error, closed_dir=tmp_path), seed=0, workers=2)
+    step(env, 4)
+    with pytest.raises(SubprocError, match="row 2: step raised ValueError: the reactor") as caught:
+        step(env, 1)
+    assert "in raise_error" in str(caught.value) and caught.value.rows == (2,)
+    assert len(list(tmp_path.glob("closed-*"))) == 4
+    with pytest.raises(ClosedError, match="failed with: row 2"):
+        env.observe()
+    env.close()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (send(signal.SIGKILL), "SIGKILL"),
+        (send(signal.SIGSEGV), "SIGSEGV"),
+        (send(signal.SIGTERM), "SIGTERM"),
+        (lambda: os._exit(3), "status 3"),
+        (lambda: exit(4), "status 4"),
+        (
+            lambda: (os.fork() or time.sleep(600), os._exit(5)),
+            "status 5",
+        ),  # the child has the pipes
+    ],
+)
+@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+def test_a_death_names_rows_and_cause(fault, words, start_method):
+    env = vectorize_gym(
+        4, lambda: Faulty(fault), seed=0, workers=2, timeout=None, start_method=start_method
+    )
+    workers = [worker_of(env, index) for index in (0, 1)]
+    with pytest.raises(SubprocError, match=f"rows 2, 3: the worker .*{words}.* during act"):
+        step(env, 5)
+    assert not any(worker.is_running() for worker in workers)
+
+
+def test_a_death_is_not_hidden_behind_another_workers_long_step():
+    def make(rows):
+        fault = send(signal.SIGKILL) if rows.start else sleep_for_an_hour
+        return batchenv.FromGymEnv(Faulty(fault, row=None, at=1))
+
+    with pytest.raises(SubprocError, match="row 1: .*SIGKILL"):
+        step(PoolEnv(make, 2, 2, timeout=None), 1)
+
+
+def test_a_factory_that_sleeps_times_out():
+    with pytest.raises(WorkerTimeoutError, match="row 1: make did not return .* 1 s"):
+        PoolEnv(lambda rows: time.sleep(3600 * rows.start) or counting(rows), 2, 2, timeout=1)
+
+
+def test_a_factory_that_raises_is_reported():
+    with pytest.raises(SubprocError, match="make raised ZeroDivisionError"):
+        PoolEnv(lambda rows: 1 / 0, 2, 2)
+
+
+def test_a_step_that_sleeps_times_out_and_its_env_is_still_closed(tmp_path):
+    env = vectorize_gym(
+        4, lambda: Faulty(sleep_for_an_hour, closed_dir=tmp_path), seed=0, workers=2, timeout=2
+    )
+    with pytest.raises(WorkerTimeoutError, match="rows 2, 3: act did not return"):
+        step(env, 5)
+    env.close()
+    assert len(list(tmp_path.glob("closed-*"))) == 4
+
+
+def test_ready_holds_a_stuck_part_to_the_timeout_while_others_keep_it_busy():
+    env = vectorize_gym(2, lambda: Faulty(sleep_for_an_hour, row=1), seed=0, workers=2, timeout=2)
+    with pytest.raises(WorkerTimeoutError, match="row 1"):
+        while True:
+            batchenv.ready(env.parts)[0].act([0])
+
+
+def test_close_returns_from_a_stopped_worker():
+    with vectorize_gym(2, Counter, workers=2) as env:
+        worker_of(env, 0).suspend()
+        env.act([0, 0])
+
+
+def test_a_failure_to_close_is_reported():
+    class Unflushable(Wrapper):
+        def _release(self):
+            raise OSError("the disk is full")
+
+    env = PoolEnv(lambda rows: Unflushable(counting(rows)), 2, 2)
+    with pytest.raises(SubprocError, match="row 0: close raised OSError: the disk is full"):
+        env.close()
+    env.close()
+
+
+@pytest.mark.parametrize("fault", [send(signal.SIGKILL), raise_error, sleep_for_an_hour])
+def test_a_restart_cuts_the_lost_episodes_short_and_goes_on(fault, tmp_path):
+    def make():
+        return Faulty(fault, row=3, at=100, marker=tmp_path / "crashed")
+
+    with vectorize_gym(4, make, seed=0, workers=2, restarts=1, timeout=3) as env:
+        rew, ob, first = step(env, 100)
+        assert (rew.tolist(), first.tolist()) == ([1, 1, 0, 0], [False, False, True, True])
+        assert ob[:, 0].tolist() == [100, 100, 0, 0]
+        assert not {2, 3} & set(env.callmethod("row")[2:])  # fresh seeds
+        truncated, last_ob = env.ending()
+        assert truncated.tolist() == first.tolist() and last_ob[:, 0].tolist() == [100, 100, 99, 99]
+        assert ["worker_error" in info for info in env.get_info()] == first.tolist()
+        assert step(env, 100)[1][:, 0].tolist() == [200, 200, 100, 100]
+        assert "worker_error" not in env.get_info()[3]
+
+
+def test_a_worker_killed_between_steps_shows_its_boundary_with_the_next_step():
+    with PoolEnv(lambda rows: Wrapper(counting(range(8, 9))), 2, 2, restarts=1) as env:
+        before = step(env, 2)
+        worker_of(env, 1).kill()
+        assert "SIGKILL" in env.get_info()[1]["worker_error"]
+        with pytest.raises(SubprocError, match="SIGKILL"):
+            env.callmethod("observe")
+        np.testing.assert_equal(env.observe(), before)
+        assert step(env, 1)[1].tolist() == [3, 0]
+        batchenv.reset(env, mask=[True, False])
+        assert [x.tolist() for x in env.ending()] == [[True, True], [3, 2]]
+
+
+def test_restarts_run_out():
+    env = vectorize_gym(1, lambda: Faulty(raise_error, row=None, at=2), restarts=2)
+    assert [step(env, 1)[2][0] for _ in range(5)] == [False, True, False, True, False]
+    with pytest.raises(SubprocError, match="too hot"):
+        step(env, 1)
+
+
+def test_interrupts_at_any_instant_keep_the_rows_in_step(tmp_path):
+    scripts.run(
+        """
+        import random, signal, batchenv
+        armed = False
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        random.seed(0)
+        make = lambda rows: batchenv.testing.CountingEnv(len(rows), 10**9)
+        env = batchenv.PoolEnv(make, 3, 3, timeout=20)
+        for _ in range(1000):
+            try:
+                armed = True
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+                while armed:
+                    env.act([0, 0, 0])
+                    env.observe(), env.ending(), env.get_info()
+            except KeyboardInterrupt:
+                pass
+            assert len(set(env.observe()[1])) == 1
+            assert env.get_info() == [{}] * 3
+        """,
+        tmp_path,
+    )
+
+
+STUCK = """
+    import pathlib, batchenv
+    from tests.gym_envs import *
+    here = pathlib.Path.cwd()
+    def fault():
+        (here / f"stuck-{{os.getpid()}}").touch()
+        {hang}
+    make = lambda: Faulty(fault, row=None, at=1, closed_dir=here)
+    env = batchenv.vectorize_gym({num}, make, seed=0, workers={num})
+    env.act([0] * {num})
+    env.observe()
+"""
+
+
+def start_stuck(directory, num, hang="time.sleep(3600)"):
+    script = scripts.start(STUCK.format(num=num, hang=hang), directory)
+    scripts.eventually(lambda: len(list(directory.glob("stuck-*"))) == num, 60)
+    return script, psutil.Process(script.pid).children()
+
+
+def test_ctrl_c_gives_one_interrupt_and_closes_every_env(tmp_path):
+    script, workers = start_stuck(tmp_path, 8)
+    os.killpg(script.pid, signal.SIGINT)
+    _, err = script.communicate(timeout=20)
+    assert err.count("KeyboardInterrupt") == err.count("Traceback") == 1
+    assert len(list(tmp_path.glob("closed-*"))) == 8
+    assert all(map(scripts.is_gone, workers))
+
+
+def test_workers_close_their_envs_when_the_caller_is_killed(tmp_path):
+    script, workers = start_stuck(tmp_path, 2)
+    script.kill()
+    script.communicate(timeout=20)
+    scripts.eventually(lambda: all(map(scripts.is_gone, workers)))
+    assert len(list(tmp_path.glob("closed-*"))) == 2
+
+
+def test_a_worker_stuck_in_c_with_the_gil_does_not_outlive_its_caller(tmp_path):
+    hang = (
+        "import ctypes; lock = ctypes.PyDLL(None).pthread_mutex_lock; "
+        "mutex = ctypes.create_string_buffer(64); lock(mutex); lock(mutex)"
+    )
+    script, workers = start_stuck(tmp_path, 1, hang)
+    script.kill()
+    script.communicate(timeout=60)
+    scripts.eventually(lambda: all(map(scripts.is_gone, workers)))
+
+
+def test_a_script_that_raises_without_closing_leaves_nothing(tmp_path):
+    source = """
+        import psutil, batchenv
+        env = batchenv.vectorize_gym(2, lambda: __import__("gymnasium").make("CartPole-v1"))
+        print(*(child.pid for child in psutil.Process().children()))
+        raise SystemError
+    """
+    out, err = scripts.start(source, tmp_path).communicate(timeout=60)
+    assert out and err.count("Traceback") == 1
+    assert not any(psutil.pid_exists(int(pid)) for pid in out.split())
+
+
+def test_a_forked_child_can_neither_use_nor_stop_its_parents_pool(tmp_path):
+    scripts.run(
+        """
+        import os, batchenv
+        env = batchenv.SubprocEnv(batchenv.testing.CountingEnv)
+        if not os.fork():
+            try:
+                env.act([0])
+            except batchenv.ClosedError:
+                sys.exit(0)
+            sys.exit(1)
+        assert os.wait()[1] == 0
+        env.act([0])
+        assert env.observe()[1] == 1
+        """,
+        tmp_path,
+    )
+
+
+def test_envs_defined_and_registered_in_the_main_script_reach_workers(tmp_path):
+    scripts.run(
+        """
+        import gymnasium, batchenv
+        from tests.gym_envs import Counter
+        class Mine(Counter):
+            pass
+        gymnasium.register("Mine-v0", "__main__:Mine", kwargs={"lengths": (1,)})
+        cartpole = "gymnasium.envs.classic_control:CartPoleEnv"
+        gymnasium.register("Short-v0", cartpole, max_episode_steps=1)
+        for id in ("Mine-v0", "Short-v0"):
+            for env in (
+                batchenv.make(id, 2, workers=2),
+                batchenv.vectorize_gym(2, lambda: gymnasium.make(id)),
+            ):
+                env.act([0, 0])
+                assert env.observe()[2].all()
+        """,
+        tmp_path,
+    )

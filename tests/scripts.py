@@ -1,0 +1,47 @@
+"""Runs Python programs as a user would."""
+
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+
+
+def start(source, directory, **options):
+    script = directory / "script.py"
+    script.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n" + textwrap.dedent(source))
+    return subprocess.Popen(
+        [sys.executable, "-u", str(script)],
+        cwd=directory,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+
+
+def run(source, directory, **options):
+    """The program's standard output. It must succeed."""
+    process = start(source, directory, **options)
+    out, err = process.communicate(timeout=200)
+    assert process.returncode == 0, err
+    return out
+
+
+def eventually(holds, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

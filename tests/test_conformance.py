@@ -1,0 +1,108 @@
+"""Every env that we ship goes through the suite, and the suite catches broken ones."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import batchenv
+from batchenv import AsynchronousWrapper, ConcatEnv, PoolEnv, SubprocEnv, Wrapper, types
+from batchenv.testing import (
+    AssertSpacesWrapper,
+    CountingEnv,
+    FixedSequenceEnv,
+    IdentityEnv,
+    TimingEnv,
+    check_conformance,
+)
+from tests.gym_envs import Counter, Echo, OldCounter, Recycler
+from tests.test_env import Doubled, Gym3Style
+
+NESTED = types.DictType(a=types.TensorType(types.Real(), (2,)), b=types.discrete_scalar(3))
+MIXED = spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), mission=spaces.Text(5))
+
+
+def counting(rows=range(3)):
+    return CountingEnv(len(rows), [2 + row for row in rows])
+
+
+ENVS = {
+    "CountingEnv": counting,
+    "IdentityEnv": lambda: IdentityEnv(NESTED, episode_len=4, delay_steps=1),
+    "FixedSequenceEnv": lambda: FixedSequenceEnv(episode_len=5, num=2),
+    "Wrapper": lambda: Wrapper(counting()),
+    "MapOb": lambda: Doubled(counting()),
+    "ExtractDictObWrapper": lambda: batchenv.ExtractDictObWrapper(IdentityEnv(NESTED, 3), "a"),
+    "AssertSpacesWrapper": lambda: AssertSpacesWrapper(counting()),
+    "AsynchronousWrapper": lambda: AsynchronousWrapper(counting()),
+    "ConcatEnv": lambda: ConcatEnv([IdentityEnv(NESTED, 3, seed=seed) for seed in range(3)]),
+    "FromGymEnv": lambda: batchenv.FromGymEnv(Counter(), "rgb_array", seed=0),
+    "old gym": lambda: batchenv.vectorize_gym(3, OldCounter, seed=0, workers=0),
+    "reused arrays": lambda: batchenv.vectorize_gym(3, Recycler, seed=0, workers=0),
+    "objects": lambda: batchenv.vectorize_gym(3, lambda: Echo(MIXED), seed=0, workers=0),
+    "objects, pool": lambda: batchenv.vectorize_gym(3, lambda: Echo(MIXED), seed=0, workers=2),
+    "make, pool": lambda: batchenv.make("CartPole-v1", 5, seed=0, workers=2, restarts=1),
+    "PoolEnv": lambda: PoolEnv(counting, 3, workers=2),
+    "PoolEnv, wrapped rows": lambda: PoolEnv(lambda rows: Doubled(counting(rows)), 3, workers=2),
+    "PoolEnv, gym3 rows": lambda: PoolEnv(lambda rows: Gym3Style(len(rows)), 3, workers=2),
+    "PoolEnv, forked": lambda: PoolEnv(counting, 3, workers=2, start_method="fork"),
+    "a pool's part": lambda: PoolEnv(counting, 5, workers=2).parts[1],
+    "SubprocEnv": lambda: SubprocEnv(IdentityEnv, {"space": NESTED, "episode_len": 3}),
+    "pool of pools": lambda: SubprocEnv(lambda: PoolEnv(counting, 3, workers=2)),
+}
+
+
+@pytest.mark.parametrize("name", ENVS)
+def test_shipped_envs_conform(name, no_leaks):
+    check_conformance(ENVS[name], steps=40)
+
+
+def test_timing_env_conforms():
+    check_conformance(lambda: TimingEnv(num=2, episode_len=4), steps=10, checks_actions=False)
+
+
+def test_envs_that_do_not_copy_conform_otherwise(workers):
+    def make():
+        return batchenv.make("CartPole-v1", 3, seed=0, workers=workers, copy=False)
+
+    check_conformance(make, copies=False)
+    with pytest.raises(AssertionError, match="act changed what observe had returned"):
+        check_conformance(make)
+
+
+class WrongDtype(Wrapper):
+    def observe(self):
+        rew, ob, first = self.env.observe()
+        return rew.astype(float), ob, first
+
+
+class ObserveSteps(Wrapper):
+    def get_info(self):
+        self.env.act([0] * self.num)
+        return self.env.get_info()
+
+
+class KeepsAction(FixedSequenceEnv):
+    def act(self, ac):
+        super().act(ac)
+        self.actions = ac
+
+
+class AlwaysTruncated(Wrapper):
+    def ending(self):
+        return self.env.ending()._replace(truncated=self.env.observe()[1] > 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: WrongDtype(counting()), "rew must be float32"),
+        (lambda: ObserveSteps(counting()), "side effect"),
+        (lambda: KeepsAction(2), "keeps the caller's action"),
+        (lambda: AlwaysTruncated(counting()), "where first is not"),
+        (lambda: batchenv.make("CartPole-v1"), "not seeded"),
+        (Gym3Style, "must be refused"),
+    ],
+)
+def test_the_suite_names_what_is_broken(make, words):
+    with pytest.raises(AssertionError, match=words):
+        check_conformance(make)

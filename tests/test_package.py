@@ -1,0 +1,68 @@
+import ast
+import re
+
+import pytest
+
+import batchenv
+from tests import scripts
+
+# A module may import from its own line and from those below it.
+LAYERS = [
+    {"__main__", "cli"},
+    {"race", "testing"},
+    {"registry", "placement"},
+    {"envs"},
+    {"interop"},
+    {"pool"},
+    {"wrappers"},
+]
+PACKAGE = scripts.ROOT / "batchenv"
+
+
+def height(name):
+    return next((-i for i, layer in enumerate(LAYERS) if name in layer), -len(LAYERS))
+
+
+def test_imports_point_down_the_layers():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for name in (prefix + alias.name for alias in node.names):
+                    if name.startswith("batchenv."):
+                        assert height(name.split(".")[1]) <= height(own), f"{path} imports {name}"
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(batchenv, name) for name in batchenv.__all__)
+
+
+def test_the_core_needs_no_extra_and_a_missing_one_names_its_install(tmp_path):
+    source = """
+        for name in ("gymnasium", "gym", "tqdm", "ale_py"):
+            sys.modules[name] = None
+        import batchenv
+        batchenv.SubprocEnv(batchenv.testing.TimingEnv).observe()
+        for use in (lambda: batchenv.make("CartPole-v1"), lambda: batchenv.ToGymnasiumVectorEnv):
+            try:
+                use()
+            except ImportError as error:
+                print(error)
+    """
+    assert scripts.run(source, tmp_path).count("pip install gymnasium") == 2
+
+
+PAGES = [scripts.ROOT / "README.md", *sorted((scripts.ROOT / "docs").glob("*.md"))]
+EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_the_examples_in_the_docs_run(page, tmp_path):
+    assert "Traceback" not in scripts.run("\n".join(EXAMPLES[page]), tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
