@@ -98,6 +98,17 @@ class Leaf:
             array[row] = item
         return array
 
+    def batch_writer(self, out: np.ndarray) -> Callable[[Any], None]:
+        """A function that checks a whole batch and stores it in ``out``."""
+        dtype, shape = self.dtype, out.shape
+
+        def write(value: Any) -> None:
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                value = self.fit(value, shape[0])
+            out[...] = value
+
+        return write
+
     def row_writer(self, out: np.ndarray) -> RowWriter:
         """A function that checks one row's value and stores a copy of it in ``out``."""
         dtype, shape, fit = self.dtype, self.shape, self.fit
@@ -106,7 +117,7 @@ class Leaf:
             out[row] = snapshot(value)
 
         def write_array(row: int, value: Any) -> None:
-            if type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape:
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
                 value = fit(value, None)
             out[row] = value
 
@@ -159,13 +170,17 @@ class Layout:
         """One row's value as a batch."""
         return self.build([[leaf] for leaf in self.flatten(value)])
 
-    def write(self, out: Sequence[np.ndarray], batch: Any) -> None:
-        """Check a whole batch and store it in ``out``."""
-        for leaf, target, value in zip(self.leaves, out, self.flatten(batch), strict=True):
-            exact = type(value) is np.ndarray and value.dtype == leaf.dtype
-            if not exact or value.shape != target.shape:
-                value = leaf.fit(value, len(target))
-            target[...] = value
+    def batch_writer(self, out: Sequence[np.ndarray]) -> Callable[[Any], None]:
+        """A function that checks a whole batch and stores it in ``out``."""
+        writers = [leaf.batch_writer(array) for leaf, array in zip(self.leaves, out, strict=True)]
+        if self.is_leaf:
+            return writers[0]
+
+        def write(batch: Any) -> None:
+            for writer, value in zip(writers, self.flatten(batch), strict=True):
+                writer(value)
+
+        return write
 
     def row_writer(self, out: Sequence[np.ndarray]) -> RowWriter:
         """A function that checks one row's value and stores a copy of it in ``out``."""

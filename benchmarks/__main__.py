@@ -24,9 +24,8 @@ def report(case: Case, rounds: int) -> str:
         a, b = results[ours], results[peer]
         if not a.error and not b.error:
             ratio, best = a.times(b), max(a.rates) / max(b.rates)
-            verdict = (
-                f"; target {wanted:g}x: {'met' if ratio >= wanted else 'MISSED'}" if wanted else ""
-            )
+            met = "met" if ratio >= (wanted or 0) else "MISSED"
+            verdict = f"; target {wanted:g}x: {met}" if wanted else ""
             lines.append(f"{ours} / {peer}: {ratio:.2f}x (best rounds {best:.2f}x){verdict}")
     return "\n".join([table(rows), *lines])
 

@@ -44,6 +44,9 @@ class _OldInterface:
             for space in (self.env.observation_space, self.env.action_space)
         )
 
+    def seed(self, seed: int | None = None) -> None:
+        self.env.reset(seed=seed)
+
     def reset(self) -> Any:
         return self.env.reset()[0]
 

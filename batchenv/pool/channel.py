@@ -30,6 +30,7 @@ BLIND = 32  # reply: the env does not know its last observations
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)
 
 SPIN_SECONDS = 0.001
+_SPINS_BEFORE_THE_CLOCK = (None,) * 4
 
 # Each side writes to a cache line of its own.
 _WORD, _ASLEEP, _LENGTH, _STAGE = range(4)
@@ -101,8 +102,11 @@ class Channel:
         theirs = self._theirs
         if spin and theirs[_WORD] == seen:
             # Yielding hands the core straight to the process that shares it, if there is one.
-            _give_way()
-            if theirs[_WORD] == seen:
+            for _ in _SPINS_BEFORE_THE_CLOCK:
+                _give_way()
+                if theirs[_WORD] != seen:
+                    break
+            else:
                 deadline = time.perf_counter() + SPIN_SECONDS
                 while theirs[_WORD] == seen and time.perf_counter() < deadline:
                     _give_way()

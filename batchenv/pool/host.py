@@ -61,6 +61,9 @@ class Host:
             self._shared_file, self._ob_layout, self._ac_layout, spaces.num, create=False
         )[rows.start : rows.stop]
         self._buffers, self._actions = shared.buffers, shared.actions
+        self._rews, self._firsts = self._buffers.rew.data, self._buffers.first.data
+        self._write_ob = self._ob_layout.batch_writer(self._buffers.ob)
+        self._write_last_ob = self._ob_layout.batch_writer(self._buffers.last_ob)
         self.objects = objects_in(self._buffers.arrays())
         if str((spaces.ob_space, spaces.ac_space)) == str((self.env.ob_space, self.env.ac_space)):
             self._advance = move_into(self.env, self._buffers)
@@ -75,16 +78,19 @@ class Host:
                 target[...] = array
         if self._advance is not None:
             self._advance(self._actions)
+            return
+        # Copies, since the env may keep them.
+        if self._ac_layout.is_leaf:
+            self.env.act(self._actions[0].copy())
         else:
-            # Copies, since the env may keep them.
             self.env.act(self._ac_layout.build([array.copy() for array in self._actions]))
-            self._publish()
+        self._publish()
 
     def ending(self) -> None:
         truncated, ob = self.env.ending()
         self._buffers.truncated[...] = truncated
         if ob is not None and self._buffers.first.any():
-            self._ob_layout.write(self._buffers.last_ob, ob)
+            self._write_last_ob(ob)
         self.flags = ENDING | (BLIND if ob is None else 0)
 
     def get_info(self) -> bytes:
@@ -111,11 +117,15 @@ class Host:
     def _publish(self) -> None:
         buffers = self._buffers
         rew, ob, first = self.env.observe()
-        for name, target, value in (("rew", buffers.rew, rew), ("first", buffers.first, first)):
-            if (value.shape if type(value) is np.ndarray else np.shape(value)) != target.shape:
-                raise SpaceError(f"{name} must have shape {target.shape}; got {np.shape(value)}")
-            target[...] = value
-        self._ob_layout.write(buffers.ob, ob)
+        try:
+            self._rews[:], self._firsts[:] = rew, first  # they take only the exact dtype and shape
+        except (TypeError, ValueError, NotImplementedError):
+            for name, out, value in (("rew", buffers.rew, rew), ("first", buffers.first, first)):
+                if np.shape(value) != out.shape:
+                    message = f"{name} must have shape {out.shape}; got {np.shape(value)}"
+                    raise SpaceError(message) from None
+                out[...] = value
+        self._write_ob(ob)
         if not self.wants_ending:
             self.flags = 0
         elif not self.flags or buffers.first.any():
