@@ -121,6 +121,12 @@ class Source(BufferedEnv):
         """Write to ``buffers`` from now on."""
         self._buffers = buffers
 
+    def _write_in_place(self, buffers: Buffers) -> None:
+        """Carry the current step over to ``buffers``, and go on there."""
+        for target, current in zip(buffers.arrays(), self._buffers.arrays(), strict=True):
+            target[...] = current
+        self._bind(buffers)
+
     def _advance(self, actions: list[np.ndarray]) -> None:
         """Step every row. ``actions`` are checked leaves, which stay the caller's."""
         raise NotImplementedError
@@ -132,11 +138,10 @@ class Source(BufferedEnv):
 def move_into(env: Env, buffers: Buffers) -> Callable[[list[np.ndarray]], None] | None:
     """Have ``env`` keep its state in ``buffers`` if it can, and give its unchecked step."""
     if not isinstance(env, Source) or any(
-        getattr(type(env), name) is not getattr(Source, name) or name in vars(env)
+        # A user's subclass that changes one of these must be stepped through them.
+        not str(getattr(getattr(env, name), "__module__", "")).startswith("batchenv.")
         for name in ("act", "observe", "ending")
     ):
         return None
-    for target, current in zip(buffers.arrays(), env._buffers.arrays(), strict=True):
-        target[...] = current
-    env._bind(buffers)
+    env._write_in_place(buffers)
     return env._advance

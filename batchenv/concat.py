@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.env import Ending, Env, expect_env, slice_arguments
+from batchenv.env import Ending, Env, expect_env, is_per_row, slice_arguments
 from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError
 from batchenv.layout import ActionCheck
 
@@ -71,10 +71,11 @@ class ConcatEnv(Env):
 
         def call(env: Env) -> list[Any]:
             some_args, some_kwargs = next(shares)
-            return per_row_results(env.callmethod(method, *some_args, **some_kwargs), env.num)
+            return per_row_results(
+                method, env.callmethod(method, *some_args, **some_kwargs), env.num
+            )
 
-        recovers = method == "restart" and len(args) > 1 and all(args[1])
-        results = self._gather(call, even_out_of_step=recovers)
+        results = self._gather(call, even_out_of_step=resets_every_row(method, args))
         self._out_of_step = False
         return [item for items in results for item in items]
 
@@ -103,17 +104,25 @@ class ConcatEnv(Env):
 def out_of_step() -> ClosedError:
     """The error for a batch of which only some rows took the last action."""
     return ClosedError(
-        "an earlier step failed or was interrupted after only some rows had moved; "
+        "an earlier call failed or was interrupted after only some rows had moved; "
         "call batchenv.reset(env) to start new episodes, or make a new env"
     )
 
 
-def per_row_results(result: Any, num: int) -> list[Any]:
+def resets_every_row(method: str, args: Sequence[Any]) -> bool:
+    """Whether this ``callmethod`` is the one that mends a batch that is out of step."""
+    return method == "restart" and len(args) > 1 and all(args[1])
+
+
+def per_row_results(method: str, result: Any, num: int) -> list[Any]:
     """What a ``callmethod`` returned, as a list. A method with nothing to say gives ``None``s."""
     if result is None:
         return [None] * num
-    if not hasattr(result, "__len__") or len(result) != num:
-        raise UsageError(f"a method must return an item for each of its env's {num} rows")
+    if not is_per_row(result, num):
+        raise UsageError(
+            f"{method} must return a list with an item for each of its env's {num} rows, or None; "
+            f"got {type(result).__name__}"
+        )
     return list(result)
 
 

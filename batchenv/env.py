@@ -195,13 +195,18 @@ def expect_env(value: object, what: str) -> None:
         raise UsageError(f"{what} must be a batchenv.Env; got {type(value).__name__}{hint}")
 
 
+def is_per_row(value: Any, num: int) -> bool:
+    """Whether ``value`` is a list, or the like, of ``num`` items."""
+    is_list = hasattr(value, "__getitem__") and not isinstance(value, str | bytes | dict)
+    return is_list and getattr(value, "ndim", 1) > 0 and len(value) == num
+
+
 def slice_arguments(
     args: Sequence[Any], kwargs: dict[str, Any], num: int, pieces: Sequence[Any]
 ) -> list[tuple[list[Any], dict[str, Any]]]:
     """Check the arguments of a ``callmethod``, and index them by each of ``pieces``."""
     for name, value in [*enumerate(args, 1), *kwargs.items()]:
-        is_list = hasattr(value, "__getitem__") and not isinstance(value, str | bytes | dict)
-        if not is_list or getattr(value, "ndim", 1) == 0 or len(value) != num:
+        if not is_per_row(value, num):
             raise UsageError(
                 f"callmethod's argument {name!r} must be a list with an item for each of the "
                 f"{num} rows; to give every row the same, pass [value] * {num}"

@@ -12,6 +12,9 @@ _PACKAGES = {
     "gymnasium": ("gymnasium", "gym"),
     "ale_py": ("ale-py", "atari"),
     "minigrid": ("minigrid", ""),
+    "numba": ("numba", "native"),
+    "llvmlite": ("numba", "native"),
+    "cffi": ("cffi", "libenv"),
     "tqdm": ("tqdm", "cli"),
 }
 

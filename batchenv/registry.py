@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import functools
-import logging
 import os
 from collections.abc import Callable
 from typing import Any, Literal
 
 from batchenv.env import Env, unwrap
-from batchenv.errors import SubprocError, UsageError, whole_number
+from batchenv.errors import UsageError, whole_number
 from batchenv.interop import gym_ids
 from batchenv.interop.vectorize import GymFactory
-from batchenv.placement import choose_workers
-from batchenv.pool.crew import UnpicklableFactoryError
+from batchenv.placement import Factory, place
+from batchenv.pool.crew import check_limits
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.registrations import portable
 from batchenv.seeds import Seed, row_seeds
-
-_log = logging.getLogger("batchenv")
 
 
 def make(
@@ -32,6 +30,7 @@ def make(
     copy: bool = True,
     timeout: float | None = DEFAULT_TIMEOUT,
     restarts: int = 0,
+    start_method: str | None = None,
     **env_kwargs: Any,
 ) -> Env:
     """``num`` rows of the env that ``id`` names.
@@ -40,9 +39,10 @@ def make(
         id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``.
         seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
         workers: 0 steps the rows in this process, and ``None`` uses every core. ``"auto"`` times
-            one spare env and takes whichever is faster. The results are the same in every case.
+            one spare env and takes whichever is faster, unless a worker gives other results.
         render_mode: ``"rgb_array"`` puts the current frame in each info, under ``"rgb"``.
-        copy, timeout, restarts: As for ``PoolEnv``. With ``restarts``, ``"auto"`` always uses one.
+        copy, timeout, restarts, start_method: As for ``PoolEnv``. With ``restarts``, ``"auto"``
+            always uses one.
         env_kwargs: Passed to the env.
 
     >>> with make("CartPole-v1", num=64, seed=0) as env:
@@ -54,25 +54,23 @@ def make(
         if isinstance(workers, str):
             raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
         workers = whole_number("workers", workers, 0)
+    check_limits(timeout, restarts, workers)
     if render_mode is not None:
         env_kwargs["render_mode"] = render_mode
-    factory = GymFactory(gym_maker(id), env_kwargs, render_mode, row_seeds(seed, num), copy)
+    seeds = row_seeds(seed, num)
+    factory = GymFactory(gym_maker(id), env_kwargs, render_mode, seeds, copy)
 
-    def pool(count: int | None) -> Env:
-        return PoolEnv(factory, num, count, copy, timeout, restarts)
+    def pool(make_rows: Factory, count: int | None) -> Env:
+        return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method)
 
     if workers != "auto":
-        return factory(range(num)) if workers == 0 else pool(workers)
+        return factory(range(num)) if workers == 0 else pool(factory, workers)
     if restarts:
-        return pool(None)
-    if render_mode != "human" and os.name == "posix":
-        count = choose_workers(lambda: factory(range(1)), num)
-        try:
-            if count:
-                return pool(count)
-        except (UnpicklableFactoryError, SubprocError) as error:
-            _log.warning("%s cannot run in workers, so it stays in this process: %s", id, error)
-    return factory(range(num))
+        return pool(factory, None)
+    if render_mode == "human" or os.name != "posix":
+        return factory(range(num))
+    spare = functools.partial(dataclasses.replace(factory, seeds=[seeds[0] or 0]), range(1))
+    return place(factory, spare, num, pool)
 
 
 def gym_maker(id: str) -> Callable[..., Any]:

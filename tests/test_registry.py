@@ -88,6 +88,8 @@ def test_arguments_reach_the_env_and_the_version_may_be_left_out():
         (("Qwxzy-v0",), {}, "import that first"),
         (("no_such_module:X-v0",), {}, "cannot import 'no_such_module'"),
         (("LunarLander-v3",), {}, "pip install"),
+        (("CartPole-v1",), {"workers": 0, "restarts": 1}, "restarts needs worker"),
+        (("CartPole-v1",), {"timeout": -1}, "timeout must be"),
         (("CartPole-v1", 0), {}, "num must be"),
         (("CartPole-v1", 2), {"workers": "all"}, "workers must be"),
         (("CartPole-v1", 2), {"colour": 1}, "unexpected keyword argument 'colour'"),
@@ -96,3 +98,31 @@ def test_arguments_reach_the_env_and_the_version_may_be_left_out():
 def test_mistakes_are_explained(args, kwargs, words):
     with pytest.raises(BatchEnvError, match=words):
         batchenv.make(*args, **kwargs)
+
+
+SETTINGS = {"bonus": 0}
+
+
+class Configured(Slow):
+    def step(self, action):
+        ob, _, *rest = super().step(action)
+        return ob, SETTINGS["bonus"], *rest
+
+
+class Unseedable(Slow):
+    def step(self, action):
+        ob, _, *rest = super().step(action)
+        return ob, np.random.default_rng().random(), *rest
+
+
+def test_auto_stays_in_process_where_a_worker_would_give_other_results(
+    slow_id, monkeypatch, caplog
+):
+    monkeypatch.setattr(gymnasium.registry[slow_id], "entry_point", Configured)
+    monkeypatch.setitem(SETTINGS, "bonus", 5)
+    env = batchenv.make(slow_id, 2)
+    env.act([0, 0])
+    assert env.observe()[0].tolist() == [5, 5] and "other results" in caplog.text
+    monkeypatch.setattr(gymnasium.registry[slow_id], "entry_point", Unseedable)
+    with batchenv.make(slow_id, 2) as env:
+        assert workers_of(env) == 2

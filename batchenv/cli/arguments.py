@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-_OWN_FLAGS = ("id", "num", "seed", "workers")
+_OWN_FLAGS = ("id", "num", "seed", "workers", "copy", "timeout", "restarts", "start_method")
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -43,7 +43,7 @@ def _env_argument(text: str) -> tuple[str, Any]:
     if not equals or not name.isidentifier():
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE; got {text!r}")
     if name in _OWN_FLAGS:
-        raise argparse.ArgumentTypeError(f"{name} is not the env's to take; see --help")
+        raise argparse.ArgumentTypeError(f"{name} is an option of batchenv, not of the env")
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
     except (ValueError, SyntaxError):

@@ -153,9 +153,9 @@ class GymBatch(Source):
         """Call each env's method, looking through its wrappers. With no arguments, the name of a
         plain attribute gives its value; ``"set_attr"`` takes names and values."""
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
-        if method == "restart":
+        if method == "restart" and len(args) + len(kwargs) > 1:
             return self.restart(*args, **kwargs)
-        if method in ("step", "reset", "close"):
+        if method in ("step", "reset", "restart", "close"):
             raise UsageError(
                 f"calling {method!r} behind the batch's back would corrupt its transitions; "
                 "use env.act(ac), batchenv.reset(env) or env.close()"

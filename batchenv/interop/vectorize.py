@@ -13,6 +13,7 @@ from batchenv.extras import require
 from batchenv.factory import find_func
 from batchenv.interop.from_gym import GymBatch, close_all
 from batchenv.interop.gym_api import takes
+from batchenv.pool.crew import check_limits
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.seeds import Seed, row_seeds
 
@@ -70,6 +71,7 @@ def vectorize_gym(
     (4, 3)
     """
     num = whole_number("num", num, 1)
+    check_limits(timeout, restarts, workers if use_subproc else 0)
     if env_fn is None:
         if not env_kwargs:
             raise UsageError("vectorize_gym needs env_fn, or env_kwargs={'id': ...}")

@@ -25,6 +25,7 @@ SPIN = 4  # request: the cores are ours; spin a moment before sleeping
 INFOS = 8  # request: send the infos with the reply
 ENDING = 16  # request: write the ending too. Reply: it is written
 BLIND = 32  # reply: the env does not know its last observations
+BROKEN = 64  # reply: the call failed half way, and the env has no state to show
 
 # A worker's stages, by which the caller knows how long to wait for its exit.
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)

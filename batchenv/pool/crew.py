@@ -11,14 +11,14 @@ from typing import Any
 
 import cloudpickle
 
-from batchenv.concat import expect_same_spaces
+from batchenv.concat import expect_same_spaces, out_of_step
 from batchenv.env import Env
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.layout import Layout
 from batchenv.pool import memory, registrations
 from batchenv.pool.channel import ENDING, FLAG_BITS, SPIN
 from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
-from batchenv.pool.handle import CHECK_SECONDS, STEPPING, Handle, request
+from batchenv.pool.handle import CHECK_SECONDS, OUT_OF_STEP, STEPPING, Handle, request
 from batchenv.pool.messages import Description
 from batchenv.pool.pacer import Pacer
 from batchenv.pool.process import Process, stop
@@ -48,11 +48,12 @@ class Crew:
         restarts: int,
         start_method: str | None,
     ) -> None:
-        _check_options(make, timeout, start_method)
+        _check_options(make, start_method)
+        check_limits(timeout, restarts)
         cores = usable_cores()
         count = cores if workers is None else whole_number("workers", workers, 1)
         shares = split_rows(1 if num is None else whole_number("num", num, 1), count)
-        self.restarts = whole_number("restarts", restarts, 0)
+        self.restarts = restarts
         self.timeout = timeout
         self.pacer = Pacer(may_spin=1 < cores >= len(shares))
         self.tickets = itertools.count(1 << FLAG_BITS, 1 << FLAG_BITS)
@@ -137,7 +138,7 @@ class Crew:
         """Wait until none of ``handles`` owes a reply."""
         for handle in handles:
             while handle.pending is not None:
-                if handle.retired is None and handle.lost is None:
+                if handle.retired is None and handle.lost is None and handle.pending != OUT_OF_STEP:
                     word = handle.channel.wait(handle.seen, self.flags & SPIN, CHECK_SECONDS)
                     if word != handle.seen:
                         try:
@@ -153,6 +154,8 @@ class Crew:
         """Collect a reply if it is there, and deal with a failure if there is one."""
         if handle.retired is not None:
             raise ClosedError(f"this pool is closed: {handle.retired}. Make a new one")
+        if handle.pending == OUT_OF_STEP:
+            raise out_of_step()
         if handle.pending is None:
             return
         try:
@@ -219,6 +222,7 @@ class Crew:
 
     def close(self, reason: str, *, report: bool = True) -> None:
         """Stop every worker and let go of the memory. ``report`` raises a failure to close."""
+        stepping = [handle for handle in self.handles if handle.pending == STEPPING]
         open_handles = [handle for handle in self.handles if handle.retired is None]
         for handle in open_handles:
             _retire(handle, reason)
@@ -229,6 +233,8 @@ class Crew:
             if (callback := self.on_close.pop()()) is not None:
                 callback()
         if report:
+            for handle in stepping:
+                handle.log_unseen_failure()
             _report_close(open_handles)
 
 
@@ -254,13 +260,19 @@ def _headline(error: BatchEnvError) -> str:
     return str(error).partition("\n")[0]
 
 
-def _check_options(make: object, timeout: object, start_method: object) -> None:
+def check_limits(timeout: object, restarts: object, workers: object = None) -> None:
+    """Refuse a bad ``timeout`` or ``restarts``, wherever the rows end up."""
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise UsageError(f"timeout must be a positive number of seconds, or None; got {timeout!r}")
+    if whole_number("restarts", restarts, 0) and workers == 0:
+        raise UsageError("restarts needs worker processes to replace; use workers=1 or more")
+
+
+def _check_options(make: object, start_method: object) -> None:
     if os.name != "posix":
         raise UsageError("worker processes need Linux or macOS; use workers=0 here")
     if not callable(make):
         raise UsageError(f"make must be a function from a range of rows to an Env; got {make!r}")
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise UsageError(f"timeout must be a positive number of seconds, or None; got {timeout!r}")
     if start_method not in (None, "spawn", "fork"):
         raise UsageError(f"start_method must be 'spawn' or 'fork'; got {start_method!r}")
 

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from batchenv.buffers import BufferedEnv
+from batchenv.concat import per_row_results, resets_every_row
 from batchenv.env import Ending, Env, slice_arguments
 from batchenv.errors import UsageError
 from batchenv.factory import find_func
 from batchenv.info import LazyInfo, Moment
-from batchenv.pool.channel import BLIND, ENDING, MESSAGE, SPIN, STEP
+from batchenv.pool.channel import BLIND, BROKEN, ENDING, MESSAGE, SPIN, STEP
 from batchenv.pool.crew import Crew
-from batchenv.pool.handle import Handle, request
+from batchenv.pool.handle import OUT_OF_STEP, Handle, request
 from batchenv.pool.memory import objects_in
 
 DEFAULT_TIMEOUT = 120.0
@@ -113,6 +114,9 @@ class _Span(BufferedEnv):
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = slice_arguments(args, kwargs, self.num, self._slices)
+        if resets_every_row(method, args):
+            for handle in self._handles:
+                handle.pending = None if handle.pending == OUT_OF_STEP else handle.pending
         self._settle()
         asks = {
             handle: _request("callmethod", method, *share)
@@ -136,7 +140,11 @@ class _Span(BufferedEnv):
                 if method == "restart" and len(some_args) > 1:
                     handle.cut = {r: why for r, why in handle.cut.items() if not some_args[1][r]}
                 handle.show_cut()
-        return [item for handle in self._handles for item in pickle.loads(results[handle])]
+        values = [pickle.loads(results[handle]) for handle in self._handles]
+        if len(values) == 1:
+            return values[0]  # type: ignore[no-any-return]
+        pairs = zip(values, self._handles, strict=True)
+        return [item for value, h in pairs for item in per_row_results(method, value, len(h.rows))]
 
     def _call(self, call: str, asks: dict[Handle, bytes]) -> dict[Handle, Any]:
         """Send each worker its message, and give the results of those that were not lost."""
@@ -144,6 +152,9 @@ class _Span(BufferedEnv):
         for handle, message in asks.items():
             handle.ask(next(crew.tickets) | crew.flags, call, message)
         crew.settle(list(asks))
+        for handle in asks:
+            if handle.flags & BROKEN and handle.lost is None:
+                handle.pending = OUT_OF_STEP
         return {handle: handle.result() for handle in asks if handle.lost is None}
 
     def _drop_memory(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import pickle
 import time
 from typing import Any
@@ -19,6 +21,7 @@ from batchenv.pool.process import Process
 # The longest sleep between looks at whether a worker is still alive and on time.
 CHECK_SECONDS = 0.05
 STEPPING = "act"
+OUT_OF_STEP = "reset"  # pending, so that every use is refused until that call is made
 
 
 class Handle:
@@ -112,6 +115,14 @@ class Handle:
                 self.rows,
             )
         self.channel.post(self.word)  # in case a Ctrl-C came between noting it and posting it
+
+    def log_unseen_failure(self) -> None:
+        """After a close that came before the last step's reply was collected."""
+        word, message = self.process.last_reply
+        if word >> FLAG_BITS == self.word >> FLAG_BITS and word & MESSAGE:
+            with contextlib.suppress(Exception):
+                error = pickle.loads(message).failure.to_error(self.rows)
+                logging.getLogger("batchenv").warning("the last step failed: %s", str(error))
 
     def keep_ob(self) -> None:
         """Save the observations before a call that changes them: it may die half way through."""

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from batchenv.buffers import move_into
-from batchenv.concat import per_row_results
 from batchenv.env import Env, expect_env, reset
 from batchenv.errors import NoMethodError, SpaceError
 from batchenv.info import LazyInfo, without_unread_frame
 from batchenv.layout import Layout
 from batchenv.pool import registrations
-from batchenv.pool.channel import BLIND, ENDING
+from batchenv.pool.channel import BLIND, BROKEN, ENDING
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Description, Infos, dump_rows
 
@@ -103,12 +102,25 @@ class Host:
         return self.env.get_info()[row]["rgb"]
 
     def callmethod(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:
+        self.flags &= ~BROKEN
         try:
-            results = per_row_results(self.env.callmethod(method, *args, **kwargs), self.env.num)
-        finally:
-            if self._advance is None:
-                self._publish()  # the method may have changed what there is to observe
-        return dump_rows(results, results, f"the result of {method}")
+            result = self.env.callmethod(method, *args, **kwargs)
+        except Exception:
+            try:
+                self._refresh()
+            except Exception:
+                self.flags |= BROKEN
+            raise
+        self._refresh()
+        rows = result if isinstance(result, list) else []
+        return dump_rows(rows, result, f"the result of {method}")
+
+    def _refresh(self) -> None:
+        """A method may have changed what there is to observe, or left nothing."""
+        if self._advance is None:
+            self._publish()
+        elif self.env._unsettled:  # type: ignore[attr-defined]
+            self.env.observe()
 
     def close(self) -> None:
         if hasattr(self, "env"):

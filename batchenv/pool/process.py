@@ -42,6 +42,7 @@ class Process:
         self.pid = 0
         self.status: int | None = None
         self.close_failure: Failure | None = None
+        self.last_reply = 0, b""  # its word and message, once it has stopped
         self._popen: subprocess.Popen[bytes] | None = None
         mine, theirs = line.open_ends()
         self.channel = Channel(mine, is_worker=False)
@@ -162,6 +163,8 @@ def stop(processes: Sequence[Process], timeout: float | None) -> None:
         for process in running:
             if process.channel.their_stage() == line.CLOSE_FAILED:
                 process.close_failure = pickle.loads(process.channel.read_message())
+            elif process.channel.their_stage() == line.CLOSED:
+                process.last_reply = process.channel.peek(), process.channel.read_message()
             elif process.channel.their_stage() == line.CLOSING:
                 process.close_failure = Failure.of(TimeoutError("it did not finish"), "close")
     finally:

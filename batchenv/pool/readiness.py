@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterable
 from typing import TypeVar
 
-from batchenv.env import Env, unwrap
+from batchenv.env import Env, Wrapper, expect_env
 from batchenv.errors import UsageError, whole_number
 from batchenv.pool.channel import wait_for_any
 from batchenv.pool.env import _Span
 from batchenv.pool.handle import CHECK_SECONDS
+from batchenv.wrappers import AsynchronousWrapper
 
 _E = TypeVar("_E", bound=Env)
 
@@ -30,10 +31,12 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
     ...             rew, ob, first = part.observe()
     ...             part.act([0, 0])
     """
+    if isinstance(parts, Env):
+        raise UsageError("ready takes a list of envs; pass pool.parts")
     parts = list(parts)
     if whole_number("n", n, 0) > len(parts):
         raise UsageError(f"n is {n}, but there are only {len(parts)} parts")
-    spans = [unwrap(part) for part in parts]
+    spans = [_source(part) for part in parts]
     owners = [(span._crew, span._handles) if isinstance(span, _Span) else None for span in spans]
     deadline = float("inf") if timeout is None else time.monotonic() + timeout
     while True:
@@ -53,3 +56,15 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
         if len(finished) >= n or left <= 0:
             return [parts[index] for _, index in sorted(finished)]
         wait_for_any(waits, min(left, CHECK_SECONDS))
+
+
+def _source(part: Env) -> Env:
+    expect_env(part, "each of parts")
+    while isinstance(part, Wrapper):
+        if isinstance(part, AsynchronousWrapper):
+            raise UsageError(
+                "ready cannot see through an AsynchronousWrapper; a pool's parts need none, since "
+                "their act returns at once"
+            )
+        part = part.env
+    return part

@@ -7,6 +7,7 @@ import ctypes
 import faulthandler
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -53,6 +54,8 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     with contextlib.suppress(Exception):  # stderr may not be a real file
         faulthandler.enable()
     _follow_caller(channel.lifeline)
+    lifeline = select.poll()
+    lifeline.register(channel.lifeline, select.POLLIN)
     terminated = False
     try:
         _serve(channel, host, core)
@@ -61,6 +64,10 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     finally:
         closing.set()
         _close(channel, host)
+        # With the caller gone, nobody else will end what the env has started. Its pipes close one
+        # by one, so allow it a few milliseconds.
+        if lifeline.poll(5):
+            os.killpg(0, signal.SIGKILL)
     if terminated:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)

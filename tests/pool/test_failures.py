@@ -282,3 +282,37 @@ def test_envs_defined_and_registered_in_the_main_script_reach_workers(tmp_path):
         """,
         tmp_path,
     )
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, Wrapper])
+def test_a_reset_that_fails_half_way_shows_nothing_until_one_succeeds(wrap):
+    with PoolEnv(
+        lambda rows: wrap(batchenv.make("CartPole-v1", len(rows), workers=0)), 2, 2
+    ) as env:
+        step(env, 1)
+        with pytest.raises(SubprocError, match="row 0: reset raised ValueError"):
+            batchenv.reset(env, options={"low": 1, "high": 0})
+        for use in (env.observe, env.ending, env.get_info, lambda: env.act([0, 0])):
+            with pytest.raises(ClosedError, match="batchenv.reset"):
+                use()
+        batchenv.reset(env)
+        assert env.observe()[2].all() and not step(env, 1)[2].any()
+
+
+def test_a_failed_step_that_was_never_observed_is_logged_at_close(caplog):
+    with vectorize_gym(1, lambda: Faulty(raise_error, row=None, at=1)) as env:
+        env.act([0])
+    assert "the reactor is too hot" in caplog.text
+
+
+def test_what_an_idle_worker_started_ends_when_the_caller_is_killed(tmp_path):
+    source = """
+        import os, subprocess, batchenv
+        def make():
+            print(subprocess.Popen(["sleep", "600"]).pid, flush=True)
+            return batchenv.testing.TimingEnv()
+        env = batchenv.SubprocEnv(make)
+        os.kill(os.getpid(), 9)
+    """
+    out, _ = scripts.start(source, tmp_path).communicate(timeout=60)  # sleep holds the pipe too
+    assert int(out) > 0

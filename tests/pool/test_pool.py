@@ -270,3 +270,18 @@ def test_the_pacer_follows_whichever_is_faster():
     assert time_spent_spinning(pacer, 10, 10, 4e-3, 4e-4) < 0.03  # the cores become busy
     assert time_spent_spinning(pacer, 20, 20, 1e-4, 2e-4) > 0.85  # and idle again
     assert time_spent_spinning(Pacer(may_spin=False), 0, 1, 1e-4, 2e-4) == 0
+
+
+def test_a_result_that_is_not_one_for_each_row_is_never_mangled():
+    class Stats(Gym3Style):
+        def stats(self):
+            return {"a": 1}
+
+    with SubprocEnv(Stats, {"num": 1}) as env:
+        assert env.callmethod("stats") == {"a": 1}
+        with pytest.raises(BatchEnvError, match="stats must return a list"):
+            batchenv.ConcatEnv([env, Stats(1)]).callmethod("stats")
+        with pytest.raises(BatchEnvError, match="AsynchronousWrapper"):
+            ready([batchenv.AsynchronousWrapper(env)])
+        with pytest.raises(BatchEnvError, match="pool.parts"):
+            ready(env)

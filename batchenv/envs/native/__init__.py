@@ -1,0 +1,1 @@
+"""The base for envs that are written in Python and compiled by Numba."""

@@ -1,0 +1,312 @@
+"""The batch around a compiled env's functions for one row."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from batchenv.buffers import Buffers, Source
+from batchenv.concat import out_of_step
+from batchenv.env import Ending, slice_arguments
+from batchenv.envs.native import blueprint as words
+from batchenv.envs.native.blueprint import CHECK, OBSERVE, OUTPUTS, RESET, STATUS, STEP, Blueprint
+from batchenv.envs.native.jobs import Job, Team
+from batchenv.envs.native.machine_code import get_code
+from batchenv.envs.native.maths import scramble
+from batchenv.errors import SpaceError, UsageError, whole_number
+from batchenv.info import LazyInfo, Moment
+from batchenv.layout import Leaf
+from batchenv.seeds import Seed, row_seeds
+from batchenv.types import Discrete, Real, TensorType
+
+# From this size, observations are written straight into the array that `observe` returns.
+_DIRECT_BYTES = 1 << 17
+
+
+class NativeEnv(Source):
+    """The base of compiled envs. A subclass describes one row, and this runs a batch of them.
+
+    It declares ``ob_space`` and ``ac_space``, each a ``TensorType``; ``state``, a dict from field
+    names to dtypes; and, if it has a time limit, ``max_episode_steps``. It defines functions of one
+    row's state ``s``, with no ``self``:
+
+    - ``reset(s)`` starts an episode. Every field is 0 before it.
+    - ``step(s, ac)`` returns ``(reward, terminated)``.
+    - ``write_ob(s, ob)`` fills every element of the observation, and changes nothing else.
+    - ``write_frame(s, frame)``, with ``frame_shape``, draws the ``"rgb"``. It is optional, and
+      not needed where the observation is an image.
+
+    Args:
+        seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
+        max_episode_steps: Replaces the class's time limit.
+        threads: The default takes as many as the batch can keep busy.
+        copy: ``False`` makes ``observe`` return arrays that the next step overwrites.
+    """
+
+    state: ClassVar[dict[str, Any]]
+    max_episode_steps: int | None = None
+
+    def __init__(
+        self,
+        num: int = 1,
+        seed: Seed = None,
+        render_mode: str | None = None,
+        *,
+        max_episode_steps: int | None = None,
+        threads: int | None = None,
+        copy: bool = True,
+    ) -> None:
+        self._blueprint = blueprint = Blueprint.of(self)
+        num = whole_number("num", num, 1)
+        seeds = row_seeds(seed, num)
+        if render_mode not in (None, "rgb_array"):
+            raise UsageError(f"render_mode must be 'rgb_array' or None; got {render_mode!r}")
+        if render_mode is not None:
+            self._frame_shape()
+        if max_episode_steps is not None:
+            self.max_episode_steps = max_episode_steps
+        if self.max_episode_steps is not None:
+            whole_number("max_episode_steps", self.max_episode_steps, 1)
+        self.render_mode = render_mode
+        self._threads = None if threads is None else whole_number("threads", threads, 1)
+        self._code = get_code(blueprint, "step")
+        self._blocks = _aligned(-(-num // blueprint.lanes), blueprint.block)
+        self._ac = np.zeros((num, *blueprint.ac_space.shape), blueprint.ac_space.eltype.dtype_name)
+        self._ac_dtype, self._ac_shape = self._ac.dtype, self._ac.shape
+        self._moment: Moment | None = None
+        self._is_direct = False
+        self._teams: list[Team] = []
+        super().__init__(blueprint.ob_space, blueprint.ac_space, num, copy)
+
+        entropy = secrets.randbits(64)
+        self.restart([entropy + i if s is None else s for i, s in enumerate(seeds)], [True] * num)
+        self._buffers.truncated[:] = False
+        self._buffers.last_ob[0][...] = self._buffers.ob[0]
+        if copy and self._buffers.ob[0].nbytes >= _DIRECT_BYTES:
+            self._bind(self._buffers, direct=True)
+
+    def _bind(self, buffers: Buffers, direct: bool = False) -> None:
+        super()._bind(buffers)
+        self._is_direct = direct
+        self._outputs = buffers.rew, buffers.ob[0], buffers.first
+        self._template = job = np.zeros(words.JOB_WORDS, np.int64)
+        job[words.MAX_STEPS] = min(self.max_episode_steps or 2**62, 2**62)
+        arrays = [self._blocks, self._ac, *buffers.ob, *buffers.last_ob, *buffers.arrays()[:3]]
+        job[words.STATE :] = [array.ctypes.data for array in arrays]
+        tasks = STEP if direct else STEP | OBSERVE
+        lanes = self._blueprint.lanes
+        self._checker, self._whole, self._resetter = (
+            Job(self._code, these, range(self.num), lanes, job)
+            for these in (CHECK, CHECK | tasks, RESET)
+        )
+        self._stepper, self._observer = self._teams = [
+            Team(self._code, these, self.num, lanes, job, self._threads)
+            for these in (tasks, OBSERVE)
+        ]
+        self._run: Any = None  # the one call that does a whole step, when nothing else is due
+        self._status = self._whole.words
+
+    def act(self, ac: Any) -> None:
+        if (
+            type(ac) is not np.ndarray
+            or ac.dtype is not self._ac_dtype
+            or ac.shape != self._ac_shape
+        ):
+            (ac,) = self._check(ac)
+        self._ac[...] = ac
+        run = self._run
+        if run is None:
+            self._step_in_stages()
+        elif run():
+            self._break()
+            raise self._whole.error()
+        elif self._status[STATUS]:
+            raise self._bad_action()
+
+    def _advance(self, actions: list[np.ndarray]) -> None:
+        NativeEnv.act(self, actions[0])
+
+    def _step_in_stages(self) -> None:
+        if self._unsettled:
+            self._settle()
+        self._checker.run()
+        if self._checker.words[STATUS]:
+            raise self._bad_action()
+        self._break()
+        self._stepper.run()
+        self._unsettled = False
+        if self._stepper.is_alone:
+            self._run = self._whole.run
+
+    def _break(self) -> None:
+        """Note that the state is changing, and is not to be shown until that has succeeded."""
+        self._unsettled, self._run = True, None
+        if self._moment is not None:
+            self._moment.over, self._moment = True, None
+
+    def _settle(self) -> None:
+        raise out_of_step()
+
+    def _bad_action(self) -> SpaceError:
+        low, high = self._blueprint.action_bounds()
+        values = self._ac.reshape(self.num, -1)
+        row, index = np.argwhere(~((values >= low) & (values <= high)))[0]
+        value = values[row, index]
+        fix = "; clip it first" if values.dtype.kind == "f" else ""
+        why = f"outside its range of {low[index]!s} to {high[index]!s}{fix}"
+        return SpaceError(
+            f"action holds {value!s}, {why if np.isfinite(value) else 'which is not finite'}", [row]
+        )
+
+    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
+        if self._unsettled:
+            self._settle()
+        if not self._copy:
+            return self._outputs
+        rew, ob, first = self._outputs
+        if not self._is_direct:
+            return rew.copy(), ob.copy(), first.copy()
+        self._observer.run(ob := np.empty_like(ob))
+        return rew.copy(), ob, first.copy()
+
+    def ending(self) -> Ending:
+        if self._is_direct and not self._unsettled:
+            self._write_obs()
+        return super().ending()
+
+    def _write_obs(self) -> None:
+        self._observer.run(self._buffers.ob[0])
+
+    def _write_in_place(self, buffers: Buffers) -> None:
+        self._write_obs()
+        super()._write_in_place(buffers)
+
+    def get_info(self) -> list[dict[str, Any]]:
+        if self._unsettled:
+            self._settle()
+        if self.render_mode is None:
+            return super().get_info()
+        self._moment = moment = self._moment or Moment()
+        self._run = None  # the next step has a moment to end
+        return [LazyInfo({}, functools.partial(self._frame, i), moment) for i in range(self.num)]
+
+    def render(self) -> list[np.ndarray]:
+        """Each row's frame."""
+        return [self._frame(row) for row in range(self.num)]
+
+    def _frame_shape(self) -> tuple[int, ...]:
+        if self._blueprint.frame_shape is None:
+            raise UsageError(f"{self._blueprint.name} cannot render; define write_frame(s, frame)")
+        return self._blueprint.frame_shape
+
+    @functools.cached_property
+    def _painter(self) -> Job:
+        return Job(get_code(self._blueprint, "frame"), 0, range(self.num), 1, self._template)
+
+    def _frame(self, row: int) -> np.ndarray:
+        frame, job = np.zeros(self._frame_shape(), np.uint8), self._painter
+        job.words[words.START], job.words[words.OB] = row, frame.ctypes.data
+        if job.run():
+            raise job.error()
+        return frame
+
+    def restart(
+        self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
+    ) -> list[None]:
+        """What ``batchenv.reset`` calls."""
+        slice_arguments([seeds, mask], {}, self.num, [])
+        if any(options):
+            raise UsageError("a compiled env's reset takes no options; use set_state")
+        flags = np.array(mask, bool)
+        if self._unsettled and not flags.all():
+            self._settle()
+        seeded = [row for row in np.flatnonzero(flags).tolist() if seeds[row] is not None]
+        keys = np.array([(seeds[row] or 0) % 2**64 for row in seeded], np.uint64)
+        if self._is_direct and not self._unsettled:
+            self._write_obs()
+        self._break()
+        self._blocks["rng"][self._place(seeded)] = scramble(keys)
+        buffers = self._buffers
+        was_first, buffers.first[:] = buffers.first.copy(), flags
+        if self._resetter.run():
+            raise self._resetter.error()
+        buffers.first[:] = was_first
+        buffers.cut_short(flags)
+        self._write_obs()
+        self._unsettled = False
+        return [None] * self.num
+
+    def _place(self, rows: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        return np.divmod(np.array(rows, np.intp), self._blueprint.lanes)
+
+    def get_state(self) -> list[dict[str, Any]]:
+        """Each row's fields, with its ``steps``, ``rng``, ``rew``, ``first`` and ``truncated``."""
+        if self._unsettled:
+            self._settle()
+        place = self._place(range(self.num))
+        columns = {key: self._blocks[key][place] for key in self._blueprint.row.names or ()}
+        columns |= {key: getattr(self._buffers, key).copy() for key in OUTPUTS}
+        rows = zip(*columns.values(), strict=True)
+        return [dict(zip(columns, values, strict=True)) for values in rows]
+
+    def set_state(self, states: Sequence[Mapping[str, Any] | None]) -> list[None]:
+        """Set any of the fields that ``get_state`` gives. ``None`` leaves a row as it is."""
+        slice_arguments([states], {}, self.num, [])
+        if self._unsettled:
+            self._settle()
+        changes = self._check_states(states)
+        self._break()
+        for key, (rows, values) in changes.items():
+            if key in OUTPUTS:
+                getattr(self._buffers, key)[rows] = values
+            else:
+                self._blocks[key][self._place(rows)] = values
+        self._write_obs()
+        touched = [row for row, state in enumerate(states) if state]
+        self._buffers.last_ob[0][touched] = self._buffers.ob[0][touched]
+        self._unsettled = False
+        return [None] * self.num
+
+    def _check_states(self, states: Sequence[Any]) -> dict[str, tuple[list[int], list[np.ndarray]]]:
+        row_dtype = self._blueprint.row
+        dtypes = {key: row_dtype[key] for key in row_dtype.names or ()}
+        dtypes |= {key: getattr(self._buffers, key).dtype for key in OUTPUTS}
+        leaves = {key: _leaf(key, dtype) for key, dtype in dtypes.items()}
+        changes: dict[str, tuple[list[int], list[np.ndarray]]] = {}
+        for row, state in enumerate(states):
+            if state is not None and not isinstance(state, Mapping):
+                raise UsageError(
+                    f"a state must be a dict of fields; got {type(state).__name__}", [row]
+                )
+            for key, value in (state or {}).items():
+                if key not in leaves:
+                    raise UsageError(
+                        f"the state has no field {key!r}; it has {list(leaves)}", [row]
+                    )
+                rows, values = changes.setdefault(key, ([], []))
+                try:
+                    values.append(leaves[key].fit(value, None).astype(leaves[key].dtype))
+                except SpaceError as error:
+                    raise SpaceError(error.message, [row]) from None
+                rows.append(row)
+        return changes
+
+    def _release(self) -> None:
+        self._break()
+        for team in self._teams:
+            team.close()
+
+
+def _leaf(key: str, dtype: np.dtype) -> Leaf:
+    eltype = Real(dtype.base.name) if dtype.base.kind == "f" else Discrete(1, dtype.base.name)
+    return Leaf(TensorType(eltype, dtype.shape), f"state[{key!r}]")
+
+
+def _aligned(count: int, dtype: np.dtype) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    memory = np.zeros(count * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(count, dtype, memory, -memory.ctypes.data % 64)

@@ -1,0 +1,89 @@
+"""Finds all the Python that an env's functions depend on, and digests it for the disk cache."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+# Numba has its own versions of what these define.
+_BUILT_IN = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "random"})
+
+
+class Fingerprint:
+    """Numba freezes the globals that a function reads, so they are as much its code as its text is.
+
+    ``helpers`` are the plain functions that were met. ``digest`` is ``None`` if something could
+    not be digested, and the result must then not be cached.
+    """
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.helpers: list[FunctionType] = []
+        self._hash = hashlib.sha256()
+        self._seen: set[int] = set()
+        self._is_whole = True
+        for value in values:
+            self._add(value, ())
+        self.digest = self._hash.hexdigest()[:32] if self._is_whole else None
+
+    def _note(self, *parts: object) -> None:
+        self._hash.update(repr(parts).encode())
+
+    def _add(self, value: Any, names: tuple[str, ...]) -> None:
+        """``names`` are those that the code which reads ``value`` could look up in it."""
+        if isinstance(value, ModuleType):
+            self._note(value.__name__)
+            if value.__name__.partition(".")[0] not in _BUILT_IN:
+                for name in names:
+                    if name in vars(value):
+                        self._note(name)
+                        self._add(vars(value)[name], tuple(n for n in names if n != name))
+        elif isinstance(value, FunctionType) or hasattr(value, "py_func"):
+            self._add_function(value)
+        elif isinstance(value, CodeType):
+            self._note(value.co_code, value.co_names, value.co_varnames, value.co_argcount)
+            self._add(value.co_consts, ())
+        elif isinstance(value, tuple):
+            self._note(len(value), getattr(value, "_fields", None))
+            for item in value:
+                self._add(item, names)
+        elif isinstance(value, np.ndarray):
+            self._note(value.dtype, value.shape, value.strides)
+            self._hash.update(value.tobytes())
+        elif value is None or isinstance(value, int | float | str | bytes | np.generic | np.dtype):
+            self._note(type(value).__name__, value)
+        else:
+            try:
+                self._hash.update(cloudpickle.dumps(value))
+            except (pickle.PicklingError, TypeError, ValueError):
+                self._is_whole = False
+            if hasattr(value, "__members__"):  # an enum is pickled by name, without its values
+                self._note(value.__members__)
+
+    def _add_function(self, value: Any) -> None:
+        function = getattr(value, "py_func", value)
+        self._note(function.__qualname__, getattr(value, "targetoptions", None))
+        if id(value) in self._seen or (function.__module__ or "").partition(".")[0] in _BUILT_IN:
+            return
+        self._seen.add(id(value))
+        if function is value:
+            self.helpers.append(function)
+        names = tuple(dict.fromkeys(_names(function.__code__)))
+        cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
+        self._add((function.__code__, function.__defaults__, cells), names)
+        for name in names:
+            if name in function.__globals__:
+                self._note(name)
+                self._add(function.__globals__[name], names)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
