@@ -18,7 +18,7 @@ from batchenv.factory import call_func
 from batchenv.seeds import spawn_seeds
 
 if TYPE_CHECKING:
-    from batchenv import testing
+    from batchenv import libenv, native, testing
     from batchenv.interop.from_gym import FromGymEnv
     from batchenv.interop.to_gym import ToGymEnv
     from batchenv.interop.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
@@ -44,7 +44,7 @@ _LAZY = {
     "ready": "pool",
     "vectorize_gym": "interop.vectorize",
 }
-_LAZY_MODULES = ("testing",)
+_LAZY_MODULES = ("libenv", "native", "testing")
 
 __all__ = [
     "AsynchronousWrapper",
@@ -67,7 +67,9 @@ __all__ = [
     "WorkerTimeoutError",
     "Wrapper",
     "call_func",
+    "libenv",
     "make",
+    "native",
     "ready",
     "reset",
     "spawn_seeds",

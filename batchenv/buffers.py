@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 @dataclass(frozen=True)
 class Buffers:
-    """A step's outputs, with an array for each leaf. ``last_ob`` is valid only where ``first``."""
+    """A step's outputs, with an array for each leaf. The ending is valid only where ``first``."""
 
     rew: np.ndarray
     first: np.ndarray
@@ -27,7 +28,7 @@ class Buffers:
     last_ob: list[np.ndarray]
 
     @classmethod
-    def allocate(cls, layout: Layout, num: int, allocator: Allocator = np.zeros) -> Buffers:
+    def allocate(cls, layout: Layout, num: int, allocator: Allocator) -> Buffers:
         return cls(
             allocator((num,), np.dtype(np.float32)),
             allocator((num,), np.dtype(bool)),
@@ -56,6 +57,12 @@ class Buffers:
             last[rows] = current[rows]
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector load straddles two."""
+    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
 def allocate_leaves(layout: Layout, num: int, allocator: Allocator) -> list[np.ndarray]:
     """An array of ``num`` rows for each leaf. Objects always live in this process."""
     return [
@@ -72,7 +79,7 @@ class BufferedEnv(Env):
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
         super().__init__(ob_space, ac_space, num)
         self._ob_layout = Layout(ob_space, "observation")
-        self._check = ActionCheck(ac_space, self.num)
+        self._check = ActionCheck(ac_space, self.num, self._strict_actions)
         self._copy = copy
         self._is_tensor = self._ob_layout.is_leaf and not self._ob_layout.leaves[0].is_object
         # True while the buffers do not hold a whole step; `_settle` must mend that or raise.
@@ -115,7 +122,7 @@ class Source(BufferedEnv):
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
         super().__init__(ob_space, ac_space, num, copy)
-        self._bind(Buffers.allocate(self._ob_layout, self.num))
+        self._bind(Buffers.allocate(self._ob_layout, self.num, aligned_zeros))
 
     def _bind(self, buffers: Buffers) -> None:
         """Write to ``buffers`` from now on."""

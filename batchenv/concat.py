@@ -37,7 +37,8 @@ class ConcatEnv(Env):
         for env, rows in zip(self.envs, self._slices, strict=True):
             expect_same_spaces(head, env, range(rows.start, rows.stop))
         super().__init__(head.ob_space, head.ac_space, ends[-1])
-        self._check = ActionCheck(self.ac_space, self.num)
+        self._strict_actions = any(env._strict_actions for env in self.envs)
+        self._check = ActionCheck(self.ac_space, self.num, self._strict_actions)
         self._out_of_step = False
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:

@@ -38,6 +38,9 @@ class Env:
     """
 
     closed = False
+    # Whether `act` refuses reals that are NaN or out of bounds. A layer that joins envs must then
+    # do so first, or some of them would step before another refused.
+    _strict_actions = False
     __released = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
@@ -137,6 +140,8 @@ class Wrapper(Env):
             env.num,
         )
         self.env = env
+        if type(self).act is Wrapper.act:
+            self._strict_actions = env._strict_actions
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         return self.env.observe()

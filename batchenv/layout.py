@@ -65,14 +65,31 @@ class Leaf:
             )
         return cast
 
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each element's least and greatest value. An unbounded real may be anything finite."""
+        eltype: Any = getattr(self.space, "eltype", None)
+        if isinstance(eltype, Discrete):
+            low, high = eltype.start, eltype.high
+        else:
+            largest = np.finfo(self.dtype).max
+            low = -largest if eltype.low is None else np.maximum(eltype.low, -largest)
+            high = largest if eltype.high is None else np.minimum(eltype.high, largest)
+        return np.full(self.shape, low, self.dtype), np.full(self.shape, high, self.dtype)
+
     def expect_in_range(self, batch: np.ndarray, num: int) -> None:
-        """Refuse integers that a ``Discrete`` leaf does not include."""
-        eltype = self.space.eltype  # type: ignore[union-attr]
-        assert isinstance(eltype, Discrete)
-        outside = (batch < eltype.start) | (batch > eltype.high)
+        """Refuse values outside ``bounds``."""
+        low, high = self.bounds()
+        if self.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                batch = batch.astype(self.dtype)
+        outside = ~((batch >= low) & (batch <= high))
         if outside.any():
-            why = f"outside its range of {eltype.start} to {eltype.high}"
-            raise self._refuse(batch, outside, num, why)
+            index = tuple(np.argwhere(outside)[0])
+            fix = "; clip it first" if self.dtype.kind == "f" else ""
+            why = f"outside its range of {low[index[1:]]!s} to {high[index[1:]]!s}{fix}"
+            raise self._refuse(
+                batch, outside, num, why if np.isfinite(batch[index]) else "which is not finite"
+            )
 
     def _refuse(self, array: np.ndarray, bad: np.ndarray, num: int | None, why: str) -> SpaceError:
         """The error for the first element of ``array`` that ``bad`` marks."""
@@ -238,13 +255,14 @@ def _is_sequence(value: Any) -> bool:
 
 class ActionCheck:
     """Refuses a batch of actions with the wrong structure, shape or kind, or integers out of range.
+    ``strict`` also refuses reals that are NaN, infinite or out of bounds.
 
     Calling it gives the leaves as arrays. They may be the caller's own, and may still need a cast.
     """
 
-    def __init__(self, space: ValType, num: int) -> None:
+    def __init__(self, space: ValType, num: int, strict: bool = False) -> None:
         self.layout = Layout(space, "action")
-        self._checks = [_leaf_check(leaf, num) for leaf in self.layout.leaves]
+        self._checks = [_leaf_check(leaf, num, strict) for leaf in self.layout.leaves]
         self._only = self._checks[0] if self.layout.is_leaf else None
 
     def __call__(self, ac: Any) -> list[np.ndarray]:
@@ -254,7 +272,7 @@ class ActionCheck:
         return [check(value) for check, value in zip(self._checks, values, strict=True)]
 
 
-def _leaf_check(leaf: Leaf, num: int) -> Callable[[Any], np.ndarray]:
+def _leaf_check(leaf: Leaf, num: int, strict: bool) -> Callable[[Any], np.ndarray]:
     space, dtype, shape = leaf.space, leaf.dtype, (num, *leaf.shape)
 
     if isinstance(space, ObjectType):
@@ -270,16 +288,15 @@ def _leaf_check(leaf: Leaf, num: int) -> Callable[[Any], np.ndarray]:
 
         return check_objects
 
-    eltype: Any = space.eltype
-    ranged = isinstance(eltype, Discrete) and space.size > 0
+    ranged = (strict or isinstance(space.eltype, Discrete)) and space.size > 0
     # Values between these are right for every element, which spares the elementwise comparison.
-    low, high = (int(np.max(eltype.start)), int(np.min(eltype.high))) if ranged else (0, 0)
+    low, high = (leaf.bounds()[0].max().item(), leaf.bounds()[1].min().item()) if ranged else (0, 0)
 
     def check_numbers(value: Any) -> np.ndarray:
         if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
             value = leaf.fit(value, num, whole_floats=False)
         # argmin and argmax skip the ufunc machinery of min and max: 5 times faster on few rows.
-        if ranged and (value.item(value.argmin()) < low or value.item(value.argmax()) > high):
+        if ranged and not low <= value.item(value.argmin()) <= value.item(value.argmax()) <= high:
             leaf.expect_in_range(value, num)
         return value  # type: ignore[no-any-return]
 

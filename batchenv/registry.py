@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import difflib
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, Literal
 
 from batchenv.env import Env, unwrap
-from batchenv.errors import UsageError, whole_number
+from batchenv.envs import games, procgen
+from batchenv.errors import MissingExtraError, UsageError, whole_number
+from batchenv.factory import find_func
 from batchenv.interop import gym_ids
 from batchenv.interop.vectorize import GymFactory
 from batchenv.placement import Factory, place
@@ -18,6 +21,8 @@ from batchenv.pool.crew import check_limits
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.registrations import portable
 from batchenv.seeds import Seed, row_seeds
+
+NATIVE, PROCGEN = "native/", "procgen/"
 
 
 def make(
@@ -36,7 +41,9 @@ def make(
     """``num`` rows of the env that ``id`` names.
 
     Args:
-        id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``.
+        id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``;
+            a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; or a
+            procgen game, such as ``"procgen/coinrun"``.
         seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
         workers: 0 steps the rows in this process, and ``None`` uses every core. ``"auto"`` times
             one spare env and takes whichever is faster, unless a worker gives other results.
@@ -55,10 +62,8 @@ def make(
             raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
         workers = whole_number("workers", workers, 0)
     check_limits(timeout, restarts, workers)
-    if render_mode is not None:
-        env_kwargs["render_mode"] = render_mode
     seeds = row_seeds(seed, num)
-    factory = GymFactory(gym_maker(id), env_kwargs, render_mode, seeds, copy)
+    factory = _factory(id, env_kwargs, render_mode, seeds, copy)
 
     def pool(make_rows: Factory, count: int | None) -> Env:
         return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method)
@@ -67,20 +72,75 @@ def make(
         return factory(range(num)) if workers == 0 else pool(factory, workers)
     if restarts:
         return pool(factory, None)
-    if render_mode == "human" or os.name != "posix":
+    if render_mode == "human" or os.name != "posix" or id.startswith(NATIVE):  # it has threads
         return factory(range(num))
-    spare = functools.partial(dataclasses.replace(factory, seeds=[seeds[0] or 0]), range(1))
-    return place(factory, spare, num, pool)
+    spare = _factory(id, env_kwargs, render_mode, [seeds[0] or 0], copy)
+    return place(factory, functools.partial(spare, range(1)), num, pool)
+
+
+def _factory(
+    id: str, kwargs: dict[str, Any], render_mode: str | None, seeds: list[int | None], copy: bool
+) -> Factory:
+    if not isinstance(id, str):
+        raise UsageError(f"id must be a string like 'CartPole-v1'; got {id!r}. See vectorize_gym")
+    if render_mode is not None:
+        kwargs = {**kwargs, "render_mode": render_mode}
+    if is_gymnasium(id):
+        return GymFactory(gym_maker(id), kwargs, render_mode, seeds, copy)
+    build: Callable[..., Env]
+    if id.startswith(NATIVE):
+        build, kwargs = _native_class(id), {**kwargs, "copy": copy}
+    elif id.removeprefix(PROCGEN) in procgen.GAMES:
+        build = functools.partial(procgen.make_procgen, id.removeprefix(PROCGEN))
+    else:
+        raise _unknown(id)
+    try:
+        inspect.signature(build).bind(num=1, seed=None, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"cannot make {id}: {error}") from None
+    return lambda rows: build(num=len(rows), seed=seeds[rows.start : rows.stop], **kwargs)
+
+
+def is_gymnasium(id: str) -> bool:
+    return not id.startswith((NATIVE, PROCGEN))
+
+
+def _native_class(id: str) -> Callable[..., Env]:
+    name = id.removeprefix(NATIVE)
+    if name in games.CLASSES:
+        return find_func(f"batchenv.envs.games.{games.CLASSES[name]}")
+    if ":" not in name:
+        raise _unknown(id)
+    try:
+        found = find_func(name)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"cannot import the module that {id!r} names: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Env)):
+        raise UsageError(f"{name} must be a subclass of batchenv.native.NativeEnv")
+    return found
+
+
+def known_ids() -> list[str]:
+    """The ids of our own envs, and of those whose packages are installed."""
+    ids = [NATIVE + name for name in games.CLASSES]
+    ids += [PROCGEN + name for name in procgen.GAMES if procgen.is_installed()]
+    with contextlib.suppress(MissingExtraError):
+        ids += gym_ids.registered_ids()
+    return ids
 
 
 def gym_maker(id: str) -> Callable[..., Any]:
     """A function that makes one Gymnasium env of ``id``, in any process."""
-    if not isinstance(id, str):
-        raise UsageError(f"id must be a string like 'CartPole-v1'; got {id!r}. See vectorize_gym")
     spec = gym_ids.find_spec(id)
     if spec is None:
-        raise UsageError(f"no env has the id {id!r}.{_suggest(id, gym_ids.registered_ids())}")
+        raise _unknown(id)
     return functools.partial(gym_ids.make_gym_env, portable(spec))
+
+
+def _unknown(id: str) -> UsageError:
+    known = [*known_ids(), *(PROCGEN + name for name in procgen.GAMES)]
+    known = sorted(dict.fromkeys(known), key=lambda name: is_gymnasium(name) != is_gymnasium(id))
+    return UsageError(f"no env has the id {id!r}.{_suggest(id, known)}")
 
 
 def _suggest(id: str, known: list[str]) -> str:
@@ -91,7 +151,10 @@ def _suggest(id: str, known: list[str]) -> str:
     matches = [name for match in near for name in known if stem(name) == match]
     if matches:
         return f" Did you mean {', '.join(matches[:5])}?"
-    return " If a package registers it, import that first, or write 'package:Id-v0'"
+    return (
+        " See `batchenv list`. If a package registers it, import that first, or write "
+        "'package:Id-v0'"
+    )
 
 
 def workers_of(env: Env) -> int:

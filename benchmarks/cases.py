@@ -1,5 +1,5 @@
 """Every benchmark, by name."""
 
-from benchmarks import stepping
+from benchmarks import compiled, stepping
 
-CASES = {**stepping.CASES}
+CASES = {**stepping.CASES, **compiled.CASES}

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+
 import psutil
 
 import batchenv
@@ -21,4 +27,20 @@ def memory() -> str:
     return f"caller and 2 workers: {before / 1e6:.0f} MB, {growth / 1e6:+.2f} MB after 1M steps"
 
 
-MEASURES = {"memory": memory}
+def warm_make() -> str:
+    source = (
+        "import time; start = time.perf_counter(); import batchenv; "
+        "batchenv.make('native/Breakout-v0', 256); print(time.perf_counter() - start)"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {**os.environ, "XDG_CACHE_HOME": cache}
+        command = [sys.executable, "-c", source]
+        cold, *warm = (
+            float(subprocess.check_output(command, env=variables, timeout=300)) for _ in range(6)
+        )
+    return (
+        f"imports and make: {cold:.1f} s at first, then {statistics.median(warm):.2f} s; target 1 s"
+    )
+
+
+MEASURES = {"memory": memory, "native-make": warm_make}

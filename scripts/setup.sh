@@ -11,6 +11,27 @@ apt_install() {
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
 }
 
+pip_install() {
+    pip install --quiet --disable-pip-version-check "$@"
+}
+
+# What the tests and benchmarks compare with and build with.
+install_peers() {
+    local missing=()
+    command -v cc >/dev/null || missing+=(gcc libc6-dev)
+    /sbin/ldconfig -p | grep libgthread-2.0 >/dev/null || missing+=(libglib2.0-0)  # for procgen
+    [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+    # The requirements of these pin NumPy below 2.
+    pip_install --no-deps gym3 gym gym_notices filelock
+    # procgen's wheels stop at Python 3.10, but hold only Python and a plain C library.
+    pip_install --no-deps --python-version 3.10 --only-binary :all: --upgrade \
+        --target "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')" procgen
+    # The CPU build: from a wheel that pip already knows of, or else from PyTorch's own index.
+    pip_install --no-deps --no-index torch==2.13.0 2>/dev/null ||
+        pip_install --no-deps --index-url https://download.pytorch.org/whl/cpu torch==2.13.0
+    pip_install torch==2.13.0
+}
+
 set_up() {
     local python="${PYTHON:-python3}" stamp
     if [ ! -x "$VENV/bin/pip" ]; then
@@ -21,10 +42,9 @@ set_up() {
     stamp="$VENV/installed-$1-$(cat "$ROOT/setup.cfg" "$ROOT/scripts/setup.sh" | cksum | cut -d' ' -f1)"
     [ -e "$stamp" ] && return
     echo "Installing batchenv[$1] in $VENV" >&2
-    pip install --quiet --disable-pip-version-check --editable "$ROOT[$1]" >&2
+    pip_install --editable "$ROOT[$1]" >&2
     if [ "$1" != all ]; then
-        # Peers to compare with. Their own requirements pin NumPy below 2.
-        pip install --quiet --disable-pip-version-check --no-deps gym3 gym gym_notices >&2
+        install_peers >&2
     fi
     touch "$stamp"
 }

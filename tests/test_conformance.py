@@ -1,11 +1,14 @@
 """Every env that we ship goes through the suite, and the suite catches broken ones."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import batchenv
 from batchenv import AsynchronousWrapper, ConcatEnv, PoolEnv, SubprocEnv, Wrapper, types
+from batchenv.envs import games
 from batchenv.testing import (
     AssertSpacesWrapper,
     CountingEnv,
@@ -17,6 +20,7 @@ from batchenv.testing import (
 from tests.gym_envs import Counter, Echo, OldCounter, Recycler
 from tests.test_env import Doubled, Gym3Style
 
+NATIVE = [f"native/{name}" for name in games.CLASSES]
 NESTED = types.DictType(a=types.TensorType(types.Real(), (2,)), b=types.discrete_scalar(3))
 MIXED = spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), mission=spaces.Text(5))
 
@@ -47,6 +51,11 @@ ENVS = {
     "PoolEnv, forked": lambda: PoolEnv(counting, 3, workers=2, start_method="fork"),
     "a pool's part": lambda: PoolEnv(counting, 5, workers=2).parts[1],
     "SubprocEnv": lambda: SubprocEnv(IdentityEnv, {"space": NESTED, "episode_len": 3}),
+    **{id: partial(batchenv.make, id, 3, 0, max_episode_steps=7) for id in NATIVE},
+    "native, in a pool": lambda: batchenv.make("native/CartPole-v1", 70, 0, workers=2),
+    "native, large": lambda: batchenv.make("native/Snake-v0", 16, 0, threads=2),
+    "native, large, in a pool": lambda: batchenv.make("native/Snake-v0", 32, 0, workers=2),
+    "procgen": lambda: batchenv.make("procgen/bigfish", 2, 0, workers=0),
     "pool of pools": lambda: SubprocEnv(lambda: PoolEnv(counting, 3, workers=2)),
 }
 

@@ -1,5 +1,6 @@
 import ast
 import re
+import shutil
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests import scripts
 # A module may import from its own line and from those below it.
 LAYERS = [
     {"__main__", "cli"},
-    {"race", "testing"},
+    {"race", "testing", "native", "libenv"},
     {"registry", "placement"},
     {"envs"},
     {"interop"},
@@ -59,6 +60,7 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_the_examples_in_the_docs_run(page, tmp_path):
+    shutil.copy(scripts.ROOT / "examples" / "corridor.c", tmp_path)
     assert "Traceback" not in scripts.run("\n".join(EXAMPLES[page]), tmp_path)
 
 

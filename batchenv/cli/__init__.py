@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from batchenv import __version__
-from batchenv.cli import bench, run
+from batchenv.cli import bench, list_ids, run
 from batchenv.errors import BatchEnvError, UsageError
 
-_COMMANDS = {"run": run, "bench": bench}
+_COMMANDS = {"run": run, "bench": bench, "list": list_ids}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

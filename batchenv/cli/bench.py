@@ -10,9 +10,10 @@ from typing import Any
 
 from batchenv import race
 from batchenv.cli import arguments, terminal
+from batchenv.envs import games
 from batchenv.errors import EnvError
 from batchenv.pool.cores import usable_cores
-from batchenv.registry import gym_maker, make
+from batchenv.registry import NATIVE, gym_maker, is_gymnasium, known_ids, make
 
 _ROUNDS = 10
 _MOST_ASYNC_ROWS = 16  # it starts a process for each
@@ -70,22 +71,32 @@ def _contestants(
     args: argparse.Namespace, placements: dict[str, int]
 ) -> dict[str, race.Contestant]:
     kwargs = dict(args.arg)
-    one = partial(gym_maker(args.id), **kwargs)
-    few = min(args.num, _MOST_ASYNC_ROWS)
-    limit = "" if few == args.num else f" ({few} rows)"
-    contestants: dict[str, race.Contestant] = {
-        _LOOP: partial(race.loop_steps, one, args.num),
-        "Gymnasium SyncVectorEnv": partial(race.vector_steps, one, args.num, "SyncVectorEnv"),
-        f"Gymnasium AsyncVectorEnv{limit}": partial(race.vector_steps, one, few, "AsyncVectorEnv"),
-    }
+    contestants: dict[str, race.Contestant] = {}
+    twin = args.id.removeprefix(NATIVE)  # a compiled env races Gymnasium's of the same name
+    if is_gymnasium(args.id) or (args.id.startswith(NATIVE) and _has_twin(twin)):
+        one = partial(gym_maker(twin), **(kwargs if twin == args.id else {}))
+        many, few = (
+            (args.num if twin == args.id else min(args.num, 256)),
+            min(args.num, _MOST_ASYNC_ROWS),
+        )
+        contestants[_LOOP] = partial(race.loop_steps, one, many)
+        for kind, num in (("SyncVectorEnv", many), ("AsyncVectorEnv", few)):
+            limit = "" if num == args.num else f" ({num} rows)"
+            contestants[f"Gymnasium {kind}{limit}"] = partial(race.vector_steps, one, num, kind)
+    else:
+        make(args.id, workers=0, **kwargs).close()  # a wrong id is a mistake, not a lost race
     for name, workers in placements.items():
         build = partial(make, args.id, args.num, 0, workers, **kwargs)
         contestants[name] = partial(race.batch_steps, build)
     return contestants
 
 
+def _has_twin(name: str) -> bool:
+    return name in games.CLASSES and name in known_ids()
+
+
 def _entry(name: str, results: dict[str, race.Result], workers: int | None) -> dict[str, Any]:
-    result, loop = results[name], results[_LOOP]
+    result, loop = results[name], results.get(_LOOP, race.Result(error="absent"))
     return {
         "name": name,
         "workers": workers,
@@ -96,11 +107,12 @@ def _entry(name: str, results: dict[str, race.Result], workers: int | None) -> d
 
 
 def _text(report: dict[str, Any], kwargs: dict[str, Any]) -> str:
-    rows, notes = [("", "steps/s", "vs. plain loop")], []
+    has_loop = any(entry["times_plain_loop"] for entry in report["results"])
+    rows, notes = [("", "steps/s", "vs. plain loop" if has_loop else "")], []
     for entry in report["results"]:
         rate, ratio = entry["steps_per_second"], entry["times_plain_loop"]
         rows.append(
-            (entry["name"], f"{rate:,.0f}" if rate else "failed", f"{ratio:.2f}x" if ratio else "")
+            (entry["name"], f"{rate:,.0f}" if rate else "failed", f"{ratio:,.2f}x" if ratio else "")
         )
         if entry["error"]:
             notes.append(f"{entry['name']} failed: {entry['error']}")

@@ -32,6 +32,7 @@ class _Span(BufferedEnv):
 
     def __init__(self, crew: Crew, handles: list[Handle], copy: bool) -> None:
         start, stop = handles[0].rows.start, handles[-1].rows.stop
+        self._strict_actions = crew.spaces.strict_actions
         super().__init__(crew.spaces.ob_space, crew.spaces.ac_space, stop - start, copy)
         self._crew, self._handles = crew, handles
         self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]

@@ -50,7 +50,7 @@ class Host:
                 reset(env, fresh_seeds)
             except NoMethodError:
                 _log.warning("%s has no restart(), so it repeats its seeds", type(env).__name__)
-        return Description(env.ob_space, env.ac_space, env.num)
+        return Description(env.ob_space, env.ac_space, env.num, env._strict_actions)
 
     def attach(self, spaces: Description, rows: range) -> None:
         # Row 0's spaces, since equal dict spaces may list their keys in different orders.
@@ -60,7 +60,8 @@ class Host:
             self._shared_file, self._ob_layout, self._ac_layout, spaces.num, create=False
         )[rows.start : rows.stop]
         self._buffers, self._actions = shared.buffers, shared.actions
-        self._rews, self._firsts = self._buffers.rew.data, self._buffers.first.data
+        self._rews: Any = self._buffers.rew.data
+        self._firsts: Any = self._buffers.first.data
         self._write_ob = self._ob_layout.batch_writer(self._buffers.ob)
         self._write_last_ob = self._ob_layout.batch_writer(self._buffers.last_ob)
         self.objects = objects_in(self._buffers.arrays())

@@ -15,6 +15,7 @@ class Description(NamedTuple):
     ob_space: ValType
     ac_space: ValType
     num: int
+    strict_actions: bool
 
 
 class Infos(NamedTuple):

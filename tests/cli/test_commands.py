@@ -101,3 +101,17 @@ def test_bench_recommends_a_placement_near_the_fastest():
 def test_mistakes_get_a_message_and_no_traceback(args, words):
     done = command(*args)
     assert done.returncode and words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_list_shows_every_source_and_filters():
+    assert {"native/Snake-v0", "procgen/coinrun", "ALE/Pong-v5", "CartPole-v1"} <= set(
+        result_of("list")
+    )
+    assert command("list", "SNAKE").stdout == "native/Snake-v0\n"
+
+
+@pytest.mark.parametrize(("id", "has_twin"), [("CartPole-v1", True), ("Snake-v0", False)])
+def test_bench_races_a_compiled_env_against_its_gymnasium_twin(id, has_twin):
+    results = result_of("bench", f"native/{id}", "--num", 1, "--seconds", 0.05)["results"]
+    assert not any(result["error"] for result in results)
+    assert any("Gymnasium" in result["name"] for result in results) == has_twin

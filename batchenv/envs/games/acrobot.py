@@ -36,7 +36,7 @@ def ahead(motion: Motion, rate: Motion, time: float) -> Motion:
 
 
 class Acrobot(NativeEnv):
-    """Actions 0, 1 and 2 are torques of -1, 0 and 1 at the elbow. Steps cost 1 until the tip is up."""
+    """Actions 0 to 2 are torques of -1 to 1 at the elbow. Steps cost 1 until the tip is up."""
 
     ob_space = within([1, 1, 1, 1, TOP_SPEED_1, TOP_SPEED_2])
     ac_space = discrete_scalar(3)

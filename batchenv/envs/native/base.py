@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from batchenv.buffers import Buffers, Source
+from batchenv.buffers import Buffers, Source, aligned_zeros
 from batchenv.concat import out_of_step
 from batchenv.env import Ending, slice_arguments
 from batchenv.envs.native import blueprint as words
@@ -49,6 +49,7 @@ class NativeEnv(Source):
 
     state: ClassVar[dict[str, Any]]
     max_episode_steps: int | None = None
+    _strict_actions = True
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class NativeEnv(Source):
         self.render_mode = render_mode
         self._threads = None if threads is None else whole_number("threads", threads, 1)
         self._code = get_code(blueprint, "step")
-        self._blocks = _aligned(-(-num // blueprint.lanes), blueprint.block)
+        self._blocks = aligned_zeros((-(-num // blueprint.lanes),), blueprint.block)
         self._ac = np.zeros((num, *blueprint.ac_space.shape), blueprint.ac_space.eltype.dtype_name)
         self._ac_dtype, self._ac_shape = self._ac.dtype, self._ac.shape
         self._moment: Moment | None = None
@@ -125,7 +126,7 @@ class NativeEnv(Source):
             self._break()
             raise self._whole.error()
         elif self._status[STATUS]:
-            raise self._bad_action()
+            self._check(self._ac)  # which says what is wrong
 
     def _advance(self, actions: list[np.ndarray]) -> None:
         NativeEnv.act(self, actions[0])
@@ -135,7 +136,7 @@ class NativeEnv(Source):
             self._settle()
         self._checker.run()
         if self._checker.words[STATUS]:
-            raise self._bad_action()
+            self._check(self._ac)  # which says what is wrong
         self._break()
         self._stepper.run()
         self._unsettled = False
@@ -150,17 +151,6 @@ class NativeEnv(Source):
 
     def _settle(self) -> None:
         raise out_of_step()
-
-    def _bad_action(self) -> SpaceError:
-        low, high = self._blueprint.action_bounds()
-        values = self._ac.reshape(self.num, -1)
-        row, index = np.argwhere(~((values >= low) & (values <= high)))[0]
-        value = values[row, index]
-        fix = "; clip it first" if values.dtype.kind == "f" else ""
-        why = f"outside its range of {low[index]!s} to {high[index]!s}{fix}"
-        return SpaceError(
-            f"action holds {value!s}, {why if np.isfinite(value) else 'which is not finite'}", [row]
-        )
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         if self._unsettled:
@@ -304,9 +294,3 @@ class NativeEnv(Source):
 def _leaf(key: str, dtype: np.dtype) -> Leaf:
     eltype = Real(dtype.base.name) if dtype.base.kind == "f" else Discrete(1, dtype.base.name)
     return Leaf(TensorType(eltype, dtype.shape), f"state[{key!r}]")
-
-
-def _aligned(count: int, dtype: np.dtype) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    memory = np.zeros(count * dtype.itemsize + 64, np.uint8)
-    return np.ndarray(count, dtype, memory, -memory.ctypes.data % 64)

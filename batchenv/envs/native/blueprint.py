@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError
-from batchenv.types import Discrete, TensorType
+from batchenv.layout import Leaf
+from batchenv.types import TensorType
 
 # Every state has these too: the steps taken in this episode, and the row's random stream.
 OWN_FIELDS = {"steps": np.int64, "rng": np.uint64}
@@ -73,25 +74,16 @@ class Blueprint:
             frame_shape = None
         return cls(name, env.ob_space, env.ac_space, row, block, lanes, frame_shape, functions)
 
-    def action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and greatest value of each element. An unbounded real may be anything finite."""
-        eltype: Any = self.ac_space.eltype
-        dtype = np.dtype(eltype.dtype_name)
-        if isinstance(eltype, Discrete):
-            low, high = eltype.start, eltype.high
-        else:
-            largest = np.finfo(dtype).max
-            low = -largest if eltype.low is None else np.maximum(eltype.low, -largest)
-            high = largest if eltype.high is None else np.minimum(eltype.high, largest)
-        shape = self.ac_space.shape
-        return np.full(shape, low, dtype).ravel(), np.full(shape, high, dtype).ravel()
+    def action_bounds(self) -> tuple[np.ndarray, ...]:
+        return tuple(bound.ravel() for bound in Leaf(self.ac_space, "action").bounds())
 
 
 def _fields(name: str, state: object) -> dict[str, np.dtype]:
     example = "such as {'x': float, 'grid': (np.uint8, (8, 8))}"
     if not isinstance(state, dict):
         raise UsageError(f"{name}.state must be a dict of fields, {example}")
-    fields = {}
+    fields: dict[str, np.dtype] = {}
+    dtype: np.dtype
     for key, kind in state.items():
         if key in OWN_FIELDS or key in OUTPUTS or not str(key).isidentifier():
             raise UsageError(f"{name}.state cannot have a field called {key!r}; rename it")

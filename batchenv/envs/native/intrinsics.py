@@ -104,3 +104,36 @@ def state_accessors(blueprint: Blueprint) -> tuple[Any, Any, Any]:
         intrinsic(lambda _, s, block, lane: (types.none(record, *place), store)),
         intrinsic(lambda _, s: (types.none(record), clear)),
     )
+
+
+def lane_loop(body: Any, wide: bool) -> Any:
+    """``each(count, context)``: the ``or`` of ``body(lane, context)`` over ``count`` lanes.
+
+    Python has no way to pass LLVM a hint for a loop. Left alone, it does 4 rows at a time and then
+    waits out their latency; told to keep 16 in flight, CartPole steps a fifth faster.
+    """
+
+    def define(typing_context: Any, count: Any, shared: Any) -> Any:
+        body_type = types.Dispatcher(body)
+        call = body_type.get_call_type(typing_context, (types.int64, shared), {})
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            bits = cgutils.alloca_once_value(builder, _WORD(0))
+            with cgutils.for_range(builder, args[0]) as loop:
+                result = context.get_function(body_type, call)(builder, (loop.index, args[1]))
+                builder.store(builder.or_(builder.load(bits), result), bits)
+                latch = builder.block
+            if wide:
+                module = builder.module
+                hints = [
+                    module.add_metadata([f"llvm.loop.{name}", ir.IntType(32)(value)])
+                    for name, value in (("vectorize.width", 8), ("interleave.count", 2))
+                ]
+                node = ir.MDValue(module, hints, name=str(len(module.metadata)))
+                node.operands = (node, *hints)
+                latch.terminator.set_metadata("llvm.loop", node)
+            return builder.load(bits)
+
+        return types.uint64(types.int64, shared), generate
+
+    return intrinsic(define)

@@ -16,7 +16,7 @@ from numba.extending import register_jitable
 from batchenv.envs.native import blueprint as words
 from batchenv.envs.native import maths
 from batchenv.envs.native.blueprint import Blueprint
-from batchenv.envs.native.intrinsics import pointer, state_accessors, tensor_reader
+from batchenv.envs.native.intrinsics import lane_loop, pointer, state_accessors, tensor_reader
 from batchenv.errors import UsageError
 
 # Bounds checks on constant shapes mostly fold away, and turn an author's slip into an error.
@@ -49,6 +49,10 @@ def _compile(blueprint: Blueprint, key: str, *argument: Any) -> Any:
         function.compile((numba.from_dtype(blueprint.row), *argument))
     except NumbaError as error:
         raise UsageError(f"Numba cannot compile {blueprint.name}.{key}. {error}") from None
+    except KeyError as error:  # how Numba reports an unknown field of a record
+        raise UsageError(
+            f"Numba cannot compile {blueprint.name}.{key}: {error} is not declared in its state"
+        ) from None
     result = function.nopython_signatures[0].return_type
     is_pair = isinstance(result, types.BaseTuple) and len(result) == 2
     if key == "step" and not (
@@ -79,6 +83,22 @@ def _step_loop(blueprint: Blueprint) -> Callable[[Any], int]:
     low, high = blueprint.action_bounds()
     lanes, block_bytes, ac_size = blueprint.lanes, blueprint.block.itemsize, ac.size
 
+    inner = numba.njit(**{**_OPTIONS, **_NO_WRAPPERS, "boundscheck": False})
+
+    def step_lane(lane: int, shared: Any) -> Any:
+        block, base, max_steps, acs, rews, firsts, truncateds = shared
+        s = load(block, lane)
+        rew, terminated = step(s, unpack(ac_at(acs, base + lane)))
+        s.steps += 1
+        store(s, block, lane)
+        over = bool(terminated) | (s.steps >= max_steps)
+        float_at(rews, base + lane)[0] = rew
+        byte_at(firsts, base + lane)[0] = over
+        byte_at(truncateds, base + lane)[0] = not terminated
+        return np.uint64(over) << np.uint64(lane)
+
+    step_lanes = lane_loop(inner(step_lane), wide=lanes > 1)
+
     def loop(address: Any) -> int:
         job = job_at(address, 0)
         tasks, start, stop = job[words.TASKS], job[words.START], job[words.STOP]
@@ -101,22 +121,13 @@ def _step_loop(blueprint: Blueprint) -> Callable[[Any], int]:
             block, count = pointer(states + base // lanes * block_bytes), min(lanes, stop - base)
             ended = np.uint64(0)  # a bit for each lane
             if tasks & words.STEP:
-                for lane in range(count):
-                    s = load(block, lane)
-                    rew, terminated = step(s, unpack(ac_at(acs, base + lane)))
-                    s.steps += 1
-                    store(s, block, lane)
-                    over = bool(terminated) | (s.steps >= max_steps)
-                    float_at(rews, base + lane)[0] = rew
-                    byte_at(firsts, base + lane)[0] = over
-                    byte_at(truncateds, base + lane)[0] = over & (not terminated)
-                    ended |= np.uint64(over) << np.uint64(lane)
+                ended = step_lanes(count, (block, base, max_steps, acs, rews, firsts, truncateds))
             if tasks & words.RESET:  # the rows that the caller has flagged as first
                 for lane in range(count):
                     ended |= np.uint64(byte_at(firsts, base + lane)[0]) << np.uint64(lane)
             # Few rows end, so they are visited by their bits, with no branch for each row.
             while ended:
-                lane = np.int64(trailing_zeros(ended))
+                lane = np.int64(trailing_zeros(ended))  # type: ignore[assignment]
                 ended &= ended - np.uint64(1)
                 s = load(block, lane)
                 if tasks & words.STEP:

@@ -12,10 +12,24 @@ _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _MIX_1, _MIX_2 = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _11, _27, _30, _31 = (np.uint64(bits) for bits in (11, 27, 30, 31))
 
-# Taylor series in x squared, highest power first. Within a quarter turn they err by under 1e-13.
-_SIN = tuple((-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(9)))
-_COS = tuple((-1) ** k / math.factorial(2 * k) for k in reversed(range(10)))
-_PI_REST = 1.2246467991473532e-16  # pi - math.pi
+# sin(x) / x and cos(x) as 1 + q * P(q), where q is x squared: the coefficients of P, lowest first,
+# from Chebyshev interpolation over a quarter turn.
+_SIN = (
+    -0.16666666666658447,
+    0.008333333330937739,
+    -0.00019841268708299502,
+    2.755712309078843e-06,
+    -2.503674110471818e-08,
+    1.550244418513612e-10,
+)
+_COS = (
+    -0.4999999999987734,
+    0.04166666663087988,
+    -0.0013888887195798781,
+    2.4801294116890072e-05,
+    -2.753433847419929e-07,
+    2.0043755399746635e-09,
+)
 
 
 def scramble(z: Any) -> Any:
@@ -47,18 +61,20 @@ def fma(a: float, b: float, c: float) -> float:
     return a * b + c
 
 
+def _series(c: tuple[float, ...], q: float) -> float:
+    # In pairs rather than by Horner's rule: the chain of dependent operations is what takes time.
+    q2 = q * q
+    tail = fma(fma(c[5], q, c[4]), q2, fma(c[3], q, c[2]))
+    return fma(fma(tail, q2, fma(c[1], q, c[0])), q, 1.0)
+
+
 def sin_cos(x: float) -> tuple[float, float]:
-    """Both, to 1e-13. A call to ``math.sin`` would keep the loop over rows from vectorizing."""
+    """Both, to 1e-11. A call to ``math.sin`` would keep the loop over rows from vectorizing."""
     half_turns = np.rint(x * (1 / math.pi))
-    x = fma(half_turns, -_PI_REST, fma(half_turns, -math.pi, x))
-    square = x * x
-    sine, cosine = _SIN[0], _COS[0]
-    for term in _SIN[1:]:
-        sine = fma(sine, square, term)
-    for term in _COS[1:]:
-        cosine = fma(cosine, square, term)
-    sign = 1.0 if np.rint(half_turns * 0.5) == half_turns * 0.5 else -1.0
-    return sign * x * sine, sign * cosine
+    x = fma(half_turns, -math.pi, x)
+    is_even = np.rint(half_turns * 0.5) == half_turns * 0.5
+    cosine = _series(_COS, x * x)
+    return (x if is_even else -x) * _series(_SIN, x * x), cosine if is_even else -cosine
 
 
 def sin(x: float) -> float:

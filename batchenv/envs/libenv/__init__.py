@@ -1,0 +1,1 @@
+"""Envs in C libraries, through version 1 of the libenv ABI."""

@@ -1,0 +1,140 @@
+"""The games in the ``procgen`` wheel's C library, run without that package's Python or gym3."""
+
+from __future__ import annotations
+
+import importlib.util
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchenv.concat import ConcatEnv
+from batchenv.env import Ending, Env
+from batchenv.envs.libenv.env import CEnv
+from batchenv.errors import MissingExtraError, UsageError, whole_number
+from batchenv.seeds import Seed, row_seeds
+from batchenv.types import Discrete, TensorType
+
+GAMES = (
+    "bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot",
+    "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",
+)  # fmt: skip
+
+# The library ends the process over an option that it does not like, so all are checked here.
+_MODES = {
+    "easy": (0, GAMES),
+    "hard": (1, GAMES),
+    "extreme": (2, ("chaser", "dodgeball", "leaper", "starpilot")),
+    "memory": (10, ("caveflyer", "dodgeball", "heist", "jumper", "maze", "miner")),
+}
+_DEFAULTS = {
+    "num_levels": 0,
+    "start_level": 0,
+    "center_agent": True,
+    "paint_vel_info": False,
+    "restrict_themes": False,
+    "use_backgrounds": True,
+    "use_generated_assets": False,
+    "use_monochrome_assets": False,
+    "use_sequential_levels": False,
+}
+_ACTIONS = 15
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("procgen") is not None
+
+
+def make_procgen(
+    game: str,
+    num: int,
+    seed: Seed,
+    render_mode: str | None = None,
+    distribution_mode: str = "hard",
+    **settings: Any,
+) -> Env:
+    """Each row is a library instance of its own, so that it depends on its own seed alone."""
+    spec = importlib.util.find_spec("procgen")
+    if spec is None or spec.origin is None:
+        raise MissingExtraError(
+            f"procgen/{game} needs procgen: run `pip install --no-deps procgen`. Its wheels stop "
+            "at Python 3.10; for newer ones, see docs/libenv.md"
+        )
+    allowed = [mode for mode, (_, games) in _MODES.items() if game in games]
+    if distribution_mode not in allowed:
+        raise UsageError(
+            f"{game}'s distribution_mode must be in {allowed}; got {distribution_mode!r}"
+        )
+    if render_mode not in (None, "rgb_array"):
+        raise UsageError(f"render_mode must be 'rgb_array' or None; got {render_mode!r}")
+    data = Path(spec.origin).parent / "data"
+    options = {
+        **_checked(settings),
+        "env_name": game,
+        "distribution_mode": _MODES[distribution_mode][0],
+        "num_actions": _ACTIONS,
+        "num_threads": 0,
+        "render_human": render_mode is not None,
+        "resource_root": f"{data / 'assets'}/",
+    }
+    return ConcatEnv(_Game(data / "prebuilt", options, s) for s in row_seeds(seed, num))
+
+
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    options = dict(_DEFAULTS)
+    for name, value in settings.items():
+        if name not in _DEFAULTS:
+            raise UsageError(
+                f"procgen has no option {name!r}; it has distribution_mode, {', '.join(_DEFAULTS)}"
+            )
+        options[name] = (
+            bool(value) if isinstance(_DEFAULTS[name], bool) else whole_number(name, value, 0)
+        )
+    if options["start_level"] + options["num_levels"] >= 2**31:
+        raise UsageError("start_level + num_levels must be below 2**31")
+    return options
+
+
+class _Game(Env):
+    def __init__(self, lib_dir: Path, options: dict[str, Any], seed: int | None) -> None:
+        self._lib_dir, self._options = lib_dir, options
+        self._open(seed)
+        self._was_cut = False
+        super().__init__(self._game.ob_space, TensorType(Discrete(_ACTIONS, "int32"), ()), 1)
+
+    def _open(self, seed: int | None) -> None:
+        seed = secrets.randbits(32) if seed is None else seed
+        signed = (seed + 2**31) % 2**32 - 2**31
+        self._game = CEnv(1, self._lib_dir, options={**self._options, "rand_seed": signed})
+
+    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
+        rew, ob, first = self._game.observe()
+        if self._was_cut:
+            rew[:] = 0
+        return rew, ob, first
+
+    def act(self, ac: Any) -> None:
+        self._game.act({"action": ac})
+        self._was_cut = False
+
+    def ending(self) -> Ending:
+        return Ending(np.array([self._was_cut]), None)
+
+    def get_info(self) -> list[dict[str, Any]]:
+        return self._game.get_info()
+
+    def restart(self, seeds: Sequence[int | None], mask: Sequence[bool]) -> list[None]:
+        if mask[0]:
+            if seeds[0] is None:
+                self._game._ac["action"][:] = -1  # the library's own way to end a level
+                self._game.call_c_func("libenv_act")
+            else:
+                self._game.close()
+                self._open(seeds[0])
+            self._was_cut = True
+        return [None]
+
+    def _release(self) -> None:
+        self._game.close()
