@@ -10,6 +10,7 @@ from batchenv.errors import (
     BatchEnvError,
     ClosedError,
     EnvError,
+    RecordingError,
     SpaceError,
     SubprocError,
     WorkerTimeoutError,
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from batchenv.interop.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
     from batchenv.interop.vectorize import vectorize_gym
     from batchenv.pool import PoolEnv, SubprocEnv, ready
+    from batchenv.recorders.loading import load_trajectories
+    from batchenv.recorders.to_minari import export_minari
+    from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
+    from batchenv.recorders.video import VideoRecorderWrapper
     from batchenv.registry import make
     from batchenv.wrappers import AsynchronousWrapper, ExtractDictObWrapper, MapOb
 
@@ -40,6 +45,10 @@ _LAZY = {
     "ToGymEnv": "interop.to_gym",
     "ToGymnasiumEnv": "interop.to_gymnasium",
     "ToGymnasiumVectorEnv": "interop.to_gymnasium",
+    "TrajectoryRecorderWrapper": "recorders.trajectory",
+    "VideoRecorderWrapper": "recorders.video",
+    "export_minari": "recorders.to_minari",
+    "load_trajectories": "recorders.loading",
     "make": "registry",
     "ready": "pool",
     "vectorize_gym": "interop.vectorize",
@@ -58,16 +67,21 @@ __all__ = [
     "FromGymEnv",
     "MapOb",
     "PoolEnv",
+    "RecordingError",
     "SpaceError",
     "SubprocEnv",
     "SubprocError",
     "ToGymEnv",
     "ToGymnasiumEnv",
     "ToGymnasiumVectorEnv",
+    "TrajectoryRecorderWrapper",
+    "VideoRecorderWrapper",
     "WorkerTimeoutError",
     "Wrapper",
     "call_func",
+    "export_minari",
     "libenv",
+    "load_trajectories",
     "make",
     "native",
     "ready",

@@ -26,6 +26,14 @@ class Ending(NamedTuple):
     ob: Any
 
 
+class Recipe(NamedTuple):
+    """What ``make`` was given, which is enough to make any one row again."""
+
+    id: str
+    kwargs: dict[str, Any]
+    seeds: Sequence[int | None]
+
+
 class Env:
     """A batch of ``num`` rows. A subclass defines ``observe`` and ``act``; the rest is optional.
 
@@ -41,6 +49,7 @@ class Env:
     # Whether `act` refuses reals that are NaN or out of bounds. A layer that joins envs must then
     # do so first, or some of them would step before another refused.
     _strict_actions = False
+    _recipe: Recipe | None = None
     __released = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
@@ -130,6 +139,8 @@ class Wrapper(Env):
     To change observations, subclass ``MapOb`` instead, which keeps ``ending().ob`` right.
     """
 
+    _changes_nothing = True  # said of a class's own methods, and so not inherited
+
     def __init__(
         self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
     ) -> None:
@@ -140,8 +151,9 @@ class Wrapper(Env):
             env.num,
         )
         self.env = env
-        if type(self).act is Wrapper.act:
-            self._strict_actions = env._strict_actions
+        act, observe = (_changes_nothing(type(self), name) for name in ("act", "observe"))
+        self._strict_actions = act and env._strict_actions
+        self._recipe = env._recipe if act and observe else None
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         return self.env.observe()
@@ -160,6 +172,11 @@ class Wrapper(Env):
 
     def _release(self) -> None:
         self.env.close()
+
+
+def _changes_nothing(cls: type, method: str) -> bool:
+    owner = next(base for base in cls.__mro__ if method in vars(base))
+    return "_changes_nothing" in vars(owner)
 
 
 def unwrap(env: Env) -> Env:

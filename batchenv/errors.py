@@ -53,6 +53,10 @@ class WorkerTimeoutError(SubprocError, TimeoutError):
     """A worker did not answer in time."""
 
 
+class RecordingError(BatchEnvError, OSError):
+    """A recording cannot be written, read or replayed."""
+
+
 def name_rows(rows: Iterable[int]) -> str:
     """``"row 2"``, ``"rows 2, 3"`` or ``"rows 0-31"``."""
     rows = list(rows)

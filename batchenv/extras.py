@@ -15,6 +15,11 @@ _PACKAGES = {
     "numba": ("numba", "native"),
     "llvmlite": ("numba", "native"),
     "cffi": ("cffi", "libenv"),
+    "imageio_ffmpeg": ("imageio-ffmpeg", "video"),
+    "PIL": ("pillow", "video"),
+    "minari": ("minari", "minari"),
+    "h5py": ("h5py", "minari"),
+    "matplotlib": ("matplotlib", "cli"),
     "tqdm": ("tqdm", "cli"),
 }
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal
 
-from batchenv.env import Env, unwrap
+from batchenv.env import Env, Recipe, unwrap
 from batchenv.envs import games, procgen
 from batchenv.errors import MissingExtraError, UsageError, whole_number
 from batchenv.factory import find_func
@@ -20,7 +20,8 @@ from batchenv.placement import Factory, place
 from batchenv.pool.crew import check_limits
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.registrations import portable
-from batchenv.seeds import Seed, row_seeds
+from batchenv.seeds import Seed, row_seeds, spawn_seeds
+from batchenv.snapshot import snapshot
 
 NATIVE, PROCGEN = "native/", "procgen/"
 
@@ -63,19 +64,26 @@ def make(
         workers = whole_number("workers", workers, 0)
     check_limits(timeout, restarts, workers)
     seeds = row_seeds(seed, num)
+    if None in seeds:  # drawn here and not by the envs, so that a recording can keep them
+        seeds = [
+            new if s is None else s for s, new in zip(seeds, spawn_seeds(None, num), strict=True)
+        ]
     factory = _factory(id, env_kwargs, render_mode, seeds, copy)
 
     def pool(make_rows: Factory, count: int | None) -> Env:
         return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method)
 
     if workers != "auto":
-        return factory(range(num)) if workers == 0 else pool(factory, workers)
-    if restarts:
-        return pool(factory, None)
-    if render_mode == "human" or os.name != "posix" or id.startswith(NATIVE):  # it has threads
-        return factory(range(num))
-    spare = _factory(id, env_kwargs, render_mode, [seeds[0] or 0], copy)
-    return place(factory, functools.partial(spare, range(1)), num, pool)
+        env = factory(range(num)) if workers == 0 else pool(factory, workers)
+    elif restarts:
+        env = pool(factory, None)
+    elif render_mode == "human" or os.name != "posix" or id.startswith(NATIVE):  # it has threads
+        env = factory(range(num))
+    else:
+        spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
+        env = place(factory, functools.partial(spare, range(1)), num, pool)
+    env._recipe = Recipe(id, snapshot(env_kwargs), seeds)
+    return env
 
 
 def _factory(

@@ -1,4 +1,4 @@
-"""Copies a value that an env may go on to change."""
+"""Copies a value that an env may go on to change, and compares such copies."""
 
 from __future__ import annotations
 
@@ -39,3 +39,18 @@ def _copy_anything(value: Any) -> Any:
         return copy.deepcopy(value)
     except Exception:  # a lock, a socket, a simulator's handle: there is only the one
         return value
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two nested values are equal, in dtypes too. NaN equals NaN."""
+    if isinstance(a, dict):
+        return isinstance(b, dict) and a.keys() == b.keys() and all(same(a[k], b[k]) for k in a)
+    if isinstance(a, tuple | list):
+        return isinstance(b, tuple | list) and len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, np.ndarray | np.generic):
+        if not isinstance(b, np.ndarray | np.generic) or (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        if a.dtype == object:
+            return all(map(same, a.flat, b.flat))
+        return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+    return bool(a == b) or (a != a and b != b)

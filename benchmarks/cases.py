@@ -1,5 +1,5 @@
 """Every benchmark, by name."""
 
-from benchmarks import compiled, stepping
+from benchmarks import compiled, recording, stepping
 
-CASES = {**stepping.CASES, **compiled.CASES}
+CASES = {**stepping.CASES, **compiled.CASES, **recording.CASES}

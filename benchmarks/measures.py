@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from typing import Any
 
+import numpy as np
 import psutil
 
 import batchenv
 from batchenv.rollout import Tally, play_randomly
+from benchmarks import peers
 
 
 def memory() -> str:
@@ -43,4 +48,24 @@ def warm_make() -> str:
     )
 
 
-MEASURES = {"memory": memory, "native-make": warm_make}
+def episode_length() -> str:
+    def microseconds(library: Any, length: int) -> float:
+        ob_space = library.types.TensorType(library.types.Real(), (16,))
+        inner, ac = library.testing.TimingEnv(ob_space, episode_len=length), np.zeros(1, int)
+        with tempfile.TemporaryDirectory() as directory:
+            env = library.TrajectoryRecorderWrapper(inner, directory)
+            start = time.perf_counter()
+            for _ in range(100_000):
+                env.act(ac)
+            return (time.perf_counter() - start) * 10
+
+    gym3 = peers.import_gym3()
+    importlib.import_module("gym3.testing")
+    return "\n".join(
+        f"{library.__name__}: {microseconds(library, 1000):.1f} us a step in episodes of 1,000, "
+        f"{microseconds(library, 100_000):.1f} in one of 100,000"
+        for library in (batchenv, gym3)
+    )
+
+
+MEASURES = {"record-length": episode_length, "memory": memory, "native-make": warm_make}

@@ -65,6 +65,19 @@ def test_shipped_envs_conform(name, no_leaks):
     check_conformance(ENVS[name], steps=40)
 
 
+@pytest.mark.parametrize("options", [{}, {"background": True}, {"rows": [1], "episodes": 2}])
+def test_the_trajectory_recorder_conforms(options, tmp_path, no_leaks):
+    check_conformance(lambda: batchenv.TrajectoryRecorderWrapper(counting(), tmp_path, **options))
+
+
+def test_the_video_recorder_conforms(tmp_path, no_leaks):
+    def make():
+        env = batchenv.make("native/Snake-v0", 2, 0, max_episode_steps=9)
+        return batchenv.VideoRecorderWrapper(env, tmp_path, grid=True)
+
+    check_conformance(make, steps=20)
+
+
 def test_timing_env_conforms():
     check_conformance(lambda: TimingEnv(num=2, episode_len=4), steps=10, checks_actions=False)
 

@@ -1,4 +1,5 @@
 import ast
+import os
 import re
 import shutil
 
@@ -10,6 +11,7 @@ from tests import scripts
 # A module may import from its own line and from those below it.
 LAYERS = [
     {"__main__", "cli"},
+    {"recorders"},
     {"race", "testing", "native", "libenv"},
     {"registry", "placement"},
     {"envs"},
@@ -61,7 +63,11 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_the_examples_in_the_docs_run(page, tmp_path):
     shutil.copy(scripts.ROOT / "examples" / "corridor.c", tmp_path)
-    assert "Traceback" not in scripts.run("\n".join(EXAMPLES[page]), tmp_path)
+    assert "Traceback" not in scripts.run(
+        "\n".join(EXAMPLES[page]),
+        tmp_path,
+        env={**os.environ, "MINARI_DATASETS_PATH": str(tmp_path)},
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,10 +8,17 @@ import sys
 from collections.abc import Sequence
 
 from batchenv import __version__
-from batchenv.cli import bench, list_ids, run
+from batchenv.cli import bench, export, inspect, list_ids, replay, run
 from batchenv.errors import BatchEnvError, UsageError
 
-_COMMANDS = {"run": run, "bench": bench, "list": list_ids}
+_COMMANDS = {
+    "run": run,
+    "bench": bench,
+    "list": list_ids,
+    "inspect": inspect,
+    "replay": replay,
+    "export": export,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -67,3 +67,40 @@ def add_env(parser: argparse.ArgumentParser, num: int) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_recording(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", metavar="DIR", help="a directory of recorded episodes")
+    parser.add_argument(
+        "--trusted",
+        action="store_true",
+        help="let the files run code: unpickle and import anything",
+    )
+
+
+def add_video(parser: argparse.ArgumentParser, help: str) -> None:
+    group = parser.add_argument_group("video")
+    group.add_argument("--video", metavar="DIR", help=help)
+    group.add_argument("--video-format", choices=("mp4", "webm", "gif"), default="mp4")
+    group.add_argument(
+        "--video-every",
+        type=at_least(1),
+        default=1,
+        metavar="N",
+        help="film every Nth episode of a row",
+    )
+    group.add_argument("--fps", type=positive, default=30, help="(default: %(default)s)")
+    group.add_argument(
+        "--scale", type=at_least(1), default=1, help="enlarge frames this many times"
+    )
+    group.add_argument("--overlay", action="store_true", help="show the step and the return")
+
+
+def video_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "format": args.video_format,
+        "episodes": args.video_every,
+        "fps": args.fps,
+        "scale": args.scale,
+        "overlay": args.overlay,
+    }

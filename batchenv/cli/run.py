@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import math
 from typing import Any
 
 from batchenv.cli import arguments, terminal
+from batchenv.env import Env
+from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
+from batchenv.recorders.video import VideoRecorderWrapper
 from batchenv.registry import make, workers_of
 from batchenv.rollout import Tally, play_randomly
 
@@ -27,16 +31,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="worker processes: a number, 0 for none, or auto (the default)",
     )
+    parser.add_argument("--record", metavar="DIR", help="save every episode in this directory")
     arguments.add_json(parser)
+    arguments.add_video(parser, "film the episodes of row 0 into this directory")
+
+
+def _open(args: argparse.Namespace, stack: contextlib.ExitStack) -> Env:
+    kwargs = {**({"render_mode": "rgb_array"} if args.video else {}), **dict(args.arg)}
+    env = stack.enter_context(make(args.id, args.num, args.seed, args.workers, **kwargs))
+    if args.record:
+        env = TrajectoryRecorderWrapper(env, args.record, drop_info=["rgb"], background=True)
+        stack.enter_context(env)
+    if args.video:
+        env = VideoRecorderWrapper(env, args.video, info_key="rgb", **arguments.video_options(args))
+        stack.enter_context(env)
+    return env
 
 
 def main(args: argparse.Namespace) -> int:
     tally, interrupted = Tally(), False
     with (
         terminal.chatter_to_stderr(),
-        make(args.id, args.num, args.seed, args.workers, **dict(args.arg)) as env,
+        contextlib.ExitStack() as stack,
         terminal.progress(args.steps, "step") as show,
     ):
+        env = _open(args, stack)
         workers = workers_of(env)
         try:
             play_randomly(

@@ -12,7 +12,7 @@ from batchenv import types_np
 from batchenv.env import Env, reset
 from batchenv.errors import BatchEnvError, NoMethodError
 from batchenv.layout import Layout
-from batchenv.snapshot import snapshot
+from batchenv.snapshot import same, snapshot
 from batchenv.wrappers.assert_spaces import AssertSpacesWrapper, ContractError
 
 
@@ -53,21 +53,6 @@ def check_conformance(
                     "seeded, keeps the caller's action array, or changes state when it is asked "
                     "something or refuses an action",
                 )
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two nested values are equal, in dtypes too. NaN equals NaN."""
-    if isinstance(a, dict):
-        return isinstance(b, dict) and a.keys() == b.keys() and all(same(a[k], b[k]) for k in a)
-    if isinstance(a, tuple | list):
-        return isinstance(b, tuple | list) and len(a) == len(b) and all(map(same, a, b))
-    if isinstance(a, np.ndarray | np.generic):
-        if not isinstance(b, np.ndarray | np.generic) or (a.dtype, a.shape) != (b.dtype, b.shape):
-            return False
-        if a.dtype == object:
-            return all(map(same, a.flat, b.flat))
-        return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
-    return bool(a == b) or (a != a and b != b)
 
 
 def _expect(holds: Any, otherwise: str) -> None:

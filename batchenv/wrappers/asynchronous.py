@@ -39,10 +39,12 @@ class AsynchronousWrapper(Wrapper):
     The next call waits for the step, for at most ``timeout`` seconds, and raises what it raised.
     """
 
+    _changes_nothing = True
+
     def __init__(self, env: Env, *, timeout: float | None = 120.0) -> None:
         super().__init__(env)
         self._timeout = timeout
-        self._check = ActionCheck(self.ac_space, self.num)
+        self._check = ActionCheck(self.ac_space, self.num, self._strict_actions)
         self._running: _Step | None = None
         self._steps: queue.SimpleQueue[_Step | None] = queue.SimpleQueue()
         # A daemon, so that a step that never returns cannot keep the program alive.

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, SpaceError
-from batchenv.envs.conformance import same
 from batchenv.envs.libenv import abi
 from batchenv.libenv import CEnv, get_header_dir
+from batchenv.snapshot import same
 from batchenv.testing import check_conformance
 from tests import scripts
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import batchenv
-from batchenv.envs.conformance import same
+from batchenv.snapshot import same
 
 
 @pytest.mark.parametrize(

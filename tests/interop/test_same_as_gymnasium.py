@@ -9,9 +9,9 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import batchenv
-from batchenv.envs.conformance import same
 from batchenv.layout import Layout
 from batchenv.registry import gym_maker
+from batchenv.snapshot import same
 from tests.gym_envs import Counter
 
 IDS = [

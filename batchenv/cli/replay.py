@@ -1,0 +1,44 @@
+"""``batchenv replay``: run recorded actions again, and confirm every observation and reward."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+
+from batchenv.cli import arguments, terminal
+from batchenv.errors import UsageError
+from batchenv.recorders.replay import replay
+
+_MOST_REASONS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_recording(parser)
+    arguments.add_video(parser, "film each episode into this directory")
+    parser.add_argument("--import", dest="module", help="a module that registers the env")
+
+
+def main(args: argparse.Namespace) -> int:
+    with terminal.chatter_to_stderr(), terminal.progress(100, "%") as show:
+        if args.module:
+            try:
+                importlib.import_module(args.module)
+            except ImportError as error:
+                raise UsageError(f"--import {args.module}: {error}") from error
+        report = replay(
+            args.directory,
+            video=args.video,
+            video_options=arguments.video_options(args),
+            trusted=args.trusted,
+            progress=lambda done, total: show(100 * done // total, ""),
+        )
+    print(
+        f"{terminal.count(report.episodes, 'episode')}, {terminal.count(report.steps, 'step')}: "
+        "every observation and reward matches"
+    )
+    if report.skipped:
+        heading = f"{terminal.count(len(report.skipped), 'file')} could not be replayed:"
+        more = ["..."] * (len(report.skipped) > _MOST_REASONS)
+        print(heading, *report.skipped[:_MOST_REASONS], *more, sep="\n  ", file=sys.stderr)
+    return 1 if report.skipped else 0

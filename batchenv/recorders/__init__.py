@@ -1,0 +1,1 @@
+"""Writes what an env does to disk, and reads it back."""

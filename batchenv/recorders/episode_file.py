@@ -1,0 +1,152 @@
+"""The file of one episode: how it is written, and how it is read without running its code."""
+
+from __future__ import annotations
+
+import functools
+import io
+import logging
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchenv.errors import RecordingError
+
+VERSION = 1
+SUFFIX = ".pickle"
+# Apart, and with another ending, so that no reader of gym3's files takes them for whole episodes.
+UNFINISHED_DIRECTORY, UNFINISHED_SUFFIX = "unfinished", ".partial"
+
+_PROTOCOL = 5  # the first that writes an array without copying it
+_log = logging.getLogger("batchenv")
+
+
+class DamagedFileError(RecordingError):
+    """A file is not a whole episode."""
+
+
+class UntrustedFileError(RecordingError):
+    """A file holds more than plain data."""
+
+
+class _Descriptor:
+    """A file for ``pickle``, which does its own buffering."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def write(self, data: Any) -> None:
+        rest = data.raw() if type(data) is pickle.PickleBuffer else memoryview(data)
+        while rest:
+            rest = rest[os.write(self._fd, rest) :]
+
+
+def write_episode(episode: dict[str, Any], fd: int) -> None:
+    try:
+        pickle.dump(episode, _Descriptor(fd), _PROTOCOL)
+    except OSError:
+        raise
+    except Exception:  # one odd value must not cost the episode
+        os.ftruncate(fd, 0)
+        os.lseek(fd, 0, os.SEEK_SET)
+        pickle.dump(_picklable(episode, "episode"), _Descriptor(fd), _PROTOCOL)
+
+
+def _picklable(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return {k: _picklable(v, f"{name}[{k!r}]") for k, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_picklable(item, name) for item in value)
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == object:
+        return np.fromiter((_picklable(item, name) for item in value), object, len(value))
+    try:
+        pickle.dumps(value, _PROTOCOL, buffer_callback=lambda _: None)
+    except Exception:
+        _warn_once(name)
+        return repr(value)
+    return value
+
+
+@functools.cache
+def _warn_once(name: str) -> None:
+    _log.warning("%s cannot be pickled, so its repr is recorded. See drop_info", name)
+
+
+_NUMPY = {
+    (f"numpy.{core}.{module}", name)
+    for core in ("core", "_core")
+    for module, name in (("multiarray", "scalar"), ("numeric", "_frombuffer"))
+}
+_PLAIN = {
+    *(
+        ("builtins", name)
+        for name in ("bytearray", "complex", "frozenset", "range", "set", "slice")
+    ),
+    ("collections", "OrderedDict"),
+    ("collections", "deque"),
+    ("gymnasium.spaces.graph", "GraphInstance"),
+    ("numpy", "dtype"),
+}
+_NUMPY_CORE = "numpy._core" if int(np.__version__.partition(".")[0]) >= 2 else "numpy.core"
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _PLAIN:
+            return super().find_class(module, name)
+        if (module, name) in _NUMPY:  # under either version's name
+            return super().find_class(f"{_NUMPY_CORE}.{module.rpartition('.')[2]}", name)
+        # An array is pickled as an empty one plus its contents. Calling ndarray itself could lay
+        # objects over arbitrary bytes, so the file never gets hold of it.
+        if (module, name) == ("numpy", "ndarray"):
+            return None
+        if name == "_reconstruct" and (module, "scalar") in _NUMPY:
+            return lambda *_: np.empty(0, np.int8)
+        raise UntrustedFileError(f"{module}.{name}")
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a file that holds ``value`` can be read without trusting it."""
+    try:
+        _PlainUnpickler(io.BytesIO(pickle.dumps(value, _PROTOCOL))).load()
+    except Exception:
+        return False
+    return True
+
+
+def read_episode(path: Path, trusted: bool) -> dict[str, Any]:
+    """An episode of ours or of gym3, with the keys that gym3 lacks filled in."""
+    try:
+        with path.open("rb") as file:
+            episode = (pickle.Unpickler if trusted else _PlainUnpickler)(file).load()
+    except UntrustedFileError as error:
+        raise UntrustedFileError(
+            f"{path} holds a {error}, and unpickling that could run any code. If you trust the "
+            "file, pass trusted=True (--trusted to the command)"
+        ) from None
+    except Exception as error:
+        raise DamagedFileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+    version = episode.get("version", 0) if isinstance(episode, dict) else 0
+    if isinstance(version, int) and version > VERSION:
+        raise RecordingError(f"{path} has format version {version}; upgrade batchenv to read it")
+    if not _is_episode(episode):
+        raise DamagedFileError(
+            f"{path} is not an episode, with ob, act, reward and info of one length"
+        )
+    missing = {"last_ob": None, "last_info": None, "truncated": False, "complete": True}
+    return {"version": 0, **missing, "origin": None, **episode}
+
+
+def _is_episode(episode: Any) -> bool:
+    def lengths(value: Any) -> set[int]:
+        if isinstance(value, dict | tuple):
+            return set().union(*map(lengths, value.values() if isinstance(value, dict) else value))
+        return {len(value)}
+
+    try:
+        np.asarray(episode["reward"], float).reshape(len(episode["info"]))
+        return len(lengths((episode["ob"], episode["act"], episode["info"]))) == 1
+    except (TypeError, ValueError, KeyError, IndexError, RecursionError):
+        return False

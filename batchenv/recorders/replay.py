@@ -1,0 +1,163 @@
+"""Runs recorded actions again, and confirms that they lead to what was recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchenv.env import Env, reset
+from batchenv.errors import BatchEnvError, RecordingError
+from batchenv.layout import Layout
+from batchenv.recorders.loading import Trajectories, load_some
+from batchenv.recorders.video import VideoRecorderWrapper
+from batchenv.registry import make
+from batchenv.snapshot import same
+
+
+class ReplayMismatchError(RecordingError):
+    """The env did not do again what it did in the recording."""
+
+
+@dataclass
+class Report:
+    episodes: int = 0
+    steps: int = 0
+    skipped: list[str] = field(default_factory=list)  # a line for each file, with the reason
+
+
+def replay(
+    path: str | os.PathLike[str],
+    *,
+    video: str | os.PathLike[str] | None = None,
+    video_options: dict[str, Any] | None = None,
+    trusted: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Report:
+    """Replay every episode that can be, or raise at the first difference.
+
+    An env's generator carries on from one episode to the next, so each row of each run is replayed
+    from its start, or from a seeded reset.
+    """
+    episodes, report = load_some(path, True, trusted), Report()
+    for chain in _chains(episodes, trusted, report):
+        with contextlib.ExitStack() as stack:
+            env = None
+            for index in chain:
+                episode = episodes[index]
+                if env is None:
+                    env = stack.enter_context(_make(episode["origin"], video, video_options or {}))
+                _replay_episode(env, episode, episodes.paths[index])
+                report.episodes += 1
+                report.steps += len(episode["reward"])
+                progress(report.episodes + len(report.skipped), len(episodes))
+    if not report.episodes:
+        raise RecordingError(f"nothing can be replayed: {report.skipped[0]}")
+    return report
+
+
+def _chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[list[int]]:
+    """For each row of each run, the indices of the episodes that can be replayed, in order."""
+    rows: dict[tuple[str, int], dict[int, tuple[int, Any]]] = {}
+    for index, episode in episodes._numbered():
+        origin = episode["origin"]
+        if reason := why_not_makeable(origin, trusted):
+            report.skipped.append(f"{episodes.paths[index]} {reason}")
+        else:
+            found = rows.setdefault((origin["run"], origin["row"]), {})
+            if found.setdefault(origin["episode"], (index, origin["resets"]))[0] != index:
+                report.skipped.append(f"{episodes.paths[index]} is a copy of another file")
+    report.skipped += episodes.damaged.values()
+    for found in rows.values():
+        chain, due = [], 0
+        for number, (index, resets) in sorted(found.items()):
+            if resets is not None and (number == due or any(s is not None for s, _ in resets)):
+                chain.append(index)
+                due = number + 1
+            else:
+                report.skipped.append(
+                    f"{episodes.paths[index]} comes after something in its row that was not "
+                    "recorded: an episode, a change of state, or a worker's restart"
+                )
+        yield chain
+
+
+def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None:
+    if origin is None or origin["id"] is None:
+        return "was not recorded straight from batchenv.make, so its env is not known"
+    if origin["kwargs"] is None:
+        return "is of an env whose arguments were not plain data"
+    if ":" in origin["id"] and not trusted:
+        return f"names a module to import, in {origin['id']!r}. If you trust it, pass --trusted"
+    return None
+
+
+def _make(origin: dict[str, Any], video: Any, video_options: dict[str, Any]) -> Env:
+    render_mode = None if video is None else "rgb_array"
+    env = make(origin["id"], 1, [origin["seed"]], 0, render_mode, **origin["kwargs"])
+    if video is None:
+        return env
+    try:
+        return VideoRecorderWrapper(env, video, info_key="rgb", **video_options)
+    except BaseException:
+        env.close()
+        raise
+
+
+def _replay_episode(env: Env, episode: dict[str, Any], path: Path) -> None:
+    ob_layout, ac_layout = Layout(env.ob_space, "ob"), Layout(env.ac_space, "act")
+    origin, length, step = episode["origin"], len(episode["reward"]), 0
+
+    def confirm(key: str, recorded: Any, replayed: Any) -> None:
+        if not same(recorded, replayed):
+            raise ReplayMismatchError(f"step {step}: {key}{_difference(recorded, replayed)}")
+
+    def confirm_ob(key: str, recorded: list[Any], batch: Any) -> None:
+        values = zip(ob_layout.leaves, recorded, ob_layout.flatten(batch), strict=True)
+        for leaf, expected, found in values:
+            confirm(key + leaf.name.removeprefix("ob"), expected, found[0])
+
+    try:
+        for seed, options in origin["resets"]:
+            reset(env, [seed], options=options)
+        obs, acs = ob_layout.flatten(episode["ob"]), ac_layout.flatten(episode["act"])
+        ob = env.observe()[1]
+        for step in range(length):
+            confirm_ob("ob", [leaf[step] for leaf in obs], ob)
+            env.act(ac_layout.build([leaf[step : step + 1] for leaf in acs]))
+            rew, ob, first = env.observe()
+            confirm("reward", np.float32(episode["reward"][step]), rew[0])
+            confirm(
+                "the episode's end", step == length - 1 and origin["ended_by_env"], bool(first[0])
+            )
+        if origin["ended_by_env"]:
+            truncated, ob = env.ending()
+            confirm("truncated", episode["truncated"], bool(truncated[0]))
+        if episode["last_ob"] is not None and ob is not None:
+            confirm_ob("last_ob", ob_layout.flatten(episode["last_ob"]), ob)
+    except ReplayMismatchError as error:
+        where = f"{path} (row {origin['row']}, episode {origin['episode']})"
+        raise ReplayMismatchError(f"{where} differs at {error}") from None
+    except RecordingError:
+        raise
+    except BatchEnvError as error:
+        raise RecordingError(
+            f"{path} cannot be replayed at step {step}: {error.message}"
+        ) from error
+
+
+def _difference(recorded: Any, replayed: Any) -> str:
+    place = ""
+    if isinstance(recorded, np.ndarray) and isinstance(replayed, np.ndarray):
+        if (recorded.shape, recorded.dtype) != (replayed.shape, replayed.dtype):
+            recorded, replayed = (f"{x.dtype} of shape {x.shape}" for x in (recorded, replayed))
+        else:
+            both_nan = (recorded != recorded) & (replayed != replayed)
+            index = tuple(np.argwhere((recorded != replayed) & ~both_nan)[0].tolist())
+            place, recorded, replayed = str(list(index)), recorded[index], replayed[index]
+    return f"{place} was {recorded!s} in the recording, and is {replayed!s} now"

@@ -1,0 +1,206 @@
+"""Exports a recording as a Minari dataset."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from batchenv.errors import BatchEnvError, RecordingError, UsageError
+from batchenv.extras import require
+from batchenv.interop import gym_ids
+from batchenv.interop.spaces import to_gym_space
+from batchenv.layout import Layout
+from batchenv.recorders.files import writing
+from batchenv.recorders.loading import Trajectories, load_some
+from batchenv.recorders.replay import why_not_makeable
+from batchenv.recorders.space_text import load_space
+from batchenv.registry import is_gymnasium
+from batchenv.types import (
+    DictType,
+    Discrete,
+    ObjectType,
+    Real,
+    TensorType,
+    TupleType,
+    ValType,
+    dtype_range,
+)
+
+_PURPOSE = "exporting to Minari"
+_log = logging.getLogger("batchenv")
+
+
+def export_minari(
+    path: str | os.PathLike[str], name: str, *, unfinished: bool = False, trusted: bool = False
+) -> Any:
+    """Store the episodes at ``path`` as the local Minari dataset ``name``, and return it.
+
+    ``name`` is like ``"cartpole/random-v0"``; without a version it gets ``-v0``. With
+    ``unfinished``, episodes that are not whole go in too, as truncated. Images are not compressed.
+    """
+    minari, spaces = require("minari", _PURPOSE), require("gymnasium.spaces", _PURPOSE)
+    require("h5py", _PURPOSE)
+    if not re.fullmatch(r"([-\w]{2,}/)*[-\w]+", name, re.ASCII):
+        raise UsageError(f"a Minari name is like 'cartpole/random-v0'; got {name!r}")
+    name += "" if re.search(r"-v\d+$", name) else "-v0"
+    episodes = load_some(path, unfinished, trusted)
+    ob_space, ac_space, origin = _survey(episodes)
+    target = minari.storage.get_dataset_path(name)
+    if target.exists():
+        raise RecordingError(
+            f"the Minari dataset {name} is already at {target}; choose another name"
+        )
+    buffers = _buffers(episodes, Layout(ob_space, "ob"), Layout(ac_space, "act"))
+    try:
+        with warnings.catch_warnings(), writing(target):
+            warnings.filterwarnings("ignore", module="minari")  # each piece of metadata we lack
+            return minari.create_dataset_from_buffers(
+                name,
+                buffers,
+                env=_spec(origin, trusted),
+                observation_space=to_gym_space(ob_space, spaces),
+                action_space=to_gym_space(ac_space, spaces),
+                description="Recorded with batchenv",
+                data_format="hdf5",
+                jpeg_encoding=False,
+            )
+    except BaseException:
+        shutil.rmtree(target, ignore_errors=True)  # half a dataset would pass for a whole one
+        raise
+
+
+def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:
+    """The spaces that all the episodes share, and the origin of the first."""
+    texts: dict[str, set[str]] = {}
+    head: Any = None
+    for index, episode in episodes._numbered():
+        origin = episode["origin"] or {}
+        kind = [origin.get(key) for key in ("id", "ob_space", "ac_space")]
+        guesses = [_guess_space(episode[key], key, texts) for key in ("ob", "act")]
+        if isinstance(episode["last_ob"], str | dict | tuple):
+            _note_texts(episode["last_ob"], "ob", texts)
+        head = head or (index, kind, guesses, episode["origin"])
+        if kind != head[1] or (list(map(str, guesses)) != list(map(str, head[2])) and not origin):
+            raise RecordingError(
+                f"{episodes.paths[index]} is not of the same env as {episodes.paths[head[0]]}; "
+                "a dataset holds one, so move them apart"
+            )
+    for reason in episodes.damaged.values():
+        _log.warning("left out: %s", reason)
+    if head is None:
+        raise RecordingError("every file is damaged")
+    _, (_, *declared), guesses, origin = head
+    ob_space, ac_space = (
+        _with_texts(guess if text is None else load_space(text), key, texts)
+        for key, text, guess in zip(("ob", "act"), declared, guesses, strict=True)
+    )
+    return ob_space, ac_space, origin
+
+
+def _guess_space(value: Any, name: str, texts: dict[str, set[str]]) -> ValType:
+    """The widest space for values whose own is not known, as in gym3's files."""
+    if isinstance(value, dict):
+        return DictType({k: _guess_space(v, f"{name}[{k!r}]", texts) for k, v in value.items()})
+    if isinstance(value, tuple):
+        return TupleType(*(_guess_space(v, f"{name}[{i}]", texts) for i, v in enumerate(value)))
+    if value.dtype.kind == "f":
+        return TensorType(Real(value.dtype.name), value.shape[1:])
+    if value.dtype.kind in "biu":
+        low, high = dtype_range(value.dtype)
+        return TensorType(Discrete(high - low + 1, value.dtype.name, start=low), value.shape[1:])
+    if not all(isinstance(item, str) for item in value):
+        raise RecordingError(f"Minari stores arrays and text, and {name} holds {value[0]!r:.80}")
+    texts.setdefault(name, set()).update(value)
+    return ObjectType()
+
+
+def _note_texts(value: Any, name: str, texts: dict[str, set[str]]) -> None:
+    if isinstance(value, str):
+        texts.setdefault(name, set()).add(value)
+    elif isinstance(value, dict | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _note_texts(item, f"{name}[{key!r}]", texts)
+
+
+def _with_texts(space: ValType, name: str, texts: dict[str, set[str]]) -> ValType:
+    """Describe leaves such as MiniGrid's missions by the strings that were seen in them."""
+    for leaf in Layout(space, name).leaves:
+        if isinstance(leaf.space, ObjectType) and leaf.space.space is None:
+            seen = texts[leaf.name]
+            charset = "".join(sorted(set("".join(seen))))
+            text = require("gymnasium.spaces", _PURPOSE).Text
+            leaf.space.space = text(max(map(len, seen)), min_length=0, charset=charset)
+    return space
+
+
+def _spec(origin: Any, trusted: bool) -> Any:
+    """What lets Minari's ``recover_environment`` make the env again, if it is Gymnasium's."""
+    if why_not_makeable(origin, trusted) or not is_gymnasium(origin["id"]):
+        return None
+    try:
+        spec = gym_ids.find_spec(origin["id"])
+    except BatchEnvError:
+        return None
+    if spec is None or not isinstance(spec.entry_point, str):
+        return None
+    kwargs = dict(origin["kwargs"])
+    limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
+    return dataclasses.replace(spec, kwargs={**spec.kwargs, **kwargs}, max_episode_steps=limit)
+
+
+def _buffers(episodes: Trajectories, ob_layout: Layout, ac_layout: Layout) -> Iterator[Any]:
+    buffer = require("minari.data_collector", _PURPOSE).EpisodeBuffer
+    warned = False
+    for _, episode in episodes._numbered():
+        origin, length = episode["origin"] or {}, len(episode["reward"])
+        truncated = episode["truncated"] or not origin.get("ended_by_env", True)
+        obs = [list(leaf) for leaf in ob_layout.flatten(episode["ob"])]
+        if episode["last_ob"] is not None:
+            for values, last in zip(obs, ob_layout.flatten(episode["last_ob"]), strict=True):
+                values.append(last)
+        elif truncated:  # it will be bootstrapped from, so it cannot be made up
+            length -= 1
+        else:
+            for values in obs:
+                values.append(values[-1])
+            if not warned:
+                warned = True
+                _log.warning("some episodes lack their last observation; the one before stands in")
+        if length:
+            is_last = np.arange(length) == length - 1
+            infos = [*episode["info"], episode["last_info"] or {}][: length + 1]
+            yield buffer(
+                observations=_stack(ob_layout, obs),
+                actions=_stack(
+                    ac_layout, [leaf[:length] for leaf in ac_layout.flatten(episode["act"])]
+                ),
+                rewards=np.asarray(episode["reward"][:length]),
+                terminations=is_last & (not truncated),
+                truncations=is_last & truncated,
+                infos=_numbers(infos),
+            )
+
+
+def _stack(layout: Layout, columns: list[Any]) -> Any:
+    pairs = zip(layout.leaves, columns, strict=True)
+    return layout.build(
+        [list(x) if leaf.is_object else np.asarray(x, leaf.dtype) for leaf, x in pairs]
+    )
+
+
+def _numbers(infos: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """The keys that are plain numbers in every info: Minari's infos are columns."""
+    number = int | float | np.number | np.bool_
+    return {
+        key: np.array([info[key] for info in infos])
+        for key in infos[0]
+        if isinstance(key, str) and all(isinstance(info.get(key), number) for info in infos)
+    }

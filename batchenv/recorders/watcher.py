@@ -1,0 +1,205 @@
+"""The base of wrappers that follow every step and change nothing."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from batchenv.env import Ending, Env, Wrapper
+from batchenv.errors import SpaceError, UsageError, whole_number
+from batchenv.snapshot import snapshot
+
+Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
+Schedule: TypeAlias = "int | Callable[[int], bool] | None"
+
+_log = logging.getLogger("batchenv")
+
+
+class Watcher(Wrapper):
+    """Tells a subclass of each step, forced reset and jump, and has it finish however the
+    program ends. With ``defer``, a step is looked at during the next call, so ``act`` stays quick.
+    """
+
+    _changes_nothing = True
+    _is_watching = False
+
+    def __init__(self, env: Env, defer: bool = False) -> None:
+        super().__init__(env)
+        self._defer = defer
+        self._unseen: list[Any] = []  # the action of a step that has been started
+        self._lost_track = self._wait_failed = False
+        self._observed: Observed | None = None
+
+    def _start_watching(self) -> None:
+        self._is_watching, self._pid = True, os.getpid()
+        _watchers.add(self)
+        atexit.unregister(_finish_all)  # to run before the exit handler that stops any pool
+        atexit.register(_finish_all)
+
+    def _before_step(self) -> None:
+        """The last moment at which the current frame can be rendered."""
+
+    def _on_step(self, ac: Any, observed: Observed) -> None:
+        raise NotImplementedError
+
+    def _on_restart(
+        self, seeds: Sequence[Any], mask: Sequence[bool], options: Sequence[Any]
+    ) -> None:
+        raise NotImplementedError
+
+    def _on_call(self) -> None:
+        """A method was called, which may have changed the state."""
+
+    def _on_gap(self) -> None:
+        """A call failed, and what it did to the env is not known."""
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        """Save what is under way. The env may have failed."""
+        raise NotImplementedError
+
+    def act(self, ac: Any) -> None:
+        if self._unseen or self._lost_track:
+            self._catch_up()
+        self._before_step()
+        kept = snapshot(ac)
+        self._observed, self._lost_track = None, True
+        try:
+            self.env.act(ac)
+        except SpaceError:
+            self._lost_track = not self._still_answers()  # a refusal moves nothing
+            raise
+        self._unseen, self._lost_track = [kept], False
+        if not self._defer:
+            self._catch_up()
+
+    def _still_answers(self) -> bool:
+        try:
+            self.env.observe()
+        except Exception:
+            return False
+        return True
+
+    def _catch_up(self) -> None:
+        if self._lost_track:
+            self._unseen = []
+            with Uninterrupted():
+                self._on_gap()
+                self._lost_track = False
+        elif self._unseen:
+            self._wait_failed = True
+            observed = self.env.observe()
+            self._wait_failed, self._lost_track = False, True
+            self._on_step(self._unseen.pop(), observed)
+            self._observed, self._lost_track = observed, False
+
+    def observe(self) -> Observed:
+        if self._unseen:
+            self._catch_up()
+        observed, self._observed = self._observed, None  # handing it on saves a second copy
+        return observed or self.env.observe()
+
+    def ending(self) -> Ending:
+        return self.env.ending()
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        if not self._lost_track and self._unseen and self._still_answers():
+            self._catch_up()
+        self._observed = None
+        was_lost, self._lost_track = self._lost_track or bool(self._unseen), True
+        try:
+            results = self.env.callmethod(method, *args, **kwargs)
+        except Exception:
+            self._lost_track = was_lost or not self._still_answers()
+            raise
+        if was_lost:
+            self._catch_up()
+            self._lost_track = True
+        with Uninterrupted():
+            if method == "restart" and len(args) == 2:
+                self._on_restart(args[0], args[1], kwargs.get("options") or [None] * self.num)
+            else:
+                self._on_call()
+            self._lost_track = False
+        return results
+
+    def _stop_watching(self) -> None:
+        if not self._is_watching or self._pid != os.getpid():
+            return
+        self._is_watching = False
+        try:
+            # After a Ctrl-C in a step that is stuck, waiting for it again would hold up the exit.
+            is_due = self._unseen and not self._lost_track and not self._wait_failed
+            if is_due and self._still_answers():
+                self._catch_up()
+        finally:
+            with Uninterrupted():
+                self._finish()
+
+    def _release(self) -> None:
+        try:
+            self._stop_watching()
+        finally:
+            self.env.close()
+
+    def __del__(self) -> None:
+        try:
+            self._stop_watching()
+        except Exception as error:
+            _log.error("a recording could not be finished: %s", str(error))
+
+
+_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+
+
+def _finish_all() -> None:
+    for watcher in list(_watchers):
+        watcher.__del__()
+
+
+class Uninterrupted:
+    """Holds back the first Ctrl-C until the block is over. A second one gets through."""
+
+    def __enter__(self) -> None:
+        self._held: tuple[Any, ...] = ()
+        self._handler: Any = None
+        if threading.current_thread() is threading.main_thread() and callable(
+            signal.getsignal(signal.SIGINT)
+        ):
+            self._handler = signal.signal(signal.SIGINT, self._hold)
+
+    def _hold(self, *arguments: Any) -> None:
+        if self._held:
+            self._handler(*arguments)
+        self._held = arguments
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._handler is not None:
+            signal.signal(signal.SIGINT, self._handler)
+            if self._held:
+                self._handler(*self._held)
+
+
+def as_schedule(episodes: Schedule) -> Callable[[int], bool]:
+    """A test of an episode's number, from ``None`` for all, ``n`` for every nth, or such a test."""
+    if callable(episodes):
+        return episodes
+    period = 1 if episodes is None else whole_number("episodes", episodes, 1)
+    return lambda episode: episode % period == 0
+
+
+def chosen_rows(name: str, rows: Iterable[int] | None, num: int) -> list[int]:
+    if rows is None:
+        return list(range(num))
+    chosen = [whole_number(name, row, 0) for row in rows] if isinstance(rows, Iterable) else []
+    if not chosen or max(chosen) >= num or len(set(chosen)) < len(chosen):
+        raise UsageError(f"{name} must list different rows from 0 to {num - 1}; got {rows!r}")
+    return chosen
