@@ -20,12 +20,15 @@ from batchenv.seeds import spawn_seeds
 
 if TYPE_CHECKING:
     from batchenv import libenv, native, testing
+    from batchenv.interactive.player import Interactive
+    from batchenv.interactive.viewer import ViewerWrapper
     from batchenv.interop.from_gym import FromGymEnv
     from batchenv.interop.to_gym import ToGymEnv
     from batchenv.interop.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
     from batchenv.interop.vectorize import vectorize_gym
     from batchenv.pool import PoolEnv, SubprocEnv, ready
     from batchenv.recorders.loading import load_trajectories
+    from batchenv.recorders.show import show
     from batchenv.recorders.to_minari import export_minari
     from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
     from batchenv.recorders.video import VideoRecorderWrapper
@@ -39,6 +42,7 @@ _LAZY = {
     "AsynchronousWrapper": "wrappers",
     "ExtractDictObWrapper": "wrappers",
     "FromGymEnv": "interop.from_gym",
+    "Interactive": "interactive.player",
     "MapOb": "wrappers",
     "PoolEnv": "pool",
     "SubprocEnv": "pool",
@@ -47,10 +51,12 @@ _LAZY = {
     "ToGymnasiumVectorEnv": "interop.to_gymnasium",
     "TrajectoryRecorderWrapper": "recorders.trajectory",
     "VideoRecorderWrapper": "recorders.video",
+    "ViewerWrapper": "interactive.viewer",
     "export_minari": "recorders.to_minari",
     "load_trajectories": "recorders.loading",
     "make": "registry",
     "ready": "pool",
+    "show": "recorders.show",
     "vectorize_gym": "interop.vectorize",
 }
 _LAZY_MODULES = ("libenv", "native", "testing")
@@ -65,6 +71,7 @@ __all__ = [
     "EnvError",
     "ExtractDictObWrapper",
     "FromGymEnv",
+    "Interactive",
     "MapOb",
     "PoolEnv",
     "RecordingError",
@@ -76,6 +83,7 @@ __all__ = [
     "ToGymnasiumVectorEnv",
     "TrajectoryRecorderWrapper",
     "VideoRecorderWrapper",
+    "ViewerWrapper",
     "WorkerTimeoutError",
     "Wrapper",
     "call_func",
@@ -86,6 +94,7 @@ __all__ = [
     "native",
     "ready",
     "reset",
+    "show",
     "spawn_seeds",
     "testing",
     "types",

@@ -1,7 +1,8 @@
-"""The errors that batchenv raises."""
+"""The errors that batchenv raises, and the checks of arguments that many places share."""
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterable
 
 
@@ -57,6 +58,10 @@ class RecordingError(BatchEnvError, OSError):
     """A recording cannot be written, read or replayed."""
 
 
+class WindowError(BatchEnvError, RuntimeError):
+    """A window cannot be opened."""
+
+
 def name_rows(rows: Iterable[int]) -> str:
     """``"row 2"``, ``"rows 2, 3"`` or ``"rows 0-31"``."""
     rows = list(rows)
@@ -84,3 +89,20 @@ def whole_number(name: str, value: object, minimum: int) -> int:
     if index is None or isinstance(value, bool) or is_vector or index() < minimum:
         raise UsageError(f"{name} must be a whole number, {minimum} or more; got {value!r}")
     return int(index())
+
+
+def chosen_rows(name: str, rows: Iterable[int] | None, num: int) -> list[int]:
+    """``rows`` as a list, with ``None`` for all, or an error that names the argument."""
+    if rows is None:
+        return list(range(num))
+    chosen = [whole_number(name, row, 0) for row in rows] if isinstance(rows, Iterable) else []
+    if not chosen or max(chosen) >= num or len(set(chosen)) < len(chosen):
+        raise UsageError(f"{name} must list different rows from 0 to {num - 1}; got {rows!r}")
+    return chosen
+
+
+def per_second(name: str, value: object) -> float:
+    """``value`` as a rate, or an error that names the argument."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) <= 1000:
+        raise UsageError(f"{name} must be a number above 0, and at most 1000; got {value!r}")
+    return float(value)

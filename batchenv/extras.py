@@ -20,6 +20,7 @@ _PACKAGES = {
     "minari": ("minari", "minari"),
     "h5py": ("h5py", "minari"),
     "matplotlib": ("matplotlib", "cli"),
+    "pyglet": ("pyglet", "window"),
     "tqdm": ("tqdm", "cli"),
 }
 

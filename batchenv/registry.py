@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from batchenv.env import Env, Recipe, unwrap
 from batchenv.envs import games, procgen
+from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError, whole_number
 from batchenv.factory import find_func
 from batchenv.interop import gym_ids
@@ -109,6 +110,14 @@ def _factory(
     return lambda rows: build(num=len(rows), seed=seeds[rows.start : rows.stop], **kwargs)
 
 
+def render_mode_of(id: str) -> str | None:
+    """The best way in which the env can be shown: as pixels, as text, or not at all."""
+    if is_gymnasium(id):
+        return gym_ids.best_render_mode(gym_ids.find_spec(id))
+    has_frames = id.startswith(PROCGEN) or can_render(_native_class(id))
+    return "rgb_array" if has_frames else None
+
+
 def is_gymnasium(id: str) -> bool:
     return not id.startswith((NATIVE, PROCGEN))
 
@@ -157,6 +166,8 @@ def _suggest(id: str, known: list[str]) -> str:
 
     near = difflib.get_close_matches(stem(id), sorted({stem(name) for name in known}), 3, 0.7)
     matches = [name for match in near for name in known if stem(name) == match]
+    if ":" in id and "-v" not in id and is_gymnasium(id):
+        matches.insert(0, NATIVE + id)
     if matches:
         return f" Did you mean {', '.join(matches[:5])}?"
     return (

@@ -1,5 +1,5 @@
 """Every benchmark, by name."""
 
-from benchmarks import compiled, recording, stepping
+from benchmarks import compiled, recording, stepping, windows
 
-CASES = {**stepping.CASES, **compiled.CASES, **recording.CASES}
+CASES = {**stepping.CASES, **compiled.CASES, **recording.CASES, **windows.CASES}

@@ -16,7 +16,7 @@ import psutil
 
 import batchenv
 from batchenv.rollout import Tally, play_randomly
-from benchmarks import peers
+from benchmarks import peers, windows
 
 
 def memory() -> str:
@@ -68,4 +68,9 @@ def episode_length() -> str:
     )
 
 
-MEASURES = {"record-length": episode_length, "memory": memory, "native-make": warm_make}
+MEASURES = {
+    "window-play": windows.playing,
+    "record-length": episode_length,
+    "memory": memory,
+    "native-make": warm_make,
+}

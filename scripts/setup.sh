@@ -20,6 +20,8 @@ install_peers() {
     local missing=()
     command -v cc >/dev/null || missing+=(gcc libc6-dev)
     /sbin/ldconfig -p | grep libgthread-2.0 >/dev/null || missing+=(libglib2.0-0)  # for procgen
+    type Xvfb xdotool xrdb >/dev/null 2>&1 ||
+        missing+=(xvfb xdotool libgl1 libglx-mesa0 libgl1-mesa-dri libglu1-mesa libfontconfig1 x11-xserver-utils)
     [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
     # The requirements of these pin NumPy below 2.
     pip_install --no-deps gym3 gym gym_notices filelock

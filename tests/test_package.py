@@ -12,6 +12,7 @@ from tests import scripts
 LAYERS = [
     {"__main__", "cli"},
     {"recorders"},
+    {"interactive"},
     {"race", "testing", "native", "libenv"},
     {"registry", "placement"},
     {"envs"},

@@ -8,11 +8,12 @@ import sys
 from collections.abc import Sequence
 
 from batchenv import __version__
-from batchenv.cli import bench, export, inspect, list_ids, replay, run
+from batchenv.cli import bench, export, inspect, list_ids, play, replay, run
 from batchenv.errors import BatchEnvError, UsageError
 
 _COMMANDS = {
     "run": run,
+    "play": play,
     "bench": bench,
     "list": list_ids,
     "inspect": inspect,

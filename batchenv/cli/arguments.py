@@ -50,11 +50,11 @@ def _env_argument(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def add_env(parser: argparse.ArgumentParser, num: int) -> None:
+def add_env(parser: argparse.ArgumentParser, num: int | None) -> None:
     parser.add_argument("id", metavar="ID", help="such as CartPole-v1 or ALE/Pong-v5")
-    parser.add_argument(
-        "--num", type=at_least(1), default=num, help="rows in the batch (default: %(default)s)"
-    )
+    if num is not None:
+        help = "rows in the batch (default: %(default)s)"
+        parser.add_argument("--num", type=at_least(1), default=num, help=help)
     parser.add_argument(
         "--arg",
         type=_env_argument,
@@ -89,7 +89,7 @@ def add_video(parser: argparse.ArgumentParser, help: str) -> None:
         metavar="N",
         help="film every Nth episode of a row",
     )
-    group.add_argument("--fps", type=positive, default=30, help="(default: %(default)s)")
+    group.add_argument("--fps", type=positive, help="(default: 30, or a game's own pace)")
     group.add_argument(
         "--scale", type=at_least(1), default=1, help="enlarge frames this many times"
     )
@@ -100,7 +100,7 @@ def video_options(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "format": args.video_format,
         "episodes": args.video_every,
-        "fps": args.fps,
+        "fps": args.fps or 30,
         "scale": args.scale,
         "overlay": args.overlay,
     }

@@ -9,6 +9,7 @@ import sys
 from batchenv.cli import arguments, terminal
 from batchenv.errors import UsageError
 from batchenv.recorders.replay import replay
+from batchenv.recorders.watch import watch
 
 _MOST_REASONS = 5
 
@@ -16,16 +17,22 @@ _MOST_REASONS = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_recording(parser)
     arguments.add_video(parser, "film each episode into this directory")
+    parser.add_argument("--watch", action="store_true", help="play it back in a window instead")
     parser.add_argument("--import", dest="module", help="a module that registers the env")
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.watch and args.video:
+        raise UsageError("give --watch or --video, not both")
     with terminal.chatter_to_stderr(), terminal.progress(100, "%") as show:
         if args.module:
             try:
                 importlib.import_module(args.module)
             except ImportError as error:
                 raise UsageError(f"--import {args.module}: {error}") from error
+        if args.watch:
+            watch(args.directory, args.trusted)
+            return 0
         report = replay(
             args.directory,
             video=args.video,

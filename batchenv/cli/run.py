@@ -8,11 +8,11 @@ import json
 import math
 from typing import Any
 
-from batchenv.cli import arguments, terminal
+from batchenv.cli import arguments, recorders, terminal
 from batchenv.env import Env
-from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
-from batchenv.recorders.video import VideoRecorderWrapper
-from batchenv.registry import make, workers_of
+from batchenv.interactive.defaults import default_tps
+from batchenv.interactive.viewer import ViewerWrapper
+from batchenv.registry import make, render_mode_of, workers_of
 from batchenv.rollout import Tally, play_randomly
 
 
@@ -31,20 +31,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="worker processes: a number, 0 for none, or auto (the default)",
     )
-    parser.add_argument("--record", metavar="DIR", help="save every episode in this directory")
+    parser.add_argument("--watch", action="store_true", help="show the first 16 rows in a window")
+    parser.add_argument(
+        "--tps", type=arguments.positive, help="with --watch, steps a second (default: the env's)"
+    )
+    parser.add_argument(
+        "--full-speed", action="store_true", help="with --watch, drop frames instead"
+    )
     arguments.add_json(parser)
-    arguments.add_video(parser, "film the episodes of row 0 into this directory")
+    recorders.add_arguments(parser, "film the episodes of row 0 into this directory")
 
 
 def _open(args: argparse.Namespace, stack: contextlib.ExitStack) -> Env:
-    kwargs = {**({"render_mode": "rgb_array"} if args.video else {}), **dict(args.arg)}
+    mode = "rgb_array" if args.video else render_mode_of(args.id) if args.watch else None
+    kwargs = {"render_mode": mode, **dict(args.arg)}
     env = stack.enter_context(make(args.id, args.num, args.seed, args.workers, **kwargs))
-    if args.record:
-        env = TrajectoryRecorderWrapper(env, args.record, drop_info=["rgb"], background=True)
-        stack.enter_context(env)
-    if args.video:
-        env = VideoRecorderWrapper(env, args.video, info_key="rgb", **arguments.video_options(args))
-        stack.enter_context(env)
+    env = recorders.wrap(env, args, stack)
+    if args.watch:
+        tps = None if args.full_speed else args.tps or default_tps(env)
+        env = stack.enter_context(ViewerWrapper(env, tps=tps, grid=range(min(env.num, 16))))
     return env
 
 

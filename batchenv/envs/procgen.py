@@ -13,7 +13,7 @@ import numpy as np
 from batchenv.concat import ConcatEnv
 from batchenv.env import Ending, Env
 from batchenv.envs.libenv.env import CEnv
-from batchenv.errors import MissingExtraError, UsageError, whole_number
+from batchenv.errors import MissingExtraError, NoMethodError, UsageError, whole_number
 from batchenv.seeds import Seed, row_seeds
 from batchenv.types import Discrete, TensorType
 
@@ -40,7 +40,17 @@ _DEFAULTS = {
     "use_monochrome_assets": False,
     "use_sequential_levels": False,
 }
-_ACTIONS = 15
+# The keys of each action. The letters are what the games use for firing and the like.
+_KEYS = [
+    *([*x, *y] for x in (["LEFT"], [], ["RIGHT"]) for y in (["DOWN"], [], ["UP"])),
+    *([letter] for letter in "DAWSQE"),
+]
+_ACTIONS = len(_KEYS)
+_STATE_BYTES = 1 << 20
+_STATE_FUNCTIONS = [
+    "int get_state(libenv_env *, int, char *, int);",
+    "void set_state(libenv_env *, int, char *, int);",
+]
 
 
 def is_installed() -> bool:
@@ -107,7 +117,8 @@ class _Game(Env):
     def _open(self, seed: int | None) -> None:
         seed = secrets.randbits(32) if seed is None else seed
         signed = (seed + 2**31) % 2**32 - 2**31
-        self._game = CEnv(1, self._lib_dir, options={**self._options, "rand_seed": signed})
+        options = {**self._options, "rand_seed": signed}
+        self._game = CEnv(1, self._lib_dir, c_func_defs=_STATE_FUNCTIONS, options=options)
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         rew, ob, first = self._game.observe()
@@ -134,6 +145,31 @@ class _Game(Env):
                 self._game.close()
                 self._open(seeds[0])
             self._was_cut = True
+        return [None]
+
+    def get_keys_to_action(self) -> list[dict[tuple[str, ...], int]]:
+        return [{tuple(keys): action for action, keys in enumerate(_KEYS)}]
+
+    def get_action_meanings(self) -> list[list[str]]:
+        moves = ["move" if len(keys) < 2 else "move aslant" for keys in _KEYS[:9]]
+        return [[*moves, *["special"] * 6]]
+
+    def get_state(self) -> list[bytes]:
+        if self._options["use_generated_assets"]:
+            raise NoMethodError("procgen cannot save its state with use_generated_assets")
+        buffer = self._game._ffi.new("char[]", _STATE_BYTES)
+        size = self._game.call_c_func("get_state", 0, buffer, _STATE_BYTES)
+        return [bytes(self._game._ffi.buffer(buffer, size))]
+
+    def set_state(self, states: Sequence[bytes]) -> list[None]:
+        """The library ends the process over bytes that are not from this game's ``get_state``."""
+        if (
+            not isinstance(states[0], bytes)
+            or self._options["env_name"].encode() not in states[0][:64]
+        ):
+            raise UsageError("a state must come from get_state, of the same game", [0])
+        self._game.call_c_func("set_state", 0, states[0], len(states[0]))
+        self._was_cut = False
         return [None]
 
     def _release(self) -> None:

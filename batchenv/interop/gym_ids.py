@@ -9,6 +9,7 @@ from typing import Any
 
 from batchenv.errors import MissingExtraError, UsageError
 from batchenv.extras import require
+from batchenv.factory import find_func
 
 # Packages whose envs exist only after an import, by the start of their ids.
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
@@ -54,3 +55,12 @@ def make_gym_env(spec: Any, **env_kwargs: Any) -> Any:
         return gymnasium.make(spec, **env_kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise MissingExtraError(f"making {spec.id}: {error}") from error
+
+
+def best_render_mode(spec: Any) -> str | None:
+    """``"rgb_array"`` or ``"ansi"``, if the env's class lists one of them."""
+    creator: Any = getattr(spec, "entry_point", None)
+    with contextlib.suppress(Exception):  # making the env will say what is wrong with it
+        creator = find_func(creator)
+    modes = getattr(creator, "metadata", {"render_modes": ["rgb_array"]}).get("render_modes", [])
+    return next((mode for mode in ("rgb_array", "ansi") if mode in modes), None)

@@ -20,9 +20,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from batchenv.errors import RecordingError, UsageError
+from batchenv.errors import RecordingError, UsageError, per_second
 from batchenv.extras import require
-from batchenv.recorders.frames import pad
+from batchenv.pictures.compose import pad
 
 # Each format's codec and pixel format.
 FORMATS = {"mp4": ("libx264", "yuv420p"), "webm": ("libvpx-vp9", "yuv420p"), "gif": ("gif", "pal8")}
@@ -56,8 +56,7 @@ class Settings:
     def __init__(self, format: str, fps: float, options: Mapping[str, Any]) -> None:
         if format not in FORMATS:
             raise UsageError(f"format must be one of {list(FORMATS)}; got {format!r}")
-        if not isinstance(fps, int | float | np.number) or not 0 < fps <= 1000:
-            raise UsageError(f"fps must be a number above 0, and at most 1000; got {fps!r}")
+        fps = per_second("fps", fps)
         for key, value in options.items():
             if key not in _OPTIONS:
                 raise UsageError(

@@ -16,7 +16,7 @@ from batchenv.errors import BatchEnvError, RecordingError
 from batchenv.layout import Layout
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.video import VideoRecorderWrapper
-from batchenv.registry import make
+from batchenv.registry import make, render_mode_of
 from batchenv.snapshot import same
 
 
@@ -45,14 +45,14 @@ def replay(
     from its start, or from a seeded reset.
     """
     episodes, report = load_some(path, True, trusted), Report()
-    for chain in _chains(episodes, trusted, report):
+    for chain in chains(episodes, trusted, report):
         with contextlib.ExitStack() as stack:
             env = None
             for index in chain:
                 episode = episodes[index]
                 if env is None:
                     env = stack.enter_context(_make(episode["origin"], video, video_options or {}))
-                _replay_episode(env, episode, episodes.paths[index])
+                list(play(env, episode, episodes.paths[index]))
                 report.episodes += 1
                 report.steps += len(episode["reward"])
                 progress(report.episodes + len(report.skipped), len(episodes))
@@ -61,7 +61,7 @@ def replay(
     return report
 
 
-def _chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[list[int]]:
+def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[list[int]]:
     """For each row of each run, the indices of the episodes that can be replayed, in order."""
     rows: dict[tuple[str, int], dict[int, tuple[int, Any]]] = {}
     for index, episode in episodes._numbered():
@@ -97,9 +97,13 @@ def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None
     return None
 
 
+def make_again(origin: dict[str, Any], renders: bool) -> Env:
+    render_mode = render_mode_of(origin["id"]) if renders else None
+    return make(origin["id"], 1, [origin["seed"]], 0, render_mode, **origin["kwargs"])
+
+
 def _make(origin: dict[str, Any], video: Any, video_options: dict[str, Any]) -> Env:
-    render_mode = None if video is None else "rgb_array"
-    env = make(origin["id"], 1, [origin["seed"]], 0, render_mode, **origin["kwargs"])
+    env = make_again(origin, renders=video is not None)
     if video is None:
         return env
     try:
@@ -109,7 +113,8 @@ def _make(origin: dict[str, Any], video: Any, video_options: dict[str, Any]) -> 
         raise
 
 
-def _replay_episode(env: Env, episode: dict[str, Any], path: Path) -> None:
+def play(env: Env, episode: dict[str, Any], path: Path) -> Iterator[None]:
+    """Take the episode's actions and confirm their results, pausing before each."""
     ob_layout, ac_layout = Layout(env.ob_space, "ob"), Layout(env.ac_space, "act")
     origin, length, step = episode["origin"], len(episode["reward"]), 0
 
@@ -129,6 +134,7 @@ def _replay_episode(env: Env, episode: dict[str, Any], path: Path) -> None:
         ob = env.observe()[1]
         for step in range(length):
             confirm_ob("ob", [leaf[step] for leaf in obs], ob)
+            yield
             env.act(ac_layout.build([leaf[step : step + 1] for leaf in acs]))
             rew, ob, first = env.observe()
             confirm("reward", np.float32(episode["reward"][step]), rew[0])

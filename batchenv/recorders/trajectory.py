@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.env import Env
-from batchenv.errors import UsageError, whole_number
+from batchenv.errors import UsageError, chosen_rows, whole_number
 from batchenv.info import without_unread_frame
 from batchenv.recorders import episode_file
 from batchenv.recorders.files import Series, prepare_directory
@@ -22,7 +22,6 @@ from batchenv.recorders.watcher import (
     Uninterrupted,
     Watcher,
     as_schedule,
-    chosen_rows,
 )
 from batchenv.snapshot import snapshot
 

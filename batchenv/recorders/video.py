@@ -11,7 +11,9 @@ import numpy as np
 
 from batchenv.env import Env
 from batchenv.errors import RecordingError, UsageError, whole_number
-from batchenv.recorders import frames
+from batchenv.interactive.screen import Screen
+from batchenv.pictures import compose
+from batchenv.pictures.camera import Camera, choose_view
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
 from batchenv.recorders.files import Series, prepare_directory
 from batchenv.recorders.watcher import (
@@ -20,9 +22,7 @@ from batchenv.recorders.watcher import (
     Uninterrupted,
     Watcher,
     as_schedule,
-    chosen_rows,
 )
-from batchenv.types import DictType, Real, TensorType
 
 _MOST_SCALE = 64
 
@@ -35,7 +35,7 @@ class VideoRecorderWrapper(Watcher):
 
     Args:
         writer_kwargs: Options of imageio's ffmpeg writer, such as ``codec`` and ``output_params``.
-        render: gym3's window on the recording, which batchenv does not have. It must be false.
+        render: Also show the frames in a window.
         grid: The rows to show side by side, or ``True`` for all. Files still follow ``env_index``.
         episodes: Which to film, counted from 0: every nth, or a test of the number.
         format: ``"mp4"``, ``"webm"`` or ``"gif"``.
@@ -68,25 +68,12 @@ class VideoRecorderWrapper(Watcher):
         value_range: Sequence[float] | None = None,
     ) -> None:
         super().__init__(env)
-        if render:
-            raise UsageError(
-                "render=True needs a window, which batchenv does not have; leave it out"
-            )
-        if not -self.num <= env_index < self.num:
-            raise UsageError(f"env_index must be a row from 0 to {self.num - 1}; got {env_index}")
-        self._row = env_index % self.num
-        shown = [self._row] if grid is False else None if grid is True else grid
-        self._shown = chosen_rows("grid", shown, self.num)
+        self._row, self._shown = choose_view(env_index, grid, self.num)
         self._schedule, self._overlay = as_schedule(episodes), overlay
         self._scale = whole_number("scale", scale, 1)
         if scale > _MOST_SCALE:
             raise UsageError(f"scale must be at most {_MOST_SCALE}; got {scale}")
-        self._ob_key, self._info_key = self._find_frames(ob_key, info_key)
-        name = f"info[{self._info_key!r}]" if self._info_key else "the observation"
-        name += "" if self._ob_key is None else f"[{self._ob_key!r}]"
-        self._convert = frames.Converter(
-            name, layout, self._bounds() if value_range is None else value_range
-        )
+        self._camera = Camera(env, ob_key, info_key, layout=layout, value_range=value_range)
         self._settings = Settings(format, fps, writer_kwargs or {})
         self._series = Series(prepare_directory(directory), prefix, 5, f".{format}")
         self.videopath: str | None = None
@@ -94,65 +81,17 @@ class VideoRecorderWrapper(Watcher):
         self._picture: np.ndarray | None = None
         self._episode, self._is_filming = 0, bool(self._schedule(0))
         self._steps, self._returns = np.zeros(self.num, int), np.zeros(self.num)
+        self._screen = Screen(f"batchenv: recording to {directory}") if render else None
         self._start_watching()
 
-    def _find_frames(self, ob_key: Any, info_key: str | None) -> tuple[Any, str | None]:
-        space = self.ob_space
-        if ob_key is not None and info_key is not None:
-            raise UsageError("give ob_key or info_key, not both")
-        if ob_key is not None and not (isinstance(space, DictType) and ob_key in space):
-            raise UsageError(f"the observation space {space} has no key {ob_key!r}")
-        if ob_key is not None or info_key is not None:
-            return ob_key, info_key
-        if isinstance(space, DictType) and "rgb" in space:
-            return "rgb", None
-        is_tensor = isinstance(space, TensorType)
-        axes = space.ndim if isinstance(space, TensorType) else 0
-        if axes < 3 and "rgb" in self.env.get_info()[self._row]:
-            return None, "rgb"
-        if not is_tensor or axes < 2:
-            raise UsageError(
-                f"the observation {space} is not a picture, and the info has no 'rgb'. Make the "
-                "env with render_mode='rgb_array', or choose frames with ob_key or info_key"
-            )
-        return None, None
-
-    def _bounds(self) -> tuple[float, float] | None:
-        """The range that the space declares for frames of reals."""
-        space: Any = self.ob_space
-        eltype = getattr(space if self._ob_key is None else space[self._ob_key], "eltype", None)
-        if (
-            self._info_key
-            or not isinstance(eltype, Real)
-            or eltype.low is None
-            or eltype.high is None
-        ):
-            return None
-        low, high = float(np.min(eltype.low)), float(np.max(eltype.high))
-        return (low, high) if 0 < high - low < 1e6 else None
-
     def _draw(self) -> np.ndarray:
-        if self._info_key is None:
-            ob = self.env.observe()[1]
-            batch = ob if self._ob_key is None else ob[self._ob_key]
-            sources = [batch[row] for row in self._shown]
-        else:
-            infos = self.env.get_info()
-            if self._info_key not in infos[self._shown[0]]:
-                raise UsageError(
-                    f"the info has no {self._info_key!r}; it has {list(infos[self._shown[0]])}. "
-                    "For 'rgb', make the env with render_mode='rgb_array'"
-                )
-            sources = [infos[row].get(self._info_key) for row in self._shown]
-        pictures = []
-        for row, source in zip(self._shown, sources, strict=True):
-            try:
-                picture = frames.enlarge(self._convert(source), self._scale)
-            except UsageError as error:
-                raise UsageError(error.message, [row]) from None
-            parts = f"step {self._steps[row]}", f"return {self._returns[row]:.5g}"
-            pictures.append(frames.caption(picture, parts) if self._overlay else picture)
-        return frames.tile(pictures).copy()  # the step may overwrite its source
+        pictures = [compose.enlarge(p, self._scale) for p in self._camera.pictures(self._shown)]
+        if self._overlay:
+            pictures = [
+                compose.caption(p, [f"step {self._steps[row]}", f"return {self._returns[row]:.5g}"])
+                for row, p in zip(self._shown, pictures, strict=True)
+            ]
+        return compose.tile(pictures).copy()  # the step may overwrite its source
 
     def _before_step(self) -> None:
         self._picture = None
@@ -160,7 +99,7 @@ class VideoRecorderWrapper(Watcher):
             return
         # An env written for gym3 may have no info until its first step.
         is_start = not self._episode and not self._steps[self._row]
-        if is_start and self._info_key and self._info_key not in self.env.get_info()[self._row]:
+        if is_start and not self._camera.has_picture(self._row):
             return
         self._picture = self._draw()
         expect_filmable(self._picture)
@@ -176,6 +115,8 @@ class VideoRecorderWrapper(Watcher):
             self._begin_episodes(np.asarray(first, bool))
 
     def _write(self, picture: np.ndarray) -> None:
+        if self._screen is not None:
+            self._screen.show(picture)
         with Uninterrupted():  # half a frame would shift all that follow
             if self._encoder is None:
                 self._encoder = Encoder(self._series.reserve(), self._settings, picture)
@@ -216,4 +157,6 @@ class VideoRecorderWrapper(Watcher):
             if picture is not None:
                 self._write(picture)  # where an unfinished episode had got to
         finally:
+            if self._screen is not None:
+                self._screen.close()
             self._end_video()

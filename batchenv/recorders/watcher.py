@@ -8,13 +8,13 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from batchenv.env import Ending, Env, Wrapper
-from batchenv.errors import SpaceError, UsageError, whole_number
+from batchenv.errors import SpaceError, whole_number
 from batchenv.snapshot import snapshot
 
 Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
@@ -194,12 +194,3 @@ def as_schedule(episodes: Schedule) -> Callable[[int], bool]:
         return episodes
     period = 1 if episodes is None else whole_number("episodes", episodes, 1)
     return lambda episode: episode % period == 0
-
-
-def chosen_rows(name: str, rows: Iterable[int] | None, num: int) -> list[int]:
-    if rows is None:
-        return list(range(num))
-    chosen = [whole_number(name, row, 0) for row in rows] if isinstance(rows, Iterable) else []
-    if not chosen or max(chosen) >= num or len(set(chosen)) < len(chosen):
-        raise UsageError(f"{name} must list different rows from 0 to {num - 1}; got {rows!r}")
-    return chosen

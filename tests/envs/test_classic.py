@@ -9,7 +9,6 @@ import pytest
 
 import batchenv
 from batchenv import types_np
-from batchenv.envs.native.fingerprint import Fingerprint
 from batchenv.envs.native.machine_code import compile_with_numba
 from batchenv.interop.spaces import to_gym_space
 
@@ -99,7 +98,7 @@ def test_start_states_have_the_same_distribution(id):
 @each_env
 def test_the_step_loop_is_vectorized(id):
     blueprint = batchenv.make(f"native/{id}")._blueprint
-    compiled = compile_with_numba(blueprint, "step", Fingerprint(blueprint.functions.values()))
+    compiled = compile_with_numba(blueprint, "step")
     code = compiled.library.get_llvm_str()
     assert re.search(r"call <\d+ x double> @llvm\.fma", code)
     assert re.search(r"store <\d+ x double>", code) and re.search(r"store <\d+ x i8>", code)

@@ -152,3 +152,9 @@ def test_procgen_gives_the_frames_that_it_gives_under_gym3(tmp_path):
         """,
         tmp_path,
     )
+
+
+def test_a_rebuilt_library_is_loaded_anew(tmp_path):
+    for length in (5, 9):
+        with CEnv(1, build(tmp_path, SOURCE.replace("length = 5", f"length = {length}"))) as env:
+            assert env.ob_space["position"].eltype.n == length

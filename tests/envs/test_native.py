@@ -2,6 +2,7 @@ import math
 import os
 import threading
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ import batchenv
 from batchenv import BatchEnvError, ClosedError, EnvError, SpaceError, native, types_np
 from batchenv.envs.native.fingerprint import Fingerprint
 from batchenv.snapshot import same
-from batchenv.types import DictType, Discrete, Real, TensorType
+from batchenv.types import DictType, Discrete, Real, TensorType, discrete_scalar
 from tests import scripts
 
 
@@ -148,6 +149,8 @@ def test_a_bad_state_changes_nothing():
         ({"step": lambda self, s, ac: (0, False)}, r"step\(s, ac\), with no self"),
         ({"step": lambda s, ac: 1.0}, r"return \(reward, terminated\)"),
         ({"step": lambda s, ac: (s.missing, False)}, "(?s)cannot compile Broken.step.*missing"),
+        ({"step": lambda s, ac: (False, 1.0)}, r"return \(reward, terminated\)"),
+        ({"write_ob": lambda s, ob: ob.fill(native.normal(s))}, "must not draw random numbers"),
         ({"write_ob": lambda s, ob: s.draws}, "write into its argument"),
         ({"write_frame": lambda s, frame: None}, "needs frame_shape"),
     ],
@@ -252,3 +255,56 @@ def test_the_ppo_example_solves_both_cartpoles(tmp_path):
     lines = scripts.run(source, tmp_path).splitlines()
     assert min(float(line.split()[-1]) for line in lines[-3:-1]) >= 475
     assert (tmp_path / "ppo.png").read_bytes().startswith(b"\x89PNG")
+
+
+GAIN, TABLE = 1, np.arange(3.0)
+
+
+@numba.njit
+def look_up(index):
+    return GAIN * TABLE[index]
+
+
+class OneHot(native.NativeEnv):
+    ob_space, ac_space, state = TensorType(Real(), (4,)), discrete_scalar(4), {"x": int}
+
+    def reset(s):
+        pass
+
+    def step(s, ac):
+        s.x = ac
+        return look_up(ac), False
+
+    def write_ob(s, ob):
+        ob[s.x] = 1
+
+
+def test_a_helper_sees_the_globals_of_today_and_has_its_indices_checked(monkeypatch, capfd):
+    for gain in (1, 5):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        env = OneHot()
+        env.act([2])
+        assert env.observe()[0] == 2 * gain
+    with pytest.raises(EnvError, match="IndexError"):
+        env.act([3])
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("num", [1, 10_000])
+def test_what_write_ob_leaves_out_is_zero_and_an_impossible_state_is_undone(num):
+    env = OneHot(num)
+    for ac in (1, 2):
+        env.act([ac] * num)
+    with pytest.raises(EnvError, match="IndexError"):
+        env.set_state([{"x": 99}] * num)
+    assert (env.observe()[1] == [0, 0, 1, 0]).all()
+
+
+def test_the_fingerprint_sees_signatures_and_distrusts_overloads():
+    def digest(signature):
+        helper = numba.njit(signature)(lambda x: x)
+        return Fingerprint([lambda x: helper(x)]).digest
+
+    assert digest("int64(float64)") != digest("float64(float64)")
+    overloaded = numba.extending.register_jitable(lambda x: x)
+    assert Fingerprint([lambda x: overloaded(x)]).digest is None

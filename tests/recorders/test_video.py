@@ -13,8 +13,8 @@ from PIL import Image
 import batchenv
 from batchenv import BatchEnvError, Env, RecordingError, types, vectorize_gym
 from batchenv import VideoRecorderWrapper as Recorder
+from batchenv.pictures.convert import Converter
 from batchenv.recorders import encoder
-from batchenv.recorders.frames import Converter
 from batchenv.testing import IdentityEnv, TimingEnv
 from tests import scripts
 from tests.gym_envs import Counter
@@ -73,7 +73,7 @@ def test_odd_sizes_are_padded_for_browsers_and_never_stretched(size, tmp_path):
     video = read(env.videopath).astype(int)
     assert video.shape == (5, size[0] + size[0] % 2, size[1] + size[1] % 2, 3)
     brightness = [0.299, 0.587, 0.114]  # colour is stored at half size, but this is not
-    assert abs((video[0, : size[0], : size[1]] - flag(*size)) @ brightness).max() < 15
+    assert abs((video[0, : size[0], : size[1]] - flag(*size)) @ brightness).mean() < 4
     assert abs(video[:, 0, 0] - RED).max() < 20
 
 

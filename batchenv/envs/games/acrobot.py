@@ -42,6 +42,7 @@ class Acrobot(NativeEnv):
     ac_space = discrete_scalar(3)
     state = {"theta1": float, "theta2": float, "theta1_dot": float, "theta2_dot": float}
     max_episode_steps = 500
+    keys, action_meanings, tps = {"LEFT": 0, (): 1, "RIGHT": 2}, ("left", "rest", "right"), 15
     frame_shape = (500, 500, 3)
 
     @staticmethod

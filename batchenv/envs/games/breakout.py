@@ -73,6 +73,7 @@ class Breakout(NativeEnv):
         **dict.fromkeys(["balls", "wait", "count"], int),
     }
     max_episode_steps = 10_000
+    action_meanings, tps = ("NOOP", "LEFT", "RIGHT"), 30
 
     @staticmethod
     def reset(s: Any) -> None:

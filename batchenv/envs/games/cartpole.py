@@ -23,6 +23,7 @@ class CartPole(NativeEnv):
     ac_space = discrete_scalar(2)
     state = {"x": float, "x_dot": float, "theta": float, "theta_dot": float}
     max_episode_steps = 500
+    keys, action_meanings, tps = {"LEFT": 0, "RIGHT": 1}, ("left", "right"), 50
     frame_shape = (400, 600, 3)
 
     @staticmethod

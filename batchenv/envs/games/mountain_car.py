@@ -58,6 +58,7 @@ class _Valley(NativeEnv):
     ob_space = TensorType(Real(low=[LEFT_WALL, -TOP_SPEED], high=[RIGHT_WALL, TOP_SPEED]), (2,))
     state = {"position": float, "velocity": float}
     frame_shape = (400, 600, 3)
+    tps = 30
 
     @staticmethod
     def reset(s: Any) -> None:
@@ -73,6 +74,7 @@ class MountainCar(_Valley):
 
     ac_space = discrete_scalar(3)
     max_episode_steps = 200
+    keys, action_meanings = {"LEFT": 0, (): 1, "RIGHT": 2}, ("left", "rest", "right")
 
     @staticmethod
     def step(s: Any, ac: int) -> tuple[float, bool]:

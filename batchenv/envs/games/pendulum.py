@@ -20,6 +20,7 @@ class Pendulum(NativeEnv):
     ac_space = within([TOP_TORQUE])
     state = {"theta": float, "theta_dot": float}
     max_episode_steps = 200
+    tps = 30
     frame_shape = (500, 500, 3)
 
     @staticmethod

@@ -50,6 +50,7 @@ class Snake(NativeEnv):
         **dict.fromkeys(["x", "y", "tail_x", "tail_y", "apple_x", "apple_y", "length"], int),
     }
     max_episode_steps = 10_000
+    action_meanings, tps = ("NOOP", "UP", "RIGHT", "DOWN", "LEFT"), 8
 
     @staticmethod
     def reset(s: Any) -> None:

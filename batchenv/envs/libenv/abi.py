@@ -58,6 +58,17 @@ def library_path(lib_dir: str | os.PathLike[str], lib_name: str) -> Path:
     return Path(lib_dir).absolute() / patterns.get(sys.platform, "lib{}.so").format(lib_name)
 
 
+_builds: dict[Path, list[int]] = {}
+
+
+def _fresh_name(path: Path) -> str:
+    """The loader knows a library by its name, so a rebuilt one needs a new spelling of it."""
+    builds, inode = _builds.setdefault(path, []), path.stat().st_ino
+    if inode not in builds:
+        builds.append(inode)
+    return os.path.join(path.parent, *["."] * builds.index(inode), path.name)
+
+
 def open_library(ffi: Any, path: Path) -> Any:
     if not path.is_file():
         raise LibraryError(
@@ -67,7 +78,7 @@ def open_library(ffi: Any, path: Path) -> Any:
     # NODELETE: unloading would pull the code from under any thread that it has started.
     flags = sum(getattr(ffi, f"RTLD_{name}", 0) for name in ("NOW", "DEEPBIND", "NODELETE"))
     try:
-        library = ffi.dlopen(str(path), flags)
+        library = ffi.dlopen(_fresh_name(path), flags)
     except OSError as error:
         raise LibraryError(f"cannot load {path}: {error}") from None
     for name in _FUNCTIONS:

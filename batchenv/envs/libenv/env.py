@@ -43,7 +43,8 @@ class CEnv(Env):
     ) -> None:
         num = whole_number("num", num, 1)
         self._reuse_arrays = reuse_arrays
-        self._ffi = ffi = abi.declare(tuple(c_func_defs or ()))
+        extra = (c_func_defs,) if isinstance(c_func_defs, str) else tuple(c_func_defs or ())
+        self._ffi = ffi = abi.declare(extra)
         self._lib_path = abi.library_path(lib_dir, lib_name)
         self._c_lib = library = abi.open_library(ffi, self._lib_path)
         packed, self._alive = abi.pack_options(ffi, options or {})

@@ -17,7 +17,7 @@ from batchenv.envs.native.blueprint import CHECK, OBSERVE, OUTPUTS, RESET, STATU
 from batchenv.envs.native.jobs import Job, Team
 from batchenv.envs.native.machine_code import get_code
 from batchenv.envs.native.maths import scramble
-from batchenv.errors import SpaceError, UsageError, whole_number
+from batchenv.errors import EnvError, SpaceError, UsageError, whole_number
 from batchenv.info import LazyInfo, Moment
 from batchenv.layout import Leaf
 from batchenv.seeds import Seed, row_seeds
@@ -36,9 +36,12 @@ class NativeEnv(Source):
 
     - ``reset(s)`` starts an episode. Every field is 0 before it.
     - ``step(s, ac)`` returns ``(reward, terminated)``.
-    - ``write_ob(s, ob)`` fills every element of the observation, and changes nothing else.
+    - ``write_ob(s, ob)`` fills in the observation, which starts as zeros. It must not change ``s``.
     - ``write_frame(s, frame)``, with ``frame_shape``, draws the ``"rgb"``. It is optional, and
       not needed where the observation is an image.
+
+    For playing it, it may declare ``keys``, as ``{"LEFT": 0, ("UP", "A"): 1, (): 2}``,
+    ``action_meanings``, a name for each action, and ``tps``, its steps a second.
 
     Args:
         seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
@@ -49,6 +52,9 @@ class NativeEnv(Source):
 
     state: ClassVar[dict[str, Any]]
     max_episode_steps: int | None = None
+    keys: ClassVar[dict[Any, Any]] = {}
+    action_meanings: ClassVar[Sequence[str]] = ()
+    tps: ClassVar[float | None] = None
     _strict_actions = True
 
     def __init__(
@@ -184,6 +190,15 @@ class NativeEnv(Source):
         self._run = None  # the next step has a moment to end
         return [LazyInfo({}, functools.partial(self._frame, i), moment) for i in range(self.num)]
 
+    def get_keys_to_action(self) -> list[dict[Any, Any]]:
+        return [self.keys] * self.num
+
+    def get_action_meanings(self) -> list[Sequence[str]]:
+        return [self.action_meanings] * self.num
+
+    def get_tps(self) -> list[float | None]:
+        return [self.tps] * self.num
+
     def render(self) -> list[np.ndarray]:
         """Each row's frame."""
         return [self._frame(row) for row in range(self.num)]
@@ -250,12 +265,20 @@ class NativeEnv(Source):
             self._settle()
         changes = self._check_states(states)
         self._break()
+        saved = [(array, array.copy()) for array in (self._blocks, *self._buffers.arrays()[:3])]
         for key, (rows, values) in changes.items():
             if key in OUTPUTS:
                 getattr(self._buffers, key)[rows] = values
             else:
                 self._blocks[key][self._place(rows)] = values
-        self._write_obs()
+        try:
+            self._write_obs()
+        except EnvError:  # no such state can be
+            for array, before in saved:
+                array[...] = before
+            self._write_obs()
+            self._unsettled = False
+            raise
         touched = [row for row, state in enumerate(states) if state]
         self._buffers.last_ob[0][touched] = self._buffers.ob[0][touched]
         self._unsettled = False

@@ -61,14 +61,13 @@ class Blueprint:
         )
         functions = {key: _function(env, key) for key in ("reset", "step", "write_ob")}
         frame_shape = getattr(env, "frame_shape", None)
-        is_image = env.ob_space.eltype.dtype_name == "uint8" and env.ob_space.shape[2:] == (3,)
         if hasattr(env, "write_frame"):
             if frame_shape is None or tuple(frame_shape[2:]) != (3,):
                 raise UsageError(
                     f"{name} has write_frame, so it needs frame_shape = (height, width, 3)"
                 )
             functions["write_frame"] = _function(env, "write_frame")
-        elif is_image:
+        elif can_render(env):
             functions["write_frame"], frame_shape = functions["write_ob"], env.ob_space.shape
         else:
             frame_shape = None
@@ -76,6 +75,17 @@ class Blueprint:
 
     def action_bounds(self) -> tuple[np.ndarray, ...]:
         return tuple(bound.ravel() for bound in Leaf(self.ac_space, "action").bounds())
+
+
+def can_render(env: Any) -> bool:
+    """Whether an env, or its class, draws frames or observes them."""
+    space = getattr(env, "ob_space", None)
+    is_image = (
+        isinstance(space, TensorType)
+        and space.shape[2:] == (3,)
+        and space.eltype.dtype_name == "uint8"
+    )
+    return is_image or hasattr(env, "write_frame")
 
 
 def _fields(name: str, state: object) -> dict[str, np.dtype]:

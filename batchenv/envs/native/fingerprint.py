@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import pickle
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
+
+from batchenv.envs.native import maths
 
 # Numba has its own versions of what these define.
 _BUILT_IN = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "random"})
@@ -18,12 +22,10 @@ _BUILT_IN = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator"
 class Fingerprint:
     """Numba freezes the globals that a function reads, so they are as much its code as its text is.
 
-    ``helpers`` are the plain functions that were met. ``digest`` is ``None`` if something could
-    not be digested, and the result must then not be cached.
+    ``digest`` is ``None`` if something could not be digested, and the result must not be cached.
     """
 
     def __init__(self, values: Iterable[Any]) -> None:
-        self.helpers: list[FunctionType] = []
         self._hash = hashlib.sha256()
         self._seen: set[int] = set()
         self._is_whole = True
@@ -38,7 +40,7 @@ class Fingerprint:
         """``names`` are those that the code which reads ``value`` could look up in it."""
         if isinstance(value, ModuleType):
             self._note(value.__name__)
-            if value.__name__.partition(".")[0] not in _BUILT_IN:
+            if not is_built_in(value.__name__):
                 for name in names:
                     if name in vars(value):
                         self._note(name)
@@ -67,13 +69,15 @@ class Fingerprint:
 
     def _add_function(self, value: Any) -> None:
         function = getattr(value, "py_func", value)
-        self._note(function.__qualname__, getattr(value, "targetoptions", None))
-        if id(value) in self._seen or (function.__module__ or "").partition(".")[0] in _BUILT_IN:
+        self._note(function.__qualname__, getattr(value, "locals", None))
+        if not getattr(value, "_can_compile", True):  # it was given signatures
+            self._note(value.nopython_signatures)
+        if id(value) in self._seen or is_built_in(function.__module__):
             return
         self._seen.add(id(value))
-        if function is value:
-            self.helpers.append(function)
-        names = tuple(dict.fromkeys(_names(function.__code__)))
+        if has_overload(value) and value is not maths.fma:
+            self._is_whole = False
+        names = names_in(function.__code__)
         cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
         self._add((function.__code__, function.__defaults__, cells), names)
         for name in names:
@@ -82,8 +86,19 @@ class Fingerprint:
                 self._add(function.__globals__[name], names)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def is_built_in(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _BUILT_IN
+
+
+def has_overload(function: Any) -> bool:
+    """Whether Numba has been told to compile something else in this function's place."""
+    templates = sys.modules.get("numba.core.typing.templates")
+    return templates is not None and any(
+        f is function for f, _ in templates.builtin_registry.globals
+    )
+
+
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """The globals and attributes that it, or a function inside it, names."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return tuple(dict.fromkeys(itertools.chain(code.co_names, *inner)))

@@ -49,7 +49,7 @@ class Job:
 
     def error(self) -> EnvError:
         """What the code raised. A vectorized loop knows only the block of rows that it was in."""
-        what = "an exception"
+        what = "an exception, whose message is lost because it is not a constant"
         if self.words[words.EXCEPTION]:
             raised = _Raised.from_address(self.words[words.EXCEPTION])
             if raised.dynamic_arguments <= 0:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -11,11 +13,10 @@ import numpy as np
 from numba import types
 from numba.core.errors import NumbaError
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import register_jitable
 
 from batchenv.envs.native import blueprint as words
-from batchenv.envs.native import maths
 from batchenv.envs.native.blueprint import Blueprint
+from batchenv.envs.native.cloning import Cloner
 from batchenv.envs.native.intrinsics import lane_loop, pointer, state_accessors, tensor_reader
 from batchenv.errors import UsageError
 
@@ -23,29 +24,42 @@ from batchenv.errors import UsageError
 # NumPy's error model spares each division a branch.
 _OPTIONS = {"error_model": "numpy", "forceinline": True, "boundscheck": True}
 _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_registered: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet([maths.fma])
+_OWN_OPTIONS = _OPTIONS | _NO_WRAPPERS | {"boundscheck": False}
 
 
-def compile_loop(blueprint: Blueprint, kind: str, helpers: Iterable[Callable[..., Any]]) -> Any:
+def compile_loop(blueprint: Blueprint, kind: str) -> Any:
     """Numba's compiled form of the ``"step"`` or the ``"frame"`` loop."""
-    for helper in helpers:
-        if helper not in _registered:
-            _registered.add(helper)
-            register_jitable(**_OPTIONS)(helper)
-    loop = (_step_loop if kind == "step" else _frame_loop)(blueprint)
-    options = {**_OPTIONS, **_NO_WRAPPERS, "boundscheck": False, "forceinline": False}
-    (compiled,) = numba.njit(types.int64(types.voidptr), **options)(loop).overloads.values()
-    return compiled
+    if numba.config.DISABLE_JIT:
+        raise UsageError(f"{blueprint.name} has to be compiled; unset NUMBA_DISABLE_JIT")
+    loop = (_step_loop if kind == "step" else _frame_loop)(
+        blueprint, Cloner(_OPTIONS | _NO_WRAPPERS)
+    )
+    with _without_remarks():
+        compiled = numba.njit(types.int64(types.voidptr), **_OWN_OPTIONS)(loop)
+    return next(iter(compiled.overloads.values()))
+
+
+@contextlib.contextmanager
+def _without_remarks() -> Iterator[None]:
+    """LLVM writes to standard error about each hinted loop that it cannot vectorize."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _array(dtype: Any, shape: tuple[int, ...]) -> Any:
     return types.Array(numba.from_dtype(np.dtype(dtype)), len(shape) or 1, "C")
 
 
-def _compile(blueprint: Blueprint, key: str, *argument: Any) -> Any:
+def _compile(blueprint: Blueprint, clone: Cloner, key: str, *argument: Any) -> Any:
     """One of the author's functions, compiled apart so that an error speaks of it alone."""
-    function = numba.njit(**_OPTIONS, **_NO_WRAPPERS)(blueprint.functions[key])
     try:
+        function = clone(blueprint.functions[key])
         function.compile((numba.from_dtype(blueprint.row), *argument))
     except NumbaError as error:
         raise UsageError(f"Numba cannot compile {blueprint.name}.{key}. {error}") from None
@@ -56,7 +70,9 @@ def _compile(blueprint: Blueprint, key: str, *argument: Any) -> Any:
     result = function.nopython_signatures[0].return_type
     is_pair = isinstance(result, types.BaseTuple) and len(result) == 2
     if key == "step" and not (
-        is_pair and all(isinstance(x, types.Number | types.Boolean) for x in result)
+        is_pair
+        and isinstance(result[0], types.Number | types.Boolean)
+        and isinstance(result[1], types.Integer | types.Boolean)
     ):
         raise UsageError(
             f"{blueprint.name}.step must always return (reward, terminated); got {result}"
@@ -66,13 +82,33 @@ def _compile(blueprint: Blueprint, key: str, *argument: Any) -> Any:
     return function
 
 
-def _step_loop(blueprint: Blueprint) -> Callable[[Any], int]:
+def _writer(
+    blueprint: Blueprint, clone: Cloner, key: str, dtype: Any, shape: tuple[int, ...]
+) -> Any:
+    """``write_ob`` or ``write_frame``, made a function of the state alone. For one that is, and
+    that fills a small array, both precautions compile to nothing."""
+    write = _compile(blueprint, clone, key, _array(dtype, shape))
+    size = math.prod(shape)
+    message = f"{key} must not draw random numbers; draw them in step, and keep them in a field"
+
+    def checked(s: Any, out: np.ndarray) -> None:
+        for index in range(size):
+            out.flat[index] = 0
+        stream = s.rng
+        write(s, out)
+        if s.rng != stream:
+            raise ValueError(message)
+
+    return numba.njit(**_OWN_OPTIONS)(checked)
+
+
+def _step_loop(blueprint: Blueprint, clone: Cloner) -> Callable[[Any], int]:
     ob, ac = blueprint.ob_space, blueprint.ac_space
     ob_dtype, ac_dtype = ob.eltype.dtype_name, ac.eltype.dtype_name
     ac_type = _array(ac_dtype, ac.shape)
-    reset = _compile(blueprint, "reset")
-    step = _compile(blueprint, "step", ac_type if ac.shape else ac_type.dtype)
-    write_ob = _compile(blueprint, "write_ob", _array(ob_dtype, ob.shape))
+    reset = _compile(blueprint, clone, "reset")
+    step = _compile(blueprint, clone, "step", ac_type if ac.shape else ac_type.dtype)
+    write_ob = _writer(blueprint, clone, "write_ob", ob_dtype, ob.shape)
 
     load, store, clear = state_accessors(blueprint)
     job_at = tensor_reader(np.int64, (words.JOB_WORDS,))
@@ -82,8 +118,6 @@ def _step_loop(blueprint: Blueprint) -> Callable[[Any], int]:
     unpack = numba.njit(inline="always")((lambda x: x) if ac.shape else (lambda x: x[0]))
     low, high = blueprint.action_bounds()
     lanes, block_bytes, ac_size = blueprint.lanes, blueprint.block.itemsize, ac.size
-
-    inner = numba.njit(**{**_OPTIONS, **_NO_WRAPPERS, "boundscheck": False})
 
     def step_lane(lane: int, shared: Any) -> Any:
         block, base, max_steps, acs, rews, firsts, truncateds = shared
@@ -97,7 +131,7 @@ def _step_loop(blueprint: Blueprint) -> Callable[[Any], int]:
         byte_at(truncateds, base + lane)[0] = not terminated
         return np.uint64(over) << np.uint64(lane)
 
-    step_lanes = lane_loop(inner(step_lane), wide=lanes > 1)
+    step_lanes = lane_loop(numba.njit(**_OWN_OPTIONS)(step_lane), wide=lanes > 1)
 
     def loop(address: Any) -> int:
         job = job_at(address, 0)
@@ -143,9 +177,9 @@ def _step_loop(blueprint: Blueprint) -> Callable[[Any], int]:
     return loop
 
 
-def _frame_loop(blueprint: Blueprint) -> Callable[[Any], int]:
+def _frame_loop(blueprint: Blueprint, clone: Cloner) -> Callable[[Any], int]:
     shape = blueprint.frame_shape or ()
-    write_frame = _compile(blueprint, "write_frame", _array(np.uint8, shape))
+    write_frame = _writer(blueprint, clone, "write_frame", np.uint8, shape)
     load, _, _ = state_accessors(blueprint)
     job_at, frame_at = tensor_reader(np.int64, (words.JOB_WORDS,)), tensor_reader(np.uint8, shape)
     lanes, block_bytes = blueprint.lanes, blueprint.block.itemsize

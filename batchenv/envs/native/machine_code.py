@@ -50,12 +50,10 @@ def get_code(blueprint: Blueprint, kind: str) -> Code:
     )
     with _lock:
         if fingerprint.digest is None:
-            return _compile(blueprint, kind, fingerprint, None)
+            return _compile(blueprint, kind, None)
         if fingerprint.digest not in _loaded:
             path = cache_directory() / f"{blueprint.name}-{kind}-{fingerprint.digest}"
-            _loaded[fingerprint.digest] = _read(path) or _compile(
-                blueprint, kind, fingerprint, path
-            )
+            _loaded[fingerprint.digest] = _read(path) or _compile(blueprint, kind, path)
         return _loaded[fingerprint.digest]
 
 
@@ -94,14 +92,14 @@ def _target_machine() -> Any:
     )
 
 
-def compile_with_numba(blueprint: Blueprint, kind: str, fingerprint: Fingerprint) -> Any:
+def compile_with_numba(blueprint: Blueprint, kind: str) -> Any:
     require("numba", _PURPOSE)
     loops = importlib.import_module("batchenv.envs.native.loops")
-    return loops.compile_loop(blueprint, kind, fingerprint.helpers)
+    return loops.compile_loop(blueprint, kind)
 
 
-def _compile(blueprint: Blueprint, kind: str, fingerprint: Fingerprint, path: Path | None) -> Code:
-    compiled = compile_with_numba(blueprint, kind, fingerprint)
+def _compile(blueprint: Blueprint, kind: str, path: Path | None) -> Code:
+    compiled = compile_with_numba(blueprint, kind)
     entry, library = compiled.fndesc.mangled_name, compiled.library
     module = _llvm().parse_assembly(library.get_llvm_str())
     symbols = [*module.functions, *module.global_variables]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError
-from batchenv.extras import require
 
 # h and w are the picture's axes, c its colour channels, and t a stack whose newest frame is last.
 LAYOUTS = ("hw", "hwc", "chw", "thw", "hwt", "thwc", "tchw")
-_GAP = 2
-_LINE_HEIGHT = 12
 
 
 class Converter:
@@ -104,51 +100,3 @@ def guess_layout(array: np.ndarray, name: str) -> str:
         choices = ", or ".join(f"layout={key!r} for {words}" for key, words in options.items())
         raise UsageError(f"{name} has shape {shape}, which is ambiguous. Pass {choices}")
     return next(iter(options))
-
-
-def enlarge(picture: np.ndarray, scale: int) -> np.ndarray:
-    return picture if scale == 1 else picture.repeat(scale, 0).repeat(scale, 1)
-
-
-def caption(picture: np.ndarray, parts: Sequence[str]) -> np.ndarray:
-    """The picture with a strip of text under it, so that none of its pixels is covered."""
-    image_module, draw_module = (
-        require(f"PIL.{name}", "an overlay") for name in ("Image", "ImageDraw")
-    )
-    zoom = max(1, picture.shape[1] // 300)
-    width = max(picture.shape[1], 84)
-    lines = ["   ".join(parts)] if width >= 168 else parts
-    strip = image_module.new("L", (-(-width // zoom), _LINE_HEIGHT * len(lines) + 2))
-    for index, line in enumerate(lines):
-        draw_module.Draw(strip).text((2, _LINE_HEIGHT * index), line, 255, _font())
-    text = enlarge(np.asarray(strip), zoom)[:, :width, None].repeat(3, 2)
-    return np.concatenate([pad(picture, picture.shape[0], width), text])
-
-
-@functools.cache
-def _font() -> Any:
-    return require("PIL.ImageFont", "an overlay").load_default_imagefont()
-
-
-def pad(picture: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Add black at the bottom and on the right."""
-    if picture.shape[:2] == (height, width):
-        return picture
-    padded = np.zeros((height, width, 3), np.uint8)
-    padded[: picture.shape[0], : picture.shape[1]] = picture
-    return padded
-
-
-def tile(pictures: Sequence[np.ndarray]) -> np.ndarray:
-    """A grid, as nearly square as may be, filled row by row."""
-    if len(pictures) == 1:
-        return pictures[0]
-    columns = math.ceil(math.sqrt(len(pictures)))
-    height, width = (max(p.shape[axis] for p in pictures) + _GAP for axis in (0, 1))
-    grid = np.zeros(
-        (-(-len(pictures) // columns) * height - _GAP, columns * width - _GAP, 3), np.uint8
-    )
-    for index, picture in enumerate(pictures):
-        top, left = index // columns * height, index % columns * width
-        grid[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
-    return grid

@@ -1,0 +1,41 @@
+"""``batchenv play``: play an env by keyboard."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+
+from batchenv.cli import arguments, recorders
+from batchenv.interactive.defaults import default_tps, is_turn_based
+from batchenv.interactive.key_file import load_keys
+from batchenv.interactive.player import Interactive
+from batchenv.registry import make, render_mode_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_env(parser, num=None)
+    parser.add_argument("--seed", type=arguments.at_least(0))
+    parser.add_argument("--keys", metavar="FILE", help="a key map, with lines like LEFT+SPACE = 4")
+    parser.add_argument(
+        "--synchronous",
+        action=argparse.BooleanOptionalAction,
+        help="take a step for each key (default: if the env is turn-based)",
+    )
+    parser.add_argument(
+        "--tps", type=arguments.positive, help="steps a second (default: the env's)"
+    )
+    recorders.add_arguments(parser, "film the game into this directory")
+
+
+def main(args: argparse.Namespace) -> int:
+    kwargs = dict(args.arg)
+    kwargs.setdefault("render_mode", "rgb_array" if args.video else render_mode_of(args.id))
+    with contextlib.ExitStack() as stack:
+        env = stack.enter_context(make(args.id, 1, args.seed, 0, **kwargs))
+        keys = load_keys(args.keys, env.ac_space) if args.keys else None
+        synchronous = args.synchronous
+        if synchronous is None:
+            synchronous = args.tps is None and is_turn_based(env)
+        args.fps = args.fps or args.tps or default_tps(env)
+        Interactive(recorders.wrap(env, args, stack), keys, synchronous, tps=args.tps).run()
+    return 0

@@ -1,0 +1,53 @@
+"""Gives Numba fresh copies of an env's functions, and of every helper that they reach.
+
+Numba compiles a function once, with the globals that it had then. Copies see today's globals, and
+all get the same options, bounds checks included, whether or not their author used ``njit``.
+"""
+
+from __future__ import annotations
+
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+
+from batchenv.envs.native.fingerprint import has_overload, is_built_in, names_in
+
+
+class Cloner:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._clones: dict[int, Any] = {}
+
+    def __call__(self, value: Any, names: tuple[str, ...] = ()) -> Any:
+        """``names`` are those that the code which reads ``value`` could look up in it."""
+        if isinstance(value, ModuleType) and not is_built_in(value.__name__):
+            module = ModuleType(value.__name__)
+            for name in set(names) & vars(value).keys():
+                setattr(module, name, self(vars(value)[name], tuple(set(names) - {name})))
+            return module
+        function = getattr(value, "py_func", value)
+        if not isinstance(function, FunctionType) or is_built_in(function.__module__):
+            return value
+        if has_overload(value):
+            return value
+        if id(value) not in self._clones:
+            self._clone(value, function)
+        return self._clones[id(value)]
+
+    def _clone(self, original: Any, function: FunctionType) -> None:
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        scope = dict(function.__globals__)
+        copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells or None)
+        copy.__qualname__ = function.__qualname__
+        # Noted before its globals are filled, since it may call itself.
+        declared = dict(getattr(original, "locals", {}))
+        self._clones[id(original)] = clone = numba.njit(locals=declared, **self._options)(copy)
+        names = names_in(function.__code__)
+        scope.update({name: self(scope[name], names) for name in names if name in scope})
+        for cell, source in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self(source.cell_contents, names)
+        if not getattr(original, "_can_compile", True):  # it was given signatures
+            for signature in original.nopython_signatures:
+                clone.compile(signature)
+            clone.disable_compile()

@@ -1,0 +1,1 @@
+"""Windows: playing an env by keyboard, and watching an agent."""

@@ -1,0 +1,105 @@
+"""The keys and the pace that suit an env, when the player gives none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from batchenv.env import Env
+from batchenv.errors import NoMethodError, SpaceError
+from batchenv.interactive.keymaps import Chords, Elements
+from batchenv.layout import Layout
+from batchenv.pictures.camera import ask
+from batchenv.types import Discrete
+
+DEFAULT_TPS = 15.0
+
+# Gymnasium envs that name no keys themselves, by the start of their ids: each action's key and
+# meaning, in order. An empty key is for no key.
+_KNOWN = {
+    ("CartPole",): "LEFT:left RIGHT:right",
+    ("Acrobot", "MountainCar-"): "LEFT:left :rest RIGHT:right",
+    ("FrozenLake",): "LEFT:left DOWN:down RIGHT:right UP:up",
+    ("CliffWalking",): "UP:up RIGHT:right DOWN:down LEFT:left",
+    ("Taxi",): "DOWN:south UP:north RIGHT:east LEFT:west SPACE:pick_up ENTER:drop_off",
+    ("Blackjack",): "S:stick H:hit",
+    ("LunarLander-",): ":rest LEFT:left_engine UP:main_engine RIGHT:right_engine",
+    ("MiniGrid-", "BabyAI-"): (
+        "LEFT:turn_left RIGHT:turn_right UP:forward PAGE_UP:pick_up "
+        "PAGE_DOWN:drop SPACE:toggle ENTER:done"
+    ),
+}
+_TURN_BASED = ("gymnasium.envs.toy_text", "gym.envs.toy_text", "minigrid")
+_STICK = {"UP": "UP", "DOWN": "DOWN", "LEFT": "LEFT", "RIGHT": "RIGHT", "FIRE": "SPACE"}
+_WASD = {"UP": "W", "DOWN": "S", "LEFT": "A", "RIGHT": "D", "FIRE": "SPACE"}
+
+
+def default_keys(env: Env) -> Callable[[Iterable[str]], Any]:
+    """The env's own ``keys_to_act``, as in gym3; or else the best map that can be found for it."""
+    try:
+        env.callmethod("keys_to_act", [[]])
+    except (NoMethodError, AttributeError):
+        pass
+    else:
+        return lambda keys: env.callmethod("keys_to_act", [keys])[0]
+    meanings = ask(env, "get_action_meanings") or []
+    labels = {action: str(meaning).lower() for action, meaning in enumerate(meanings)}
+    known = _known_table(env)
+    for table, names in [
+        (_joystick(meanings), labels),
+        known,
+        (ask(env, "get_keys_to_action"), labels),
+    ]:
+        try:
+            if table and (chords := Chords(env.ac_space, table, names)).help:
+                return chords
+        except SpaceError:
+            pass  # a wrapper has changed the actions
+    return Elements(env.ac_space)
+
+
+def _joystick(meanings: list[Any]) -> dict[tuple[str, ...], int]:
+    """Atari's meanings, such as ``UPLEFTFIRE``, on the arrows and on WASD."""
+    table: dict[tuple[str, ...], int] = {}
+    for keys in (_STICK, _WASD):
+        for action, meaning in enumerate(map(str, meanings)):
+            words = [word for word in keys if word in meaning]
+            if sum(map(len, words)) != len(meaning) and meaning != "NOOP":
+                return {}
+            table[tuple(keys[word] for word in words)] = action
+    return table
+
+
+def _known_table(env: Env) -> tuple[dict[tuple[str, ...], int], dict[int, str]]:
+    id = getattr(ask(env, "spec"), "id", "")
+    entry = next((text for starts, text in _KNOWN.items() if id.startswith(starts)), "")
+    pairs = list(enumerate(item.split(":") for item in entry.split()))
+    pairs = pairs[: getattr(getattr(env.ac_space, "eltype", None), "n", 0)] if pairs else []
+    table: dict[tuple[str, ...], int] = {
+        (key,) if key else (): action for action, (key, _) in pairs
+    }
+    return table, {action: meaning.replace("_", " ") for action, (_, meaning) in pairs}
+
+
+def default_tps(env: Env) -> float:
+    frameskip = ask(env, "_frameskip")
+    if isinstance(frameskip, int | tuple):  # Atari, which runs at 60 frames a second
+        return 60 / (frameskip if isinstance(frameskip, int) else (sum(frameskip) - 1) / 2)
+    metadata = ask(env, "metadata") or {}
+    tps = (
+        metadata.get("render_fps") or metadata.get("video.frames_per_second") or ask(env, "get_tps")
+    )
+    return min(float(tps or DEFAULT_TPS), 1000)
+
+
+def is_turn_based(env: Env) -> bool:
+    """Whether the env waits for its player: it is one of the known ones, or has only text or a
+    few integers to observe."""
+    entry_point = str(getattr(ask(env, "spec"), "entry_point", ""))
+    leaves = Layout(env.ob_space, "ob").leaves
+    is_tabular = all(
+        leaf.is_object
+        or (isinstance(getattr(leaf.space, "eltype", None), Discrete) and not leaf.shape)
+        for leaf in leaves
+    )
+    return entry_point.startswith(_TURN_BASED) or is_tabular or ask(env, "render_mode") == "ansi"

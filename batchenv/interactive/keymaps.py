@@ -1,0 +1,137 @@
+"""Turns the keys that are down into an action.
+
+A map is called with those keys, oldest first, and gives a batch of one action, or ``None`` if none
+of them means anything. Its ``help`` has a line for each control, and ``uses`` has all its keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchenv.errors import UsageError
+from batchenv.interactive.key_names import key_name
+from batchenv.layout import ActionCheck, Layout
+from batchenv.types import Discrete, ValType
+
+_PAIRS = [
+    ("LEFT", "RIGHT"),
+    ("DOWN", "UP"),
+    *map(tuple, ["AD", "SW", "JL", "KI", "FH", "GT", "ZX", "CV", "BN", "QE", "RY", "UM"]),
+]
+_SINGLES = "1234567890"
+
+
+def idle_action(space: ValType) -> list[np.ndarray]:
+    """The leaves of the action nearest to zero."""
+    leaves = Layout(space, "action").leaves
+    for leaf in leaves:
+        if leaf.is_object:
+            raise UsageError(f"{leaf.name} is not a number, so it needs a keys_to_act of your own")
+    return [np.asarray(np.clip(np.zeros((), leaf.dtype), *leaf.bounds()))[None] for leaf in leaves]
+
+
+class Chords:
+    """A whole action for each set of keys. The largest set that is held wins, and then the newest.
+
+    ``table`` is as from Gymnasium's ``get_keys_to_action``; the empty set is for no key.
+    """
+
+    def __init__(
+        self, space: ValType, table: Mapping[Any, Any], labels: Mapping[Any, str] | None = None
+    ) -> None:
+        self._check = ActionCheck(space, 1)
+        self._actions: dict[frozenset[str], list[np.ndarray]] = {}
+        meanings: dict[str, list[str]] = {}
+        for keys, action in table.items():
+            names = [key_name(key) for key in _as_keys(keys)]
+            if chord := [name for name in names if name] if None not in names else None:
+                label = (labels or {}).get(action) if isinstance(action, int) else None
+                meanings.setdefault(label or str(action), []).append("+".join(chord))
+            if chord is not None:
+                self._actions[frozenset(chord)] = self._check(
+                    self._check.layout.batch_of_one(action)
+                )
+        self.uses = {key for chord in self._actions for key in chord}
+        lines = [f"{' or '.join(chords)}: {meaning}" for meaning, chords in meanings.items()]
+        is_short = len("".join(lines)) < 120
+        self.help = [line for line in lines if is_short or "+" not in line.partition(" ")[0]]
+
+    def __call__(self, keys: Iterable[str]) -> Any:
+        age = {key: index for index, key in enumerate(keys)}
+        held = [chord for chord in self._actions if chord <= age.keys()]
+        if not held:
+            return None
+        best = max(held, key=lambda chord: (len(chord), sorted(map(age.__getitem__, chord))[::-1]))
+        return self._check.layout.build([array.copy() for array in self._actions[best]])
+
+
+def _as_keys(keys: Any) -> Iterable[Any]:
+    """A tuple is a chord; so, to Gymnasium, is a string of letters such as ``"wa"``."""
+    if isinstance(keys, str):
+        return [keys] if keys.isupper() and key_name(keys) else keys
+    return keys if isinstance(keys, Iterable) else [keys]
+
+
+class Elements:
+    """Keys for each element of any action, for as long as there are keys.
+
+    A real, or an integer with many values, gets a pair for its two ends, which cancel when both
+    are held. An integer with few gets a key for each.
+    """
+
+    def __init__(self, space: ValType) -> None:
+        self._layout, self._idle = Layout(space, "action"), idle_action(space)
+        self._settings: dict[str, tuple[int, tuple[int, ...], Any]] = {}
+        self._opposites: dict[str, str] = {}
+        self.help: list[str] = []
+        self.uses = self._settings.keys()
+        free = [*_SINGLES, *(key for pair in _PAIRS for key in pair)]
+        for number, leaf in enumerate(self._layout.leaves):
+            lows, highs = leaf.bounds()
+            for index in np.ndindex(leaf.shape):
+                name = leaf.name + (str(list(index)) if index else "")
+                keys = _choose_keys(leaf, lows[index].item(), highs[index].item(), free)
+                if not keys:
+                    return
+                for key, value in keys.items():
+                    self._settings[key] = number, (0, *index), value
+                    free.remove(key)
+                if tuple(keys) in _PAIRS:
+                    self._opposites |= dict(zip(keys, reversed(keys), strict=True))
+                values = list(keys.values())
+                shown = (
+                    f"{values[0]} to {values[-1]}"
+                    if len(keys) > 2
+                    else "/".join(f"{v:.3g}" for v in values)
+                )
+                self.help.append(f"{'/'.join(keys)}: {name} {shown}")
+
+    def __call__(self, keys: Iterable[str]) -> Any:
+        known = [key for key in keys if key in self._settings]
+        if not known:
+            return None
+        leaves = [array.copy() for array in self._idle]
+        for key in known:
+            if self._opposites.get(key) not in known:
+                number, index, value = self._settings[key]
+                leaves[number][index] = value
+        return self._layout.build(leaves)
+
+
+def _choose_keys(leaf: Any, low: Any, high: Any, free: list[str]) -> dict[str, Any]:
+    pairs: Iterator[tuple[str, ...]] = (pair for pair in _PAIRS if set(pair) <= set(free))
+    if isinstance(leaf.space.eltype, Discrete):
+        values = range(int(low), int(high) + 1)
+        if leaf.shape and low == 0 and high > 0:
+            values = values[1:]  # 0 is what no key gives
+        if not leaf.shape and len(values[:3]) == 2 and (pair := next(pairs, ())):
+            return dict(zip(pair, values, strict=True))
+        if not values[len(free) :]:
+            return dict(zip(free, values, strict=False))
+    elif max(-low, high) > 1e30:  # unbounded
+        middle = min(max(0, low), high)
+        low, high = max(low, middle - 1), min(high, middle + 1)
+    return dict(zip(next(pairs, ()), (low, high), strict=False))

@@ -1,0 +1,116 @@
+"""Shows an agent at work."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from batchenv.env import Env, Wrapper
+from batchenv.errors import per_second
+from batchenv.interactive.screen import Screen
+from batchenv.pictures import compose
+from batchenv.pictures.camera import Camera, choose_view
+
+# At full speed, the share of the time that may go to taking pictures, and to drawing them.
+_PICTURE_SHARE, _DRAW_SHARE = 0.015, 0.04
+_FRAME_SECONDS = 1 / 30
+_KEY_SECONDS = 0.1
+
+
+class ViewerWrapper(Wrapper):
+    """Shows row ``env_index`` in a window. Closing it lets the agent go on, at full speed.
+
+    Args:
+        ob_key, info_key: Where the frames are. By default they are found, or text is shown.
+        tps: Hold the agent to this many steps a second. ``None`` lets it run at full speed, and
+            shows as many frames as cost it a few percent.
+        grid: The rows to show side by side, or ``True`` for all.
+
+    In the window, P pauses, S takes a single step, F switches the pace, and O hides the text.
+    """
+
+    _changes_nothing = True
+
+    def __init__(
+        self,
+        env: Env,
+        env_index: int = 0,
+        ob_key: Any = None,
+        info_key: str | None = None,
+        width: int = 768,
+        height: int = 768,
+        tps: float | None = 15,
+        *,
+        grid: Iterable[int] | bool = False,
+    ) -> None:
+        super().__init__(env)
+        self._rows = choose_view(env_index, grid, self.num)[1]
+        self._tick = 1 / (15 if tps is None else per_second("tps", tps))
+        self._camera = Camera(env, ob_key, info_key, or_text=True)
+        self._is_paced, self._is_paused, self._shows_overlay = tps is not None, False, True
+        self._steps = 0
+        self._next_look = self._next_frame = self._next_tick = 0.0
+        self._screen = Screen(
+            f"batchenv: {env._recipe.id}" if env._recipe else "batchenv", width, height
+        )
+
+    def act(self, ac: Any) -> None:
+        # Before the step, when the state is at hand, so that a pool's act still returns at once.
+        if time.monotonic() >= self._next_look:
+            self._look()
+        self.env.act(ac)
+        self._steps += 1
+
+    def _look(self) -> None:
+        screen = self._screen
+        if self._is_paced or time.monotonic() >= self._next_frame:
+            self._draw()
+        while screen.is_open:
+            now = time.monotonic()
+            wait = 1.0 if self._is_paused else self._next_tick - now if self._is_paced else 0
+            clicked, _ = screen.poll(wait)
+            if "ESCAPE" in clicked:
+                screen.close()
+            elif "S" in clicked and self._is_paused:
+                break
+            elif clicked:
+                self._is_paused ^= "P" in clicked
+                self._is_paced ^= "F" in clicked
+                self._shows_overlay ^= "O" in clicked
+                self._draw()
+            elif wait <= 0:
+                break
+        now = time.monotonic()
+        self._next_tick = max(self._next_tick + self._tick, now + self._tick / 2)
+        if not screen.is_open:
+            screen.close()
+            self._next_look = float("inf")
+        elif self._is_paced or self._is_paused:
+            self._next_look = 0
+        else:
+            self._next_look = min(now + _KEY_SECONDS, self._next_frame)
+
+    def _draw(self) -> None:
+        if not self._screen.is_open or not self._camera.has_picture(self._rows[0]):
+            return
+        start = time.monotonic()
+        state = (
+            "paused"
+            if self._is_paused
+            else f"{1 / self._tick:g} steps/s"
+            if self._is_paced
+            else "full speed"
+        )
+        overlay = f"step {self._steps:,}  ({state})\nP: pause  S: step  F: pace  O: hide"
+        self._screen.show(
+            compose.tile(self._camera.pictures(self._rows)), overlay * self._shows_overlay
+        )
+        now = time.monotonic()
+        waits = (now - start) / _PICTURE_SHARE, self._screen.draw_seconds / _DRAW_SHARE
+        # The first frame, which loads the env's renderer, says nothing of the rest.
+        self._next_frame = now + (max(_FRAME_SECONDS, *waits) if self._steps else _FRAME_SECONDS)
+
+    def _release(self) -> None:
+        self._screen.close()
+        self.env.close()

@@ -1,0 +1,177 @@
+"""The window's own process: it draws what it is sent, and sends back keys.
+
+Run as a program by ``screen.py``. Messages are pickles, on standard input and output.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batchenv.interactive.key_names import key_name
+from batchenv.pictures.text import draw_text
+
+_POLL_SECONDS = 0.004  # the longest that a key waits to be noticed
+_PANEL_OPACITY = 185
+
+
+class _Layer:
+    """One picture on the GPU."""
+
+    def __init__(self, pyglet: Any) -> None:
+        self._pyglet = pyglet
+        self._sprite: Any = None
+        self.size = (0, 0)
+        self.text = ""
+
+    def set(self, picture: np.ndarray) -> None:
+        gl, (height, width, channels) = self._pyglet.gl, picture.shape
+        if self.size != (width, height):
+            if self._sprite is not None:
+                self._sprite.delete()
+            texture = self._pyglet.image.Texture.create(
+                width, height, min_filter=gl.GL_LINEAR, mag_filter=gl.GL_NEAREST
+            )
+            self._sprite, self.size = self._pyglet.sprite.Sprite(texture), (width, height)
+        pixels = np.ascontiguousarray(picture[::-1])  # OpenGL counts rows from the bottom
+        gl.glBindTexture(gl.GL_TEXTURE_2D, self._sprite.image.id)
+        gl.glTexParameteri(gl.GL_TEXTURE_2D, gl.GL_TEXTURE_WRAP_S, gl.GL_CLAMP_TO_EDGE)
+        gl.glTexParameteri(gl.GL_TEXTURE_2D, gl.GL_TEXTURE_WRAP_T, gl.GL_CLAMP_TO_EDGE)
+        gl.glPixelStorei(gl.GL_UNPACK_ALIGNMENT, 1)
+        layout = gl.GL_RGB if channels == 3 else gl.GL_RGBA
+        gl.glTexSubImage2D(
+            gl.GL_TEXTURE_2D,
+            0,
+            0,
+            0,
+            width,
+            height,
+            layout,
+            gl.GL_UNSIGNED_BYTE,
+            pixels.ctypes.data,
+        )
+
+    def set_text(self, text: str) -> None:
+        if text and text != self.text:
+            page = draw_text(text)
+            self.set(np.dstack([page, np.maximum(page[..., 0], _PANEL_OPACITY)]))
+        self.text = text
+
+    def draw(self, x: float, y: float, scale: float) -> None:
+        self._sprite.update(x=round(x), y=round(y), scale=scale)
+        self._sprite.draw()
+
+
+class _Window:
+    def __init__(self, title: str, width: int, height: int, send: Callable[..., None]) -> None:
+        import pyglet
+
+        pyglet.options["shadow_window"] = pyglet.options["debug_gl"] = False
+        pyglet.options["dpi_scaling"] = "scaled"  # the size is in points, on any screen
+        self._pyglet, self._send = pyglet, send
+        config = self._pyglet.gl.Config(double_buffer=True, depth_size=0)
+        self.window = self._pyglet.window.Window(
+            width, height, title, True, vsync=False, config=config
+        )
+        self._picture, self._overlay, self._banner = (_Layer(pyglet) for _ in range(3))
+        self.is_open, self.is_stale = True, True
+        self.window.push_handlers(
+            on_key_press=lambda symbol, _: self._key("press", symbol),
+            on_key_release=lambda symbol, _: self._key("release", symbol),
+            on_deactivate=lambda: send("blur"),
+            on_expose=self._invalidate,
+            on_resize=self._invalidate,
+            on_close=self._close,
+        )
+
+    def _key(self, kind: str, symbol: int) -> bool:
+        if name := key_name(self._pyglet.window.key.symbol_string(symbol)):
+            self._send(kind, name)
+        return True  # or pyglet would close the window on Escape
+
+    def _invalidate(self, *_: int) -> None:
+        self.is_stale = True
+
+    def _close(self) -> bool:
+        self.is_open = False
+        return True
+
+    def set(self, picture: np.ndarray, overlay: str, banner: str) -> None:
+        self._picture.set(picture)
+        self._overlay.set_text(overlay)
+        self._banner.set_text(banner)
+
+    def draw(self) -> None:
+        # Everything is placed in the framebuffer's own pixels, which keeps them crisp on HiDPI.
+        self.is_stale, window = False, self.window
+        width, height = (max(size, 1) for size in window.get_framebuffer_size())
+        self._pyglet.gl.glViewport(0, 0, width, height)
+        window.projection = self._pyglet.math.Mat4.orthogonal_projection(0, width, 0, height, -1, 1)
+        window.clear()
+
+        def fit(layer: _Layer) -> float:
+            return float(min(width / layer.size[0], height / layer.size[1]))
+
+        def centre(layer: _Layer, scale: float) -> None:
+            layer.draw(
+                (width - layer.size[0] * scale) / 2, (height - layer.size[1] * scale) / 2, scale
+            )
+
+        if all(self._picture.size):
+            centre(self._picture, fit(self._picture))
+        zoom = max(1, round(min(width, height) / 450))
+        if self._overlay.text:
+            scale = max(1, min(zoom, int(fit(self._overlay))))
+            self._overlay.draw(0, height - self._overlay.size[1] * scale, scale)
+        if self._banner.text:
+            centre(self._banner, max(1, min(zoom, int(fit(self._banner)))))
+        window.flip()
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what a Ctrl-C ends
+    out = os.fdopen(os.dup(1), "wb", 0)
+    os.dup2(2, 1)  # drivers print
+
+    def send(*message: Any) -> None:
+        out.write(pickle.dumps(message))
+
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                inbox.put(pickle.load(sys.stdin.buffer))
+        finally:
+            os._exit(0)  # the caller has closed the window, or is gone
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        title, width, height = inbox.get()
+        window = _Window(title, width, height, send)
+    except Exception as error:
+        send("failed", f"{type(error).__name__}: {error}")
+        os._exit(1)
+    send("opened")
+    while window.is_open:
+        window.window.dispatch_events()
+        try:
+            scene = inbox.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            if window.is_stale:
+                window.draw()
+            continue
+        start = time.process_time()
+        window.set(*scene)
+        window.draw()
+        send("drawn", time.process_time() - start)
+    os._exit(0)

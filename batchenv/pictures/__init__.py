@@ -1,0 +1,1 @@
+"""Gets pictures from envs, for videos and windows alike."""

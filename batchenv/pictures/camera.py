@@ -1,0 +1,142 @@
+"""Finds where an env keeps its frames."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.env import Env
+from batchenv.errors import BatchEnvError, UsageError, chosen_rows
+from batchenv.layout import Layout
+from batchenv.pictures.convert import Converter
+from batchenv.pictures.text import draw_text
+from batchenv.types import DictType, Real, TensorType
+
+_SMALLEST_PICTURE = 32  # a side; what is smaller is likelier a grid of codes, if there is an "rgb"
+
+
+class Camera:
+    """Takes pictures from ``info[info_key]`` or ``ob[ob_key]``. With neither, it takes the
+    observation if that is a picture, and otherwise ``"rgb"`` from the info or the observation.
+
+    With ``or_text``, an env that has no picture is drawn as its text, or as its observation's.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        ob_key: Any = None,
+        info_key: str | None = None,
+        *,
+        layout: str | None = None,
+        value_range: Sequence[float] | None = None,
+        or_text: bool = False,
+    ) -> None:
+        self._env, space = env, env.ob_space
+        if ob_key is not None and info_key is not None:
+            raise UsageError("give ob_key or info_key, not both")
+        if ob_key is not None and not (isinstance(space, DictType) and ob_key in space):
+            raise UsageError(f"the observation space {space} has no key {ob_key!r}")
+        self._is_text = False
+        if ob_key is None and info_key is None:
+            shape = space.shape if isinstance(space, TensorType) else ()
+            is_large = len(shape) > 2 and sorted(shape)[-2] >= _SMALLEST_PICTURE
+            if not is_large and "rgb" in env.get_info()[0]:
+                info_key = "rgb"
+            elif isinstance(space, DictType) and "rgb" in space:
+                ob_key = "rgb"
+            elif or_text and not is_large and self._renders_text():
+                self._is_text = True
+            elif len(shape) < 2:
+                self._is_text = True
+                if not or_text:
+                    raise UsageError(
+                        f"the observation {space} is not a picture, and the info has no 'rgb'. "
+                        "Make the env with render_mode='rgb_array', or give ob_key or info_key"
+                    )
+        self._ob_key, self._info_key = ob_key, info_key
+        name = f"info[{info_key!r}]" if info_key else "the observation"
+        name += "" if ob_key is None else f"[{ob_key!r}]"
+        self._convert = Converter(
+            name, layout, self._bounds() if value_range is None else value_range
+        )
+
+    def _renders_text(self) -> bool:
+        return bool(ask(self._env, "render_mode") == "ansi")
+
+    def _bounds(self) -> tuple[float, float] | None:
+        """The range that the space declares for frames of reals."""
+        space: Any = self._env.ob_space
+        real = getattr(space if self._ob_key is None else space[self._ob_key], "eltype", None)
+        if self._info_key or not isinstance(real, Real) or real.low is None or real.high is None:
+            return None
+        low, high = float(np.min(real.low)), float(np.max(real.high))
+        return (low, high) if 0 < high - low < 1e6 else None
+
+    def has_picture(self, row: int) -> bool:
+        """An env written for gym3 may have no info until its first step."""
+        return self._info_key is None or self._info_key in self._env.get_info()[row]
+
+    def pictures(self, rows: Sequence[int]) -> list[np.ndarray]:
+        """They may be views of the env's own arrays."""
+        if self._is_text:
+            return [_with_margins(page) for page in self._texts(rows)]
+        if self._info_key is None:
+            return self._of(self._env.observe()[1], rows)
+        infos = self._env.get_info()
+        if self._info_key not in infos[rows[0]]:
+            raise UsageError(
+                f"the info has no {self._info_key!r}; it has {list(infos[rows[0]])}. "
+                "For 'rgb', make the env with render_mode='rgb_array'"
+            )
+        return [self._converted(infos[row].get(self._info_key), row) for row in rows]
+
+    def last_picture(self, row: int) -> np.ndarray | None:
+        """The end of the episode that has just ended. Only an observation outlasts the reset."""
+        last_ob = None if self._info_key or self._is_text else self._env.ending().ob
+        return None if last_ob is None else self._of(last_ob, [row])[0]
+
+    def _of(self, ob: Any, rows: Sequence[int]) -> list[np.ndarray]:
+        batch = ob if self._ob_key is None else ob[self._ob_key]
+        return [self._converted(batch[row], row) for row in rows]
+
+    def _converted(self, frame: Any, row: int) -> np.ndarray:
+        try:
+            return self._convert(frame)
+        except UsageError as error:
+            raise UsageError(error.message, [row]) from None
+
+    def _texts(self, rows: Sequence[int]) -> list[np.ndarray]:
+        if self._renders_text():
+            texts = self._env.callmethod("render")  # an old env gives a StringIO
+            return [
+                draw_text(str(getattr(texts[r], "getvalue", lambda r=r: texts[r])())) for r in rows
+            ]
+        layout = Layout(self._env.ob_space, "ob")
+        pairs = list(zip(layout.leaves, layout.flatten(self._env.observe()[1]), strict=True))
+        with np.printoptions(precision=3, suppress=True, linewidth=40, threshold=100):
+            pages = ["\n".join(f"{leaf.name}: {x[row]!s}" for leaf, x in pairs) for row in rows]
+        return [draw_text("\n".join(line.ljust(44) for line in p.split("\n"))) for p in pages]
+
+
+def _with_margins(page: np.ndarray) -> np.ndarray:
+    """Room around a page of text, so that a window's overlay does not lie on it."""
+    return np.pad(page, [(max(page.shape) // 4,) * 2, (0, 0), (0, 0)])
+
+
+def ask(env: Env, name: str) -> Any:
+    """What row 0 has under ``name``, be it an attribute or a method; ``None`` if it has nothing."""
+    try:
+        return env.callmethod(name)[0]
+    except (BatchEnvError, AttributeError):
+        return None
+
+
+def choose_view(env_index: int, grid: Iterable[int] | bool, num: int) -> tuple[int, list[int]]:
+    """The leading row, and the rows to show."""
+    if not -num <= env_index < num:
+        raise UsageError(f"env_index must be a row from 0 to {num - 1}; got {env_index}")
+    shown = [env_index % num] if grid is False else None if grid is True else grid
+    return env_index % num, chosen_rows("grid", shown, num)

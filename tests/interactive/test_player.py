@@ -1,0 +1,235 @@
+"""The player's logic, with no window."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import batchenv
+from batchenv import BatchEnvError, Interactive, Wrapper, types
+from batchenv.interactive.defaults import default_keys
+from batchenv.interactive.key_file import load_keys
+from batchenv.interactive.key_names import NAMES
+from batchenv.interop.spaces import from_gym_space
+from batchenv.layout import ActionCheck
+from batchenv.pictures.text import draw_text
+from batchenv.registry import render_mode_of
+from batchenv.testing import CountingEnv, TimingEnv
+from tests.strategies import array_leaves
+
+
+@pytest.fixture(autouse=True)
+def no_display(monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+
+
+class Spy(Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.actions = []
+
+    def act(self, ac):
+        self.actions.append(np.ravel(ac)[0].item())
+        self.env.act(ac)
+
+
+def game(id, **options):
+    env = Spy(batchenv.make(id, seed=0, render_mode=render_mode_of(id)))
+    return env, Interactive(env, **options)
+
+
+def tap(player, key, dt=0):
+    player._update(dt, {key}, set())
+
+
+def test_real_time_keeps_its_pace_and_catches_up_only_a_little():
+    env = Spy(TimingEnv(episode_len=10**6))
+    player = Interactive(env, lambda keys: np.array([1]) if "A" in keys else None, tps=20)
+    for _ in range(120):
+        player._update(1 / 60, set(), {"A"})
+    assert env.actions == [1] * 40
+    player._update(30, set(), set())
+    assert env.actions[40:] == [0] * 4
+
+
+def test_taps_between_steps_each_get_a_step_and_a_held_key_no_extra_one():
+    env, player = game("native/Snake-v0", tps=10)
+    player._update(0.001, [], [])
+    for key in ("UP", "LEFT"):
+        tap(player, key, 0.01)
+    for _ in range(3):
+        player._update(0.1, [], [])
+    player._update(0.01, ["DOWN"], ["DOWN"])
+    for held in (["DOWN"], []):
+        player._update(0.1, [], held)
+    assert env.actions == [0, 1, 4, 0, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("id", "key", "ac"), [("Blackjack-v1", "H", 1), ("FrozenLake-v1", "UP", 3)]
+)
+def test_a_turn_based_env_takes_exactly_one_step_for_a_short_tap(id, key, ac):
+    env, player = game(id)
+    for _ in range(120):
+        player._update(1 / 60, set(), set())
+    tap(player, "LEFT_ALT")
+    tap(player, key, 1 / 60)
+    player._update(1, set(), {key})
+    assert env.actions == [ac]
+
+
+def test_pendulum_gets_keys_that_are_shown_and_an_unknown_chord_does_no_harm():
+    env, player = game("Pendulum-v1")
+    for held in [{"LEFT"}, {"RIGHT", "SPACE"}, {"LEFT", "RIGHT", "SPACE"}, set()]:
+        player._update(1 / 30, set(), held)
+    assert env.actions == [-2, 2, 0, 0] and "LEFT/RIGHT" in player._scene()[1]
+
+
+def test_an_episodes_end_pauses_on_its_last_frame_and_is_printed(capsys):
+    env, player = game("native/Snake-v0")
+    for _ in range(14):
+        player._update(1 / 8, set(), set())
+    picture, _, banner = player._scene()
+    assert len(env.actions) == 11 and np.array_equal(picture, env.ending().ob[0])
+    assert "11 steps, return" in banner and "11 steps, return" in capsys.readouterr().out
+    for _ in range(24):
+        player._update(1 / 8, set(), set())
+    assert len(env.actions) > 11 and np.array_equal(player._scene()[0], env.observe()[1][0])
+
+
+@pytest.mark.parametrize("id", ["native/Breakout-v0", "procgen/bigfish"])
+def test_the_controls(id, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env, player = game(id, tps=10)
+
+    def steps_in(seconds):
+        before = len(env.actions)
+        for _ in range(round(seconds * 100)):
+            player._update(0.01, set(), {"LEFT"})
+        return len(env.actions) - before
+
+    tap(player, "F5")
+    saved = player._scene()[0]
+    tap(player, "P")
+    assert steps_in(1) == 0
+    tap(player, "PERIOD")
+    assert len(env.actions) == 1 and steps_in(1) == 0
+    tap(player, "P")
+    tap(player, "EQUAL")
+    assert steps_in(0.4) == 6
+    tap(player, "MINUS")
+    tap(player, "F1")
+    assert steps_in(1) == 0 and "F12: screenshot" in player._scene()[2]
+    tap(player, "F1")
+    assert steps_in(0.5) == 5 and not np.array_equal(player._scene()[0], saved)
+    tap(player, "F9")
+    for number in range(2):
+        tap(player, "F12")
+        assert np.array_equal(Image.open(f"screenshot-00{number}.png"), saved)
+    steps_in(0.2)
+    tap(player, "F2")
+    assert env.observe()[2] and "step 0" in player._scene()[1]
+
+
+def test_what_an_env_cannot_do_is_said_and_its_own_keys_come_first():
+    env = Spy(TimingEnv())
+    player = Interactive(env, lambda keys: np.array([1]) if "P" in keys else None, synchronous=True)
+    for key, words in [("F2", "cannot restart"), ("F5", "cannot save"), ("F9", "no state")]:
+        tap(player, key)
+        assert words in player._scene()[1]
+    tap(player, "P")
+    assert env.actions == [1] and not player._is_paused
+
+
+@pytest.mark.parametrize(
+    ("id", "expected", "tps", "synchronous"),
+    [
+        ("ALE/Breakout-v5", {"": 0, "SPACE": 1, "D": 2, "RIGHT LEFT": 3}, 15, False),
+        ("PongNoFrameskip-v4", {"RIGHT SPACE": 4, "SPACE A UP": 5}, 60, False),
+        ("MountainCar-v0", {"": 1, "LEFT": 0, "RIGHT": 2}, 30, False),
+        ("CartPole-v1", {"LEFT": 0, "RIGHT": 1}, 50, False),
+        ("MiniGrid-Empty-5x5-v0", {"UP": 2, "SPACE": 5}, 10, True),
+        ("native/Acrobot-v1", {"": 1, "RIGHT": 2}, 15, False),
+        ("procgen/coinrun", {"": 4, "RIGHT UP": 8, "LEFT": 1, "D": 9}, 15, False),
+    ],
+)
+def test_envs_come_with_keys_and_a_pace(id, expected, tps, synchronous):
+    _, player = game(id)
+    assert {keys: player._keys_to_act(keys.split())[0] for keys in expected} == expected
+    assert (player._tps, player._synchronous) == (tps, synchronous)
+
+
+def test_an_envs_own_keys_are_used():
+    class Gym3(CountingEnv):
+        def keys_to_act(self, keys):
+            return [np.array([int("X" in keys[0])])]
+
+    class Gymnasium(CountingEnv):
+        def get_keys_to_action(self):
+            return [{(ord("x"), 275): 1, "z": 0}]
+
+    assert default_keys(Gym3())(["X"]) == default_keys(Gymnasium())(["RIGHT", "X"]) == [1]
+
+
+@given(
+    array_leaves | st.just(spaces.Dict(a=spaces.Discrete(500), b=spaces.MultiBinary(50))),
+    st.lists(st.sampled_from(sorted(NAMES))),
+)
+def test_any_space_gets_keys_whose_actions_lie_in_it(gym_space, held):
+    space = from_gym_space(gym_space)
+    keys = default_keys(TimingEnv(ac_space=space))
+    assert keys.help and keys([]) is None
+    for key in keys.uses:
+        ActionCheck(space, 1, strict=True)(keys([*held, key]))
+
+
+def test_text_envs_are_drawn_as_text():
+    env = batchenv.make("FrozenLake-v1", render_mode="ansi")
+    page, picture = draw_text(env.callmethod("render")[0]), Interactive(env)._scene()[0]
+    top = (len(picture) - len(page)) // 2
+    assert np.array_equal(picture[top : top + len(page)], page)
+    assert np.array_equal(np.argwhere((page == (220, 60, 60)).all(2)).max(0), [14, 8])  # the player
+    player = Interactive(CountingEnv(), synchronous=True)
+    before = player._scene()[0]
+    tap(player, "RIGHT")
+    assert not np.array_equal(player._scene()[0], before)
+
+
+@given(st.text())
+def test_any_text_can_be_drawn(text):
+    assert draw_text(text + "\x1b[1;44m").shape[2] == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_key_file(encoding, tmp_path):
+    text = "# café\r\nleft = 1  # west\r\n\r\nLeft + Space\t=\t2\r\nnone = 3\r\n, = 0"
+    (tmp_path / "keys").write_bytes(text.encode(encoding))
+    keys = load_keys(tmp_path / "keys", types.discrete_scalar(4))
+    assert [keys(held)[0] for held in (["LEFT"], ["SPACE", "LEFT"], [], ["COMMA"])] == [1, 2, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("LFET = 1", "no key 'LFET'; did you mean LEFT"),
+        ("LEFT 1", "expected KEY = ACTION"),
+        ("LEFT = 9", "holds 9, outside its range of 0 to 3"),
+        ("LEFT = fire", "must be a number"),
+        ("a = 1", "already on line 1"),
+    ],
+)
+def test_a_bad_line_is_named(line, words, tmp_path):
+    (tmp_path / "keys").write_text(f"A = 0\n{line}\n")
+    with pytest.raises(BatchEnvError, match=f"keys, line 2 .*{words}"):
+        load_keys(tmp_path / "keys", types.discrete_scalar(4))
+
+
+def test_only_opening_a_window_needs_a_display(monkeypatch):
+    for open_window in (Interactive(TimingEnv()).run, lambda: batchenv.ViewerWrapper(TimingEnv())):
+        with pytest.raises(BatchEnvError, match="DISPLAY is not set"):
+            open_window()
+    monkeypatch.setenv("DISPLAY", "not a display")
+    with pytest.raises(BatchEnvError, match="cannot open a window on the display 'not a display'"):
+        batchenv.ViewerWrapper(TimingEnv())
