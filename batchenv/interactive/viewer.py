@@ -13,7 +13,7 @@ from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 
 # At full speed, the share of the time that may go to taking pictures, and to drawing them.
-_PICTURE_SHARE, _DRAW_SHARE = 0.015, 0.04
+_PICTURE_SHARE, _DRAW_SHARE = 0.01, 0.03
 _FRAME_SECONDS = 1 / 30
 _KEY_SECONDS = 0.1
 

@@ -20,7 +20,7 @@ import numpy as np
 from batchenv.interactive.key_names import key_name
 from batchenv.pictures.text import draw_text
 
-_POLL_SECONDS = 0.004  # the longest that a key waits to be noticed
+_POLL_SECONDS = 0.002  # the longest that a key waits to be noticed
 _PANEL_OPACITY = 185
 
 

@@ -31,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 
 def cannot_write(path: Path, error: OSError) -> RecordingError:
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    fix = "Free some space" if is_full else "Choose a directory that you can write to"
+    fix = "Free some space" if is_full else "Choose another place"
     return RecordingError(f"cannot write to {path}: {error.strerror or error}. {fix}")
 
 

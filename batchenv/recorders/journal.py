@@ -159,4 +159,5 @@ class Journal:
 
 def _give_back(columns: list[Column], arrays: list[np.ndarray]) -> None:
     for column, array in zip(columns, arrays, strict=True):
-        column.give_back(array)
+        if array.base is not None:
+            column.give_back(array)

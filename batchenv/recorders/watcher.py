@@ -6,6 +6,7 @@ import atexit
 import logging
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from batchenv.snapshot import snapshot
 Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
 Schedule: TypeAlias = "int | Callable[[int], bool] | None"
 
+# The signal module's wrappers look each handler up in an enum, at 10 us a call.
+_signals: Any = sys.modules.get("_signal", signal)
 _log = logging.getLogger("batchenv")
 
 
@@ -172,9 +175,9 @@ class Uninterrupted:
         self._held: tuple[Any, ...] = ()
         self._handler: Any = None
         if threading.current_thread() is threading.main_thread() and callable(
-            signal.getsignal(signal.SIGINT)
+            _signals.getsignal(signal.SIGINT)
         ):
-            self._handler = signal.signal(signal.SIGINT, self._hold)
+            self._handler = _signals.signal(signal.SIGINT, self._hold)
 
     def _hold(self, *arguments: Any) -> None:
         if self._held:
@@ -183,7 +186,7 @@ class Uninterrupted:
 
     def __exit__(self, *exc_info: object) -> None:
         if self._handler is not None:
-            signal.signal(signal.SIGINT, self._handler)
+            _signals.signal(signal.SIGINT, self._handler)
             if self._held:
                 self._handler(*self._held)
 
