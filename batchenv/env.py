@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from batchenv.errors import ClosedError, NoMethodError, UsageError, whole_number
+from batchenv.errors import BatchEnvError, ClosedError, NoMethodError, UsageError, whole_number
 from batchenv.seeds import Seed, row_seeds
 from batchenv.types import ValType
 
@@ -208,6 +208,14 @@ def reset(
         )
     extra = {} if options is None else {"options": [options] * env.num}
     env.callmethod("restart", row_seeds(seed, env.num), flags.tolist(), **extra)
+
+
+def ask(env: Env, name: str) -> Any:
+    """What row 0 has under ``name``, be it an attribute or a method; ``None`` if it has nothing."""
+    try:
+        return env.callmethod(name)[0]
+    except (BatchEnvError, AttributeError):
+        return None
 
 
 def expect_env(value: object, what: str) -> None:

@@ -81,7 +81,8 @@ def playing() -> str:
     return (
         f"{rate:.1f} frames/s at 768x768; target 60\n"
         f"{len(delays)} of 60 taps reached the env, in a median of "
-        f"{statistics.median(delays) * 1e3:.1f} ms and at most {max(delays) * 1e3:.1f}; a tick is 16.7"
+        f"{statistics.median(delays) * 1e3:.1f} ms and at most {max(delays) * 1e3:.1f}; "
+        "a tick is 16.7"
     )
 
 

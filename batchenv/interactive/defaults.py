@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchenv.env import Env
+from batchenv.env import Env, ask
 from batchenv.errors import NoMethodError, SpaceError
 from batchenv.interactive.keymaps import Chords, Elements
 from batchenv.layout import Layout
-from batchenv.pictures.camera import ask
 from batchenv.types import Discrete
 
 DEFAULT_TPS = 15.0

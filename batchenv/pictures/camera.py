@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
-from batchenv.errors import BatchEnvError, UsageError, chosen_rows
+from batchenv.env import Env, ask
+from batchenv.errors import UsageError, chosen_rows
 from batchenv.layout import Layout
 from batchenv.pictures.convert import Converter
 from batchenv.pictures.text import draw_text
@@ -124,14 +124,6 @@ class Camera:
 def _with_margins(page: np.ndarray) -> np.ndarray:
     """Room around a page of text, so that a window's overlay does not lie on it."""
     return np.pad(page, [(max(page.shape) // 4,) * 2, (0, 0), (0, 0)])
-
-
-def ask(env: Env, name: str) -> Any:
-    """What row 0 has under ``name``, be it an attribute or a method; ``None`` if it has nothing."""
-    try:
-        return env.callmethod(name)[0]
-    except (BatchEnvError, AttributeError):
-        return None
 
 
 def choose_view(env_index: int, grid: Iterable[int] | bool, num: int) -> tuple[int, list[int]]:

@@ -14,12 +14,12 @@ from batchenv.errors import UsageError, chosen_rows, whole_number
 from batchenv.info import without_unread_frame
 from batchenv.recorders import episode_file
 from batchenv.recorders.files import Series, prepare_directory
+from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.recorders.journal import Journal
 from batchenv.recorders.outbox import Outbox
 from batchenv.recorders.watcher import (
     Observed,
     Schedule,
-    Uninterrupted,
     Watcher,
     as_schedule,
 )

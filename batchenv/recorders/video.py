@@ -16,10 +16,10 @@ from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
 from batchenv.recorders.files import Series, prepare_directory
+from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.recorders.watcher import (
     Observed,
     Schedule,
-    Uninterrupted,
     Watcher,
     as_schedule,
 )

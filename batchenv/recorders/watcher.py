@@ -5,9 +5,6 @@ from __future__ import annotations
 import atexit
 import logging
 import os
-import signal
-import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -16,13 +13,12 @@ import numpy as np
 
 from batchenv.env import Ending, Env, Wrapper
 from batchenv.errors import SpaceError, whole_number
+from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.snapshot import snapshot
 
 Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
 Schedule: TypeAlias = "int | Callable[[int], bool] | None"
 
-# The signal module's wrappers look each handler up in an enum, at 10 us a call.
-_signals: Any = sys.modules.get("_signal", signal)
 _log = logging.getLogger("batchenv")
 
 
@@ -166,29 +162,6 @@ _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 def _finish_all() -> None:
     for watcher in list(_watchers):
         watcher.__del__()
-
-
-class Uninterrupted:
-    """Holds back the first Ctrl-C until the block is over. A second one gets through."""
-
-    def __enter__(self) -> None:
-        self._held: tuple[Any, ...] = ()
-        self._handler: Any = None
-        if threading.current_thread() is threading.main_thread() and callable(
-            _signals.getsignal(signal.SIGINT)
-        ):
-            self._handler = _signals.signal(signal.SIGINT, self._hold)
-
-    def _hold(self, *arguments: Any) -> None:
-        if self._held:
-            self._handler(*arguments)
-        self._held = arguments
-
-    def __exit__(self, *exc_info: object) -> None:
-        if self._handler is not None:
-            _signals.signal(signal.SIGINT, self._handler)
-            if self._held:
-                self._handler(*self._held)
 
 
 def as_schedule(episodes: Schedule) -> Callable[[int], bool]:
