@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.env import Ending, Env, expect_env, is_per_row, slice_arguments
+from batchenv.env import CHANGES_STATE, Ending, Env, expect_env, is_per_row, slice_arguments
 from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError
 from batchenv.layout import ActionCheck
 
@@ -50,6 +50,7 @@ class ConcatEnv(Env):
         arrays = self._check(ac)
         self._expect_in_step()
         build = self._check.layout.build
+        self._is_as_made = False
         self._out_of_step = True  # until every env has taken its action
         for env, rows in zip(self.envs, self._slices, strict=True):
             try:
@@ -69,6 +70,7 @@ class ConcatEnv(Env):
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = iter(slice_arguments(args, kwargs, self.num, self._slices))
+        self._is_as_made &= method not in CHANGES_STATE
 
         def call(env: Env) -> list[Any]:
             some_args, some_kwargs = next(shares)

@@ -13,6 +13,8 @@ from batchenv.types import ValType
 
 _E = TypeVar("_E", bound="Env")
 
+CHANGES_STATE = ("restart", "set_state")  # of the names that callmethod may be given
+
 
 class Ending(NamedTuple):
     """How the episodes that are flagged in ``first`` ended.
@@ -50,6 +52,7 @@ class Env:
     # do so first, or some of them would step before another refused.
     _strict_actions = False
     _recipe: Recipe | None = None
+    _is_as_made = True  # what `make` returns clears this when it is first stepped or reset
     __released = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:

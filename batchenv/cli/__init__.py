@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from batchenv import __version__
-from batchenv.cli import bench, export, inspect, list_ids, play, replay, run
+from batchenv.cli import arguments, bench, export, inspect, list_ids, play, replay, run
 from batchenv.errors import BatchEnvError, UsageError
 
 _COMMANDS = {
@@ -34,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     sys.path.append(os.getcwd())  # for ids like my_module:MyEnv-v0, as under `python -m`
     try:
+        if "video" in args:
+            arguments.check_video(args)
         status: int = _COMMANDS[args.command].main(args)
         sys.stdout.flush()
         return status

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from batchenv.errors import UsageError
+
 _OWN_FLAGS = ("id", "num", "seed", "workers", "copy", "timeout", "restarts", "start_method")
 
 
@@ -81,7 +83,7 @@ def add_recording(parser: argparse.ArgumentParser) -> None:
 def add_video(parser: argparse.ArgumentParser, help: str) -> None:
     group = parser.add_argument_group("video")
     group.add_argument("--video", metavar="DIR", help=help)
-    group.add_argument("--video-format", choices=("mp4", "webm", "gif"), default="mp4")
+    group.add_argument("--video-format", choices=("mp4", "webm", "gif"), help="(default: mp4)")
     group.add_argument(
         "--video-every",
         type=at_least(1),
@@ -96,9 +98,16 @@ def add_video(parser: argparse.ArgumentParser, help: str) -> None:
     group.add_argument("--overlay", action="store_true", help="show the step and the return")
 
 
+def check_video(args: argparse.Namespace) -> None:
+    """Refuse the flags of a video that was not asked for."""
+    given = args.video_format or args.fps or args.overlay or args.scale > 1 or args.video_every > 1
+    if given and not args.video:
+        raise UsageError("the video flags do nothing without --video DIR")
+
+
 def video_options(args: argparse.Namespace) -> dict[str, Any]:
     return {
-        "format": args.video_format,
+        "format": args.video_format or "mp4",
         "episodes": args.video_every,
         "fps": args.fps or 30,
         "scale": args.scale,

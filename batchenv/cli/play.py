@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 
-from batchenv.cli import arguments, recorders
+from batchenv.cli import arguments, recorders, terminal
 from batchenv.interactive.defaults import default_tps, is_turn_based
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.player import Interactive
+from batchenv.recorders.loading import load_trajectories
 from batchenv.registry import make, render_mode_of
 
 
@@ -37,5 +38,11 @@ def main(args: argparse.Namespace) -> int:
         if synchronous is None:
             synchronous = args.tps is None and is_turn_based(env)
         args.fps = args.fps or args.tps or default_tps(env)
-        Interactive(recorders.wrap(env, args, stack), keys, synchronous, tps=args.tps).run()
+        game = Interactive(recorders.wrap(env, args, stack), keys, synchronous, tps=args.tps)
+        game._wait_for_players()
+        game.run()
+    if args.record:
+        whole = len(load_trajectories(args.record))
+        rest = len(load_trajectories(args.record, unfinished=True)) - whole
+        print(f"{args.record} holds {terminal.count(whole, 'episode')}, and {rest} unfinished")
     return 0

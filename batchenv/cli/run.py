@@ -10,6 +10,7 @@ from typing import Any
 
 from batchenv.cli import arguments, recorders, terminal
 from batchenv.env import Env
+from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
 from batchenv.interactive.viewer import ViewerWrapper
 from batchenv.registry import make, render_mode_of, workers_of
@@ -54,6 +55,8 @@ def _open(args: argparse.Namespace, stack: contextlib.ExitStack) -> Env:
 
 
 def main(args: argparse.Namespace) -> int:
+    if (args.tps or args.full_speed) and not args.watch:
+        raise UsageError("--tps and --full-speed do nothing without --watch")
     tally, interrupted = Tally(), False
     with (
         terminal.chatter_to_stderr(),

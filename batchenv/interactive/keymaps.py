@@ -59,13 +59,24 @@ class Chords:
         is_short = len("".join(lines)) < 120
         self.help = [line for line in lines if is_short or "+" not in line.partition(" ")[0]]
 
-    def __call__(self, keys: Iterable[str]) -> Any:
+    def _best(self, keys: Iterable[str]) -> frozenset[str] | None:
         age = {key: index for index, key in enumerate(keys)}
         held = [chord for chord in self._actions if chord <= age.keys()]
-        if not held:
-            return None
-        best = max(held, key=lambda chord: (len(chord), sorted(map(age.__getitem__, chord))[::-1]))
-        return self._check.layout.build([array.copy() for array in self._actions[best]])
+        return max(
+            held, key=lambda c: (len(c), sorted(map(age.__getitem__, c))[::-1]), default=None
+        )
+
+    def __call__(self, keys: Iterable[str]) -> Any:
+        best = self._best(keys)
+        return (
+            None
+            if best is None
+            else self._check.layout.build([a.copy() for a in self._actions[best]])
+        )
+
+    def fires(self, keys: list[str]) -> bool:
+        """Whether the newest of ``keys`` completes a chord."""
+        return keys[-1] in (self._best(keys) or ())
 
 
 def _as_keys(keys: Any) -> Iterable[Any]:
@@ -95,6 +106,7 @@ class Elements:
                 name = leaf.name + (str(list(index)) if index else "")
                 keys = _choose_keys(leaf, lows[index].item(), highs[index].item(), free)
                 if not keys:
+                    self.help.append("there are no more keys; see --keys")
                     return
                 for key, value in keys.items():
                     self._settings[key] = number, (0, *index), value
@@ -107,7 +119,11 @@ class Elements:
                     if len(keys) > 2
                     else "/".join(f"{v:.3g}" for v in values)
                 )
-                self.help.append(f"{'/'.join(keys)}: {name} {shown}")
+                names = "/".join(keys) if len(keys) <= 10 else "1 to 0, the arrows and the letters"
+                self.help.append(f"{names}: {name} {shown}")
+
+    def fires(self, keys: list[str]) -> bool:
+        return keys[-1] in self._settings
 
     def __call__(self, keys: Iterable[str]) -> Any:
         known = [key for key in keys if key in self._settings]
@@ -129,7 +145,7 @@ def _choose_keys(leaf: Any, low: Any, high: Any, free: list[str]) -> dict[str, A
             values = values[1:]  # 0 is what no key gives
         if not leaf.shape and len(values[:3]) == 2 and (pair := next(pairs, ())):
             return dict(zip(pair, values, strict=True))
-        if not values[len(free) :]:
+        if not leaf.shape or not values[len(free) :]:
             return dict(zip(free, values, strict=False))
     elif max(-low, high) > 1e30:  # unbounded
         middle = min(max(0, low), high)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from batchenv.errors import NoMethodError, UsageError, per_second
 from batchenv.extras import require
 from batchenv.info import without_unread_frame
 from batchenv.interactive.defaults import default_keys, default_tps, is_turn_based
-from batchenv.interactive.keymaps import idle_action
+from batchenv.interactive.keymaps import Chords, idle_action
 from batchenv.interactive.screen import Screen, check_size
 from batchenv.layout import Layout
 from batchenv.pictures.camera import Camera
@@ -51,7 +51,8 @@ class Interactive:
 
     Args:
         keys_to_act: From the names of the keys that are down, such as ``["LEFT", "A"]``, to a batch
-            of one action, or to ``None`` for no action. The default suits the env.
+            of one action, or to ``None`` for no action; or a table such as ``{"LEFT": 0}``.
+            The default suits the env.
         synchronous: Take a step for each tap, and not ``tps`` steps a second. The default is to do
             so for envs that are turn-based.
         ob_key, info_key: Where the frames are. By default they are found, or text is shown.
@@ -61,7 +62,7 @@ class Interactive:
     def __init__(
         self,
         env: Env,
-        keys_to_act: Callable[[Sequence[str]], Any] | None = None,
+        keys_to_act: Callable[[Sequence[str]], Any] | Mapping[Any, Any] | None = None,
         synchronous: bool | None = None,
         ob_key: Any = None,
         info_key: str | None = None,
@@ -74,6 +75,8 @@ class Interactive:
             raise UsageError(f"one keyboard plays one row; got num={env.num}")
         check_size(width, height)
         self._env, self._size = env, (width, height)
+        if isinstance(keys_to_act, Mapping):
+            keys_to_act = Chords(env.ac_space, keys_to_act)
         self._keys_to_act = keys_to_act or default_keys(env)
         if synchronous is None:  # a gym3 program that leaves this out expects real time
             synchronous = keys_to_act is None and tps is None and is_turn_based(env)
@@ -93,6 +96,7 @@ class Interactive:
         self._end_text = self._notice = ""
         self._saved: Any = None
         self._is_paused = self._shows_help = self._has_quit = False
+        self._is_polite = self._needs_key = self._was_played = False
         self._shows_overlay = True
 
     def run(self) -> None:
@@ -134,27 +138,48 @@ class Interactive:
                 getattr(self, _CONTROLS[key][1])()
             else:
                 taps.append(key)
-        if self._is_paused or self._shows_help or self._has_quit:
+        if self._shows_help or self._has_quit:
             return
         if self._end_left > 0:
-            self._end_left -= dt
-            if taps and self._end_left < _END_SECONDS - _SKIP_AFTER:
-                self._end_left = 0
-        elif self._synchronous:
-            if taps and (ac := self._keys_to_act(taps)) is not None and self._accepts(taps):
-                self._act(ac)
+            # A key so soon after the end was meant for the game.
+            is_skip = taps and self._end_left < _END_SECONDS - _SKIP_AFTER
+            self._end_left = 0 if is_skip else max(self._end_left - dt, 1e-9 * self._needs_key)
+            return
+        if taps:
+            self._note(taps)
+        if self._is_paused:
+            return
+        if self._synchronous:
+            while self._taps and self._end_left <= 0:
+                if (ac := self._keys_to_act(self._taps.popleft())) is not None:
+                    self._act(ac)
         else:
-            if taps and self._accepts(taps):
-                self._taps.append(taps)
             most = max(_CATCH_UP_STEPS, _CATCH_UP_SECONDS * self._tps)
             self._due += min(dt * self._tps, most)
             while self._due > 1e-6 and self._end_left <= 0:
                 self._due -= 1
                 self._step()
 
-    def _accepts(self, taps: list[str]) -> bool:
-        # A map of ours answers any key with its action for no key; Alt-Tab must not take a turn.
-        return not hasattr(self._keys_to_act, "uses") or self._means_something(taps)
+    def _note(self, taps: list[str]) -> None:
+        """Queue the keys that were down at a tap, for a step of their own."""
+        keys = [key for key in self._held if key not in taps] + taps
+        fires = getattr(self._keys_to_act, "fires", None)
+        if fires is None:
+            keys = taps if self._synchronous else keys  # as in gym3
+        elif not any(fires([*keys, tap]) for tap in taps):
+            return  # Alt-Tab must not take a turn
+        self._was_played = True
+        if self._taps and not self._synchronous and set(self._taps[-1]) <= set(keys) - set(taps):
+            self._taps.pop()  # those keys have not come up since: this is the same chord, grown
+        self._taps.append(keys)
+
+    def _wait_for_players(self) -> None:
+        """Do not run on with nobody there, which would fill a recording with idle episodes; and
+        wait at the start if even doing nothing is a move, as on a cart that is always pushed."""
+        self._is_polite = True
+        is_choice = getattr(self._env.ac_space, "shape", None) == ()
+        if not self._synchronous and is_choice and self._keys_to_act([]) is None:
+            self._end_left, self._needs_key, self._end_text = 1e-9, True, "press a key to start"
 
     def _means_something(self, keys: list[str]) -> bool:
         uses = getattr(self._keys_to_act, "uses", None)
@@ -163,15 +188,8 @@ class Interactive:
         return not same(self._keys_to_act(keys), self._keys_to_act([]))
 
     def _step(self) -> None:
-        """Act on the keys that are held, and on the oldest tap that was over before any step."""
-        keys = list(self._held)
-        if self._taps:
-            tap = self._taps.popleft()
-            later = {key for waiting in self._taps for key in waiting}
-            if all(key in keys for key in tap):  # still held: a chord in the making
-                self._taps = deque(t for t in self._taps if not all(key in keys for key in t))
-            else:
-                keys = [key for key in keys if key not in later and key not in tap] + tap
+        """Act on the oldest tap that no step has seen, or else on the keys that are held."""
+        keys = self._taps.popleft() if self._taps else self._held
         ac = self._keys_to_act(keys)
         if ac is None:
             ac = Layout(self._env.ac_space, "action").build(idle_action(self._env.ac_space))
@@ -194,12 +212,14 @@ class Interactive:
             self._end_episode("truncated" if self._env.ending().truncated[0] else "over")
 
     def _end_episode(self, how: str) -> None:
-        summary = f"episode {how}: {self._episode_steps} steps, return {self._episode_return:g}"
+        steps = f"{self._episode_steps} step{'s' * (self._episode_steps != 1)}"
+        summary = f"episode {how}: {steps}, return {self._episode_return:g}"
         print(summary + (f", final info {self._last_info}" if self._last_info else ""), flush=True)
         self._end_text = "\n".join([summary, *self._info_lines(), "", "press a key to go on"])
         last = self._camera.last_picture(0)
         self._picture = self._picture if last is None else last
         self._end_left, self._due = _END_SECONDS, 0
+        self._needs_key, self._was_played = self._is_polite and not self._was_played, False
         self._taps.clear()
         self._episode_steps, self._episode_return = 0, 0.0
 
@@ -229,7 +249,7 @@ class Interactive:
             *_packed(self._info_lines())[:2],
             *_packed(["F1: help", *keys])[:3],
         ]
-        overlay = lines if self._shows_overlay and self._end_left <= 0 else []
+        overlay = lines if self._shows_overlay and (self._end_left <= 0 or not self._steps) else []
         overlay += [self._notice] if self._notice_left > 0 else []
         if self._shows_help:
             banner = "\n".join(

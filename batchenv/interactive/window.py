@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,8 @@ class _Window:
         self.window = self._pyglet.window.Window(
             width, height, title, True, vsync=False, config=config
         )
+        if hasattr(self.window, "_event_text_symbol"):
+            _ignore_modifiers(self.window)
         self._picture, self._overlay, self._banner = (_Layer(pyglet) for _ in range(3))
         self.is_open, self.is_stale = True, True
         self.window.push_handlers(
@@ -137,6 +140,25 @@ class _Window:
         window.flip()
 
 
+def _ignore_modifiers(window: Any) -> None:
+    """Under X11, pyglet names a key by what it would type. A 1 that went down before Shift would
+    then come up as an exclamation mark, and stay held for ever."""
+    from pyglet.libs.x11 import xlib
+    from pyglet.window.key import symbol_string
+
+    typed = window._event_text_symbol
+
+    def physical(event: Any) -> tuple[Any, int]:
+        text, symbol = typed(event)
+        # A digit is the second level of its key on a keypad, and on French keyboards.
+        levels = [xlib.XKeycodeToKeysym(window._x_display, event.xkey.keycode, n) for n in (0, 1)]
+        named = [(name, s) for s in levels if s and (name := key_name(symbol_string(s)))]
+        named.sort(key=lambda pair: not pair[0].removeprefix("KP_").isdigit())
+        return text, named[0][1] if named else symbol
+
+    window._event_text_symbol = physical
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller decides what a Ctrl-C ends
     out = os.fdopen(os.dup(1), "wb", 0)
@@ -162,6 +184,14 @@ def main() -> None:
         send("failed", f"{type(error).__name__}: {error}")
         os._exit(1)
     send("opened")
+    try:
+        _serve(window, inbox, send)
+    except Exception:
+        traceback.print_exc()
+    os._exit(0)  # a normal exit would trip over the thread that is reading
+
+
+def _serve(window: _Window, inbox: queue.SimpleQueue[Any], send: Callable[..., None]) -> None:
     while window.is_open:
         window.window.dispatch_events()
         try:
@@ -174,4 +204,3 @@ def main() -> None:
         window.set(*scene)
         window.draw()
         send("drawn", time.process_time() - start)
-    os._exit(0)

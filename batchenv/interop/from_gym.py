@@ -78,7 +78,7 @@ class GymBatch(Source):
         if self._moment is not None:
             self._end_moment()
         if self._reset_infos:
-            self._reset_infos = {}
+            self._reset_infos, self._is_as_made = {}, False
             self._buffers.first.fill(False)
         rews, infos = self._rews, self._infos
         row, call = 0, "step"
@@ -187,7 +187,7 @@ class GymBatch(Source):
         if self._unsettled and not all(mask):
             self._settle()
         self._end_moment()
-        self._unsettled = True
+        self._unsettled, self._is_as_made = True, False
         for row in np.flatnonzero(mask).tolist():
             # At a boundary the stored info is of the episode before the one that ends here.
             self._infos[row] = {} if row in self._reset_infos else snapshot(self._infos[row])

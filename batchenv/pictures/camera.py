@@ -21,7 +21,8 @@ class Camera:
     """Takes pictures from ``info[info_key]`` or ``ob[ob_key]``. With neither, it takes the
     observation if that is a picture, and otherwise ``"rgb"`` from the info or the observation.
 
-    With ``or_text``, an env that has no picture is drawn as its text, or as its observation's.
+    With ``or_text``, an env that has no picture is drawn as its text, or as its observation's, and
+    unclear frames are shown by a guess: that is for windows, where nothing is kept.
     """
 
     def __init__(
@@ -42,12 +43,13 @@ class Camera:
         self._is_text = False
         if ob_key is None and info_key is None:
             shape = space.shape if isinstance(space, TensorType) else ()
-            is_large = len(shape) > 2 and sorted(shape)[-2] >= _SMALLEST_PICTURE
-            if not is_large and "rgb" in env.get_info()[0]:
+            children = space.items() if isinstance(space, DictType) else ()
+            keys = [key for key, child in children if key == "rgb" or _is_large(child)]
+            if not _is_large(space) and "rgb" in env.get_info()[0]:
                 info_key = "rgb"
-            elif isinstance(space, DictType) and "rgb" in space:
-                ob_key = "rgb"
-            elif or_text and not is_large and self._renders_text():
+            elif "rgb" in keys or len(keys) == 1:
+                ob_key = "rgb" if "rgb" in keys else keys[0]
+            elif or_text and not _is_large(space) and (self._renders_text() or not _is_rgb(space)):
                 self._is_text = True
             elif len(shape) < 2:
                 self._is_text = True
@@ -60,7 +62,7 @@ class Camera:
         name = f"info[{info_key!r}]" if info_key else "the observation"
         name += "" if ob_key is None else f"[{ob_key!r}]"
         self._convert = Converter(
-            name, layout, self._bounds() if value_range is None else value_range
+            name, layout, self._bounds() if value_range is None else value_range, lenient=or_text
         )
 
     def _renders_text(self) -> bool:
@@ -119,6 +121,18 @@ class Camera:
         with np.printoptions(precision=3, suppress=True, linewidth=40, threshold=100):
             pages = ["\n".join(f"{leaf.name}: {x[row]!s}" for leaf, x in pairs) for row in rows]
         return [draw_text("\n".join(line.ljust(44) for line in p.split("\n"))) for p in pages]
+
+
+def _is_large(space: Any) -> bool:
+    shape = getattr(space, "shape", ())
+    return len(shape) in (2, 3, 4) and sorted(shape)[-2] >= _SMALLEST_PICTURE
+
+
+def _is_rgb(space: Any) -> bool:
+    """Whether it is colour pixels, however few."""
+    return getattr(space, "shape", ())[2:] == (3,) and np.array_equal(
+        getattr(space.eltype, "n", 0), 256
+    )
 
 
 def _with_margins(page: np.ndarray) -> np.ndarray:

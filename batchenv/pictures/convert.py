@@ -17,7 +17,13 @@ LAYOUTS = ("hw", "hwc", "chw", "thw", "hwt", "thwc", "tchw")
 class Converter:
     """Settles the layout and the range of values at the first frame, and holds the rest to them."""
 
-    def __init__(self, name: str, layout: str | None, value_range: Sequence[float] | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        layout: str | None,
+        value_range: Sequence[float] | None,
+        lenient: bool = False,
+    ) -> None:
         if layout is not None and layout not in LAYOUTS:
             raise UsageError(f"layout must be one of {LAYOUTS}; got {layout!r}")
         if value_range is not None and not (
@@ -25,6 +31,7 @@ class Converter:
         ):
             raise UsageError(f"value_range must be (low, high); got {value_range!r}")
         self._name, self._layout, self._range = name, layout, value_range
+        self._is_lenient = lenient  # guess the layout, and widen the range, rather than raise
         self._clips = value_range is not None
 
     def __call__(self, frame: Any) -> np.ndarray:
@@ -33,7 +40,7 @@ class Converter:
         array = np.asarray(frame.detach().cpu() if hasattr(frame, "detach") else frame)
         if array.dtype.kind not in "biuf" or not array.size:
             raise UsageError(f"{self._name} must be an array of pixels; got {frame!r:.80}")
-        self._layout = layout = self._layout or guess_layout(array, self._name)
+        self._layout = layout = self._layout or guess_layout(array, self._name, self._is_lenient)
         if array.ndim != len(layout) or (
             "c" in layout and array.shape[layout.index("c")] not in (1, 3, 4)
         ):
@@ -53,7 +60,11 @@ class Converter:
         if self._range is None:
             is_unit = array.dtype.kind in "bf" and most <= 1.001
             self._range = (0, 255) if not is_unit else (-1, 1) if least < -0.001 else (0, 1)
+            if self._is_lenient and array.dtype != np.uint8 and not is_unit and most < 64:
+                self._range = 0, max(most, 1)  # as bytes, it would be black
         low, high = self._range
+        if self._is_lenient and not self._clips and math.isfinite(most - least):
+            self._range = low, high = min(low, least), max(high, most)
         slack = (high - low) / 1000
         if not self._clips and not low - slack <= least <= most <= high + slack:
             raise UsageError(
@@ -64,7 +75,7 @@ class Converter:
         return np.asarray(np.rint(scaled.clip(0, 255)), np.uint8)
 
 
-def guess_layout(array: np.ndarray, name: str) -> str:
+def guess_layout(array: np.ndarray, name: str, lenient: bool) -> str:
     shape = array.shape
     options: dict[str, str] = {}
     if array.ndim == 2:
@@ -96,7 +107,9 @@ def guess_layout(array: np.ndarray, name: str) -> str:
             f"{name} has shape {shape}, which is not a picture. Choose one with ob_key or "
             "info_key, or make the env with render_mode='rgb_array'"
         )
-    if len(options) > 1:
+    if lenient and "hwt" in options:
+        return "hwt"
+    if len(options) > 1 and not lenient:
         choices = ", or ".join(f"layout={key!r} for {words}" for key, words in options.items())
         raise UsageError(f"{name} has shape {shape}, which is ambiguous. Pass {choices}")
     return next(iter(options))

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchenv.buffers import BufferedEnv
 from batchenv.concat import per_row_results, resets_every_row
-from batchenv.env import Ending, Env, slice_arguments
+from batchenv.env import CHANGES_STATE, Ending, Env, slice_arguments
 from batchenv.errors import UsageError
 from batchenv.factory import find_func
 from batchenv.info import LazyInfo, Moment
@@ -51,7 +51,7 @@ class _Span(BufferedEnv):
                 crew.settle(handles)
         for target in self._actions:
             target[...] = arrays.pop(0)
-        now = time.monotonic()
+        now, self._is_as_made = time.monotonic(), False
         crew.flags = crew.flags | SPIN if crew.pacer.tick(now) else crew.flags & ~SPIN
         word = next(crew.tickets) | crew.flags | STEP
         if not self._is_plain:
@@ -115,6 +115,7 @@ class _Span(BufferedEnv):
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = slice_arguments(args, kwargs, self.num, self._slices)
+        self._is_as_made &= method not in CHANGES_STATE
         if resets_every_row(method, args):
             for handle in self._handles:
                 handle.pending = None if handle.pending == OUT_OF_STEP else handle.pending

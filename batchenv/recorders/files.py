@@ -31,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 
 def cannot_write(path: Path, error: OSError) -> RecordingError:
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    fix = "Free some space" if is_full else "Choose another place"
+    fix = "Free some space" if is_full else "Check the path and its permissions"
     return RecordingError(f"cannot write to {path}: {error.strerror or error}. {fix}")
 
 
@@ -121,7 +121,7 @@ class Series:
         return True
 
     def _publish_by_renaming(self, write: Callable[[int], None]) -> None:
-        self.directory.mkdir(exist_ok=True)
+        self.directory.mkdir(parents=True, exist_ok=True)
         temporary = _hidden_name(self.directory)
 
         def rename(path: str) -> None:

@@ -8,9 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from batchenv.errors import RecordingError
+from batchenv.errors import RecordingError, UsageError
 from batchenv.recorders import episode_file
 from batchenv.recorders.episode_file import DamagedFileError, read_episode
+
+
+class NoRecordingError(RecordingError, UsageError):
+    """A path does not lead to any episode."""
 
 
 class Trajectories(Sequence[dict[str, Any]]):
@@ -71,7 +75,7 @@ def load_trajectories(
     if root.is_file():
         return Trajectories([root], trusted)
     if not root.is_dir():
-        raise RecordingError(f"there is no recording at {root}")
+        raise NoRecordingError(f"there is no recording at {root}")
     paths = _files(root, episode_file.SUFFIX)
     apart = root / episode_file.UNFINISHED_DIRECTORY
     if unfinished and apart.is_dir():
@@ -90,6 +94,9 @@ def load_some(path: str | os.PathLike[str], unfinished: bool, trusted: bool) -> 
     """``load_trajectories``, for a caller that can do nothing with none."""
     episodes = load_trajectories(path, unfinished=unfinished, trusted=trusted)
     if not episodes:
-        which = "" if unfinished else "finished "
-        raise RecordingError(f"{path} holds no {which}episodes (*{episode_file.SUFFIX})")
+        if not unfinished and load_trajectories(path, unfinished=True):
+            raise NoRecordingError(f"{path} holds only unfinished episodes; see --unfinished")
+        is_apart = Path(path).name == episode_file.UNFINISHED_DIRECTORY
+        hint = "; give the directory above it" if is_apart else ""
+        raise NoRecordingError(f"{path} holds no episodes (*{episode_file.SUFFIX}){hint}")
     return episodes

@@ -63,9 +63,16 @@ class Outbox:
     def close(self) -> None:
         try:
             self.drain(fully=True)
+        except RecordingError as error:
+            raise RecordingError(
+                f"{error}. Episodes that are still in memory: {len(self.waiting)}. Another "
+                "close(), or the program's exit, tries them again"
+            ) from error
         finally:
             with self._changed:
                 self._is_open = False
+                if self._error is not None:  # the thread is idle, and the rest is up to the caller
+                    self._thread = None
                 self._changed.notify_all()
 
     def _work(self) -> None:

@@ -81,8 +81,9 @@ def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[li
                 due = number + 1
             else:
                 report.skipped.append(
-                    f"{episodes.paths[index]} comes after something in its row that was not "
-                    "recorded: an episode, a change of state, or a worker's restart"
+                    f"{episodes.paths[index]} comes after something in its row that is not "
+                    "among these files: an episode, a reset or step before recording began, a "
+                    "change of state, or a worker's restart"
                 )
         yield chain
 

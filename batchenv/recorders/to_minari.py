@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
 import os
 import re
@@ -23,6 +24,7 @@ from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.replay import why_not_makeable
 from batchenv.recorders.space_text import load_space
 from batchenv.registry import is_gymnasium
+from batchenv.snapshot import same
 from batchenv.types import (
     DictType,
     Discrete,
@@ -44,7 +46,8 @@ def export_minari(
     """Store the episodes at ``path`` as the local Minari dataset ``name``, and return it.
 
     ``name`` is like ``"cartpole/random-v0"``; without a version it gets ``-v0``. With
-    ``unfinished``, episodes that are not whole go in too, as truncated. Images are not compressed.
+    ``unfinished``, episodes that are not whole go in too, as truncated if their end is missing.
+    Images are not compressed.
     """
     minari, spaces = require("minari", _PURPOSE), require("gymnasium.spaces", _PURPOSE)
     require("h5py", _PURPOSE)
@@ -83,21 +86,24 @@ def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:
     head: Any = None
     for index, episode in episodes._numbered():
         origin = episode["origin"] or {}
-        kind = [origin.get(key) for key in ("id", "ob_space", "ac_space")]
+        kind = [origin.get(key) for key in ("id", "kwargs", "ob_space", "ac_space")]
         guesses = [_guess_space(episode[key], key, texts) for key in ("ob", "act")]
         if isinstance(episode["last_ob"], str | dict | tuple):
             _note_texts(episode["last_ob"], "ob", texts)
         head = head or (index, kind, guesses, episode["origin"])
-        if kind != head[1] or (list(map(str, guesses)) != list(map(str, head[2])) and not origin):
+        if not same(kind, head[1]) or (
+            list(map(str, guesses)) != list(map(str, head[2])) and not origin
+        ):
             raise RecordingError(
-                f"{episodes.paths[index]} is not of the same env as {episodes.paths[head[0]]}; "
+                f"{episodes.paths[index]} is not of the same env and arguments as "
+                f"{episodes.paths[head[0]]}; "
                 "a dataset holds one, so move them apart"
             )
     for reason in episodes.damaged.values():
         _log.warning("left out: %s", reason)
     if head is None:
         raise RecordingError("every file is damaged")
-    _, (_, *declared), guesses, origin = head
+    _, (_, _, *declared), guesses, origin = head
     ob_space, ac_space = (
         _with_texts(guess if text is None else load_space(text), key, texts)
         for key, text, guess in zip(("ob", "act"), declared, guesses, strict=True)
@@ -151,7 +157,11 @@ def _spec(origin: Any, trusted: bool) -> Any:
         return None
     if spec is None or not isinstance(spec.entry_point, str):
         return None
-    kwargs = dict(origin["kwargs"])
+    try:
+        kwargs = json.loads(json.dumps(origin["kwargs"], default=lambda value: value.tolist()))
+    except (TypeError, AttributeError):
+        _log.warning("the env's arguments are not JSON, so Minari will not be able to make it")
+        return None
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
     return dataclasses.replace(spec, kwargs={**spec.kwargs, **kwargs}, max_episode_steps=limit)
 
@@ -197,10 +207,11 @@ def _stack(layout: Layout, columns: list[Any]) -> Any:
 
 
 def _numbers(infos: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """The keys that are plain numbers in every info: Minari's infos are columns."""
+    """The keys that hold plain numbers, as columns, which is how Minari stores infos."""
     number = int | float | np.number | np.bool_
+    keys = dict.fromkeys(key for info in infos for key in info if isinstance(key, str) and key)
     return {
-        key: np.array([info[key] for info in infos])
-        for key in infos[0]
-        if isinstance(key, str) and all(isinstance(info.get(key), number) for info in infos)
+        key.replace("/", "|"): np.array([info.get(key, np.nan) for info in infos])  # "/" nests
+        for key in keys
+        if all(isinstance(info.get(key, 0), number) for info in infos)
     }

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.env import Env, unwrap
 from batchenv.errors import UsageError, chosen_rows, whole_number
 from batchenv.info import without_unread_frame
 from batchenv.recorders import episode_file
@@ -80,7 +80,7 @@ class TrajectoryRecorderWrapper(Watcher):
             outbox.add(write, size)
 
         self._journal = Journal(env, self._rows, schedule, send)
-        self._pick_up(resets_known=True)
+        self._pick_up(resets_known=unwrap(env)._is_as_made)
         self._outbox = outbox = Outbox(path, limit if background else None)
         self._start_watching()
 

@@ -140,7 +140,8 @@ class Playback:
         return self._shows_overlay * (
             f"{self._reel.path.name}: episode {self.number + 1} of {len(self._reel)} ({state})\n"
             f"step {self.step} of {len(self._rewards)}  "
-            f"return {self._rewards[: self.step].sum():.5g}"
+            f"reward {self._rewards[self.step]:.4g}  "
+            f"return {self._rewards[: self.step + 1].sum():.5g}"
             f" of {self._rewards.sum():.5g}\n{_HELP}"
         )
 

@@ -62,7 +62,7 @@ class Watcher(Wrapper):
         raise NotImplementedError
 
     def _finish(self) -> None:
-        """Save what is under way. The env may have failed."""
+        """Save what is under way. The env may have failed. It is called again if it raises."""
         raise NotImplementedError
 
     def act(self, ac: Any) -> None:
@@ -133,7 +133,6 @@ class Watcher(Wrapper):
     def _stop_watching(self) -> None:
         if not self._is_watching or self._pid != os.getpid():
             return
-        self._is_watching = False
         try:
             # After a Ctrl-C in a step that is stuck, waiting for it again would hold up the exit.
             is_due = self._unseen and not self._lost_track and not self._wait_failed
@@ -142,6 +141,12 @@ class Watcher(Wrapper):
         finally:
             with Uninterrupted():
                 self._finish()
+                self._is_watching = False
+
+    def close(self) -> None:
+        if self.closed:
+            self._stop_watching()  # what could not be saved then may be now
+        super().close()
 
     def _release(self) -> None:
         try:

@@ -90,6 +90,7 @@ def test_bench_recommends_a_placement_near_the_fastest():
     ("args", "words"),
     [
         (["run", "CartPol-v1"], "Did you mean"),
+        (["run", "CartPole-v1", "--overlay"], "without --video"),
         (["bench", "CartPol-v1"], "Did you mean"),
         (["run", "CartPole-v1", "--num", "0"], "--num"),
         (["run", "CartPole-v1", "--workers", "many"], "--workers"),

@@ -17,6 +17,7 @@ from batchenv.layout import ActionCheck
 from batchenv.pictures.text import draw_text
 from batchenv.registry import render_mode_of
 from batchenv.testing import CountingEnv, TimingEnv
+from tests.gym_envs import Echo
 from tests.strategies import array_leaves
 
 
@@ -233,3 +234,55 @@ def test_only_opening_a_window_needs_a_display(monkeypatch):
     monkeypatch.setenv("DISPLAY", "not a display")
     with pytest.raises(BatchEnvError, match="cannot open a window on the display 'not a display'"):
         batchenv.ViewerWrapper(TimingEnv())
+
+
+CHORDS = {"LEFT": 3, "SPACE": 1, ("LEFT", "SPACE"): 5, ("LEFT_SHIFT", "A"): 2}
+
+
+@pytest.mark.parametrize(
+    ("synchronous", "events", "expected"),
+    [
+        (True, ["LEFT", "LEFT SPACE"], [3, 5]),
+        (True, ["LEFT_SHIFT", "LEFT_SHIFT A"], [2]),
+        (False, ["LEFT", "LEFT SPACE", ""], [5, 0, 0, 0]),
+        (False, ["LEFT", "", "LEFT", "", "LEFT", ""], [3, 3, 3, 0]),
+        (False, ["P", "LEFT", "", "PERIOD"], [3]),
+    ],
+)
+def test_chords_and_repeats_between_two_steps(synchronous, events, expected):
+    env = Spy(TimingEnv(ac_space=types.discrete_scalar(6)))
+    player = Interactive(env, CHORDS, synchronous, tps=1)
+    for held in map(str.split, events):
+        player._update(0, held[-1:], held)
+    player._update(4, [], [])
+    assert env.actions == expected
+
+
+def test_the_command_waits_for_its_player():
+    env, player = game("CartPole-v1")
+    player._wait_for_players()
+    for _ in range(2):
+        for _ in range(1000):
+            player._update(0.02, [], [])
+        played = len(env.actions)
+        tap(player, "RIGHT")
+    assert 0 < played < 20
+
+
+@pytest.mark.parametrize(
+    ("space", "shape"),
+    [
+        (spaces.Box(-np.inf, np.inf, (5, 5)), None),
+        (spaces.Box(0, 2, (3, 3), np.int8), None),
+        (spaces.Box(-np.inf, np.inf, (40, 40)), (40, 40, 3)),
+        (spaces.Box(0, 255, (84, 84, 4), np.uint8), (84, 84, 3)),
+        (spaces.Box(0, 255, (8, 8, 3), np.uint8), (8, 8, 3)),
+        (
+            spaces.Dict(image=spaces.Box(0, 255, (64, 64, 3), np.uint8), n=spaces.Discrete(2)),
+            (64, 64, 3),
+        ),
+    ],
+)
+def test_any_observation_is_shown_as_a_picture_or_as_text(space, shape):
+    picture = Interactive(batchenv.FromGymEnv(Echo(space), seed=0))._scene()[0]
+    assert picture.max() > 200 and (picture.shape == shape if shape else picture.shape[1] > 250)

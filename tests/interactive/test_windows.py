@@ -28,6 +28,12 @@ def shows(desktop, expected):
     eventually(lambda: np.array_equal(desktop.grab(), expected))
 
 
+def next_press(screen):
+    presses = []
+    eventually(lambda: presses.extend(screen.poll()[0]) or presses)
+    return presses
+
+
 @pytest.fixture
 def launch(desktop, tmp_path):
     started = []
@@ -72,7 +78,10 @@ def test_keys_have_the_names_of_gym3_and_losing_focus_releases_them(desktop):
     names = {"a": "A", "Left": "LEFT", "space": "SPACE", "Return": "ENTER", "7": "7", "F5": "F5"}
     names |= {"Shift_L": "LEFT_SHIFT", "Prior": "PAGE_UP", "bracketleft": "LEFT_BRACKET"}
     desktop.do("key", "--delay", 0, *names, "a", "a")
-    assert [screen.poll(20)[0] for _ in range(11)] == [[n] for n in [*names.values(), "A", "A"]]
+    assert [next_press(screen) for _ in range(11)] == [[n] for n in [*names.values(), "A", "A"]]
+    one, shift, keypad = 10, 50, 87  # key codes, so that the server adds no modifier of its own
+    desktop.do("keydown", one, shift, "keyup", one, "key", one, "keyup", shift, "key", keypad)
+    assert [next_press(screen) for _ in range(4)] == [["1"], ["LEFT_SHIFT"], ["1"], ["KP_1"]]
     desktop.do("keydown", "Up", "sleep", 1)  # long enough for the server to repeat it
     eventually(lambda: screen.poll() == (["UP"], ["UP"]))
     assert screen.poll() == ([], ["UP"])

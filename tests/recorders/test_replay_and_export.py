@@ -1,5 +1,6 @@
 import pickle
 
+import gymnasium
 import minari
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from batchenv.recorders.replay import replay
 from batchenv.rollout import random_actions
 from batchenv.snapshot import same
 from tests.cli.test_commands import command, result_of
+from tests.gym_envs import Returns
 from tests.recorders.test_trajectory import step
 from tests.recorders.test_video import read
 from tests.test_env import Doubled, Gym3Style
@@ -88,7 +90,7 @@ def test_what_cannot_be_replayed_is_explained(tmp_path):
     ) as env:
         play(env, 6)
     report = replay(tmp_path / "gaps")
-    assert report.episodes == 1 and "not recorded" in report.skipped[0]
+    assert report.episodes == 1 and "not among these files" in report.skipped[0]
     for name, inner, words in [
         ("wrapped", Doubled(batchenv.make("CartPole-v1")), "straight from batchenv.make"),
         ("module", batchenv.make("gymnasium.envs:CartPole-v1"), "--trusted"),
@@ -145,7 +147,7 @@ def test_a_failed_export_changes_nothing(tmp_path, datasets):
         with pytest.raises(BatchEnvError, match=words):
             export_minari(tmp_path, name)
     step(Recorder(batchenv.testing.CountingEnv(), tmp_path), 3)
-    with pytest.raises(RecordingError, match="not of the same env"):
+    with pytest.raises(RecordingError, match="not of the same env and arguments"):
         export_minari(tmp_path, "mixed-v0")
     assert list(minari.list_local_datasets()) == ["kept-v0"]
 
@@ -184,3 +186,32 @@ def test_the_commands_from_run_to_export(tmp_path):
         done = command(name, run)
         assert done.returncode == 1 and "000000000.pickle is damaged" in done.stderr and done.stdout
         assert "holds no episodes" in command(name, films).stderr
+
+
+@pytest.mark.parametrize("id", ["FrozenLake-v1", "native/CartPole-v1", "procgen/maze"])
+@pytest.mark.parametrize("touch", [batchenv.reset, lambda env: play(env, 20)])
+def test_an_env_that_was_used_before_replays_only_from_a_seeded_reset(id, touch, workers, tmp_path):
+    touch(inner := batchenv.make(id, 4, seed=0, workers=workers))
+    with Recorder(inner, tmp_path) as env:
+        play(env, 5)
+        batchenv.reset(env, seed=1)
+        play(env, 7)
+    report = replay(tmp_path)
+    assert report.steps == 28 and len(report.skipped) >= 4
+
+
+def test_numbers_in_infos_and_arguments_reach_minari(tmp_path):
+    box, info = gymnasium.spaces.Box(0, 1, (1,)), {"a": 1, "a/b": True, "text": "x"}
+    inner = batchenv.FromGymEnv(Returns(box, [0.5], info=lambda: info), seed=1)
+    for name, source in [("infos", inner), ("args", batchenv.make("Pendulum-v1", g=np.float32(9)))]:
+        with Recorder(source, tmp_path / name) as env:
+            play(env, 2)
+    infos, args = (
+        export_minari(tmp_path / name, name, unfinished=True) for name in ("infos", "args")
+    )
+    np.testing.assert_equal(infos[0].infos, {"a": [np.nan, 1, 1], "a|b": [np.nan, 1, 1]})
+    assert args.recover_environment().unwrapped.g == 9
+    with Recorder(batchenv.make("Pendulum-v1", g=3), tmp_path / "args") as env:
+        play(env, 2)
+    with pytest.raises(RecordingError, match="same env and arguments"):
+        export_minari(tmp_path / "args", "mixed", unfinished=True)

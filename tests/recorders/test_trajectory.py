@@ -350,3 +350,16 @@ def test_concatenated_recorders_share_a_directory(tmp_path):
     with ConcatEnv([Recorder(IdentityEnv(space, 2, seed=n), tmp_path) for n in range(2)]) as env:
         step(env, 4)
     assert len(load_trajectories(tmp_path)) == 4
+
+
+@both_modes
+def test_a_close_that_failed_can_be_repeated(tmp_path, background):
+    env = Recorder(CountingEnv(2), tmp_path, background=background)
+    step(env, 2)
+    (tmp_path / "unfinished").write_text("in the way")
+    for _ in range(2):
+        with pytest.raises(RecordingError, match="still in memory: 2"):
+            env.close()
+    (tmp_path / "unfinished").unlink()
+    env.close()
+    assert outline(tmp_path) == [([0, 1, 2], "unfinished")] * 2

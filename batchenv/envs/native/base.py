@@ -91,7 +91,7 @@ class NativeEnv(Source):
 
         entropy = secrets.randbits(64)
         self.restart([entropy + i if s is None else s for i, s in enumerate(seeds)], [True] * num)
-        self._buffers.truncated[:] = False
+        self._buffers.truncated[:], self._is_as_made = False, True
         self._buffers.last_ob[0][...] = self._buffers.ob[0]
         if copy and self._buffers.ob[0].nbytes >= _DIRECT_BYTES:
             self._bind(self._buffers, direct=True)
@@ -151,7 +151,7 @@ class NativeEnv(Source):
 
     def _break(self) -> None:
         """Note that the state is changing, and is not to be shown until that has succeeded."""
-        self._unsettled, self._run = True, None
+        self._unsettled, self._run, self._is_as_made = True, None, False
         if self._moment is not None:
             self._moment.over, self._moment = True, None
 
