@@ -42,15 +42,22 @@ class GymRow:
             _set_render_mode(env, core, render_mode)
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        result = (
+            self.env.reset() if seed is None and options is None else self._reset(seed, options)
+        )
+        has_info = type(result) is tuple and len(result) == 2 and isinstance(result[1], dict)
+        # An old env's observation may itself be a pair that ends in a dict.
+        if has_info and (self._ob_keys is None or self._ob_keys != result[1].keys()):
+            return result  # type: ignore[no-any-return]
+        return result, {}
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
         arguments: dict[str, Any] = {} if options is None else {"options": options}
         if seed is not None and self._seeds_by_method:
             self.env.seed(seed)
         elif seed is not None:
             arguments["seed"] = seed
-        result = self.env.reset(**arguments)
-        if type(result) is tuple and len(result) == 2 and self._is_info(result[1]):
-            return result
-        return result, {}
+        return self.env.reset(**arguments)
 
     def direct_step(self) -> Callable[[Any], Any]:
         """The env's ``step``, once it has been reset, with a short cut past the two wrappers that
@@ -61,10 +68,6 @@ class GymRow:
             if kind.__name__ in _CHECKERS and kind.__module__.startswith(("gymnasium.", "gym.")):
                 layer.step, layer.reset = layer.env.step, layer.env.reset
         return self.env.step  # type: ignore[no-any-return]
-
-    def _is_info(self, value: Any) -> bool:
-        # An old env's observation may itself be a pair that ends in a dict.
-        return isinstance(value, dict) and (self._ob_keys is None or self._ob_keys != value.keys())
 
     @property
     def draws_on_request(self) -> bool:
