@@ -8,7 +8,9 @@ from __future__ import annotations
 import os
 import pickle
 import queue
+import select
 import signal
+import socket
 import sys
 import threading
 import time
@@ -21,7 +23,8 @@ import numpy as np
 from batchenv.interactive.key_names import key_name
 from batchenv.pictures.text import draw_text
 
-_POLL_SECONDS = 0.002  # the longest that a key waits to be noticed
+_POLL_SECONDS = 0.002  # between looks for keys, on systems whose events cannot be waited for
+_WAIT_SECONDS = 0.05
 _PANEL_OPACITY = 185
 
 
@@ -169,10 +172,13 @@ def main() -> None:
 
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
+    bell, ring = socket.socketpair()
+
     def listen() -> None:
         try:
             while True:
                 inbox.put(pickle.load(sys.stdin.buffer))
+                ring.send(b"\0")
         finally:
             os._exit(0)  # the caller has closed the window, or is gone
 
@@ -185,21 +191,28 @@ def main() -> None:
         os._exit(1)
     send("opened")
     try:
-        _serve(window, inbox, send)
+        _serve(window, inbox, bell, send)
     except Exception:
         traceback.print_exc()
     os._exit(0)  # a normal exit would trip over the thread that is reading
 
 
-def _serve(window: _Window, inbox: queue.SimpleQueue[Any], send: Callable[..., None]) -> None:
+def _serve(
+    window: _Window, inbox: queue.SimpleQueue[Any], bell: socket.socket, send: Callable[..., None]
+) -> None:
+    display = window.window.display
+    sources = [bell, display] if hasattr(display, "fileno") else [bell]
     while window.is_open:
         window.window.dispatch_events()
-        try:
-            scene = inbox.get(timeout=_POLL_SECONDS)
-        except queue.Empty:
-            if window.is_stale:
-                window.draw()
+        if window.is_stale and inbox.empty():
+            window.draw()
             continue
+        seconds = _WAIT_SECONDS if len(sources) > 1 else _POLL_SECONDS
+        if bell in select.select(sources, [], [], seconds)[0]:
+            bell.recv(4096)
+        if inbox.empty():
+            continue
+        scene = inbox.get()
         start = time.process_time()
         window.set(*scene)
         window.draw()
