@@ -17,7 +17,7 @@ from batchenv.extras import require
 from batchenv.info import without_unread_frame
 from batchenv.interactive.defaults import default_keys, default_tps, is_turn_based
 from batchenv.interactive.keymaps import Chords, idle_action
-from batchenv.interactive.screen import Screen, check_size
+from batchenv.interactive.screen import Screen, check_size, title_for
 from batchenv.layout import Layout
 from batchenv.pictures.camera import Camera
 from batchenv.pictures.text import draw_text
@@ -101,8 +101,7 @@ class Interactive:
 
     def run(self) -> None:
         """Play until the window is closed, or Escape is pressed."""
-        recipe = self._env._recipe
-        screen = Screen(f"batchenv: {recipe.id}" if recipe else "batchenv", *self._size)
+        screen = Screen(title_for(self._env), *self._size)
         try:
             screen.show(*self._scene())
             previous = next_frame = time.monotonic()

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.env import Env
 from batchenv.errors import UsageError, WindowError, whole_number
 from batchenv.extras import require
 
@@ -33,6 +34,10 @@ _MOST_EVENTS = 1000  # that wait for a caller who is not reading them
 def check_size(width: int, height: int) -> None:
     if max(whole_number("width", width, 1), whole_number("height", height, 1)) > _LONGEST_SIDE:
         raise UsageError(f"a window's sides must be at most {_LONGEST_SIDE}; got {width}x{height}")
+
+
+def title_for(env: Env) -> str:
+    return f"batchenv: {env._recipe.id}" if env._recipe else "batchenv"
 
 
 class _Link:

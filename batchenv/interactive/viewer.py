@@ -8,7 +8,7 @@ from typing import Any
 
 from batchenv.env import Env, Wrapper
 from batchenv.errors import per_second
-from batchenv.interactive.screen import Screen
+from batchenv.interactive.screen import Screen, title_for
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 
@@ -51,9 +51,7 @@ class ViewerWrapper(Wrapper):
         self._is_paced, self._is_paused, self._shows_overlay = tps is not None, False, True
         self._steps = 0
         self._next_look = self._next_frame = self._next_tick = 0.0
-        self._screen = Screen(
-            f"batchenv: {env._recipe.id}" if env._recipe else "batchenv", width, height
-        )
+        self._screen = Screen(title_for(env), width, height)
 
     def act(self, ac: Any) -> None:
         # Before the step, when the state is at hand, so that a pool's act still returns at once.

@@ -51,13 +51,11 @@ class Camera:
                 ob_key = "rgb" if "rgb" in keys else keys[0]
             elif or_text and not _is_large(space) and (self._renders_text() or not _is_rgb(space)):
                 self._is_text = True
-            elif len(shape) < 2:
-                self._is_text = True
-                if not or_text:
-                    raise UsageError(
-                        f"the observation {space} is not a picture, and the info has no 'rgb'. "
-                        "Make the env with render_mode='rgb_array', or give ob_key or info_key"
-                    )
+            elif len(shape) < 2:  # with or_text, the branch above has taken these
+                raise UsageError(
+                    f"the observation {space} is not a picture, and the info has no 'rgb'. "
+                    "Make the env with render_mode='rgb_array', or give ob_key or info_key"
+                )
         self._ob_key, self._info_key = ob_key, info_key
         name = f"info[{info_key!r}]" if info_key else "the observation"
         name += "" if ob_key is None else f"[{ob_key!r}]"

@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -139,14 +140,19 @@ def read_episode(path: Path, trusted: bool) -> dict[str, Any]:
     return {"version": 0, **missing, "origin": None, **episode}
 
 
-def _is_episode(episode: Any) -> bool:
-    def lengths(value: Any) -> set[int]:
-        if isinstance(value, dict | tuple):
-            return set().union(*map(lengths, value.values() if isinstance(value, dict) else value))
-        return {len(value)}
+def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The leaves of a stored value, named as ``Layout`` names them. gym3's files have no space."""
+    if isinstance(value, dict | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from named_leaves(item, f"{name}[{key!r}]")
+    else:
+        yield name, value
 
+
+def _is_episode(episode: Any) -> bool:
     try:
         np.asarray(episode["reward"], float).reshape(len(episode["info"]))
-        return len(lengths((episode["ob"], episode["act"], episode["info"]))) == 1
+        leaves = named_leaves((episode["ob"], episode["act"], episode["info"]), "")
+        return len({len(leaf) for _, leaf in leaves}) == 1
     except (TypeError, ValueError, KeyError, IndexError, RecursionError):
         return False

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.extras import require
+from batchenv.recorders.episode_file import named_leaves
 from batchenv.recorders.files import writing
 from batchenv.recorders.loading import load_some
 
@@ -35,13 +36,10 @@ def summarize(path: str | os.PathLike[str], trusted: bool) -> dict[str, Any]:
 
 
 def _add_arrays(arrays: dict[str, dict[str, Any]], name: str, value: Any) -> None:
-    if isinstance(value, dict | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _add_arrays(arrays, f"{name}[{key!r}]", item)
-    else:
-        value = np.asarray(value)
-        entry = {"dtype": str(value.dtype), "shape": value.shape[1:], "bytes": 0}
-        arrays.setdefault(name, entry)["bytes"] += value.nbytes
+    for path, leaf in named_leaves(value, name):
+        array = np.asarray(leaf)
+        entry = {"dtype": str(array.dtype), "shape": array.shape[1:], "bytes": 0}
+        arrays.setdefault(path, entry)["bytes"] += array.nbytes
 
 
 def plot(summary: dict[str, Any], path: Path) -> None:

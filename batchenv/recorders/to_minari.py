@@ -19,6 +19,7 @@ from batchenv.extras import require
 from batchenv.interop import gym_ids
 from batchenv.interop.spaces import to_gym_space
 from batchenv.layout import Layout
+from batchenv.recorders.episode_file import named_leaves
 from batchenv.recorders.files import writing
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.replay import why_not_makeable
@@ -88,8 +89,9 @@ def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:
         origin = episode["origin"] or {}
         kind = [origin.get(key) for key in ("id", "kwargs", "ob_space", "ac_space")]
         guesses = [_guess_space(episode[key], key, texts) for key in ("ob", "act")]
-        if isinstance(episode["last_ob"], str | dict | tuple):
-            _note_texts(episode["last_ob"], "ob", texts)
+        for name, leaf in named_leaves(episode["last_ob"], "ob"):
+            if isinstance(leaf, str):
+                texts.setdefault(name, set()).add(leaf)
         head = head or (index, kind, guesses, episode["origin"])
         if not same(kind, head[1]) or (
             list(map(str, guesses)) != list(map(str, head[2])) and not origin
@@ -126,14 +128,6 @@ def _guess_space(value: Any, name: str, texts: dict[str, set[str]]) -> ValType:
         raise RecordingError(f"Minari stores arrays and text, and {name} holds {value[0]!r:.80}")
     texts.setdefault(name, set()).update(value)
     return ObjectType()
-
-
-def _note_texts(value: Any, name: str, texts: dict[str, set[str]]) -> None:
-    if isinstance(value, str):
-        texts.setdefault(name, set()).add(value)
-    elif isinstance(value, dict | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _note_texts(item, f"{name}[{key!r}]", texts)
 
 
 def _with_texts(space: ValType, name: str, texts: dict[str, set[str]]) -> ValType:

@@ -128,4 +128,5 @@ class Team:
 
 
 def _run_holding(job: Job, ob: np.ndarray | None) -> int:
+    """``ob`` is passed only to keep it alive while this thread writes to it."""
     return job.run()  # type: ignore[no-any-return]
