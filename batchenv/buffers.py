@@ -110,6 +110,11 @@ class BufferedEnv(Env):
                 leaf[rows] = last[rows]
         return Ending(buffers.truncated & buffers.first, self._ob_layout.build(leaves))
 
+    def _truncated(self) -> np.ndarray:
+        if self._unsettled:
+            self._settle()
+        return self._buffers.truncated & self._buffers.first  # type: ignore[no-any-return]
+
 
 def _copy_leaf(array: np.ndarray) -> np.ndarray:
     if not array.dtype.hasobject:
@@ -119,6 +124,8 @@ def _copy_leaf(array: np.ndarray) -> np.ndarray:
 
 class Source(BufferedEnv):
     """A ``BufferedEnv`` that computes its own steps. A pool has it write to shared memory."""
+
+    _is_movable = True  # not so if it may lack last observations, which the buffers cannot say
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
         super().__init__(ob_space, ac_space, num, copy)
@@ -141,13 +148,26 @@ class Source(BufferedEnv):
     def act(self, ac: Any) -> None:
         self._advance(self._check(ac))
 
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        raise NotImplementedError  # a source that can hold rows says so in `_idling`
+
+    def _open_episodes(self) -> None:
+        """Flag the observations that a new env has just written as first ones."""
+        self._buffers.first[:] = True
+        for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
+            last[...] = current
+
 
 def move_into(env: Env, buffers: Buffers) -> Callable[[list[np.ndarray]], None] | None:
     """Have ``env`` keep its state in ``buffers`` if it can, and give its unchecked step."""
-    if not isinstance(env, Source) or any(
-        # A user's subclass that changes one of these must be stepped through them.
-        not str(getattr(getattr(env, name), "__module__", "")).startswith("batchenv.")
-        for name in ("act", "observe", "ending")
+    if (
+        not isinstance(env, Source)
+        or not env._is_movable
+        or any(
+            # A user's subclass that changes one of these must be stepped through them.
+            not str(getattr(getattr(env, name), "__module__", "")).startswith("batchenv.")
+            for name in ("act", "observe", "ending")
+        )
     ):
         return None
     env._write_in_place(buffers)

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.env import CHANGES_STATE, Ending, Env, expect_env, is_per_row, slice_arguments
+from batchenv.env import (
+    CHANGES_STATE,
+    Ending,
+    Env,
+    Idling,
+    common_idling,
+    expect_env,
+    idling_of,
+    is_per_row,
+    slice_arguments,
+)
 from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError
 from batchenv.layout import ActionCheck
 
@@ -47,6 +57,12 @@ class ConcatEnv(Env):
         return np.concatenate(rews), ob, np.concatenate(firsts)
 
     def act(self, ac: Any) -> None:
+        self._act_except(ac, None)
+
+    def _idling(self) -> Idling:
+        return idling_of(self, common_idling(env._idling() for env in self.envs))
+
+    def _act_except(self, ac: Any, held: np.ndarray | None) -> None:
         arrays = self._check(ac)
         self._expect_in_step()
         build = self._check.layout.build
@@ -54,7 +70,10 @@ class ConcatEnv(Env):
         self._out_of_step = True  # until every env has taken its action
         for env, rows in zip(self.envs, self._slices, strict=True):
             try:
-                env.act(build([array[rows] for array in arrays]))
+                if held is None:
+                    env.act(build([array[rows] for array in arrays]))
+                else:
+                    env._act_except(build([array[rows] for array in arrays]), held[rows])
             except BatchEnvError as error:
                 error.shift(rows.start)
                 raise

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+import enum
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,7 +15,22 @@ from batchenv.types import ValType
 
 _E = TypeVar("_E", bound="Env")
 
+Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
+
 CHANGES_STATE = ("restart", "set_state")  # of the names that callmethod may be given
+# A callmethod of real-time envs: add what has happened since to the current step. Right after a
+# reset, it takes in the boundary that the next step would otherwise show again.
+EXTEND = "extend_step"
+
+# An attribute by which another library's env is known, and its adapter.
+_ADAPTERS = (
+    ("ob_space", "FromGym3Env"),
+    ("possible_agents", "FromPettingZooEnv"),
+    ("single_observation_space", "FromGymnasiumVectorEnv"),
+    ("step_wait", "FromBaselinesVecEnv"),
+    ("observation_spec", "FromDmEnv"),
+    ("step", "FromGymEnv"),
+)
 
 
 class Ending(NamedTuple):
@@ -34,6 +51,16 @@ class Recipe(NamedTuple):
     id: str
     kwargs: dict[str, Any]
     seeds: Sequence[int | None]
+
+
+class Idling(enum.Flag):
+    """The ways in which a row at the start of an episode can sit out a step, as next-step
+    autoreset needs."""
+
+    NEVER = 0
+    BY_RESTART = 1  # it takes the step, and is then reset; so nothing may count or record steps
+    BY_HOLDING = 2  # `_act_except` leaves it as it is
+    EITHER = 3
 
 
 class Env:
@@ -67,6 +94,10 @@ class Env:
         nearest = next(c for c in cls.__mro__ if {"observe", "ending"} & vars(c).keys())
         if "ending" not in vars(nearest):
             cls.ending = _without_ob(cls.ending)  # type: ignore[method-assign,assignment]
+        # Nor may a short cut bypass a method that has been changed.
+        for method, short_cut in (("ending", "_truncated"), ("get_info", "_has_no_infos")):
+            if short_cut not in vars(_owner(cls, method)) and short_cut not in vars(cls):
+                setattr(cls, short_cut, getattr(Env, short_cut))
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         """``(rew, ob, first)``, with no side effect.
@@ -83,6 +114,21 @@ class Env:
     def ending(self) -> Ending:
         """How the episodes that are flagged in ``first`` ended."""
         return Ending(np.zeros(self.num, bool), None)
+
+    def _truncated(self) -> np.ndarray:
+        """``ending().truncated``. A class may give it without the cost of the observation."""
+        return self.ending().truncated
+
+    def _has_no_infos(self) -> bool:
+        """Whether every info, and every reset's, is known to be empty but for a frame."""
+        return type(self).get_info is Env.get_info
+
+    def _idling(self) -> Idling:
+        return Idling.BY_RESTART
+
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        """``act``, but the rows of the mask ``held``, all flagged ``first``, stay as they are."""
+        raise NotImplementedError
 
     def get_info(self) -> list[dict[str, Any]]:
         """A dict for each row. On a boundary it is the ended episode's last info, with the info
@@ -118,6 +164,21 @@ class Env:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def _owner(cls: type, method: str) -> type:
+    return next(base for base in cls.__mro__ if method in vars(base))
+
+
+def idling_of(env: Env, inner: Idling = Idling.EITHER) -> Idling:
+    """``inner``, unless a subclass has changed the step, and so would miss ``_act_except``."""
+    act, observe = (_owner(type(env), name) for name in ("act", "observe"))
+    holds = "_act_except" in vars(act) and observe.__module__.startswith("batchenv.")
+    return inner if holds else inner & Idling.BY_RESTART
+
+
+def common_idling(ways: Iterable[Idling]) -> Idling:
+    return functools.reduce(Idling.__and__, ways)
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
@@ -167,6 +228,18 @@ class Wrapper(Env):
     def ending(self) -> Ending:
         return self.env.ending()
 
+    def _truncated(self) -> np.ndarray:
+        return self.env._truncated()
+
+    def _has_no_infos(self) -> bool:
+        return self.env._has_no_infos()
+
+    def _idling(self) -> Idling:
+        return idling_of(self, self.env._idling())
+
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        self.env._act_except(ac, held)
+
     def get_info(self) -> list[dict[str, Any]]:
         return self.env.get_info()
 
@@ -178,15 +251,17 @@ class Wrapper(Env):
 
 
 def _changes_nothing(cls: type, method: str) -> bool:
-    owner = next(base for base in cls.__mro__ if method in vars(base))
-    return "_changes_nothing" in vars(owner)
+    return "_changes_nothing" in vars(_owner(cls, method))
+
+
+def layers(env: Env) -> list[Env]:
+    """``env`` and everything that it wraps, outermost first."""
+    return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
 
 
 def unwrap(env: Env) -> Env:
     """The env under all the wrappers."""
-    while isinstance(env, Wrapper):
-        env = env.env
-    return env
+    return layers(env)[-1]
 
 
 def reset(
@@ -194,23 +269,46 @@ def reset(
     seed: Seed = None,
     mask: Sequence[bool] | np.ndarray | None = None,
     *,
-    options: dict[str, Any] | None = None,
+    options: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
 ) -> None:
     """Start new episodes now, in the rows of ``mask`` or in all of them.
 
     Those rows then show an ordinary boundary: ``first`` is true, ``rew`` is 0 and the ending is
-    truncated. The others do not change. ``options`` go to a Gymnasium env's ``reset``.
+    truncated. The others do not change. ``options``, one dict or a list with one for each row, go
+    to a Gymnasium env's ``reset``.
 
     A source supports this with a method ``restart(seeds, mask)``, which takes two lists.
     """
-    flags = np.ones(env.num, bool) if mask is None else np.asarray(mask)
-    if flags.dtype != bool or flags.shape != (env.num,):
-        raise UsageError(
-            f"mask must be {env.num} bools, one for each row; "
-            f"got {flags.dtype} of shape {flags.shape}"
-        )
-    extra = {} if options is None else {"options": [options] * env.num}
+    flags = row_mask(mask, env.num)
+    each = [options] * env.num if isinstance(options, dict) else options
+    extra = {} if each is None else {"options": each}
     env.callmethod("restart", row_seeds(seed, env.num), flags.tolist(), **extra)
+
+
+def row_mask(mask: Sequence[bool] | np.ndarray | None, num: int) -> np.ndarray:
+    """``mask`` as an array, with ``None`` for every row."""
+    flags = np.ones(num, bool) if mask is None else np.asarray(mask)
+    if flags.dtype != bool or flags.shape != (num,):
+        raise UsageError(
+            f"mask must be {num} bools, one for each row; got {flags.dtype} of shape {flags.shape}"
+        )
+    return flags
+
+
+def restart_mask(args: Sequence[Any], kwargs: dict[str, Any]) -> np.ndarray:
+    """The rows that a ``callmethod("restart", ...)`` with these arguments has reset."""
+    return np.array(args[1] if len(args) > 1 else kwargs["mask"], bool)
+
+
+def can_restart(env: Env, one_by_one: bool = True) -> bool:
+    """Whether ``reset`` works on ``env``, for some rows alone too. It asks for a reset of none."""
+    try:
+        reset(env, mask=np.zeros(env.num, bool))
+    except NoMethodError:
+        return False
+    except UsageError:
+        return not one_by_one
+    return True
 
 
 def ask(env: Env, name: str) -> Any:
@@ -221,10 +319,14 @@ def ask(env: Env, name: str) -> Any:
         return None
 
 
+def is_real_time(env: Env) -> bool:
+    return ask(env, "get_keysyms") is not None
+
+
 def expect_env(value: object, what: str) -> None:
     """Refuse anything but an ``Env``."""
     if not isinstance(value, Env):
-        hint = "; wrap a Gymnasium env in FromGymEnv" if hasattr(value, "step") else ""
+        hint = next((f"; wrap it in {to}" for sign, to in _ADAPTERS if hasattr(value, sign)), "")
         raise UsageError(f"{what} must be a batchenv.Env; got {type(value).__name__}{hint}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterable
 
@@ -62,6 +63,18 @@ class WindowError(BatchEnvError, RuntimeError):
     """A window cannot be opened."""
 
 
+class RemoteError(BatchEnvError, ConnectionError):
+    """A remote cannot be reached, refused us, or has gone away."""
+
+
+class RefusedError(RemoteError):
+    """A remote has said no, so trying again would not help."""
+
+
+class ProtocolError(RemoteError):
+    """The other side of a connection sent what the protocol does not allow."""
+
+
 def name_rows(rows: Iterable[int]) -> str:
     """``"row 2"``, ``"rows 2, 3"`` or ``"rows 0-31"``."""
     rows = list(rows)
@@ -99,6 +112,14 @@ def chosen_rows(name: str, rows: Iterable[int] | None, num: int) -> list[int]:
     if not chosen or max(chosen) >= num or len(set(chosen)) < len(chosen):
         raise UsageError(f"{name} must list different rows from 0 to {num - 1}; got {rows!r}")
     return chosen
+
+
+def number(name: str, value: object, low: float, high: float = math.inf) -> float:
+    """``value`` as a finite float from ``low`` to ``high``, or an error that names the argument."""
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= min(high, 1e300):
+        span = f"{low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
+        raise UsageError(f"{name} must be a number, {span}; got {value!r}")
+    return float(value)
 
 
 def per_second(name: str, value: object) -> float:

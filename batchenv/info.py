@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from batchenv.errors import BatchEnvError
@@ -117,3 +117,13 @@ class LazyInfo(dict[str, Any]):
 def without_unread_frame(info: dict[str, Any]) -> dict[str, Any]:
     """A shallow copy of ``info`` that does not cause a render."""
     return info.stored() if isinstance(info, LazyInfo) else dict(info)
+
+
+def with_items(
+    infos: list[dict[str, Any]], items: Iterable[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Copies of ``infos``, since an env may keep its own, each with more items."""
+    copies = [info.copy() for info in infos]
+    for info, more in zip(copies, items, strict=True):
+        info.update(more)
+    return copies

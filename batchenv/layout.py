@@ -58,7 +58,7 @@ class Leaf:
         lost = (cast != array) | ((cast < 0) != (array < 0))
         if lost.any():
             raise self._refuse(array, lost, num, f"which {self.dtype} cannot hold")
-        if array.dtype.kind == "f" and not whole_floats:
+        if array.dtype.kind == "f" and array.size and not whole_floats:
             raise SpaceError(
                 f"{self.name} must be integers; got {array.dtype}. "
                 f"Convert it with .astype(np.{self.dtype})"
@@ -177,6 +177,8 @@ class Layout:
 
     def row(self, batch: Any, row: int) -> Any:
         """A copy of one row of a batch."""
+        if self.is_leaf:
+            return snapshot(batch[row])
         return self.build([snapshot(leaf[row]) for leaf in self.flatten(batch)])
 
     def rows(self, arrays: Sequence[np.ndarray], num: int) -> list[Any]:
@@ -185,7 +187,8 @@ class Layout:
 
     def batch_of_one(self, value: Any) -> Any:
         """One row's value as a batch."""
-        return self.build([[leaf] for leaf in self.flatten(value)])
+        pairs = zip(self.leaves, self.flatten(value), strict=True)
+        return self.build([leaf.fit([item], 1, whole_floats=False) for leaf, item in pairs])
 
     def batch_writer(self, out: Sequence[np.ndarray]) -> Callable[[Any], None]:
         """A function that checks a whole batch and stores it in ``out``."""

@@ -7,6 +7,7 @@ import difflib
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -15,16 +16,17 @@ from batchenv.envs import games, procgen
 from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError, whole_number
 from batchenv.factory import find_func
-from batchenv.interop import gym_ids
+from batchenv.interop import from_envpool, gym_ids
 from batchenv.interop.vectorize import GymFactory
 from batchenv.placement import Factory, place
 from batchenv.pool.crew import check_limits
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.registrations import portable
+from batchenv.remote.address import parse_remotes, without_password
 from batchenv.seeds import Seed, row_seeds, spawn_seeds
 from batchenv.snapshot import snapshot
 
-NATIVE, PROCGEN = "native/", "procgen/"
+NATIVE, PROCGEN, ENVPOOL = "native/", "procgen/", "envpool/"
 
 
 def make(
@@ -44,15 +46,17 @@ def make(
 
     Args:
         id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``;
-            a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; or a
-            procgen game, such as ``"procgen/coinrun"``.
+            a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; a
+            procgen game, such as ``"procgen/coinrun"``; EnvPool's, as ``"envpool/Pong-v5"``;
+            or remotes, as ``"vnc://host:5900+15900"``, with the options of ``VNCEnv``.
         seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
         workers: 0 steps the rows in this process, and ``None`` uses every core. ``"auto"`` times
             one spare env and takes whichever is faster, unless a worker gives other results.
         render_mode: ``"rgb_array"`` puts the current frame in each info, under ``"rgb"``.
         copy, timeout, restarts, start_method: As for ``PoolEnv``. With ``restarts``, ``"auto"``
             always uses one.
-        env_kwargs: Passed to the env.
+        env_kwargs: Passed to the env. An Atari game also takes ``atari=True``, or a dict of
+            options, for the standard preprocessing.
 
     >>> with make("CartPole-v1", num=64, seed=0) as env:
     ...     env.observe()[1].shape
@@ -64,6 +68,13 @@ def make(
             raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
         workers = whole_number("workers", workers, 0)
     check_limits(timeout, restarts, workers)
+    if is_remote(id):
+        if workers not in ("auto", 0) or restarts:
+            raise UsageError("remotes need no workers; for restarts, pass replace_on_crash=True")
+        limit = {} if timeout == DEFAULT_TIMEOUT else {"timeout": timeout}
+        return _make_remote(
+            id, num, seed=seed, render_mode=render_mode, copy=copy, **limit, **env_kwargs
+        )
     seeds = row_seeds(seed, num)
     if None in seeds:  # drawn here and not by the envs, so that a recording can keep them
         seeds = [
@@ -78,13 +89,32 @@ def make(
         env = factory(range(num)) if workers == 0 else pool(factory, workers)
     elif restarts:
         env = pool(factory, None)
-    elif render_mode == "human" or os.name != "posix" or id.startswith(NATIVE):  # it has threads
+    elif (
+        render_mode == "human" or os.name != "posix" or id.startswith((NATIVE, ENVPOOL))
+    ):  # they have threads
         env = factory(range(num))
     else:
         spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
         env = place(factory, functools.partial(spare, range(1)), num, pool)
     env._recipe = Recipe(id, snapshot(env_kwargs), seeds)
     return env
+
+
+def is_remote(id: object) -> bool:
+    """Whether it is meant for an address, be it a mistaken one."""
+    return isinstance(id, str) and re.search(r":/|\?|:\d+(\+\d+)?(,|$)", id) is not None
+
+
+def _make_remote(id: str, num: int, **options: Any) -> Env:
+    count = len(parse_remotes(id)[0])
+    if num not in (1, count):
+        raise UsageError(f"num is {num}, but the address names {count}; each remote is one row")
+    build = find_func("batchenv.remote.env:VNCEnv")
+    try:
+        inspect.signature(build).bind(id, **options)
+    except TypeError as error:
+        raise UsageError(f"cannot make {without_password(id)}: {error}") from None
+    return build(id, **options)  # type: ignore[no-any-return]
 
 
 def _factory(
@@ -99,6 +129,11 @@ def _factory(
     build: Callable[..., Env]
     if id.startswith(NATIVE):
         build, kwargs = _native_class(id), {**kwargs, "copy": copy}
+    elif id.startswith(ENVPOOL):
+        build, kwargs = (
+            functools.partial(from_envpool.make_envpool, id.removeprefix(ENVPOOL)),
+            {**kwargs, "copy": copy},
+        )
     elif id.removeprefix(PROCGEN) in procgen.GAMES:
         build = functools.partial(procgen.make_procgen, id.removeprefix(PROCGEN))
     else:
@@ -114,12 +149,12 @@ def render_mode_of(id: str) -> str | None:
     """The best way in which the env can be shown: as pixels, as text, or not at all."""
     if is_gymnasium(id):
         return gym_ids.best_render_mode(gym_ids.find_spec(id))
-    has_frames = id.startswith(PROCGEN) or can_render(_native_class(id))
+    has_frames = is_remote(id) or id.startswith((PROCGEN, ENVPOOL)) or can_render(_native_class(id))
     return "rgb_array" if has_frames else None
 
 
 def is_gymnasium(id: str) -> bool:
-    return not id.startswith((NATIVE, PROCGEN))
+    return not id.startswith((NATIVE, PROCGEN, ENVPOOL)) and not is_remote(id)
 
 
 def _native_class(id: str) -> Callable[..., Env]:
@@ -143,7 +178,7 @@ def known_ids() -> list[str]:
     ids += [PROCGEN + name for name in procgen.GAMES if procgen.is_installed()]
     with contextlib.suppress(MissingExtraError):
         ids += gym_ids.registered_ids()
-    return ids
+    return list(dict.fromkeys(ids))
 
 
 def gym_maker(id: str) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from batchenv import types_np
 from batchenv.env import Env
 from batchenv.layout import Layout
 from batchenv.types import ValType
+from batchenv.wrappers.statistics import Ledger
 
 _CHUNK_ELEMENTS = 1 << 14
 
@@ -50,17 +51,16 @@ def play_randomly(
     env: Env, steps: int, seed: int | None, tally: Tally, report: Callable[[], None]
 ) -> None:
     """Take ``steps`` random actions in every row. ``report`` is called ten times a second."""
-    returns, began = np.zeros(env.num), np.zeros(env.num, np.int64)
+    ledger = Ledger(env.num)
     start = reported = time.perf_counter()
     actions = random_actions(env.ac_space, env.num, seed)
     for step in range(1, steps + 1):
         env.act(next(actions))
         rew, _, first = env.observe()
-        returns += rew
+        ledger.add(rew)
         ended = first.nonzero()[0]
         if len(ended):
-            tally.add(returns[ended], step - began[ended])
-            returns[ended], began[ended] = 0, step
+            tally.add(*ledger.end(ended)[1:3])
         now = time.perf_counter()
         tally.steps, tally.seconds = step, now - start
         if now - reported > 0.1 or step == steps:

@@ -38,7 +38,7 @@ def _compact(values: Any) -> Any:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return bool(np.array_equal(a, b))
+    return bool(np.array_equiv(a, b))  # a bound may be stated once for a whole axis
 
 
 class ScalarType:
@@ -72,6 +72,9 @@ class Real(ScalarType):
         )
         if low is not None and high is not None and np.any(self.low > self.high):
             raise UsageError(f"Real needs low <= high; got low={low} and high={high}")
+
+    def _limits(self) -> tuple[Any, Any]:
+        return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -118,6 +121,9 @@ class Discrete(ScalarType):
         self.n: Any = n if isinstance(n, int) or np.any(n >= 2**63) else n.astype(np.int64)
         self.start: Any = start if isinstance(start, int) else start.astype(dtype)
         self.high: Any = high if isinstance(high, int) else _compact(high.astype(dtype))
+
+    def _limits(self) -> tuple[Any, Any]:
+        return self.start, self.high
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -289,6 +295,42 @@ class TupleType(ValType):
 def discrete_scalar(n: int) -> TensorType:
     """One integer from 0 to ``n - 1``."""
     return TensorType(Discrete(n), ())
+
+
+def gym_kind(space: TensorType) -> tuple[Any, ...]:
+    """The name of the Gymnasium space that stands for a tensor, and what else that needs."""
+    eltype = space.eltype
+    if space._origin or not isinstance(eltype, Discrete):
+        return space._origin or ("Box",)
+    dtype = np.dtype(eltype.dtype_name)
+    if dtype.kind == "b" or np.max(eltype.n) > dtype_range(dtype)[1]:
+        return ("Box",)
+    if not space.shape:
+        return ("Discrete",)
+    return ("MultiDiscrete" if np.ndim(eltype.n) else "Box",)
+
+
+def tensor_of(dtype: Any, shape: tuple[int, ...], low: Any = None, high: Any = None) -> TensorType:
+    """The space of arrays from ``low`` to ``high``. A missing bound is the dtype's own."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        return TensorType(Real(dtype.name, low=low, high=high), shape)
+    if dtype.kind not in "iub":
+        raise UsageError(f"a space holds numbers, not {dtype}; use ObjectType")
+    low, high = (  # as Python ints, on which `high - low + 1` cannot overflow
+        limit if bound is None or not np.size(bound) else np.asarray(_compact(bound), object) + 0
+        for bound, limit in zip((low, high), dtype_range(dtype), strict=True)
+    )
+    return TensorType(Discrete(high - low + 1, dtype.name, start=low), shape)
+
+
+def map_space(f: Callable[[Any], ValType], space: ValType) -> ValType:
+    """``space`` with ``f(leaf)`` in place of each leaf, visited in their own order."""
+    if isinstance(space, DictType):
+        return DictType({key: map_space(f, child) for key, child in space.items()})
+    if isinstance(space, TupleType):
+        return TupleType(*(map_space(f, child) for child in space))
+    return f(space)
 
 
 def _is_tuple_node(x: Any) -> bool:

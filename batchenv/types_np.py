@@ -86,8 +86,7 @@ def sample(
 
 
 def _sample_reals(real: Real, shape: tuple[int, ...], rng: Any) -> np.ndarray:
-    low = np.asarray(-np.inf if real.low is None else real.low, np.float64)
-    high = np.asarray(np.inf if real.high is None else real.high, np.float64)
+    low, high = (np.asarray(limit, np.float64) for limit in real._limits())
     has_low, has_high = np.isfinite(low), np.isfinite(high)
     if not (has_low | has_high).any():
         return np.asarray(rng.standard_normal(shape))

@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     chosen = [name for name in names if name.startswith(tuple(args.starts or [""]))]
+    chosen = [name for name in chosen if args.starts or not name.startswith("soak")]
     if not chosen:
         parser.error(f"no benchmark starts with that; there are: {', '.join(names)}")
     for name in chosen:

@@ -1,5 +1,13 @@
 """Every benchmark, by name."""
 
-from benchmarks import compiled, recording, stepping, windows
+from benchmarks import adapters, compiled, recording, remote, service, stepping, windows
 
-CASES = {**stepping.CASES, **compiled.CASES, **recording.CASES, **windows.CASES}
+CASES = {
+    **stepping.CASES,
+    **adapters.CASES,
+    **compiled.CASES,
+    **recording.CASES,
+    **windows.CASES,
+    **remote.CASES,
+    **service.CASES,
+}

@@ -16,7 +16,7 @@ import psutil
 
 import batchenv
 from batchenv.rollout import Tally, play_randomly
-from benchmarks import peers, windows
+from benchmarks import peers, remote, service, windows
 
 
 def memory() -> str:
@@ -69,6 +69,8 @@ def episode_length() -> str:
 
 
 MEASURES = {
+    **service.MEASURES,
+    **remote.MEASURES,
     "window-play": windows.playing,
     "record-length": episode_length,
     "memory": memory,

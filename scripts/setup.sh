@@ -22,16 +22,27 @@ install_peers() {
     /sbin/ldconfig -p | grep libgthread-2.0 >/dev/null || missing+=(libglib2.0-0)  # for procgen
     type Xvfb xdotool xrdb >/dev/null 2>&1 ||
         missing+=(xvfb xdotool libgl1 libglx-mesa0 libgl1-mesa-dri libglu1-mesa libfontconfig1 x11-xserver-utils)
+    type Xvnc x11vnc xterm xev xrandr xtigervncviewer >/dev/null 2>&1 ||
+        missing+=(tigervnc-standalone-server tigervnc-viewer x11vnc xterm xfonts-base x11-utils)
+    type chromium chromedriver >/dev/null 2>&1 || missing+=(chromium chromium-driver)
     [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
     # The requirements of these pin NumPy below 2.
     pip_install --no-deps gym3 gym gym_notices filelock
     # procgen's wheels stop at Python 3.10, but hold only Python and a plain C library.
     pip_install --no-deps --python-version 3.10 --only-binary :all: --upgrade \
         --target "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')" procgen
+    # Visdom's setup.py imports pkg_resources, which newer setuptools lack.
+    pip_install wheel "setuptools<80"
+    pip_install --no-build-isolation visdom
+    python "$ROOT/scripts/fetch_old_gym.py" "$VENV/old-gym"
     # The CPU build: from a wheel that pip already knows of, or else from PyTorch's own index.
     pip_install --no-deps --no-index torch==2.13.0 2>/dev/null ||
         pip_install --no-deps --index-url https://download.pytorch.org/whl/cpu torch==2.13.0
-    pip_install torch==2.13.0
+    pip_install torch==2.13.0 stable-baselines3
+    # It cannot be imported without its assets, but their 500 MB of meshes and textures can go.
+    pip_install envpool
+    find "$VENV"/lib/*/site-packages/envpool_assets* -type f \( -iname '*.obj' -o -iname '*.stl' \
+        -o -name '*.msh' -o -name '*.png' \) -delete
 }
 
 set_up() {

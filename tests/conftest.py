@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,8 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the programs that the tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(config, "workerinput"):  # xdist's workers inherit it
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)

@@ -27,8 +27,8 @@ class Desktop:
         variables = {**os.environ, "DISPLAY": self.display}
         return subprocess.check_output(command, env=variables, text=True, timeout=90)
 
-    def focus(self):
-        self.window = self.do("search", "--sync", "--onlyvisible", "--name", "batchenv").split()[0]
+    def focus(self, name="batchenv"):
+        self.window = self.do("search", "--sync", "--onlyvisible", "--name", name).split()[0]
         self.do("windowfocus", "--sync", self.window)
 
     def grab(self):

@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 
 import batchenv
-from batchenv import AsynchronousWrapper, ConcatEnv, PoolEnv, SubprocEnv, Wrapper, types
+from batchenv import AsynchronousWrapper, ConcatEnv, PoolEnv, SubprocEnv, Wrapper, types, wrappers
 from batchenv.envs import games
 from batchenv.testing import (
     AssertSpacesWrapper,
@@ -18,6 +19,8 @@ from batchenv.testing import (
     check_conformance,
 )
 from tests.gym_envs import Counter, Echo, OldCounter, Recycler
+from tests.interop.test_dm_env import Track
+from tests.interop.test_pettingzoo import Relay
 from tests.test_env import Doubled, Gym3Style
 
 NATIVE = [f"native/{name}" for name in games.CLASSES]
@@ -56,6 +59,36 @@ ENVS = {
     "native, large": lambda: batchenv.make("native/Snake-v0", 16, 0, threads=2),
     "native, large, in a pool": lambda: batchenv.make("native/Snake-v0", 32, 0, workers=2),
     "procgen": lambda: batchenv.make("procgen/bigfish", 2, 0, workers=0),
+    "EpisodeStatistics": lambda: wrappers.EpisodeStatistics(counting()),
+    "Throttle": lambda: wrappers.Throttle(counting(), 1000),
+    "Timer and Logger": lambda: wrappers.Logger(wrappers.Timer(counting())),
+    "EpisodeID": lambda: wrappers.EpisodeID(counting()),
+    "TimeLimit": lambda: wrappers.TimeLimit(counting(), 3),
+    "FrameStack": lambda: wrappers.FrameStack(counting(), 3),
+    "FrameStack, nested": lambda: wrappers.FrameStack(IdentityEnv(NESTED, 3), 2, "zero"),
+    "NormalizeObservation": lambda: wrappers.NormalizeObservation(counting()),
+    "NormalizeReward": lambda: wrappers.NormalizeReward(counting()),
+    "ClipReward": lambda: wrappers.ClipReward(counting(), 0.25, 0.5),
+    "ClipAction": lambda: wrappers.ClipAction(batchenv.make("native/Pendulum-v1", 3, 0)),
+    "RescaleAction": lambda: wrappers.RescaleAction(batchenv.make("native/Pendulum-v1", 3, 0)),
+    "FlattenObservation": lambda: wrappers.FlattenObservation(IdentityEnv(NESTED, 3)),
+    "images": lambda: wrappers.ChannelsFirst(
+        wrappers.GrayscaleObservation(
+            wrappers.ResizeObservation(batchenv.make("native/Snake-v0", 2, 0), (9, 7)), True
+        )
+    ),
+    "Atari, preprocessed": lambda: batchenv.make("ALE/Pong-v5", 2, 0, 0, atari=True),
+    "FromGymnasiumVectorEnv": lambda: batchenv.FromGymnasiumVectorEnv(
+        SyncVectorEnv([lambda: Echo(MIXED)] * 3), 0
+    ),
+    "FromGymnasiumVectorEnv, in a pool": lambda: SubprocEnv(
+        lambda: batchenv.FromGymnasiumVectorEnv(SyncVectorEnv([Recycler] * 3), 0)
+    ),
+    "EnvPool": lambda: batchenv.make("envpool/CartPole-v1", 3, 0),
+    "FromBaselinesVecEnv": lambda: batchenv.FromBaselinesVecEnv(batchenv.ToSB3VecEnv(counting())),
+    "FromPettingZooEnv": lambda: batchenv.FromPettingZooEnv(Relay()),
+    "FromDmEnv": lambda: batchenv.FromDmEnv([Track(0.0), Track(1.0)]),
+    "FromGym3Env": lambda: batchenv.FromGym3Env(batchenv.ToGym3Env(counting())),
     "pool of pools": lambda: SubprocEnv(lambda: PoolEnv(counting, 3, workers=2)),
 }
 
@@ -68,6 +101,10 @@ def test_shipped_envs_conform(name, no_leaks):
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"rows": [1], "episodes": 2}])
 def test_the_trajectory_recorder_conforms(options, tmp_path, no_leaks):
     check_conformance(lambda: batchenv.TrajectoryRecorderWrapper(counting(), tmp_path, **options))
+
+
+def test_the_json_recording_conforms(tmp_path, no_leaks):
+    check_conformance(lambda: wrappers.Recording(counting(), tmp_path, "always"))
 
 
 def test_the_video_recorder_conforms(tmp_path, no_leaks):

@@ -11,10 +11,13 @@ from tests import scripts
 # A module may import from its own line and from those below it.
 LAYERS = [
     {"__main__", "cli"},
+    {"service"},
     {"recorders"},
+    {"serving"},
     {"interactive"},
-    {"race", "testing", "native", "libenv"},
-    {"registry", "placement"},
+    {"race", "testing", "native", "libenv", "gym_envs", "check"},
+    {"registry", "placement", "rollout"},
+    {"remote"},
     {"envs"},
     {"interop"},
     {"pool"},

@@ -8,17 +8,36 @@ import sys
 from collections.abc import Sequence
 
 from batchenv import __version__
-from batchenv.cli import arguments, bench, export, inspect, list_ids, play, replay, run
+from batchenv.cli import (
+    arguments,
+    bench,
+    check,
+    demo,
+    desktop,
+    export,
+    inspect,
+    list_ids,
+    play,
+    replay,
+    run,
+    serve,
+    serve_vnc,
+)
 from batchenv.errors import BatchEnvError, UsageError
 
 _COMMANDS = {
     "run": run,
     "play": play,
+    "check": check,
     "bench": bench,
     "list": list_ids,
     "inspect": inspect,
     "replay": replay,
     "export": export,
+    "serve": serve,
+    "serve-vnc": serve_vnc,
+    "desktop": desktop,
+    "demo": demo,
 }
 
 

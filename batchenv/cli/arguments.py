@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import ast
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 from batchenv.errors import UsageError
+from batchenv.registry import is_remote
+from batchenv.remote.rfb.wire import LONGEST_SIDE
 
 _OWN_FLAGS = ("id", "num", "seed", "workers", "copy", "timeout", "restarts", "start_method")
 
@@ -36,6 +39,19 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a positive number; got {text!r}")
 
 
+def size(text: str) -> tuple[int, int]:
+    width, _, height = text.lower().partition("x")
+    if not (
+        width.isdecimal()
+        and height.isdecimal()
+        and 0 < min(int(width), int(height)) <= max(int(width), int(height)) <= LONGEST_SIDE
+    ):
+        raise argparse.ArgumentTypeError(
+            f"expected a size such as 640x480, with sides up to {LONGEST_SIDE}; got {text!r}"
+        )
+    return int(width), int(height)
+
+
 def workers(text: str) -> int | str:
     return text if text == "auto" else at_least(0)(text)
 
@@ -57,6 +73,10 @@ def add_env(parser: argparse.ArgumentParser, num: int | None) -> None:
     if num is not None:
         help = "rows in the batch (default: %(default)s)"
         parser.add_argument("--num", type=at_least(1), default=num, help=help)
+    add_env_arguments(parser)
+
+
+def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arg",
         type=_env_argument,
@@ -96,6 +116,18 @@ def add_video(parser: argparse.ArgumentParser, help: str) -> None:
         "--scale", type=at_least(1), default=1, help="enlarge frames this many times"
     )
     group.add_argument("--overlay", action="store_true", help="show the step and the return")
+
+
+def import_module(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(f"--import {name}: {error}") from error
+
+
+def refuse_remote(args: argparse.Namespace) -> None:
+    if is_remote(args.id):
+        raise UsageError("a remote runs in real time, so this cannot judge it; try `run --profile`")
 
 
 def check_video(args: argparse.Namespace) -> None:

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    arguments.refuse_remote(args)
     cores = usable_cores()
     with terminal.chatter_to_stderr():
         placements = {f"batchenv, {terminal.placement(n)}": n for n in _worker_counts(args, cores)}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 
-from batchenv.cli import arguments, recorders, terminal
+from batchenv.cli import arguments, recorders
+from batchenv.env import Env, ask, is_real_time
 from batchenv.interactive.defaults import default_tps, is_turn_based
+from batchenv.interactive.desktop import WHOLE_KEYBOARD
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.player import Interactive
-from batchenv.recorders.loading import load_trajectories
-from batchenv.registry import make, render_mode_of
+from batchenv.registry import is_remote, make, render_mode_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,21 +29,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recorders.add_arguments(parser, "film the game into this directory")
 
 
+def _window(env: Env) -> tuple[int, int]:
+    """A remote's own size, so that its text stays sharp, unless that is small."""
+    size = ask(env, "get_size") if is_real_time(env) else (0, 0)
+    return size if max(size) > 768 else (768, 768)
+
+
 def main(args: argparse.Namespace) -> int:
     kwargs = dict(args.arg)
     kwargs.setdefault("render_mode", "rgb_array" if args.video else render_mode_of(args.id))
+    if is_remote(args.id):
+        kwargs = {"keys": WHOLE_KEYBOARD, "pointer": True, "buttons": 5, **kwargs}
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(make(args.id, 1, args.seed, 0, **kwargs))
+        args.fps = args.fps or args.tps or default_tps(env)
         keys = load_keys(args.keys, env.ac_space) if args.keys else None
         synchronous = args.synchronous
         if synchronous is None:
             synchronous = args.tps is None and is_turn_based(env)
-        args.fps = args.fps or args.tps or default_tps(env)
-        game = Interactive(recorders.wrap(env, args, stack), keys, synchronous, tps=args.tps)
+        game = Interactive(
+            recorders.wrap(env, args, stack), keys, synchronous, None, None, *_window(env), args.tps
+        )
         game._wait_for_players()
         game.run()
     if args.record:
-        whole = len(load_trajectories(args.record))
-        rest = len(load_trajectories(args.record, unfinished=True)) - whole
-        print(f"{args.record} holds {terminal.count(whole, 'episode')}, and {rest} unfinished")
+        print(recorders.holdings(args.record))
     return 0

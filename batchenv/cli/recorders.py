@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+from collections.abc import Callable
 
-from batchenv.cli import arguments
+from batchenv.cli import arguments, terminal
 from batchenv.env import Env
+from batchenv.recorders.loading import load_trajectories
 from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
 from batchenv.recorders.video import VideoRecorderWrapper
+from batchenv.registry import is_remote
+from batchenv.wrappers.chapters import Chapters
 
 
 def add_arguments(parser: argparse.ArgumentParser, video_help: str) -> None:
@@ -16,11 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser, video_help: str) -> None:
     arguments.add_video(parser, video_help)
 
 
-def wrap(env: Env, args: argparse.Namespace, stack: contextlib.ExitStack) -> Env:
+def wrap(
+    env: Env,
+    args: argparse.Namespace,
+    stack: contextlib.ExitStack,
+    timed: Callable[[Env, str], Env] = lambda env, name: env,
+) -> Env:
     if args.record:
+        env = Chapters(env) if is_remote(args.id) else env  # whose episodes may never end
         env = TrajectoryRecorderWrapper(env, args.record, drop_info=["rgb"], background=True)
-        stack.enter_context(env)
+        env = timed(stack.enter_context(env), "the trajectory recorder")
     if args.video:
         env = VideoRecorderWrapper(env, args.video, info_key="rgb", **arguments.video_options(args))
-        stack.enter_context(env)
+        env = timed(stack.enter_context(env), "the video recorder")
     return env
+
+
+def holdings(directory: str) -> str:
+    whole = len(load_trajectories(directory))
+    rest = len(load_trajectories(directory, unfinished=True)) - whole
+    return f"{directory} holds {terminal.count(whole, 'episode')}, and {rest} unfinished"

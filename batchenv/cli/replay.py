@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import sys
 
 from batchenv.cli import arguments, terminal
@@ -26,10 +25,7 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError("give --watch or --video, not both")
     with terminal.chatter_to_stderr(), terminal.progress(100, "%") as show:
         if args.module:
-            try:
-                importlib.import_module(args.module)
-            except ImportError as error:
-                raise UsageError(f"--import {args.module}: {error}") from error
+            arguments.import_module(args.module)
         if args.watch:
             watch(args.directory, args.trusted)
             return 0
@@ -40,6 +36,12 @@ def main(args: argparse.Namespace) -> int:
             trusted=args.trusted,
             progress=lambda done, total: show(100 * done // total, ""),
         )
+    if report.filmed:
+        print(
+            f"{terminal.count(report.filmed, 'episode')} filmed from stored frames; none can be "
+            "run again"
+        )
+        return 0
     print(
         f"{terminal.count(report.episodes, 'episode')}, {terminal.count(report.steps, 'step')}: "
         "every observation and reward matches"

@@ -8,13 +8,16 @@ import json
 import math
 from typing import Any
 
-from batchenv.cli import arguments, recorders, terminal
+from batchenv.cli import arguments, breakdown, live, recorders, terminal
+from batchenv.cli.breakdown import Breakdown
 from batchenv.env import Env
 from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
 from batchenv.interactive.viewer import ViewerWrapper
-from batchenv.registry import make, render_mode_of, workers_of
+from batchenv.registry import is_remote, make, render_mode_of, workers_of
+from batchenv.remote.address import without_password
 from batchenv.rollout import Tally, play_randomly
+from batchenv.wrappers import Throttle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,45 +37,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--watch", action="store_true", help="show the first 16 rows in a window")
     parser.add_argument(
-        "--tps", type=arguments.positive, help="with --watch, steps a second (default: the env's)"
+        "--tps",
+        type=arguments.positive,
+        help="with --watch or a remote, steps a second (default: the env's)",
     )
     parser.add_argument(
         "--full-speed", action="store_true", help="with --watch, drop frames instead"
     )
+    parser.add_argument("--profile", action="store_true", help="show where a step's time goes")
     arguments.add_json(parser)
+    live.add_arguments(parser)
     recorders.add_arguments(parser, "film the episodes of row 0 into this directory")
 
 
-def _open(args: argparse.Namespace, stack: contextlib.ExitStack) -> Env:
-    mode = "rgb_array" if args.video else render_mode_of(args.id) if args.watch else None
+def _open(
+    args: argparse.Namespace, stack: contextlib.ExitStack, parts: Breakdown, monitor: live.Live
+) -> Env:
+    mode = (
+        "rgb_array"
+        if args.video
+        else render_mode_of(args.id)
+        if args.watch or live.is_wanted(args)
+        else None
+    )
     kwargs = {"render_mode": mode, **dict(args.arg)}
     env = stack.enter_context(make(args.id, args.num, args.seed, args.workers, **kwargs))
-    env = recorders.wrap(env, args, stack)
+    env = parts.timed(env, "the env")
+    tps = (
+        None
+        if args.full_speed
+        else args.tps or default_tps(env)
+        if args.watch or is_remote(args.id)
+        else None
+    )
+    if is_remote(args.id):  # it runs on in real time, so steps that are not paced would see nothing
+        env, args.fps, tps = (
+            parts.timed(Throttle(env, tps), "waiting for the step's time"),
+            args.fps or tps,
+            None,
+        )
+    env = recorders.wrap(parts.timed(monitor.wrap(env), "the monitor"), args, stack, parts.timed)
     if args.watch:
-        tps = None if args.full_speed else args.tps or default_tps(env)
         env = stack.enter_context(ViewerWrapper(env, tps=tps, grid=range(min(env.num, 16))))
-    return env
+    return parts.timed(env, "the viewer")
 
 
 def main(args: argparse.Namespace) -> int:
-    if (args.tps or args.full_speed) and not args.watch:
+    if (args.tps or args.full_speed) and not (args.watch or is_remote(args.id)):
         raise UsageError("--tps and --full-speed do nothing without --watch")
-    tally, interrupted = Tally(), False
+    tally, interrupted, parts = Tally(), False, Breakdown(args.profile)
     with (
         terminal.chatter_to_stderr(),
         contextlib.ExitStack() as stack,
         terminal.progress(args.steps, "step") as show,
     ):
-        env = _open(args, stack)
-        workers = workers_of(env)
+        monitor = live.Live(args, stack)
+        env = _open(args, stack, parts, monitor)
+
+        def report() -> None:
+            show(tally.steps, _note(tally))
+            monitor.show(tally)
+
+        workers, args.num = workers_of(env), env.num
+        parts.start()
         try:
-            play_randomly(
-                env, args.steps, args.seed, tally, lambda: show(tally.steps, _note(tally))
-            )
+            play_randomly(env, args.steps, args.seed, tally, report)
         except KeyboardInterrupt:
             interrupted = True
-    result = _result(args, workers, tally)
+        monitor.show(tally, is_last=True)
+        result = _result(args, workers, tally)
+        if args.profile and not interrupted:
+            result["profile"] = parts.finish(tally.steps, tally.seconds)
     print(json.dumps(result) if args.json else _text(result))
+    if "profile" in result and not args.json:
+        print(f"\n{breakdown.text(result['profile'])}")
     return 130 if interrupted else 0
 
 
@@ -85,7 +123,7 @@ def _result(args: argparse.Namespace, workers: int, tally: Tally) -> dict[str, A
         return total / count if tally.episodes and math.isfinite(total) else None
 
     return {
-        "id": args.id,
+        "id": without_password(args.id) if is_remote(args.id) else args.id,
         "num": args.num,
         "seed": args.seed,
         "workers": workers,

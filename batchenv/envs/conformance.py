@@ -10,7 +10,7 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.env import Env, reset
-from batchenv.errors import BatchEnvError, NoMethodError
+from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 from batchenv.layout import Layout
 from batchenv.snapshot import same, snapshot
 from batchenv.wrappers.assert_spaces import AssertSpacesWrapper, ContractError
@@ -143,6 +143,9 @@ class _Trial:
             reset(self.env, seed=7, mask=mask)
         except NoMethodError:
             return  # it is optional
+        except UsageError:  # its rows start only together, as the agents of one game do
+            mask[:] = True
+            reset(self.env, seed=7)
         rew, ob, first = snapshot(self.env.observe())
         truncated, last_ob = self.env.ending()
         _expect(first[mask].all() and truncated[mask].all(), "reset must truncate its rows")

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.buffers import Source
-from batchenv.env import Ending, Env
+from batchenv.env import Ending, Env, Idling, idling_of
 from batchenv.errors import UsageError, whole_number
 from batchenv.layout import ActionCheck
 from batchenv.snapshot import snapshot
@@ -42,6 +42,15 @@ class CountingEnv(Source):
         self._buffers.first[:] = False
         self._start_over(count >= self._lengths)
         self._buffers.rew[:] = actions[0]
+
+    def _idling(self) -> Idling:
+        return idling_of(self)
+
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        kept = [array[held] for array in self._buffers.arrays()]
+        self.act(ac)
+        for array, values in zip(self._buffers.arrays(), kept, strict=True):
+            array[held] = values
 
     def _start_over(self, rows: np.ndarray) -> None:
         self._buffers.cut_short(rows)

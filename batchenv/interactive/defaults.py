@@ -7,9 +7,10 @@ from typing import Any
 
 from batchenv.env import Env, ask
 from batchenv.errors import NoMethodError, SpaceError
+from batchenv.interactive.desktop import DesktopControls
 from batchenv.interactive.keymaps import Chords, Elements
 from batchenv.layout import Layout
-from batchenv.types import Discrete
+from batchenv.types import DictType, Discrete
 
 DEFAULT_TPS = 15.0
 
@@ -41,6 +42,8 @@ def default_keys(env: Env) -> Callable[[Iterable[str]], Any]:
         pass
     else:
         return lambda keys: env.callmethod("keys_to_act", [keys])[0]
+    if (codes := ask(env, "get_keysyms")) is not None and isinstance(env.ac_space, DictType):
+        return DesktopControls(env.ac_space, codes)
     meanings = ask(env, "get_action_meanings") or []
     labels = {action: str(meaning).lower() for action, meaning in enumerate(meanings)}
     known = _known_table(env)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import string
 
-_PUNCTUATION = {
+CHARACTERS = {
     " ": "SPACE", "'": "APOSTROPHE", ",": "COMMA", "-": "MINUS", ".": "PERIOD", "/": "SLASH",
     ";": "SEMICOLON", "=": "EQUAL", "[": "LEFT_BRACKET", "\\": "BACKSLASH", "]": "RIGHT_BRACKET",
     "`": "GRAVE_ACCENT", "\r": "ENTER", "\n": "ENTER", "\t": "TAB", "\b": "BACKSPACE",
@@ -23,7 +23,7 @@ _ALIASES = {
     **{f"NUM_{x}": f"KP_{x}" for x in [*string.digits, "ENTER", "ADD", "SUBTRACT"]},
 }  # fmt: skip
 NAMES = frozenset(
-    [*string.ascii_uppercase, *_PUNCTUATION.values(), *_ALIASES.values()]
+    [*string.ascii_uppercase, *CHARACTERS.values(), *_ALIASES.values()]
     + [f"F{number}" for number in range(1, 13)]
     + ["LEFT", "RIGHT", "UP", "DOWN", "HOME", "END", "INSERT", "DELETE", "PAUSE"]
 )
@@ -38,6 +38,6 @@ def key_name(key: str | int) -> str | None:
     """Our name for a key that is given by name, by its character or by pygame's code."""
     if not isinstance(key, str):
         return _ARROW_CODES.get(key) or (key_name(chr(key)) if 0 <= key < 128 else None)
-    name = _PUNCTUATION.get(key) or key.strip().upper().replace(" ", "_")
+    name = CHARACTERS.get(key) or key.strip().upper().replace(" ", "_")
     name = _ALIASES.get(name, name)
     return name if name in NAMES else None

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, expect_env, reset
+from batchenv.env import Env, expect_env, is_real_time, reset
 from batchenv.errors import NoMethodError, UsageError, per_second
 from batchenv.extras import require
 from batchenv.info import without_unread_frame
@@ -38,6 +38,7 @@ _CONTROLS = {
     "EQUAL": ("faster", "_faster"),
     "O": ("overlay", "_toggle_overlay"),
     "F1": ("help", "_toggle_help"),
+    "F3": ("overlay", "_toggle_overlay"),
     "F2": ("restart", "_restart"),
     "F5": ("save state", "_save_state"),
     "F9": ("load state", "_load_state"),
@@ -97,7 +98,12 @@ class Interactive:
         self._saved: Any = None
         self._is_paused = self._shows_help = self._has_quit = False
         self._is_polite = self._needs_key = self._was_played = False
-        self._shows_overlay = True
+        # A remote runs on regardless, and its whole picture is for clicking on.
+        self._is_remote = is_real_time(env)
+        self._last_keys: Sequence[str] = ()
+        self._shows_overlay = not self._is_remote
+        if self._is_remote:
+            self._tell("F1: help  F3: overlay")
 
     def run(self) -> None:
         """Play until the window is closed, or Escape is pressed."""
@@ -110,6 +116,8 @@ class Interactive:
                 keys = screen.poll(
                     min(self._idle_seconds(), _FRAME_SECONDS) - (time.monotonic() - previous)
                 )
+                for position in screen.take_pointer():
+                    getattr(self._keys_to_act, "point", lambda *_: None)(*position)
                 now = time.monotonic()
                 self._update(now - previous, *keys)
                 previous = now
@@ -123,7 +131,12 @@ class Interactive:
 
     def _idle_seconds(self) -> float:
         """How long until the clock asks for a step."""
-        is_waiting = self._synchronous or self._is_paused or self._shows_help or self._end_left > 0
+        is_waiting = (
+            self._synchronous
+            or self._is_paused
+            or (self._shows_help and not self._is_remote)
+            or self._end_left > 0
+        )
         return float("inf") if is_waiting else -self._due / self._tps + 1e-4
 
     def _update(
@@ -137,7 +150,9 @@ class Interactive:
                 getattr(self, _CONTROLS[key][1])()
             else:
                 taps.append(key)
-        if self._shows_help or self._has_quit:
+        if self._shows_help and self._is_remote:  # it goes on, with nothing held
+            self._held, taps = [], []
+        elif self._shows_help or self._has_quit:
             return
         if self._end_left > 0:
             # A key so soon after the end was meant for the game.
@@ -177,7 +192,11 @@ class Interactive:
         wait at the start if even doing nothing is a move, as on a cart that is always pushed."""
         self._is_polite = True
         is_choice = getattr(self._env.ac_space, "shape", None) == ()
-        if not self._synchronous and is_choice and self._keys_to_act([]) is None:
+        if (
+            not (self._synchronous or self._is_remote)
+            and is_choice
+            and self._keys_to_act([]) is None
+        ):
             self._end_left, self._needs_key, self._end_text = 1e-9, True, "press a key to start"
 
     def _means_something(self, keys: list[str]) -> bool:
@@ -188,7 +207,11 @@ class Interactive:
 
     def _step(self) -> None:
         """Act on the oldest tap that no step has seen, or else on the keys that are held."""
-        keys = self._taps.popleft() if self._taps else self._held
+        if self._is_remote and self._taps and self._taps[0][-1] in self._last_keys:
+            keys = self._taps[0][:-1]  # a key that is typed twice must come up in between
+        else:
+            keys = self._taps.popleft() if self._taps else self._held
+        self._last_keys = keys
         ac = self._keys_to_act(keys)
         if ac is None:
             ac = Layout(self._env.ac_space, "action").build(idle_action(self._env.ac_space))
@@ -204,7 +227,9 @@ class Interactive:
         self._last_info = {
             key: value
             for key, value in without_unread_frame(self._env.get_info()[0]).items()
-            if key != "reset_info" and not (isinstance(value, np.ndarray) and value.size > 8)
+            if key != "reset_info"
+            and not (self._is_remote and "." in key)
+            and not (isinstance(value, np.ndarray) and value.size > 8)
         }
         self._is_picture_current = False
         if first[0]:
@@ -214,6 +239,10 @@ class Interactive:
         steps = f"{self._episode_steps} step{'s' * (self._episode_steps != 1)}"
         summary = f"episode {how}: {steps}, return {self._episode_return:g}"
         print(summary + (f", final info {self._last_info}" if self._last_info else ""), flush=True)
+        if self._is_remote:
+            self._episode_steps, self._episode_return = 0, 0.0
+            self._tell(summary)
+            return
         self._end_text = "\n".join([summary, *self._info_lines(), "", "press a key to go on"])
         last = self._camera.last_picture(0)
         self._picture = self._picture if last is None else last
@@ -251,8 +280,13 @@ class Interactive:
         overlay = lines if self._shows_overlay and (self._end_left <= 0 or not self._steps) else []
         overlay += [self._notice] if self._notice_left > 0 else []
         if self._shows_help:
+            taken = set(getattr(self._keys_to_act, "uses", ())) - {"ESCAPE"}
             banner = "\n".join(
-                [*keys, "", *(f"{key}: {what}" for key, (what, _) in _CONTROLS.items())]
+                [
+                    *keys,
+                    "",
+                    *(f"{key}: {what}" for key, (what, _) in _CONTROLS.items() if key not in taken),
+                ]
             )
         elif self._end_left > 0:
             banner = self._end_text

@@ -6,6 +6,7 @@ env's OpenGL context, and takes only itself down if the display goes away.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import importlib.util
 import os
@@ -51,6 +52,7 @@ class _Link:
         )
         self.pid = os.getpid()
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.pointer: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=_MOST_EVENTS)
         self.changed = threading.Condition()
         self.scene: Any = opening  # the newest that has not been sent; older ones are dropped
         self.is_open, self.is_drawing = True, False
@@ -86,6 +88,8 @@ class _Link:
                         self.changed.notify_all()
                 if event[0] == "drawn":
                     self.frames, self.draw_seconds = self.frames + 1, event[1]
+                elif event[0] == "pointer":
+                    self.pointer.append(event[1:])
                 elif self.events.qsize() < _MOST_EVENTS:
                     self.events.put(event)
         self._mark_closed()
@@ -164,6 +168,10 @@ class Screen:
             if kind in ("nothing", "closed"):
                 return [], list(self._held)
             seconds = 0
+
+    def take_pointer(self) -> list[tuple[Any, ...]]:
+        """Where the mouse has been: x and y as shares of the picture, and VNC's mask of buttons."""
+        return [self._link.pointer.popleft() for _ in range(len(self._link.pointer))]
 
     def _next_event(self, seconds: float) -> tuple[Any, ...]:
         try:

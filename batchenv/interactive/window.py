@@ -1,4 +1,4 @@
-"""The window's own process: it draws what it is sent, and sends back keys.
+"""The window's own process: it draws what it is sent, and sends back keys and the mouse.
 
 Run as a program by ``screen.py``. Messages are pickles, on standard input and output.
 """
@@ -90,10 +90,16 @@ class _Window:
             _ignore_modifiers(self.window)
         self._picture, self._overlay, self._banner = (_Layer(pyglet) for _ in range(3))
         self.is_open, self.is_stale = True, True
+        self._buttons = 0
         self.window.push_handlers(
             on_key_press=lambda symbol, _: self._key("press", symbol),
             on_key_release=lambda symbol, _: self._key("release", symbol),
             on_deactivate=lambda: send("blur"),
+            on_mouse_motion=lambda x, y, *_: self._point(x, y, self._buttons),
+            on_mouse_drag=lambda x, y, *_: self._point(x, y, self._buttons),
+            on_mouse_press=lambda x, y, button, _: self._point(x, y, self._buttons | button & 7),
+            on_mouse_release=lambda x, y, button, _: self._point(x, y, self._buttons & ~button),
+            on_mouse_scroll=self._scroll,
             on_expose=self._invalidate,
             on_resize=self._invalidate,
             on_close=self._close,
@@ -103,6 +109,20 @@ class _Window:
         if name := key_name(self._pyglet.window.key.symbol_string(symbol)):
             self._send(kind, name)
         return True  # or pyglet would close the window on Escape
+
+    def _point(self, x: float, y: float, buttons: int) -> None:
+        self._buttons = buttons  # pyglet numbers the first three as VNC does
+        if all(self._picture.size):
+            sides = self.window.width, self.window.height
+            scale = min(side / size for side, size in zip(sides, self._picture.size, strict=True))
+            width, height = (size * scale for size in self._picture.size)
+            # The middle of the window's pixel. pyglet counts y from the bottom.
+            across, down = x + 0.5 - sides[0] / 2, sides[1] / 2 - y - 0.5
+            self._send("pointer", across / width + 0.5, down / height + 0.5, buttons)
+
+    def _scroll(self, x: float, y: float, across: float, up: float) -> None:
+        for buttons in (self._buttons | (8 if up > 0 else 16), self._buttons) if up else ():
+            self._point(x, y, buttons)
 
     def _invalidate(self, *_: int) -> None:
         self.is_stale = True

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +13,18 @@ import numpy as np
 
 from batchenv.buffers import Buffers, Source
 from batchenv.concat import expect_same_spaces, out_of_step
-from batchenv.env import slice_arguments
+from batchenv.env import Idling, idling_of, slice_arguments
 from batchenv.errors import BatchEnvError, SpaceError, UsageError, blame
 from batchenv.info import LazyInfo, Moment
 from batchenv.interop.gym_api import GymRow, from_four_values
 from batchenv.interop.spaces import from_gym_space
 from batchenv.seeds import Seed, row_seeds
 from batchenv.snapshot import snapshot
+
+# A callmethod that takes, for each row, a function of its `GymRow`, or None to leave it alone.
+VISIT = "batchenv: visit"
+# A callmethod that starts timing the envs' own `step`, and gives each row's seconds so far.
+TIME_STEPS = "batchenv: time steps"
 
 
 class GymBatch(Source):
@@ -45,9 +51,8 @@ class GymBatch(Source):
         for row, row_seed in enumerate(row_seeds(seed, self.num)):
             self._reset_row(row, row_seed, None)
         self._steps = [row.direct_step() for row in self._rows]
-        self._buffers.first[:] = True
-        for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
-            last[...] = current
+        self._step_seconds: list[float] = []
+        self._open_episodes()
 
     def _bind(self, buffers: Buffers) -> None:
         super()._bind(buffers)
@@ -109,6 +114,24 @@ class GymBatch(Source):
         for window in self._windows:
             window.render()
 
+    def _idling(self) -> Idling:
+        return idling_of(self)
+
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        steps, reset_infos = self._steps, self._reset_infos
+        rows, layout = held.nonzero()[0].tolist(), self._ob_layout
+        self._steps = list(steps)
+        for row in rows:  # each gives again what it has, which keeps a test out of the loop
+            ob = layout.build([array[row] for array in self._buffers.ob])
+            again = ob, self._rews[row], False, False, self._infos[row]
+            self._steps[row] = lambda _, again=again: again  # type: ignore[misc]
+        try:
+            self.act(ac)
+        finally:
+            self._steps = steps
+        for row in rows:
+            self._firsts[row], self._reset_infos[row] = True, reset_infos[row]
+
     def _end_episode(self, row: int, ob: Any, truncated: bool) -> None:
         # Before the reset, which may overwrite both in place.
         self._write_last_ob(row, ob)
@@ -128,6 +151,9 @@ class GymBatch(Source):
         if self._moment is not None:
             self._moment.over = True
         self._moment = None
+
+    def _has_no_infos(self) -> bool:
+        return not (any(self._infos) or any(self._reset_infos.values()))
 
     def get_info(self) -> list[dict[str, Any]]:
         if self._unsettled:
@@ -155,11 +181,11 @@ class GymBatch(Source):
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
         if method == "restart" and len(args) + len(kwargs) > 1:
             return self.restart(*args, **kwargs)
-        if method in ("step", "reset", "restart", "close"):
-            raise UsageError(
-                f"calling {method!r} behind the batch's back would corrupt its transitions; "
-                "use env.act(ac), batchenv.reset(env) or env.close()"
-            )
+        if method == VISIT:
+            return [self._visit(row, function) for row, function in enumerate(args[0])]
+        if method == TIME_STEPS:
+            return self._time_steps()
+        refuse_stepping(method)
         targets: list[Any] = []
         for row, gym_row in enumerate(self._rows):
             try:
@@ -177,6 +203,27 @@ class GymBatch(Source):
             except Exception as error:
                 raise blame(error, row, method) from error
         return results
+
+    def _time_steps(self) -> list[float]:
+        def timed(row: int, step: Callable[[Any], Any], ac: Any) -> Any:
+            start = time.perf_counter()
+            result = step(ac)
+            self._step_seconds[row] += time.perf_counter() - start
+            return result
+
+        if not self._step_seconds:
+            self._step_seconds = [0.0] * self.num
+            self._steps = [functools.partial(timed, *pair) for pair in enumerate(self._steps)]
+        return list(self._step_seconds)
+
+    def _visit(self, row: int, function: Callable[[GymRow], Any] | None) -> Any:
+        try:
+            return None if function is None else function(self._rows[row])
+        except BatchEnvError as error:
+            error.rows = (row,)
+            raise
+        except Exception as error:
+            raise blame(error, row, "a method") from error
 
     def restart(
         self,
@@ -217,6 +264,14 @@ class FromGymEnv(GymBatch):
     ) -> None:
         super().__init__([gym_env], render_mode, seed, copy)
         self.gym_env = gym_env
+
+
+def refuse_stepping(method: str) -> None:
+    if method in ("step", "reset", "restart", "close"):
+        raise UsageError(
+            f"calling {method!r} behind the batch's back would corrupt its transitions; "
+            "use env.act(ac), batchenv.reset(env) or env.close()"
+        )
 
 
 def _spaces_of(env: Any) -> SimpleNamespace:

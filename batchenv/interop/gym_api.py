@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchenv.errors import NoMethodError, UsageError
@@ -86,6 +86,18 @@ class GymRow:
                 return getattr(layer, name)
         raise NoMethodError(f"{self.env} has no method or attribute {name!r}")
 
+    def has_attribute(self, name: str) -> bool:
+        return any(hasattr(layer, name) for layer in self._layers())
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self.attribute(name)(*args, **kwargs)
+
+    def is_wrapped(self, module: str, name: str) -> bool:
+        """Whether a layer is of that class, which goes by name so that a worker need not import
+        it."""
+        kinds = (kind for layer in self._layers() for kind in type(layer).__mro__)
+        return any((kind.__module__, kind.__qualname__) == (module, name) for kind in kinds)
+
     def set_attribute(self, name: str, value: Any) -> None:
         """Set it on the layer that holds it, or on the outermost if none does."""
         owners = [x for x in self._layers() if name in getattr(x, "__dict__", ())]
@@ -122,11 +134,16 @@ def _set_render_mode(env: Any, core: Any, render_mode: str) -> None:
 
 
 def _vector_refusal(env: Any) -> str:
-    mode = getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
-    mode = getattr(mode, "value", mode)
-    danger = ", whose filler step after each episode would pass for a real one"
     return (
-        f"{type(env).__name__} is a vector env in autoreset mode {mode}"
-        f"{' (next-step)' + danger if mode == 'NextStep' else ''}. Give batchenv the single envs "
-        "instead: batchenv.make(id, num) or batchenv.vectorize_gym(num, env_fn)"
+        f"{type(env).__name__} is a vector env, in autoreset mode {autoreset_mode(env)}. Use "
+        "FromGymnasiumVectorEnv, or give batchenv the single envs: batchenv.make(id, num) or "
+        "batchenv.vectorize_gym(num, env_fn)"
     )
+
+
+def autoreset_mode(envs: Any) -> str:
+    """``"NextStep"``, ``"SameStep"`` or ``"Disabled"``."""
+    # The attribute first: some classes write the mode into metadata that all their objects share.
+    mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
+    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode") or "NextStep"
+    return str(getattr(mode, "value", mode))

@@ -18,7 +18,8 @@ from batchenv.types import (
     TensorType,
     TupleType,
     ValType,
-    dtype_range,
+    gym_kind,
+    tensor_of,
 )
 
 _STANDARD = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple", "Text")
@@ -34,6 +35,8 @@ def _standard_name(space: Any) -> str | None:
 
 def from_gym_space(space: Any) -> ValType:
     """Our space for a Gymnasium or gym space. What is not made of arrays becomes an object leaf."""
+    if isinstance(space, ValType):
+        return space
     name = _standard_name(space)
     if name == "Dict":
         return DictType({key: from_gym_space(child) for key, child in space.spaces.items()})
@@ -49,8 +52,7 @@ def from_gym_space(space: Any) -> ValType:
         return TensorType(Real(dtype.name, low=space.low, high=space.high), space.shape)
     origin: tuple[Any, ...] = (name,)
     if name == "Box":
-        low, high = _exact(space.low), _exact(space.high)
-        eltype = Discrete(high - low + 1, dtype.name, start=low)
+        eltype = tensor_of(dtype, space.shape, space.low, space.high).eltype
         if not space.is_bounded():
             origin += (space.bounded_below, space.bounded_above)
     elif name == "MultiBinary":
@@ -60,13 +62,6 @@ def from_gym_space(space: Any) -> ValType:
     tensor = TensorType(eltype, tuple(space.shape))
     tensor._origin = origin
     return tensor
-
-
-def _exact(bound: np.ndarray) -> Any:
-    """Python ints, on which ``high - low + 1`` cannot overflow."""
-    if not bound.size:
-        return 0
-    return int(bound.flat[0]) if (bound == bound.flat[0]).all() else bound.astype(object)
 
 
 def to_gym_space(space: ValType, spaces: Any) -> Any:
@@ -89,10 +84,9 @@ def to_gym_space(space: ValType, spaces: Any) -> Any:
         return np.full(shape, value, dtype)
 
     if isinstance(eltype, Real):
-        low = -np.inf if eltype.low is None else eltype.low
-        high = np.inf if eltype.high is None else eltype.high
+        low, high = eltype._limits()
         return spaces.Box(full(low), full(high), shape, dtype)
-    name, *details = space._origin or (_natural_name(space),)
+    name, *details = gym_kind(space)
     if name == "MultiBinary":
         return spaces.MultiBinary(*details)
     if name == "Box":
@@ -111,14 +105,3 @@ def to_gym_space(space: ValType, spaces: Any) -> Any:
     except TypeError:
         options.pop("dtype")
         return spaces.Discrete(eltype.n, **options)
-
-
-def _natural_name(space: TensorType) -> str:
-    """The kind of space for an integer tensor that did not come from one."""
-    eltype: Any = space.eltype
-    dtype = types_np.dtype(space)
-    if dtype.kind == "b" or np.max(eltype.n) > dtype_range(dtype)[1]:
-        return "Box"
-    if not space.shape:
-        return "Discrete"
-    return "MultiDiscrete" if np.ndim(eltype.n) else "Box"

@@ -8,7 +8,12 @@ from typing import Any
 from batchenv.env import Env
 from batchenv.extras import require
 from batchenv.interop.spaces import to_gym_space
-from batchenv.interop.stepper import SingleStepper
+from batchenv.stepper import SingleStepper
+
+
+def old_spaces(purpose: str) -> Any:
+    """gym's ``spaces`` if the program has imported gym, and otherwise Gymnasium's."""
+    return (sys.modules.get("gym") or require("gymnasium", purpose)).spaces
 
 
 class ToGymEnv:
@@ -27,7 +32,7 @@ class ToGymEnv:
     spec = None
 
     def __init__(self, env: Env) -> None:
-        spaces = (sys.modules.get("gym") or require("gymnasium", "ToGymEnv")).spaces
+        spaces = old_spaces("ToGymEnv")
         self.env = env
         self._stepper = SingleStepper(env)
         self._seed: int | None = None

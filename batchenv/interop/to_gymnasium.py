@@ -2,50 +2,68 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.env import Env, ask
 from batchenv.errors import UsageError
 from batchenv.extras import require
+from batchenv.interop.next_step import NextStepper
 from batchenv.interop.spaces import to_gym_space
-from batchenv.interop.stepper import SingleStepper, Stepper
+from batchenv.interop.vectorize import as_batch
 from batchenv.seeds import Seed
+from batchenv.stepper import SingleStepper, Step, Stepper
 
 if TYPE_CHECKING:
     import gymnasium
 else:
     gymnasium = require("gymnasium", "showing an env to Gymnasium")
 
+Mode = gymnasium.vector.AutoresetMode
+
 
 class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
-    """A ``gymnasium.vector.VectorEnv`` in same-step autoreset mode.
+    """A ``gymnasium.vector.VectorEnv``.
 
-    A step that ends an episode returns the next one's first observation, with the last one in
-    ``infos["final_obs"]`` and its info in ``infos["final_info"]``.
+    Args:
+        env: An ``Env``; or a list of functions that each make a Gymnasium env, as for
+            ``SyncVectorEnv``, which are run on ``workers`` processes (by default, every core), with
+            any other options of ``PoolEnv``.
+        autoreset_mode: An ``AutoresetMode`` or its value. In same-step mode, the default, a step
+            that ends an episode returns the next one's first observation, with the last one in
+            ``infos["final_obs"]`` and its info in ``infos["final_info"]``.
 
     >>> import batchenv
-    >>> envs = ToGymnasiumVectorEnv(batchenv.make("CartPole-v1", num=8))
+    >>> envs = ToGymnasiumVectorEnv(batchenv.make("CartPole-v1", num=8), "NextStep")
     >>> obs, infos = envs.reset(seed=0)
     >>> obs, rewards, terminated, truncated, infos = envs.step(envs.action_space.sample())
     >>> envs.close()
     """
 
-    def __init__(self, env: Env) -> None:
-        self._stepper = Stepper(env)
-        self.env = env
+    def __init__(
+        self,
+        env: Env | Sequence[Callable[[], Any]],
+        autoreset_mode: Any = "SameStep",
+        *,
+        workers: int | None = None,
+        **pool: Any,
+    ) -> None:
+        self.autoreset_mode = mode = _mode(autoreset_mode)
+        self.env = env = as_batch(env, workers, **pool)
+        self._stepper = stepper = NextStepper(env) if mode is Mode.NEXT_STEP else Stepper(env)
+        self._waiting_ob: Any = None  # holds the last observations of the unclaimed rows
         self.num_envs = env.num
         self.single_observation_space = to_gym_space(env.ob_space, gymnasium.spaces)
         self.single_action_space = to_gym_space(env.ac_space, gymnasium.spaces)
         batch_space = gymnasium.vector.utils.batch_space
         self.observation_space = batch_space(self.single_observation_space, env.num)
         self.action_space = batch_space(self.single_action_space, env.num)
-        self.render_mode = self._stepper.render_mode()
-        self.metadata = {
-            **_metadata(self.render_mode),
-            "autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP,
-        }
+        self.render_mode = stepper.render_mode() or ask(env, "render_mode")
+        own = ask(env, "metadata") or {}
+        self.metadata = {**_metadata(self.render_mode), **own, "autoreset_mode": mode}
         self._has_objects = any(leaf.is_object for leaf in self._stepper.ob_layout.leaves)
 
     def reset(
@@ -58,22 +76,61 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         for row, info in enumerate(reset_infos):
             if mask is None or mask[row]:
                 self._add_info(infos, info, row)
+        if self._waiting_ob is not None and self._stepper.unclaimed.any():
+            ob = self._stepper.where(self._stepper.unclaimed, self._waiting_ob, ob)
         return self._observation(ob), infos
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        step = self._stepper.step(actions)
-        ended = (step.terminated | step.truncated).tolist()
-        infos: dict[str, Any] = {}
-        for row, info in enumerate(self._stepper.infos()):
-            if ended[row]:
-                reset_info = info.pop("reset_info", {})
-                last_ob = self._stepper.ob_layout.row(step.last_ob, row)
-                self._add_info(infos, {"final_obs": last_ob, "final_info": info}, row)
-                self._add_info(infos, reset_info, row)
-            elif info:
-                self._add_info(infos, info, row)
+        stepper, is_same_step = self._stepper, self.autoreset_mode is Mode.SAME_STEP
+        held = (
+            None
+            if self._waiting_ob is None or not any(stepper.unclaimed.tolist())
+            else stepper.unclaimed
+        )
+        if held is None:
+            step = stepper.step(actions)
+        elif isinstance(stepper, NextStepper):
+            step = stepper.step_except(actions, held)
+        else:
+            raise UsageError(
+                "the episode is over, and autoreset is disabled; first call "
+                "reset(options={'reset_mask': terminated | truncated})",
+                held.nonzero()[0],
+            )
+        infos = self._final_infos(step) if is_same_step and step.rows else {}
+        if not self.env._has_no_infos():
+            self._add_row_infos(infos, step, held)
+        ob = step.ob
+        if not is_same_step:
+            stepper.unclaimed, self._waiting_ob = step.ended, step.last_ob
+            ob = ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, ob)
         rewards = np.array(step.rew, np.float64)
-        return self._observation(step.ob), rewards, step.terminated, step.truncated, infos
+        return self._observation(ob), rewards, step.terminated, step.truncated, infos
+
+    def _final_infos(self, step: Step) -> dict[str, Any]:
+        final_obs, row_of = np.empty(self.num_envs, object), self._stepper.ob_layout.row
+        for row in step.rows:
+            final_obs[row] = row_of(step.last_ob, row)
+        ended = step.ended
+        return {
+            "final_obs": final_obs,
+            "_final_obs": ended,
+            "final_info": {},
+            "_final_info": ended.copy(),
+        }
+
+    def _add_row_infos(self, infos: dict[str, Any], step: Step, held: np.ndarray | None) -> None:
+        each = self._stepper.infos()
+        for row in step.rows:
+            reset_info = each[row].pop("reset_info", {})
+            if self.autoreset_mode is Mode.SAME_STEP:
+                self._add_info(infos["final_info"], each[row], row)
+                each[row] = reset_info
+        for row in () if held is None else held.nonzero()[0].tolist():
+            each[row] = each[row].get("reset_info", {})
+        for row, info in enumerate(each):
+            if info:
+                self._add_info(infos, info, row)
 
     def _observation(self, ob: Any) -> Any:
         if not self._has_objects:
@@ -83,10 +140,14 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         return layout.build([tuple(value) if leaf.is_object else value for leaf, value in pairs])
 
     def render(self) -> tuple[Any, ...] | None:
-        return tuple(self._stepper.frames()) if self.render_mode else None
+        if self.render_mode == "rgb_array":
+            return tuple(self._stepper.frames())
+        return self.call("render") if self.render_mode else None
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env with the same arguments, or read an attribute."""
+        if args or kwargs:
+            self._stepper.note_change()
         num = self.num_envs
         each = {key: [value] * num for key, value in kwargs.items()}
         return tuple(self.env.callmethod(name, *([arg] * num for arg in args), **each))
@@ -100,6 +161,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise UsageError(f"values must have {self.num_envs} items; got {len(values)}")
+        self._stepper.note_change()
         self.env.callmethod("set_attr", [name] * self.num_envs, values)
 
     def close_extras(self, **kwargs: Any) -> None:
@@ -140,6 +202,13 @@ class ToGymnasiumEnv(gymnasium.Env):  # type: ignore[type-arg]
 
     def close(self) -> None:
         self.batch.close()
+
+
+def _mode(name: Any) -> Mode:
+    for mode in Mode:
+        if name is mode or re.sub("[-_ ]", "", str(name)).lower() == mode.value.lower():
+            return mode
+    raise UsageError(f"autoreset_mode must be one of {[m.value for m in Mode]}; got {name!r}")
 
 
 def _metadata(render_mode: str | None) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from batchenv.seeds import Seed, row_seeds
 class GymFactory:
     """Builds any run of the rows of a batch."""
 
-    env_fn: Callable[..., Any]
+    env_fn: Callable[..., Any] | list[Callable[..., Any]]  # one for all rows, or one for each
     env_kwargs: dict[str, Any]
     render_mode: str | None
     seeds: list[int | None]
@@ -31,9 +31,10 @@ class GymFactory:
     def __call__(self, rows: range) -> Env:
         envs: list[Any] = []
         try:
-            for index in range(len(rows)):
+            for index, row in enumerate(rows):
+                env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
                 try:
-                    envs.append(self.env_fn(**self.env_kwargs))
+                    envs.append(env_fn(**self.env_kwargs))
                 except Exception as error:
                     raise blame(error, index, "making the env") from error
                 if any(env is envs[-1] for env in envs[:1] + envs[-2:-1] if index):
@@ -83,6 +84,18 @@ def vectorize_gym(
     if not use_subproc or (workers is not None and whole_number("workers", workers, 0) == 0):
         return factory(range(num))
     return PoolEnv(factory, num, workers, copy, timeout, restarts, start_method)
+
+
+def as_batch(env: Env | Sequence[Callable[[], Any]], workers: int | None, **pool: Any) -> Env:
+    """``env`` itself, or a row for each function in the list that other vector envs take."""
+    if not isinstance(env, list | tuple):
+        if workers is not None or pool:
+            raise UsageError("a pool's options go with a list of functions; give them to make")
+        return env  # type: ignore[return-value]
+    if not env or not all(map(callable, env)):
+        raise UsageError("expected a batchenv.Env, or a list of functions that each make an env")
+    factory = GymFactory(list(env), {}, None, [None] * len(env))
+    return factory(range(len(env))) if workers == 0 else PoolEnv(factory, len(env), workers, **pool)
 
 
 def _takes_render_mode(function: Callable[..., Any]) -> bool:

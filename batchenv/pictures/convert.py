@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError
+from batchenv.extras import require
 
 # h and w are the picture's axes, c its colour channels, and t a stack whose newest frame is last.
 LAYOUTS = ("hw", "hwc", "chw", "thw", "hwt", "thwc", "tchw")
@@ -113,3 +115,9 @@ def guess_layout(array: np.ndarray, name: str, lenient: bool) -> str:
         choices = ", or ".join(f"layout={key!r} for {words}" for key, words in options.items())
         raise UsageError(f"{name} has shape {shape}, which is ambiguous. Pass {choices}")
     return next(iter(options))
+
+
+def png(picture: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    require("PIL.Image", "a PNG").fromarray(picture).save(file, "png", compress_level=1)
+    return file.getvalue()

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from batchenv.pool import memory
 
 # A word is ticket << FLAG_BITS | flags. A reply repeats the ticket of its request.
-FLAG_BITS = 8
+FLAG_BITS = 9
 MESSAGE = 1  # a pickle goes with this word
 STEP = 2  # request: take the actions in shared memory
 SPIN = 4  # request: the cores are ours; spin a moment before sleeping
@@ -26,6 +26,8 @@ INFOS = 8  # request: send the infos with the reply
 ENDING = 16  # request: write the ending too. Reply: it is written
 BLIND = 32  # reply: the env does not know its last observations
 BROKEN = 64  # reply: the call failed half way, and the env has no state to show
+HOLD = 128  # request: the rows that are marked as held sit this step out
+QUIET = 256  # request: say if the infos of a step are all empty. Reply: they are
 
 # A worker's stages, by which the caller knows how long to wait for its exit.
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)

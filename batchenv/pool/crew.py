@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from batchenv.concat import expect_same_spaces, out_of_step
-from batchenv.env import Env
+from batchenv.env import Env, common_idling
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.layout import Layout
 from batchenv.pool import memory, registrations
@@ -81,7 +81,9 @@ class Crew:
         if num is None:
             num = built[0].num
             self.handles[0].rows = range(num)
-        self.spaces = built[0]._replace(num=num)
+        self.spaces = built[0]._replace(
+            num=num, idling=common_idling(found.idling for found in built)
+        )
         self._expect_alike(self.handles, built)
         ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
         self.shared = memory.Shared.in_file(self._file, ob, ac, num, create=True)

@@ -13,11 +13,11 @@ import numpy as np
 
 from batchenv.buffers import BufferedEnv
 from batchenv.concat import per_row_results, resets_every_row
-from batchenv.env import CHANGES_STATE, Ending, Env, slice_arguments
+from batchenv.env import CHANGES_STATE, Ending, Env, Idling, idling_of, slice_arguments
 from batchenv.errors import UsageError
 from batchenv.factory import find_func
 from batchenv.info import LazyInfo, Moment
-from batchenv.pool.channel import BLIND, BROKEN, ENDING, MESSAGE, SPIN, STEP
+from batchenv.pool.channel import BLIND, BROKEN, ENDING, HOLD, MESSAGE, QUIET, SPIN, STEP
 from batchenv.pool.crew import Crew
 from batchenv.pool.handle import OUT_OF_STEP, Handle, request
 from batchenv.pool.memory import objects_in
@@ -37,7 +37,8 @@ class _Span(BufferedEnv):
         self._crew, self._handles = crew, handles
         self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]
         shared = crew.shared[start:stop]
-        self._buffers, self._actions = shared.buffers, shared.actions
+        self._buffers, self._actions, self._held = shared.buffers, shared.actions, shared.held
+        self._step_flags = STEP
         self._is_plain = not crew.restarts and not objects_in(shared.actions)
         self._unsettled = True  # always: the pool and its parts step the same workers
         self._settle = functools.partial(crew.settle, handles)  # type: ignore[method-assign]
@@ -53,7 +54,7 @@ class _Span(BufferedEnv):
             target[...] = arrays.pop(0)
         now, self._is_as_made = time.monotonic(), False
         crew.flags = crew.flags | SPIN if crew.pacer.tick(now) else crew.flags & ~SPIN
-        word = next(crew.tickets) | crew.flags | STEP
+        word = next(crew.tickets) | crew.flags | self._step_flags
         if not self._is_plain:
             word |= self._prepare_step()
         try:
@@ -63,6 +64,17 @@ class _Span(BufferedEnv):
             for handle in handles:
                 handle.step(word, now)
             raise
+
+    def _idling(self) -> Idling:
+        return idling_of(self, self._crew.spaces.idling)
+
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        self._settle()
+        self._held[:], self._step_flags = held, STEP | HOLD
+        try:
+            self.act(ac)
+        finally:
+            self._step_flags = STEP
 
     def _prepare_step(self) -> int:
         """Do what restarts and object leaves need, and give the flag that the latter call for."""
@@ -83,6 +95,11 @@ class _Span(BufferedEnv):
             self._call("ending", {handle: request("ending") for handle in behind})
         ending = super().ending()
         return ending._replace(ob=None) if any(h.flags & BLIND for h in self._handles) else ending
+
+    def _has_no_infos(self) -> bool:
+        self._settle()
+        self._crew.flags |= QUIET
+        return all(h.flags & QUIET and not h.cut and h.lost is None for h in self._handles)
 
     def get_info(self) -> list[dict[str, Any]]:
         self._settle()
@@ -160,7 +177,7 @@ class _Span(BufferedEnv):
         return {handle: handle.result() for handle in asks if handle.lost is None}
 
     def _drop_memory(self) -> None:
-        del self._buffers, self._actions
+        del self._buffers, self._actions, self._held
 
 
 class _Part(_Span):

@@ -32,7 +32,7 @@ class Host:
         self._make = make
         self._advance: Callable[[list[np.ndarray]], None] | None = None
         self.flags = 0
-        self.wants_ending = 0
+        self.wants_ending = self.holds = 0
         self.objects: list[np.ndarray] = []
 
     def load(self, packed: registrations.Registrations, make: bytes | None) -> None:
@@ -50,7 +50,7 @@ class Host:
                 reset(env, fresh_seeds)
             except NoMethodError:
                 _log.warning("%s has no restart(), so it repeats its seeds", type(env).__name__)
-        return Description(env.ob_space, env.ac_space, env.num, env._strict_actions)
+        return Description(env.ob_space, env.ac_space, env.num, env._strict_actions, env._idling())
 
     def attach(self, spaces: Description, rows: range) -> None:
         # Row 0's spaces, since equal dict spaces may list their keys in different orders.
@@ -59,7 +59,7 @@ class Host:
         shared = Shared.in_file(
             self._shared_file, self._ob_layout, self._ac_layout, spaces.num, create=False
         )[rows.start : rows.stop]
-        self._buffers, self._actions = shared.buffers, shared.actions
+        self._buffers, self._actions, self._held = shared.buffers, shared.actions, shared.held
         self._rews: Any = self._buffers.rew.data
         self._firsts: Any = self._buffers.first.data
         self._write_ob = self._ob_layout.batch_writer(self._buffers.ob)
@@ -76,15 +76,20 @@ class Host:
         if objects:
             for target, array in zip(objects_in(self._actions), objects, strict=True):
                 target[...] = array
-        if self._advance is not None:
+        if self._advance is not None and not self.holds:
             self._advance(self._actions)
             return
         # Copies, since the env may keep them.
         if self._ac_layout.is_leaf:
-            self.env.act(self._actions[0].copy())
+            ac = self._actions[0].copy()
         else:
-            self.env.act(self._ac_layout.build([array.copy() for array in self._actions]))
-        self._publish()
+            ac = self._ac_layout.build([array.copy() for array in self._actions])
+        if self.holds:
+            self.env._act_except(ac, self._held.copy())
+        else:
+            self.env.act(ac)
+        if self._advance is None:
+            self._publish()
 
     def ending(self) -> None:
         truncated, ob = self.env.ending()

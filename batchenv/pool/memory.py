@@ -92,6 +92,7 @@ class Shared:
 
     buffers: Buffers
     actions: list[np.ndarray]
+    held: np.ndarray
 
     @classmethod
     def in_file(cls, fd: int, ob: Layout, ac: Layout, num: int, *, create: bool) -> Shared:
@@ -99,7 +100,11 @@ class Shared:
         offsets = [0]
 
         def lay_out(allocator: Allocator) -> Shared:
-            return cls(Buffers.allocate(ob, num, allocator), allocate_leaves(ac, num, allocator))
+            return cls(
+                Buffers.allocate(ob, num, allocator),
+                allocate_leaves(ac, num, allocator),
+                allocator((num,), np.dtype(bool)),
+            )
 
         def measure(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
             size = math.prod(shape) * dtype.itemsize
@@ -113,7 +118,7 @@ class Shared:
         return lay_out(lambda shape, dtype: np.ndarray(shape, dtype, memory, next(starts)))
 
     def __getitem__(self, rows: slice) -> Shared:
-        return Shared(self.buffers[rows], [array[rows] for array in self.actions])
+        return Shared(self.buffers[rows], [array[rows] for array in self.actions], self.held[rows])
 
 
 def objects_in(arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from batchenv.env import Idling
 from batchenv.errors import BatchEnvError, EnvError, SubprocError
 from batchenv.types import ValType
 
@@ -16,6 +17,7 @@ class Description(NamedTuple):
     ac_space: ValType
     num: int
     strict_actions: bool
+    idling: Idling
 
 
 class Infos(NamedTuple):

@@ -16,10 +16,13 @@ from batchenv.factory import find_func
 
 Registrations = dict[str, list[bytes]]
 
+# Functions, by import path, that the caller has run and that each worker must run first.
+SET_UP: list[str] = []
+
 
 def pack() -> Registrations:
     """The specs of each gym library that the caller has imported."""
-    packed: Registrations = {}
+    packed: Registrations = {"": [path.encode() for path in SET_UP]}
     for library in ("gymnasium", "gym"):
         registry = getattr(sys.modules.get(f"{library}.envs.registration"), "registry", None)
         if not isinstance(registry, dict):
@@ -41,6 +44,8 @@ def portable(spec: Any) -> Any:
 
 
 def install(packed: Registrations) -> None:
+    for path in packed.pop("", []):
+        find_func(path.decode())()
     for library, specs in packed.items():
         # A package of envs registers its own again when its first env is made.
         registry = importlib.import_module(f"{library}.envs.registration").registry

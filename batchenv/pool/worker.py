@@ -19,7 +19,17 @@ import cloudpickle
 
 from batchenv.env import Env
 from batchenv.pool import channel as line
-from batchenv.pool.channel import ENDING, FLAG_BITS, INFOS, MESSAGE, SPIN, STEP, Channel
+from batchenv.pool.channel import (
+    ENDING,
+    FLAG_BITS,
+    HOLD,
+    INFOS,
+    MESSAGE,
+    QUIET,
+    SPIN,
+    STEP,
+    Channel,
+)
 from batchenv.pool.host import Host
 from batchenv.pool.messages import Failure, Reply
 
@@ -91,8 +101,8 @@ def _serve(channel: Channel, host: Host, core: int) -> None:
             if core >= 0:
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, {core} if spin else everywhere)
-        host.wants_ending = word & ENDING
-        call, value = "act", None
+        host.wants_ending, host.holds = word & ENDING, word & HOLD
+        call, value, quiet = "act", None, 0
         try:
             if not word & MESSAGE:
                 host.act()
@@ -101,14 +111,16 @@ def _serve(channel: Channel, host: Host, core: int) -> None:
                 call, args = pickle.loads(channel.read_message())
                 value = getattr(host, call)(*args)
             if word & STEP and not word & INFOS and not host.objects:
-                post(word >> FLAG_BITS << FLAG_BITS | host.flags)
+                quiet = word & QUIET and host.env._has_no_infos() and QUIET
+                post(word >> FLAG_BITS << FLAG_BITS | host.flags | quiet)
                 continue
             message = cloudpickle.dumps(Reply(value, None, host.objects, _infos(host, word)))
+            quiet = word & STEP and word & QUIET and host.env._has_no_infos() and QUIET
         except Exception as error:
             name = {"build": "make", "load": "unpickling make"}.get(call, call)
             message = pickle.dumps(Reply(failure=Failure.of(error, name)))
         channel.write_message(message)
-        post(word >> FLAG_BITS << FLAG_BITS | host.flags | MESSAGE)
+        post(word >> FLAG_BITS << FLAG_BITS | host.flags | quiet | MESSAGE)
 
 
 def _infos(host: Host, word: int) -> bytes | None:

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, reset
+from batchenv.env import Env, Observed, reset
 from batchenv.errors import BatchEnvError, RecordingError
 from batchenv.layout import Layout
 from batchenv.recorders.loading import Trajectories, load_some
+from batchenv.recorders.show import stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper
 from batchenv.registry import make, render_mode_of
 from batchenv.snapshot import same
+from batchenv.types import discrete_scalar, tensor_of
 
 
 class ReplayMismatchError(RecordingError):
@@ -28,6 +30,7 @@ class ReplayMismatchError(RecordingError):
 class Report:
     episodes: int = 0
     steps: int = 0
+    filmed: int = 0  # from their own frames, where nothing can be replayed
     skipped: list[str] = field(default_factory=list)  # a line for each file, with the reason
 
 
@@ -56,9 +59,39 @@ def replay(
                 report.episodes += 1
                 report.steps += len(episode["reward"])
                 progress(report.episodes + len(report.skipped), len(episodes))
-    if not report.episodes:
+    if video is not None and not report.episodes:
+        report.filmed = sum(
+            _film_stored(episode, video, video_options or {}) for _, episode in episodes._numbered()
+        )
+    if not report.episodes and not report.filmed:
         raise RecordingError(f"nothing can be replayed: {report.skipped[0]}")
     return report
+
+
+class _Stored(Env):
+    """Shows the pictures and rewards of one episode."""
+
+    def __init__(self, pictures: Callable[[int], np.ndarray], rewards: Any) -> None:
+        super().__init__(tensor_of(np.uint8, pictures(0).shape), discrete_scalar(1), 1)
+        self._pictures, self._rewards, self._step = pictures, [0, *rewards], 0
+
+    def observe(self) -> Observed:
+        step, last = self._step, len(self._rewards) - 1
+        rew, first = np.array([self._rewards[step]], np.float32), np.array([step in (0, last)])
+        return rew, self._pictures(min(step, last - 1))[None], first
+
+    def act(self, ac: Any) -> None:
+        self._step += 1
+
+
+def _film_stored(episode: dict[str, Any], video: Any, options: dict[str, Any]) -> bool:
+    if (pictures := stored_pictures(episode)) is None:
+        return False
+    options = {**options, "episodes": lambda number: number == 0}
+    with VideoRecorderWrapper(_Stored(pictures, episode["reward"]), video, **options) as env:
+        for _ in episode["reward"]:
+            env.act([0])
+    return True
 
 
 def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[list[int]]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.extras import require
+from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.types import DictType, Discrete, ObjectType, Real, TensorType, TupleType, ValType
 
 
@@ -25,10 +26,7 @@ def _describe(space: Any) -> dict[str, Any]:
     if isinstance(space, TupleType):
         return {"tuple": [_describe(child) for child in space]}
     if isinstance(space, ObjectType):
-        text = space.space
-        if not hasattr(text, "character_list"):
-            return {}
-        return {"text": [text.min_length, text.max_length, "".join(sorted(text.character_list))]}
+        return _describe_object(space.space)
     eltype = space.eltype
     common = {"dtype": eltype.dtype_name, "shape": space.shape}
     if isinstance(eltype, Discrete):
@@ -36,8 +34,21 @@ def _describe(space: Any) -> dict[str, Any]:
     return {**common, "low": getattr(eltype, "low", None), "high": getattr(eltype, "high", None)}
 
 
+def _describe_object(space: Any) -> dict[str, Any]:
+    def each(*children: Any) -> list[Any]:
+        return [None if child is None else _describe(from_gym_space(child)) for child in children]
+
+    if hasattr(space, "character_list"):
+        return {"text": [space.min_length, space.max_length, "".join(sorted(space.character_list))]}
+    if hasattr(space, "feature_space"):
+        return {"sequence": each(space.feature_space), "stack": getattr(space, "stack", False)}
+    if hasattr(space, "node_space"):
+        return {"graph": each(space.node_space, space.edge_space)}
+    return {"one_of": each(*space.spaces)} if type(space).__name__ == "OneOf" else {}
+
+
 def load_space(text: str) -> ValType:
-    """The space again. Of the object leaves, only text keeps its description."""
+    """The space again. An object leaf keeps its description only if that is one of Gymnasium's."""
     return _build(json.loads(text))
 
 
@@ -50,6 +61,12 @@ def _build(node: dict[str, Any]) -> ValType:
         shortest, longest, charset = node["text"]
         spaces = require("gymnasium.spaces", "reading a text space")
         return ObjectType(spaces.Text(longest, min_length=shortest, charset=charset), kind=str)
+    for kind in node.keys() & {"sequence", "graph", "one_of"}:
+        spaces = require("gymnasium.spaces", "reading a space of objects")
+        inner = [child and to_gym_space(_build(child), spaces) for child in node[kind]]
+        if kind == "sequence":
+            return ObjectType(spaces.Sequence(*inner, stack=node["stack"]))
+        return ObjectType(spaces.Graph(*inner) if kind == "graph" else spaces.OneOf(inner))
     if not node:
         return ObjectType()
     if "n" not in node:

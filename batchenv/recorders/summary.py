@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from batchenv.extras import require
+from batchenv.files import writing
 from batchenv.recorders.episode_file import named_leaves
-from batchenv.recorders.files import writing
 from batchenv.recorders.loading import load_some
 
 

@@ -16,11 +16,11 @@ import numpy as np
 
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.extras import require
+from batchenv.files import writing
 from batchenv.interop import gym_ids
 from batchenv.interop.spaces import to_gym_space
 from batchenv.layout import Layout
 from batchenv.recorders.episode_file import named_leaves
-from batchenv.recorders.files import writing
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.replay import why_not_makeable
 from batchenv.recorders.space_text import load_space

@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, unwrap
+from batchenv.env import Env, Observed, unwrap
 from batchenv.errors import UsageError, chosen_rows, whole_number
+from batchenv.files import Series, prepare_directory
 from batchenv.info import without_unread_frame
+from batchenv.outbox import Outbox
 from batchenv.recorders import episode_file
-from batchenv.recorders.files import Series, prepare_directory
 from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.recorders.journal import Journal
-from batchenv.recorders.outbox import Outbox
 from batchenv.recorders.watcher import (
-    Observed,
     Schedule,
     Watcher,
     as_schedule,

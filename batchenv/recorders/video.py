@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.env import Env, Observed
 from batchenv.errors import RecordingError, UsageError, whole_number
+from batchenv.files import Series, prepare_directory
 from batchenv.interactive.screen import Screen
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
-from batchenv.recorders.files import Series, prepare_directory
 from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.recorders.watcher import (
-    Observed,
     Schedule,
     Watcher,
     as_schedule,

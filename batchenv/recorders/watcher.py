@@ -9,14 +9,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from batchenv.env import Ending, Env, Wrapper
+from batchenv.env import Ending, Env, Idling, Observed, Wrapper
 from batchenv.errors import SpaceError, whole_number
 from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.snapshot import snapshot
 
-Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
 Schedule: TypeAlias = "int | Callable[[int], bool] | None"
 
 _log = logging.getLogger("batchenv")
@@ -79,6 +76,9 @@ class Watcher(Wrapper):
         self._unseen, self._lost_track = [kept], False
         if not self._defer:
             self._catch_up()
+
+    def _idling(self) -> Idling:
+        return Idling.NEVER
 
     def _still_answers(self) -> bool:
         try:

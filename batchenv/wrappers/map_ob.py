@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Wrapper
+from batchenv.env import Ending, Env, Wrapper, expect_env
 from batchenv.errors import UsageError
-from batchenv.types import DictType
+from batchenv.layout import Layout
+from batchenv.types import (
+    DictType,
+    ObjectType,
+    TensorType,
+    TupleType,
+    ValType,
+    map_space,
+    tensor_of,
+)
+
+# What a leaf's space becomes, and the function that maps a batch of it.
+LeafMap: TypeAlias = tuple[TensorType, Callable[[np.ndarray], np.ndarray]]
 
 
 class MapOb(Wrapper):
@@ -36,11 +49,15 @@ class MapOb(Wrapper):
         truncated, ob = self.env.ending()
         return Ending(truncated, None if ob is None else self.map_ob(ob))
 
+    def _truncated(self) -> np.ndarray:
+        return self.env._truncated()
+
 
 class ExtractDictObWrapper(MapOb):
     """Observes one key of a dict observation."""
 
     def __init__(self, env: Env, key: Any) -> None:
+        expect_env(env, "env")
         if not isinstance(env.ob_space, DictType) or key not in env.ob_space:
             raise UsageError(f"the observation space {env.ob_space} has no key {key!r}")
         super().__init__(env, ob_space=env.ob_space[key])
@@ -48,3 +65,78 @@ class ExtractDictObWrapper(MapOb):
 
     def map_ob(self, ob: Any) -> Any:
         return ob[self._key]
+
+
+class Vision(MapOb):
+    """Keeps only the pixels: an observation that is an image already, or a dict's one image."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        space = env.ob_space
+        children = dict(space.items()) if isinstance(space, DictType) else {None: space}
+        keys = [key for key, child in children.items() if len(getattr(child, "shape", ())) > 1]
+        keys = [key for key in keys if key in ("vision", "rgb")] or keys
+        if len(keys) != 1:
+            raise UsageError(f"Vision needs one image in the observation; it is {space}")
+        self._key, self.ob_space = keys[0], children[keys[0]]
+
+    def map_ob(self, ob: Any) -> Any:
+        return ob if self._key is None else ob[self._key]
+
+
+class TransformObservation(MapOb):
+    """Observes ``func(ob)``, where ``func`` maps a whole batch and leaves its argument alone.
+
+    Without ``ob_space``, the shapes and dtypes are read off one result, and there are no bounds.
+
+    >>> from batchenv.testing import CountingEnv
+    >>> TransformObservation(CountingEnv(2), lambda ob: {"half": ob / 2}).ob_space
+    <DictType: Dict(half=R[])>
+    """
+
+    def __init__(
+        self, env: Env, func: Callable[[Any], Any], ob_space: ValType | None = None
+    ) -> None:
+        super().__init__(env, ob_space=ob_space)
+        self._func = func
+        result = func(env.observe()[1])
+        if ob_space is None:
+            self.ob_space = _space_of(result)
+        layout = Layout(self.ob_space, "the result of func")
+        for leaf, value in zip(layout.leaves, layout.flatten(result), strict=True):
+            leaf.fit(value, self.num)
+
+    def map_ob(self, ob: Any) -> Any:
+        return self._func(ob)
+
+
+def _space_of(batch: Any) -> ValType:
+    if isinstance(batch, dict):
+        return DictType({key: _space_of(value) for key, value in batch.items()})
+    if isinstance(batch, tuple):
+        return TupleType(*map(_space_of, batch))
+    array = np.asarray(batch)
+    return ObjectType() if array.dtype == object else tensor_of(array.dtype, array.shape[1:])
+
+
+class LeafMaps:
+    """Maps the tensors of ``space`` for which ``plan`` gives a map, and passes the others on."""
+
+    def __init__(
+        self, space: ValType, name: str, plan: Callable[[TensorType], LeafMap | None], needs: str
+    ) -> None:
+        self.layout = Layout(space, name)
+        self._maps: list[Callable[[np.ndarray], np.ndarray] | None] = []
+
+        def visit(leaf: ValType) -> ValType:
+            planned = plan(leaf) if isinstance(leaf, TensorType) else None
+            self._maps.append(None if planned is None else planned[1])
+            return leaf if planned is None else planned[0]
+
+        self.space = map_space(visit, space)
+        if not any(self._maps):
+            raise UsageError(f"{needs}; the {name} space is {space}")
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        pairs = zip(self._maps, leaves, strict=True)
+        return self.layout.build([leaf if f is None else f(leaf) for f, leaf in pairs])

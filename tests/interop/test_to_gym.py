@@ -50,7 +50,21 @@ def there_and_back(env):
     return native(batchenv.FromGymEnv(ToGymEnv(batchenv.FromGymEnv(ToGymnasiumEnv(env)))))
 
 
-@pytest.mark.parametrize("route", [native, old_gym, single, vector, there_and_back])
+def next_step(env):
+    return native(batchenv.FromGymnasiumVectorEnv(ToGymnasiumVectorEnv(env, "NextStep")))
+
+
+def sb3(env):
+    return native(batchenv.FromBaselinesVecEnv(batchenv.ToSB3VecEnv(env)))
+
+
+def dm(env):
+    return native(batchenv.FromDmEnv(batchenv.ToDmEnv(env)))
+
+
+@pytest.mark.parametrize(
+    "route", [native, old_gym, single, vector, there_and_back, next_step, sb3, dm]
+)
 def test_every_adapter_gives_the_same_transitions(route, workers):
     with vectorize_gym(1, Counter, workers=workers) as env:
         transitions = route(env)

@@ -16,6 +16,7 @@ from batchenv import (
     BatchEnvError,
     ConcatEnv,
     RecordingError,
+    files,
     load_trajectories,
     types,
     types_np,
@@ -221,10 +222,31 @@ def test_the_action_that_a_dead_worker_never_took_is_left_out(tmp_path):
     assert outline(tmp_path) == [([0, 1, 2], "truncated"), ([0, 1], "unfinished")]
 
 
-@pytest.mark.parametrize("nameless", [True, False])
-def test_many_writers_and_later_runs_overwrite_nothing(tmp_path, nameless, monkeypatch):
-    if not nameless:
+def test_a_writer_that_must_create_the_directory_respects_one_that_links(tmp_path, monkeypatch):
+    early, late = (files.Series(tmp_path / "new", "", 1, "") for _ in range(2))
+    rename = os.rename
+
+    def overtaken(*paths):
+        late.publish(lambda fd: os.write(fd, b"late"))
+        rename(*paths)
+
+    monkeypatch.setattr(os, "rename", overtaken)
+    early.publish(lambda fd: os.write(fd, b"early"))
+    late.publish(lambda fd: os.write(fd, b"late"))
+    assert [path.read_text() for path in sorted((tmp_path / "new").iterdir())] == ["early", "late"]
+    assert sorted(os.listdir(tmp_path / "new")) == ["0", "1"]
+
+
+def _no_links(*args, **kwargs):
+    raise OSError(errno.EPERM, "this file system has no links")
+
+
+@pytest.mark.parametrize("way", ["nameless", "linked", "renamed"])
+def test_many_writers_and_later_runs_overwrite_nothing(tmp_path, way, monkeypatch):
+    if way != "nameless":
         monkeypatch.delattr(os, "O_TMPFILE")
+    if way == "renamed":
+        monkeypatch.setattr(os, "link", _no_links)
     for _ in range(2):
         with batchenv.PoolEnv(
             lambda rows: Recorder(CountingEnv(len(rows), 2), tmp_path), 6, 3, start_method="fork"

@@ -69,6 +69,11 @@ def _fresh_name(path: Path) -> str:
     return os.path.join(path.parent, *["."] * builds.index(inode), path.name)
 
 
+@functools.cache  # cffi keeps every opening for good
+def _load(ffi: Any, name: str, flags: int) -> Any:
+    return ffi.dlopen(name, flags)
+
+
 def open_library(ffi: Any, path: Path) -> Any:
     if not path.is_file():
         raise LibraryError(
@@ -78,7 +83,7 @@ def open_library(ffi: Any, path: Path) -> Any:
     # NODELETE: unloading would pull the code from under any thread that it has started.
     flags = sum(getattr(ffi, f"RTLD_{name}", 0) for name in ("NOW", "DEEPBIND", "NODELETE"))
     try:
-        library = ffi.dlopen(_fresh_name(path), flags)
+        library = _load(ffi, _fresh_name(path), flags)
     except OSError as error:
         raise LibraryError(f"cannot load {path}: {error}") from None
     for name in _FUNCTIONS:

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.buffers import Buffers, Source, aligned_zeros
 from batchenv.concat import out_of_step
-from batchenv.env import Ending, slice_arguments
+from batchenv.env import Ending, Idling, idling_of, slice_arguments
 from batchenv.envs.native import blueprint as words
 from batchenv.envs.native.blueprint import CHECK, OBSERVE, OUTPUTS, RESET, STATUS, STEP, Blueprint
 from batchenv.envs.native.jobs import Job, Team
@@ -134,6 +134,20 @@ class NativeEnv(Source):
         elif self._status[STATUS]:
             self._check(self._ac)  # which says what is wrong
 
+    def _idling(self) -> Idling:
+        return idling_of(self)
+
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        # The kernel steps whole blocks, so these rows are stepped too, and then put back.
+        rows = held.nonzero()[0]
+        place = self._place(rows)
+        kept: list[tuple[np.ndarray, Any]] = [(array, rows) for array in self._buffers.arrays()]
+        kept += [(self._blocks[key], place) for key in self._blueprint.row.names or ()]
+        values = [array[index] for array, index in kept]
+        self.act(ac)
+        for (array, index), value in zip(kept, values, strict=True):
+            array[index] = value
+
     def _advance(self, actions: list[np.ndarray]) -> None:
         NativeEnv.act(self, actions[0])
 
@@ -174,12 +188,18 @@ class NativeEnv(Source):
             self._write_obs()
         return super().ending()
 
+    def _truncated(self) -> np.ndarray:
+        return Source._truncated(self)
+
     def _write_obs(self) -> None:
         self._observer.run(self._buffers.ob[0])
 
     def _write_in_place(self, buffers: Buffers) -> None:
         self._write_obs()
         super()._write_in_place(buffers)
+
+    def _has_no_infos(self) -> bool:
+        return True
 
     def get_info(self) -> list[dict[str, Any]]:
         if self._unsettled:
@@ -245,7 +265,7 @@ class NativeEnv(Source):
         self._unsettled = False
         return [None] * self.num
 
-    def _place(self, rows: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    def _place(self, rows: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.divmod(np.array(rows, np.intp), self._blueprint.lanes)
 
     def get_state(self) -> list[dict[str, Any]]:

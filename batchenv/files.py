@@ -1,4 +1,4 @@
-"""Gives numbered names to new files, so that nothing is overwritten and nothing half is shown."""
+"""Creates files, so that nothing is overwritten by accident and nothing half is shown."""
 
 from __future__ import annotations
 
@@ -46,6 +46,19 @@ def prepare_directory(directory: str | os.PathLike[str]) -> Path:
         finally:
             probe.unlink(missing_ok=True)
     return path
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write a whole file, so that a reader or a crash finds the old one or the new one."""
+    path = path.expanduser()
+    hidden = _hidden_name(path.parent)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            hidden.write_bytes(data)
+            os.replace(hidden, path)
+        finally:
+            hidden.unlink(missing_ok=True)
 
 
 def _hidden_name(directory: Path) -> Path:
@@ -125,6 +138,12 @@ class Series:
         temporary = _hidden_name(self.directory)
 
         def rename(path: str) -> None:
+            # Wherever links work, other writers may be using them, and would not heed the lock.
+            try:
+                return os.link(temporary, path)
+            except OSError as error:
+                if error.errno not in _NO_LINKS:
+                    raise
             # Renaming replaces, so writers take turns at each name through a lock file.
             lock = self.directory / f".{os.path.basename(path)}.lock"
             os.close(os.open(lock, _NEW))

@@ -1,0 +1,56 @@
+"""``batchenv check``: find what is wrong with an env, and say how to mend it."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from batchenv.check import CheckError, check_env
+from batchenv.cli import arguments, terminal
+from batchenv.errors import UsageError
+from batchenv.factory import find_func
+from batchenv.pool.env import DEFAULT_TIMEOUT
+from batchenv.registry import gym_maker, is_gymnasium, make
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_env(parser, num=None)
+    help = "random steps in each trial (default: %(default)s)"
+    parser.add_argument("--steps", type=arguments.at_least(10), default=200, help=help)
+    help = "seconds for the whole check (default: %(default)g)"
+    parser.add_argument("--timeout", type=arguments.positive, default=DEFAULT_TIMEOUT, help=help)
+    arguments.add_json(parser)
+
+
+def _maker(id: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    if not is_gymnasium(id):
+        make(id, 1, 0, 0, **kwargs).close()  # a wrong id is a mistake in the command
+        return functools.partial(make, id, 3, 0, 0, **kwargs)
+    module, _, name = id.partition(":")
+    if module and name.isidentifier():
+        try:
+            return functools.partial(find_func(id), **kwargs)
+        except (UsageError, ModuleNotFoundError):
+            pass  # then it is an id without its version, or the next line says what is wrong
+    return functools.partial(gym_maker(id), **{"disable_env_checker": True, **kwargs})
+
+
+def main(args: argparse.Namespace) -> int:
+    arguments.refuse_remote(args)
+    problems = []
+    with terminal.chatter_to_stderr():
+        try:
+            check_env(_maker(args.id, dict(args.arg)), steps=args.steps, timeout=args.timeout)
+        except CheckError as error:
+            problems = error.problems
+    if args.json:
+        print(json.dumps({"id": args.id, "problems": [p._asdict() for p in problems]}))
+    else:
+        print(f"{args.id}: {terminal.count(len(problems), 'problem')} found")
+        for problem in problems:
+            print(textwrap.fill(str(problem), 100, subsequent_indent="  ", break_long_words=False))
+    return 1 if problems else 0

@@ -1,0 +1,90 @@
+"""Plays a remote desktop with the whole keyboard and the mouse."""
+
+from __future__ import annotations
+
+import collections
+import string
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv import types_np
+from batchenv.interactive.key_names import CHARACTERS
+from batchenv.remote.keysyms import keysym
+from batchenv.types import DictType
+
+# A window names physical keys, and VNC wants what they type: these are for a US keyboard.
+_SHIFTED = dict(zip("`1234567890-=[]\\;',./", '~!@#$%^&*()_+{}|:"<>?', strict=True))
+_NAMES = {
+    **{name: name.lower() for name in [*string.ascii_uppercase, *string.digits]},
+    **{name: character for character, name in CHARACTERS.items()},
+    **{name: name.lower() for name in ("LEFT", "RIGHT", "UP", "DOWN", "HOME", "END", "DELETE")},
+    **{f"F{number}": f"f{number}" for number in range(5, 12)},
+    **{"KP_ADD": "+", "KP_SUBTRACT": "-"},
+    **{f"KP_{digit}": digit for digit in string.digits},
+    **{
+        f"{side}_{name}": side[0].lower() + short
+        for side in ("LEFT", "RIGHT")
+        for name, short in (("SHIFT", "shift"), ("CONTROL", "ctrl"), ("ALT", "alt"))
+    },
+    **{"PAGE_UP": "pgup", "PAGE_DOWN": "pgdn", "INSERT": "ins", "KP_ENTER": "kpenter", "F4": "esc"},
+}
+_SHIFTS = {"LEFT_SHIFT", "RIGHT_SHIFT"}
+
+
+def _code(name: str, is_shifted: bool) -> int:
+    key = _NAMES[name]
+    return keysym(_SHIFTED.get(key, key.upper()) if is_shifted and len(key) == 1 else key)
+
+
+# The `keys` of a VNCEnv on which all of them can be typed.
+WHOLE_KEYBOARD = sorted(
+    {_code(name, is_shifted) for name in _NAMES for is_shifted in (False, True)}
+)
+
+
+_KEYS = {_code(name, is_shifted): name for name in reversed(_NAMES) for is_shifted in (True, False)}
+
+
+def key_of(code: int) -> str | None:
+    """The name of the key that types a keysym."""
+    return _KEYS.get(code)
+
+
+class DesktopControls:
+    """A key map for a ``VNCEnv``'s own actions. The player also tells it of the mouse."""
+
+    help = ["keys and the mouse go to the remote", "F4: its Escape"]
+
+    def __init__(self, space: DictType, codes: Sequence[int]) -> None:
+        self._space, self._places = space, {code: index for index, code in enumerate(codes)}
+        self.uses = {name for name in _NAMES if _code(name, False) in self._places}
+        # Every change of the buttons waits for a step of its own, so that no quick click is lost.
+        self._pointer = collections.deque([(0.0, 0.0, 0)], maxlen=256)
+        self._codes: dict[str, int] = {}  # of the held keys, which Shift must not press anew
+
+    def fires(self, keys: list[str]) -> bool:
+        return keys[-1] in self.uses
+
+    def point(self, x: float, y: float, buttons: int) -> None:
+        """``x`` and ``y`` are shares of the picture's sides."""
+        if len(self._pointer) > 1 and self._pointer[-1][2] == self._pointer[-2][2] == buttons:
+            self._pointer.pop()
+        self._pointer.append((x, y, buttons))
+
+    def __call__(self, keys: Iterable[str]) -> Any:
+        ac, keys = types_np.zeros(self._space, (1,)), [key for key in keys if key in _NAMES]
+        is_shifted = bool(_SHIFTS & set(keys))
+        self._codes = {key: self._codes.get(key) or _code(key, is_shifted) for key in keys}
+        for key, code in self._codes.items():
+            if (place := self._places.get(code, self._places.get(_code(key, False)))) is not None:
+                ac["keys"][0, place] = 1
+        if "pointer" in ac:
+            if len(self._pointer) > 1:
+                self._pointer.popleft()
+            *shares, buttons = self._pointer[0]
+            size = self._space["pointer"].eltype.n  # type: ignore[attr-defined]
+            ac["pointer"][0] = np.clip(np.multiply(shares, size), 0, np.subtract(size, 1))
+            ac["buttons"][0] = buttons >> np.arange(ac["buttons"].shape[1]) & 1
+        return ac

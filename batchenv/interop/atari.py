@@ -1,0 +1,123 @@
+"""The standard Atari preprocessing, as one layer that drives the emulator directly."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchenv.errors import UsageError, whole_number
+from batchenv.extras import require
+
+if TYPE_CHECKING:
+    import gymnasium
+else:
+    gymnasium = require("gymnasium", "Atari preprocessing")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    noop_max: int = 30
+    frame_skip: int = 4
+    screen_size: int = 84
+    grayscale: bool = True
+    stack: int = 4
+    episodic_life: bool = False
+    fire_reset: bool = False
+
+    @classmethod
+    def read(cls, given: Any) -> Options:
+        names = [field.name for field in dataclasses.fields(cls)]
+        given = {} if given is True else given
+        if not isinstance(given, dict) or not set(given) <= set(names):
+            raise UsageError(f"atari must be True, or a dict with some of {names}; got {given!r}")
+        options = cls(**given)
+        for name, least in (("noop_max", 0), ("frame_skip", 1), ("screen_size", 1), ("stack", 1)):
+            whole_number(f"atari[{name!r}]", getattr(options, name), least)
+        for name in ("grayscale", "episodic_life", "fire_reset"):
+            if getattr(options, name) not in (True, False):
+                raise UsageError(f"atari[{name!r}] must be True or False; got {given[name]!r}")
+        return options
+
+
+def make_preprocessed(spec: Any, given: Any, env_kwargs: dict[str, Any]) -> Any:
+    options = Options.read(given)
+    for name, usual in (("frameskip", 1), ("continuous", False), ("obs_type", "rgb")):
+        if env_kwargs.get(name, usual) != usual:
+            raise UsageError(f"atari= replaces {name}; see its frame_skip and grayscale options")
+    kwargs = {**env_kwargs, "frameskip": 1}
+    limit = kwargs.pop("max_episode_steps", None)  # of whole steps, not of frames
+    env = Preprocessed(gymnasium.make(spec, **kwargs).unwrapped, options)
+    return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
+
+
+class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
+    """Gives the bits of Gymnasium's ``AtariPreprocessing`` under ``FrameStackObservation``, but
+    makes no colour frame or info for the frames that are skipped."""
+
+    def __init__(self, game: Any, options: Options) -> None:
+        super().__init__(game)
+        self._cv2 = require("cv2", "Atari preprocessing")
+        self._game, self._ale, self._options = game, game.ale, options
+        self._actions = game._action_set
+        self._fires = options.fire_reset and game.get_action_meanings()[1] == "FIRE"
+        colours = () if options.grayscale else (3,)
+        self._read = game.ale.getScreenGrayscale if options.grayscale else game.ale.getScreenRGB
+        self._last, self._before = np.zeros((2, *game.ale.getScreenDims(), *colours), np.uint8)
+        self._size = (options.screen_size, options.screen_size)
+        self._stack = np.zeros((options.stack, *self._size, *colours), np.uint8)
+        self.observation_space = gymnasium.spaces.Box(0, 255, self._stack.shape, np.uint8)
+        self._lives, self._goes_on = 0, False
+
+    def _play(self, action: int) -> tuple[float, bool, bool]:
+        ale, move, reward = self._ale, self._actions[action], 0.0
+        for frames_left in range(self._options.frame_skip - 1, -1, -1):
+            reward += ale.act(move, 1.0)
+            if ale.game_over():
+                return reward, ale.game_over(with_truncation=False), ale.game_truncated()
+            if frames_left < 2:
+                self._read(self._before if frames_left else self._last)
+        return reward, False, False
+
+    def _draw(self) -> None:
+        if self._options.frame_skip > 1:
+            np.maximum(self._last, self._before, out=self._last)  # sprites flicker
+        cv2 = self._cv2
+        cv2.resize(self._last, self._size, dst=self._stack[-1], interpolation=cv2.INTER_AREA)
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        reward, terminated, truncated = self._play(action)
+        self._stack = np.concatenate([self._stack[1:], self._stack[:1]])
+        self._draw()
+        info = self._game._get_info()
+        lost_a_life = self._options.episodic_life and 0 < info["lives"] < self._lives
+        self._lives, self._goes_on = info["lives"], lost_a_life and not (terminated or truncated)
+        return self._stack, reward, terminated or lost_a_life, truncated, info
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        goes_on, self._goes_on = self._goes_on and seed is None, False
+        info = {} if goes_on else self._new_game(seed, options)
+        if self._fires:
+            for action in (1, 2):  # some games need both to begin
+                if any(self._play(action)[1:]):
+                    self._new_game(None, options)
+        else:
+            self._read(self._last)
+            self._before.fill(0)
+        self._stack = np.empty_like(self._stack)
+        self._draw()
+        self._stack[:-1] = self._stack[-1]
+        self._lives = self._ale.lives()
+        return self._stack, {**info, **self._game._get_info()}
+
+    def _new_game(self, seed: int | None, options: dict[str, Any] | None) -> dict[str, Any]:
+        _, info = self._game.reset(seed=seed, options=options)
+        most = self._options.noop_max
+        for _ in range(self._game.np_random.integers(1, most + 1) if most else 0):
+            self._ale.act(self._actions[0], 1.0)
+            if self._ale.game_over():
+                _, info = self._game.reset(seed=seed, options=options)
+        return info  # type: ignore[no-any-return]

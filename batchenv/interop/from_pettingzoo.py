@@ -1,0 +1,137 @@
+"""The agents of a PettingZoo parallel env as rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.errors import NoMethodError, SpaceError, UsageError
+from batchenv.interop.foreign import ForeignBatch
+from batchenv.interop.from_gym import refuse_stepping
+from batchenv.interop.spaces import from_gym_space
+from batchenv.snapshot import snapshot
+from batchenv.wrappers.statistics import AGENT_MASK
+
+
+class FromPettingZooEnv(ForeignBatch):
+    """One game, with a row for each of its ``possible_agents``, which all need the same spaces.
+
+    When an agent leaves, its episode ends. Its row is then empty until the agent is back: it has a
+    blank observation and no reward, and its actions are dropped. ``callmethod("agent_mask")`` and
+    ``info["agent_mask"]`` are false for it. When the last agent has left, the game is reset.
+    """
+
+    _resets_together = "the agents of one game cannot be reset one by one"
+
+    def __init__(self, parallel_env: Any, seed: int | None = None, *, copy: bool = True) -> None:
+        if hasattr(parallel_env, "agent_iter"):
+            raise UsageError(
+                "this PettingZoo env is turn-based (AEC); make it with parallel_env(), or convert "
+                "it with pettingzoo.utils.aec_to_parallel"
+            )
+        if not getattr(parallel_env, "possible_agents", None):
+            raise UsageError("expected a PettingZoo parallel env that lists its possible_agents")
+        self.parallel_env = game = parallel_env
+        self.agents = list(game.possible_agents)
+        spaces = [
+            (from_gym_space(game.observation_space(a)), from_gym_space(game.action_space(a)))
+            for a in self.agents
+        ]
+        for row, found in enumerate(spaces):
+            if found != spaces[0]:
+                raise SpaceError(
+                    f"{self.agents[row]} has the spaces {found}, but {self.agents[0]} has "
+                    f"{spaces[0]}; pad them to match, as SuperSuit's pad wrappers do",
+                    [row],
+                )
+        super().__init__(*spaces[0], len(self.agents), copy)
+        self._has_frames = getattr(game, "render_mode", None) == "rgb_array"
+        self._present = np.zeros(self.num, bool)
+        self._blank = self._ob_layout.build(
+            [
+                None if leaf.is_object else np.clip(0, *leaf.bounds())
+                for leaf in self._ob_layout.leaves
+            ]
+        )
+        for row in range(self.num):
+            self._write_row(row, self._blank)
+        self._open([seed] * self.num)
+
+    def _step(self, ac: Any) -> None:
+        game, buffers, layout = self.parallel_env, self._buffers, self._check.layout
+        acs = layout.rows(layout.flatten(ac), self.num)
+        playing = self._present.nonzero()[0].tolist()
+        obs, rews, terminated, truncated, infos = game.step(
+            {self.agents[r]: acs[r] for r in playing}
+        )
+        infos = snapshot(infos)
+        self._infos = lambda row: dict(infos.get(self.agents[row]) or {})
+        buffers.rew[:], buffers.first[:] = 0, False
+        still_in = set(game.agents)
+        for row in playing:
+            agent = self.agents[row]
+            buffers.rew[row] = rews.get(agent, 0)
+            if agent in obs:
+                self._store(row, obs[agent])
+            if terminated.get(agent) or truncated.get(agent) or agent not in still_in:
+                self._cross(row, truncated=not terminated.get(agent))
+                self._write_row(row, self._blank)
+                self._present[row] = False
+                still_in.discard(agent)
+        for row, agent in enumerate(self.agents):
+            if agent in still_in and not self._present[row] and agent in obs:
+                self._cross(row, truncated=True)
+                self._enter(row, obs[agent], infos.pop(agent, None))
+        if not self._present.any():
+            for row in (~buffers.first).nonzero()[0].tolist():
+                self._cross(row, truncated=True)
+            self._reset_rows([None], self._present, None)
+
+    def _store(self, row: int, ob: Any) -> None:
+        try:
+            self._write_row(row, ob)
+        except SpaceError as error:
+            raise SpaceError(f"{self.agents[row]}'s {error.message}", [row]) from None
+
+    def _cross(self, row: int, truncated: bool) -> None:
+        rew = self._buffers.rew[row]
+        self._buffers.cut_short(row)
+        self._buffers.rew[row], self._buffers.truncated[row] = rew, truncated
+
+    def _enter(self, row: int, ob: Any, info: dict[str, Any] | None) -> None:
+        self._store(row, ob)
+        self._present[row], self._reset_infos[row] = True, snapshot(dict(info or {})).copy
+
+    def _reset_rows(self, seeds: Sequence[int | None], mask: np.ndarray, options: Any) -> None:
+        obs, infos = self.parallel_env.reset(seed=seeds[0], options=options)
+        present = set(self.parallel_env.agents)
+        for row, agent in enumerate(self.agents):
+            if agent in present:
+                self._enter(row, obs[agent], infos.get(agent))
+            else:
+                self._write_row(row, self._blank)
+                self._present[row] = False
+
+    def get_info(self) -> list[dict[str, Any]]:
+        infos = super().get_info()
+        for info, agent, is_present in zip(infos, self.agents, self._present.tolist(), strict=True):
+            info["agent"], info[AGENT_MASK] = agent, is_present
+        return infos
+
+    def _frames(self) -> Sequence[Any]:
+        return [self.parallel_env.render()] * self.num
+
+    def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        """The game's method, such as ``state``, is called once, with row 0's arguments."""
+        if method == AGENT_MASK:
+            return self._present.tolist()  # type: ignore[no-any-return]
+        refuse_stepping(method)
+        if not callable(function := getattr(self.parallel_env, method, None)):
+            raise NoMethodError(f"{self.parallel_env} has no method {method!r}")
+        return [function(*(a[0] for a in args), **{k: v[0] for k, v in kwargs.items()})] * self.num
+
+    def _release(self) -> None:
+        super()._release()
+        self.parallel_env.close()

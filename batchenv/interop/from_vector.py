@@ -1,0 +1,184 @@
+"""A Gymnasium vector env as an ``Env``, in whichever mode it resets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.env import slice_arguments
+from batchenv.errors import NoMethodError, UsageError
+from batchenv.interop.foreign import ForeignBatch
+from batchenv.interop.from_gym import refuse_stepping
+from batchenv.interop.gym_api import autoreset_mode
+from batchenv.interop.spaces import from_gym_space
+from batchenv.seeds import Seed, row_seeds
+from batchenv.snapshot import same, snapshot
+
+_KNOW_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "AtariVectorEnv", "ToGymnasiumVectorEnv")
+_FORGET_EVERY_ROW = ("RecordEpisodeStatistics", "NormalizeReward", "RecordVideo")  # at any reset
+
+
+class FromGymnasiumVectorEnv(ForeignBatch):
+    """The rows of a ``gymnasium.vector.VectorEnv``, or of EnvPool's. It is reset now.
+
+    Unless it is in same-step mode, rows that end are reset by ``options={"reset_mask": ...}``, so
+    that no filler step is ever taken. A vector env that cannot do that is refused.
+
+    >>> import gymnasium
+    >>> with FromGymnasiumVectorEnv(gymnasium.make_vec("Pendulum-v1", 3), seed=0) as env:
+    ...     env.observe()[1].shape
+    (3, 3)
+    """
+
+    def __init__(self, vector_env: Any, seed: Seed = None, *, copy: bool = True) -> None:
+        if not hasattr(vector_env, "single_observation_space"):
+            raise UsageError(
+                f"expected a Gymnasium vector env; got {type(vector_env).__name__}. For a single "
+                "env use FromGymEnv, and for EnvPool pass env_type='gymnasium'"
+            )
+        self.vector_env = envs = vector_env
+        self._mode = autoreset_mode(envs)
+        self._is_envpool = hasattr(envs, "all_env_ids")
+        if getattr(envs, "batch_size", envs.num_envs) != envs.num_envs or (
+            self._is_envpool and (envs.is_async or envs.config.get("max_num_players", 1) > 1)
+        ):
+            raise UsageError("the vector env must step every row at once, with one player in each")
+        spaces = map(from_gym_space, (envs.single_observation_space, envs.single_action_space))
+        super().__init__(next(spaces), next(spaces), envs.num_envs, copy)
+        self._has_frames = getattr(envs, "render_mode", None) == "rgb_array"
+        self._knows_masks = self._is_envpool or type(envs).__name__ in _KNOW_MASKS
+        if self._mode != "SameStep" and self.num > 1 and not self._knows_masks:
+            layer = envs
+            while layer is not None:
+                if type(layer).__name__ in _FORGET_EVERY_ROW:
+                    raise self._refusal(f"would have its {type(layer).__name__} forget every row")
+                layer = vars(layer).get("env")
+            self._open(row_seeds(seed, self.num))
+            self._reset_rows([None] * self.num, np.arange(self.num) == 0, None)
+        self._open(row_seeds(seed, self.num))
+
+    def _step(self, ac: Any) -> None:
+        ob, rew, terminated, truncated, infos = self.vector_env.step(ac)
+        buffers = self._buffers
+        self._write_ob(ob)
+        buffers.rew[:] = rew
+        np.logical_or(terminated, truncated, out=buffers.first)
+        np.logical_not(terminated, out=buffers.truncated)
+        self._infos = functools.partial(_row_info, infos)
+        rows = buffers.first.nonzero()[0]
+        if not len(rows):
+            return
+        if self._mode != "SameStep":
+            self._infos = functools.partial(_row_info, snapshot(infos))  # a reset may reuse them
+            for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
+                last[rows] = current[rows]
+            self._reset_rows([None] * self.num, buffers.first.copy(), None)
+            return
+        if "final_obs" not in infos:
+            raise UsageError("a vector env in same-step mode must give infos['final_obs']")
+        infos, ended = dict(infos), buffers.first.copy()
+        final_obs, final_infos = infos.pop("final_obs"), infos.pop("final_info", {})
+        statistics = {key: infos.pop(key) for key in ("episode", "_episode") if key in infos}
+        final_infos = {**final_infos, **statistics}  # a vector wrapper puts them beside the reset's
+        self._infos = lambda row: _row_info(final_infos if ended[row] else infos, row)
+        for row in rows.tolist():
+            self._write_last_row(row, final_obs[row])
+            self._reset_infos[row] = functools.partial(_row_info, infos, row)
+
+    def _reset_rows(self, seeds: Sequence[int | None], mask: np.ndarray, options: Any) -> None:
+        rows, is_whole = mask.nonzero()[0], bool(mask.all())
+        seed = self._seed_argument([seeds[row] for row in rows.tolist()], list(seeds), is_whole)
+        if not is_whole:
+            options = {**(options or {}), "reset_mask": mask.copy()}
+        try:
+            ob, infos = self.vector_env.reset(seed=seed, options=options)
+        except Exception as error:
+            if is_whole or self._knows_masks:
+                raise
+            raise self._refusal(f"raised {error!r}") from error
+        places = np.arange(self.num)
+        if self._is_envpool:  # it gives only the rows that it has reset
+            order = np.asarray(infos["env_id"])
+            places[order] = np.arange(len(order))
+            for array, leaf in zip(self._buffers.ob, self._ob_layout.flatten(ob), strict=True):
+                array[order] = leaf
+        elif self._knows_masks:
+            self._write_ob(ob)
+        else:
+            others = [array[~mask] for array in self._buffers.ob]
+            self._write_ob(ob)
+            if not same(others, [array[~mask] for array in self._buffers.ob]):
+                raise self._refusal("changed the other rows too")
+        for row in rows.tolist():
+            self._reset_infos[row] = functools.partial(_row_info, infos, places[row])
+
+    def _expect_seedable(self, seeds: Sequence[int | None], mask: np.ndarray) -> None:
+        if self._is_envpool and any(seeds[row] is not None for row in mask.nonzero()[0].tolist()):
+            raise UsageError(
+                "EnvPool takes seeds only when it is made. Pass seed to envpool.make, or use "
+                "batchenv.make('envpool/ID'), which can seed all of its rows again at once"
+            )
+
+    def _seed_argument(self, chosen: list[Any], seeds: list[Any], is_whole: bool) -> Any:
+        if all(seed is None for seed in chosen):
+            return None
+        if is_whole and None not in seeds and seeds == row_seeds(seeds[0], self.num):
+            return seeds[0]  # every vector env takes this form
+        if type(getattr(self.vector_env, "unwrapped", None)).__name__ == "AtariVectorEnv":
+            return np.array([-1 if seed is None else seed % 2**31 for seed in chosen])
+        return seeds
+
+    def _refusal(self, what: str) -> UsageError:
+        return UsageError(
+            f"{type(self.vector_env).__name__} is in autoreset mode {self._mode}, and cannot reset "
+            f"only some rows: with a reset_mask it {what}. In next-step mode its filler steps "
+            "would then pass for real ones. Make it with autoreset_mode='SameStep', leave out the "
+            "vector wrapper that is in the way, or use batchenv.make(id, num)"
+        )
+
+    def _frames(self) -> Sequence[Any]:
+        if self._is_envpool:
+            return self.vector_env.render(env_ids=np.arange(self.num))  # type: ignore[no-any-return]
+        return self.vector_env.render()  # type: ignore[no-any-return]
+
+    def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        """The vector env's ``call``, which gives every row the same arguments; or ``set_attr``."""
+        refuse_stepping(method)
+        shares = slice_arguments(args, kwargs, self.num, range(self.num))
+        envs = getattr(self.vector_env, "unwrapped", self.vector_env)
+        if not hasattr(envs, "call"):
+            raise NoMethodError(f"{type(envs).__name__} cannot call {method!r} in its envs")
+        if method == "set_attr" and len(args) == 2 and len(set(args[0])) == 1:
+            envs.set_attr(args[0][0], list(args[1]))
+            return [None] * self.num
+        # Asked first, since an AsyncVectorEnv does not survive an error in a worker.
+        if hasattr(envs, "env_fns") and not all(envs.call("has_wrapper_attr", method)):
+            raise NoMethodError(f"the envs have no method or attribute {method!r}")
+        if not all(same(share, shares[0]) for share in shares):
+            raise UsageError(f"a vector env calls {method!r} with the same arguments in every row")
+        return list(envs.call(method, *shares[0][0], **shares[0][1]))
+
+    def _release(self) -> None:
+        super()._release()
+        self.vector_env.close()
+
+
+def _row_info(infos: dict[Any, Any], row: int) -> dict[Any, Any]:
+    """One row's share of a dict of arrays, in which ``_key`` marks the rows that have ``key``."""
+    return dict(_row_items(infos, row))
+
+
+def _row_items(infos: dict[Any, Any], row: int) -> Iterator[tuple[Any, Any]]:
+    for key, values in infos.items():
+        is_mask = isinstance(key, str) and key[:1] == "_" and (key[1:] in infos or "final_" in key)
+        mask = infos.get(f"_{key}")
+        if is_mask or (mask is not None and not mask[row]):
+            continue
+        if isinstance(values, dict):
+            yield key, _row_info(values, row)
+        else:
+            is_column = isinstance(values, list | tuple) or np.ndim(values) > 0
+            yield key, snapshot(values[row] if is_column else values)

@@ -1,0 +1,49 @@
+"""Lets rows whose episodes have just ended sit out a step, as next-step autoreset has them do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchenv.env import Env, Idling, can_restart, reset
+from batchenv.errors import UsageError
+from batchenv.stepper import Step, Stepper
+
+
+class NextStepper(Stepper):
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._idling = env._idling()
+        if env.num == 1 or Idling.BY_HOLDING in self._idling:
+            return
+        if self._idling is Idling.NEVER:
+            why = (
+                "a recorder, a viewer or EpisodeStatistics in this env would take it for a real one"
+            )
+            fix = "Use Gymnasium's own wrapper for that, above the adapter, or"
+        elif not can_restart(env):
+            why, fix = (
+                "this env's rows can neither wait nor be reset one by one",
+                "Give it restart(), or",
+            )
+        else:
+            return
+        raise UsageError(
+            f"next-step mode has a filler step after each episode, and {why}. {fix} "
+            "autoreset_mode='SameStep'"
+        )
+
+    def step_except(self, ac: Any, held: np.ndarray) -> Step:
+        """Step all but the rows of ``held``, which give a first observation and a reward of 0."""
+        if all(held.tolist()):
+            self.unclaimed = ~held
+        elif Idling.BY_HOLDING in self._idling:
+            self.start(ac, held)
+        else:
+            self.start(ac)
+            reset(self.env, mask=held)
+        step = self.finish(held)
+        rew = np.array(step.rew)
+        rew[held] = 0
+        return Step(step.ob, rew, *step[2:])

@@ -1,0 +1,1 @@
+"""Live panes in Visdom and TensorBoard."""

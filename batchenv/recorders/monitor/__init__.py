@@ -1,0 +1,1 @@
+"""The Monitor of gym 0.21, in its format."""

@@ -1,0 +1,200 @@
+"""One run's files: its manifest, its statistics and its videos."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import re
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchenv import __version__
+from batchenv.errors import ClosedError, RecordingError, UsageError
+from batchenv.files import prepare_directory, replace_file, writing
+from batchenv.pictures.compose import pad
+from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
+from batchenv.recorders.interrupts import Uninterrupted
+from batchenv.recorders.monitor.results import PREFIX, VERSION, manifests_in, read_json
+from batchenv.recorders.monitor.stats_file import StatsFile
+from batchenv.wrappers.recording import is_cube
+from batchenv.wrappers.statistics import Episodes
+
+_log = logging.getLogger("batchenv")
+_MODES = {None: "t", "training": "t", "evaluation": "e"}
+_started: weakref.WeakSet[Run] = weakref.WeakSet()
+# Pixels below and beside an episode's first page of text, since later ones vary.
+_TEXT_ROOM = 48, 96
+_MOST_FILMS = 16  # at one time, since each has an ffmpeg
+
+
+def _cubes(episode: int) -> bool:
+    return is_cube(episode) if episode < 1000 else episode % 1000 == 0
+
+
+class Run:
+    """Episodes are numbered as they begin, across rows. ``on_video`` gets each finished film's
+    episode and path, and ``on_close`` is called last."""
+
+    def __init__(
+        self,
+        env_id: str,
+        directory: str | os.PathLike[str],
+        video_callable: Any,
+        force: bool,
+        resume: bool,
+        uid: object,
+        mode: str | None,
+    ) -> None:
+        if video_callable not in (None, False) and not callable(video_callable):
+            raise UsageError(
+                f"video_callable must be a function, None or False; got {video_callable!r}"
+            )
+        if mode not in _MODES:
+            raise UsageError(f"mode must be 'training' or 'evaluation'; got {mode!r}")
+        if not re.fullmatch(r"[\w.-]{1,100}", name := str(os.getpid() if uid is None else uid)):
+            raise UsageError(f"uid may have only letters, digits, and . _ -; got {uid!r}")
+        self.directory, self._pid = prepare_directory(directory), os.getpid()
+        self._request = env_id, force, resume, name, _MODES[mode]
+        self.schedule: Callable[[int], bool] | None = (
+            _cubes if video_callable is None else video_callable or None
+        )
+        self._insists = callable(video_callable)
+        self._settings: Settings | None = None
+        self.on_video: Callable[[int, Path], object] = lambda episode, path: None
+        self.on_close: Callable[[], object] = lambda: None
+        self.next_episode, self.is_open = 0, False
+        self.videos: list[Path] = []
+        # By row: the episode, and once it has them, its encoder and the size of its text.
+        self.films: dict[int, list[Any]] = {}
+        self._films_text = False
+        self._has_warned = False
+
+    def start(self, prepare: Callable[[], tuple[float, bool]]) -> None:
+        """``prepare`` gives the frame rate, and whether the pictures are of text. It raises if
+        there are none, which is an error only if videos were asked for. Nothing is deleted
+        before."""
+        try:
+            if self.schedule is not None:
+                fps, self._films_text = prepare()
+                self._settings = Settings("mp4", fps, {})
+        except (UsageError, ImportError) as error:
+            if self._insists:
+                raise
+            _log.warning("the Monitor makes no videos (video_callable=False says so): %s", error)
+            self.schedule = None
+        env_id, force, resume, name, kind = self._request
+        self._env_info = self._make_room(env_id, force, resume)
+        self._stats, self.is_open = self._claim(name, kind), True
+        _started.add(self)
+        self._write_manifest()
+
+    def expect_open(self) -> None:
+        if not self.is_open:
+            raise ClosedError("this Monitor is closed, or another has replaced it by force=True")
+
+    def _make_room(self, env_id: str, force: bool, resume: bool) -> dict[str, Any]:
+        earlier = manifests_in(self.directory)
+        if force:
+            for run in list(_started):  # or it would write its files again, over ours
+                if run.directory.resolve() == self.directory.resolve():
+                    run.close()
+            with writing(self.directory):
+                for path in self.directory.glob(f"{PREFIX}.*"):
+                    if path.is_symlink() or not path.is_dir():
+                        path.unlink(missing_ok=True)
+        elif earlier and not resume:
+            raise UsageError(
+                f"{self.directory} holds the results of an earlier run; pass resume=True to add to "
+                "them or force=True to delete them, or choose another directory"
+            )
+        elif earlier:
+            info = read_json(earlier[0]).get("env_info")
+            if not isinstance(info, dict) or info.get("env_id") != env_id:
+                raise UsageError(
+                    f"{self.directory} holds the results of another env than {env_id}: {info}"
+                )
+            return info  # gym merges runs only if these are equal
+        return {"gym_version": f"batchenv {__version__}", "env_id": env_id}
+
+    def _claim(self, name: str, kind: str) -> StatsFile:
+        for number in itertools.count():
+            self.infix = f"{number}.{name}"
+            path = self.directory / f"{PREFIX}.episode_batch.{self.infix}.stats.json"
+            with writing(path), contextlib.suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                break
+        return StatsFile(path, kind)
+
+    def _write_manifest(self) -> None:
+        manifest = {
+            "stats": self._stats.path.name,
+            "videos": [[path.name, path.with_suffix(".meta.json").name] for path in self.videos],
+            "env_info": self._env_info,
+            "batchenv_version": VERSION,
+        }
+        path = self.directory / f"{PREFIX}.manifest.{self.infix}.manifest.json"
+        replace_file(path, json.dumps(manifest).encode())
+
+    def base_path(self, episode: int) -> str:
+        return str(self.directory / f"{PREFIX}.video.{self.infix}.video{episode:06}")
+
+    def begin(self, row: int) -> None:
+        """A new episode; the row's last film ends."""
+        self.expect_open()
+        self.end_film(row)
+        episode, self.next_episode = self.next_episode, self.next_episode + 1
+        if self.schedule is None or not self.schedule(episode):
+            return
+        if len(self.films) < _MOST_FILMS:
+            self.films[row] = [episode, None, None]
+        elif not self._has_warned:
+            self._has_warned = True
+            _log.warning("%d episodes are being filmed, so some others are not", _MOST_FILMS)
+
+    def add_frame(self, row: int, picture: np.ndarray) -> None:
+        film = self.films[row]
+        assert self._settings is not None
+        if self._films_text:
+            height, width = film[2] = film[2] or np.add(picture.shape[:2], _TEXT_ROOM).tolist()
+            picture = pad(picture[:height, :width], height, width)
+        try:
+            with Uninterrupted():
+                if film[1] is None:
+                    expect_filmable(picture)
+                    path = Path(self.base_path(film[0]) + ".mp4")
+                    replace_file(path, b"")  # so that no link is followed
+                    film[1] = Encoder(path, self._settings, picture)
+                film[1].write(picture)
+        except RecordingError:
+            del self.films[row]
+            raise
+
+    def end_film(self, row: int) -> None:
+        episode, encoder, _ = self.films.pop(row, (0, None, None))
+        if encoder is not None:
+            encoder.close()
+            meta = {"episode_id": episode, "content_type": "video/mp4"}
+            replace_file(encoder.path.with_suffix(".meta.json"), json.dumps(meta).encode())
+            self.videos.append(encoder.path)
+            self._write_manifest()
+            self.on_video(episode, encoder.path)
+
+    def add(self, episodes: Episodes) -> None:
+        self.expect_open()
+        self._stats.add(episodes.lengths.tolist(), episodes.returns.tolist())
+
+    def close(self) -> None:
+        if self.is_open and os.getpid() == self._pid:
+            self.is_open = False
+            with contextlib.ExitStack() as stack:
+                stack.callback(self.on_close)
+                stack.callback(self._stats.close)
+                for row in list(self.films):
+                    stack.callback(self.end_film, row)

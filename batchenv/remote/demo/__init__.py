@@ -1,0 +1,1 @@
+"""Demonstrations: what a person saw, did and earned, recorded by proxies."""

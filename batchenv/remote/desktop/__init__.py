@@ -1,0 +1,1 @@
+"""X11 programs as remotes, each on an Xvnc of its own."""

@@ -1,0 +1,56 @@
+"""Any X11 program as a batch."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from batchenv.errors import whole_number
+from batchenv.remote.desktop.program import Task, serve_desktop
+from batchenv.remote.desktop.scoring import DONE_LINES, REWARD_LINES, Rule
+from batchenv.remote.desktop.vexpect import Macro
+from batchenv.remote.env import VNCEnv
+
+
+class DesktopEnv(VNCEnv):
+    """Each row runs ``command`` on an Xvnc of its own, anew and in a new home for each episode.
+
+    Args:
+        command: A list of words, or text that is split as a shell would, but not run by one.
+        size: The desktop's (width, height). There is no window manager, so keys go to the window
+            under the pointer.
+        reward: A function from the screen to the score so far, or ``None`` if it cannot be read;
+            or a pattern whose group is a reward, for the lines that the program prints. By
+            default those are lines like ``reward 1.5``.
+        done: A function of the screen, or a pattern; by default the line ``done``. An exit ends the
+            episode too: as truncated, unless its status is 0.
+        ready: A ``Macro``, or its file, that leads from the launch to play. By default an episode
+            begins a moment after the program has drawn something.
+        max_steps: Truncate an episode after this many sixtieths of a second.
+        frozen_seconds: Truncate it when the screen has not changed for this long.
+        cursor: Whether the desktop has a mouse cursor.
+        options: Those of ``VNCEnv``. Here, ``pointer`` is on by default.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str] | str,
+        num: int = 1,
+        size: tuple[int, int] = (640, 480),
+        reward: Rule = REWARD_LINES,
+        done: Rule = DONE_LINES,
+        ready: Macro | str | os.PathLike[str] | None = None,
+        *,
+        max_steps: int | None = None,
+        frozen_seconds: float | None = 100.0,
+        cursor: bool = False,
+        **options: Any,
+    ) -> None:
+        self._task = Task(command, size, reward, done, ready, max_steps, frozen_seconds, cursor)
+        options = {"pointer": True, "metadata_encoding": None, **options}
+        super().__init__(whole_number("num", num, 1), **options)
+
+    def _local_server(self, env_id: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
+        return functools.partial(serve_desktop, self._task)

@@ -1,0 +1,362 @@
+"""Screens behind VNC servers, as a batch."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.buffers import Source
+from batchenv.env import Ending, slice_arguments
+from batchenv.errors import (
+    BatchEnvError,
+    NoMethodError,
+    RemoteError,
+    SpaceError,
+    UsageError,
+    number,
+    per_second,
+    whole_number,
+)
+from batchenv.extras import require
+from batchenv.factory import call_func
+from batchenv.info import LazyInfo, Moment
+from batchenv.remote import controls, events, stamps
+from batchenv.remote.address import (
+    DEFAULT_PASSWORD,
+    MOST_REMOTES,
+    Address,
+    is_loopback,
+    parse_remotes,
+)
+from batchenv.remote.connection import Settings
+from batchenv.remote.diagnostics import Diagnostics
+from batchenv.remote.io_thread import IoThread
+from batchenv.remote.keysyms import keysym
+from batchenv.remote.line import Line
+from batchenv.remote.local import LocalRemotes
+from batchenv.remote.rfb.preferences import encodings_for
+from batchenv.remote.rfb.wire import LONGEST_SIDE
+from batchenv.remote.row import Row
+from batchenv.seeds import Seed, row_seeds
+from batchenv.snapshot import snapshot
+from batchenv.types import Discrete, TensorType
+
+DEFAULT_KEYS = ("up", "down", "left", "right", "z", "space")
+_MOST_QUEUED_EVENTS = 1 << 17
+_FIRST_FRAME_SECONDS = 1.0  # so that a first step is not masked only for being quick
+
+
+class VNCEnv(Source):
+    """A row for each remote. They run in real time, and a step never waits for them.
+
+    The observation is the screen, as uint8 RGB, and all zeros while a row is masked. The action is
+    a dict of what is held down: ``keys``, and with a pointer also ``pointer`` and ``buttons``.
+
+    Args:
+        remotes: ``"vnc://host:5900+15900,other:5901+15901?password=..."``, or a number of remotes
+            to start here, each serving ``env_id``.
+        env_id: The env that the rewarder is asked for. By default, the one that it has.
+        keys: The keys that ``ac["keys"]`` stands for, by name, character or keysym.
+        pointer: Whether actions move the pointer, which has ``buttons`` buttons.
+        size: The frame's (width, height), by default the desktop's.
+        password: Instead of the one in ``remotes``.
+        fps: The pace that the rewarder is asked for. To pace the steps, use ``Throttle``.
+        observer: Watch only: send no reset and no input.
+        start_timeout: The seconds for connecting, by default 5 and 2 more for each remote.
+        timeout: After this many seconds of silence, a remote counts as dead.
+        replace_on_crash: End a lost remote's episode and reconnect, instead of raising.
+        vnc_kwargs: ``encoding``, ``compress_level``, ``fine_quality_level`` (which turns JPEG on),
+            ``subsample_level``, ``copy_rect`` and ``continuous``.
+        server_kwargs: For remotes that are started here: ``synchronous``, ``low_dimensional``, and
+            any arguments of the env.
+        actions_via: ``"rfb"`` or ``"websocket"``.
+        metadata_encoding: How the server draws its clock: ``"pixels"``, a QR code's box, or None.
+    """
+
+    _is_movable = False
+    _local: LocalRemotes | None = None
+
+    def __init__(
+        self,
+        remotes: str | int | None = None,
+        env_id: str | None = None,
+        keys: Sequence[str | int] = DEFAULT_KEYS,
+        pointer: bool = False,
+        *,
+        buttons: int = 3,
+        size: tuple[int, int] | None = None,
+        password: str | None = None,
+        seed: Seed = None,
+        fps: float = 60,
+        observer: bool = False,
+        start_timeout: float | None = None,
+        timeout: float = 10.0,
+        replace_on_crash: bool = False,
+        vnc_kwargs: Mapping[str, Any] | None = None,
+        server_kwargs: Mapping[str, Any] | None = None,
+        actions_via: str = "rfb",
+        metadata_encoding: str | Mapping[str, Any] | None = "pixels",
+        probe_key: str | int = stamps.PROBE_KEY,
+        disable_action_probes: bool = False,
+        ignore_clock_skew: bool = False,
+        render_mode: str | None = None,
+        copy: bool = True,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        for module in ("websockets", "Crypto"):
+            require(module, "VNCEnv")
+        self._codes = controls.key_codes(keys)
+        number("buttons", whole_number("buttons", buttons, 1), 1, 8)
+        if actions_via not in ("rfb", "websocket") or render_mode not in (None, "rgb_array"):
+            raise UsageError(
+                "actions_via must be 'rfb' or 'websocket', and render_mode 'rgb_array' or None"
+            )
+        stamps.reader_for(metadata_encoding).close()
+        encodings_for(vnc_kwargs or {}, True)
+        size = None if size is None else check_size(size)
+        self.render_mode, self._fps, self._observer = render_mode, per_second("fps", fps), observer
+        self._replaces, self._news = replace_on_crash, threading.Event()
+        self._moment = Moment()
+        self._rows: list[Row] = []
+        probe = None if disable_action_probes or observer else keysym(probe_key)
+        diagnostics = functools.partial(Diagnostics, probe, ignore_clock_skew)
+        with contextlib.ExitStack() as undo:
+            self.addresses, given = self._find(
+                remotes,
+                undo,
+                lambda count: LocalRemotes(self._local_server(env_id, server_kwargs or {}), count),
+            )
+            if self._local and replace_on_crash:
+                raise UsageError(
+                    "remotes that are started here are not replaced; drop replace_on_crash"
+                )
+            choices = (given,) if self._local else (password, given, DEFAULT_PASSWORD)
+            self.password: str = next(choice for choice in choices if choice is not None)
+            if (actions_via == "websocket" or env_id) and self.addresses[0].rewarder_port is None:
+                what = "env_id" if env_id else "actions_via='websocket'"
+                raise UsageError(f"{what} needs a rewarder's port, as in +15900")
+            settings = functools.partial(
+                Settings,
+                self.password,
+                env_id=env_id,
+                fps=fps,
+                observer=observer,
+                timeout=number("timeout", timeout, 0.01),
+                acts_by_websocket=actions_via == "websocket",
+                metadata_encoding=metadata_encoding,
+                clock=clock,
+            )
+            lines = [
+                Line(
+                    a,
+                    settings(encodings_for(vnc_kwargs or {}, is_loopback(a.host))),
+                    self._news.set,
+                )
+                for a in self.addresses
+            ]
+            self._io = IoThread()
+            undo.callback(self._io.close)
+            self._connect(lines, seed, start_timeout)
+            self._size = width, height = size or _common_size(lines)
+            if pointer and not width:
+                raise UsageError("with no VNC port, a pointer needs size=(width, height)")
+            shape = (height, width, 3) if self.addresses[0].vnc_port else (0, 0, 3)
+            ac_space = controls.action_space(
+                len(self._codes), (width, height) if pointer else None, buttons
+            )
+            super().__init__(TensorType(Discrete(256, "uint8"), shape), ac_space, len(lines), copy)
+            self._rows = [Row(line, self._codes, diagnostics, clock) for line in lines]
+            self._buffers.first[:] = True
+            self._held = undo.pop_all()
+
+    def _find(
+        self, remotes: str | int | None, undo: contextlib.ExitStack, start: Callable[[int], Any]
+    ) -> tuple[list[Address], str | None]:
+        remotes = os.environ.get("GYM_VNC_REMOTES", 1) if remotes is None else remotes
+        if isinstance(remotes, str) and not (remotes.isascii() and remotes.isdigit()):
+            return parse_remotes(remotes)
+        if isinstance(remotes, list | tuple):
+            raise UsageError("remotes must be one string, with commas between the addresses")
+        count = whole_number("remotes", int(remotes) if isinstance(remotes, str) else remotes, 1)
+        self._local = undo.enter_context(start(int(number("remotes", count, 1, MOST_REMOTES))))
+        return self._local.addresses, self._local.password
+
+    def _local_server(self, env_id: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
+        """What builds one local remote, given its password."""
+        if env_id is None:
+            raise UsageError("to start remotes here, give env_id; to reach one, give its address")
+        # By name, since serving an id is a layer above this one, in a process of its own.
+        return functools.partial(call_func, "batchenv.serving:serve_env", id=env_id, **options)
+
+    def _connect(self, lines: list[Line], seed: Seed, start_timeout: float | None) -> None:
+        seconds = 2 * len(lines) + 5 if start_timeout is None else start_timeout
+        seconds = number("start_timeout", seconds, 0.01)
+        seeds = row_seeds(seed, len(lines))
+        for line, row_seed in zip(lines, seeds, strict=True):
+            self._io.start(line.run(row_seed, seconds, self._replaces))
+        opened = [line.opened for line in lines]
+        concurrent.futures.wait(opened, seconds + 5, concurrent.futures.FIRST_EXCEPTION)
+        for row, future in sorted(enumerate(opened), key=lambda pair: not pair[1].done()):
+            error = (
+                future.exception()
+                if future.done()
+                else RemoteError(f"{lines[row].address} is stuck")
+            )
+            if isinstance(error, RemoteError):
+                raise type(error)(
+                    error.message + (self._local.why_it_stopped(row) if self._local else ""), [row]
+                )
+        deadline = time.monotonic() + _FIRST_FRAME_SECONDS
+        for connection in (line.connection for line in lines if line.address.vnc_port):
+            while not (connection.screen.is_complete or connection.failure):
+                if not self._wait(deadline - time.monotonic()):
+                    return
+
+    def _wait(self, seconds: float) -> bool:
+        has_news = seconds > 0 and self._news.wait(seconds)
+        self._news.clear()
+        return has_news
+
+    def _expect_alive(self, is_new_step: bool = False) -> None:
+        for index, row in enumerate(self._rows):
+            failure = row.line.failure if self._replaces else row.connection.failure
+            is_owed = row.has_rewards or (not is_new_step and "error" in row.info and row.first)
+            if failure is not None and not is_owed:
+                row.info["error"] = failure.message
+                fix = (
+                    "" if self._replaces else ". With replace_on_crash=True the others would go on"
+                )
+                fix = (self._local and self._local.why_it_stopped(index)) or fix
+                raise type(failure)(failure.message + fix, [index])
+
+    def _advance(self, actions: list[np.ndarray]) -> None:
+        self._expect_alive(is_new_step=True)
+        self._news.clear()
+        self._is_as_made = False
+        state = [np.zeros((self.num, 0))] if self._observer else actions
+        for index, row in enumerate(self._rows):
+            row.step([leaf[index] for leaf in state], self._buffers.ob[0][index])
+        self._publish()
+
+    def _publish(self) -> None:
+        self._moment.over, self._moment = True, Moment()
+        buffers, rows = self._buffers, self._rows
+        buffers.rew[:] = [row.rew for row in rows]
+        buffers.first[:] = [row.first for row in rows]
+        buffers.truncated[:] = [row.first and row.truncated for row in rows]
+
+    def ending(self) -> Ending:
+        """A remote moves on by itself, so an episode's last frame is not known."""
+        return Ending(self._buffers.truncated.copy(), None)
+
+    def get_info(self) -> list[dict[str, Any]]:
+        infos = [snapshot(row.info) for row in self._rows]
+        if self.render_mode is None:
+            return infos
+        frames = self._buffers.ob[0]
+        return [
+            LazyInfo(i, frame.copy, self._moment) for i, frame in zip(infos, frames, strict=True)
+        ]
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        slice_arguments(args, kwargs, self.num, [])
+        return super().callmethod(method, *args, **kwargs)
+
+    def send_events(self, lists: Sequence[Sequence[Any]]) -> list[None]:
+        """Queue raw events for each row. The next ``act`` sends them after its own."""
+        checked = []
+        for index, (row, given) in enumerate(zip(self._rows, lists, strict=True)):
+            try:
+                checked.append(self._checked(row, given))
+            except BatchEnvError as error:
+                raise SpaceError(error.message, [index]) from None
+        for row, given, these in zip(self._rows, lists, checked, strict=True):
+            row.queued += these
+            row.peeks_next |= len(these) < len(given)
+        return [None] * self.num
+
+    def _checked(self, row: Row, given: Sequence[Any]) -> list[events.Event]:
+        if not isinstance(given, list | tuple):
+            raise UsageError(f"each row needs a list of events; got {given!r:.80}")
+        these = [events.read_event(event) for event in given if event is not events.PeekReward]
+        if these and self._observer:
+            raise UsageError("an observer sends no input")
+        if len(row.queued) + len(these) > _MOST_QUEUED_EVENTS:
+            raise UsageError(f"one step takes at most {_MOST_QUEUED_EVENTS:,} events")
+        if row.connection.rewarder is None and any(
+            isinstance(e, events.JoystickEvent) for e in these
+        ):
+            raise UsageError("a joystick needs a rewarder's port, as in +15900")
+        return these
+
+    def type_text(self, texts: Sequence[str]) -> list[None]:
+        """Queue each row's text, to be typed by the next ``act``."""
+        return self.send_events([events.typed(text) for text in texts])
+
+    def extend_step(self, seconds: Sequence[float] = (0,)) -> list[bool]:
+        """Add what has arrived since to the current step, having waited up to ``seconds`` for
+        anything to arrive. It sends nothing, and gives which rows are masked."""
+        self._wait(min(seconds))
+        self._expect_alive()
+        for row, frame in zip(self._rows, self._buffers.ob[0], strict=True):
+            row.extend(frame)
+        self._publish()
+        return [row.is_masked for row in self._rows]
+
+    def restart(
+        self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
+    ) -> list[None]:
+        """What ``batchenv.reset`` calls."""
+        if self._observer or self.addresses[0].rewarder_port is None:
+            raise NoMethodError("only an agent with a rewarder's port can reset a remote")
+        if any(options):
+            raise UsageError("a remote's reset takes no options")
+        self._expect_alive()
+        for index in np.flatnonzero(mask).tolist():
+            self._rows[index].restart(seeds[index], self._buffers.ob[0][index])
+        self._publish()
+        return [None] * self.num
+
+    def get_keysyms(self) -> list[list[int]]:
+        return [list(self._codes) for _ in self._rows]
+
+    def get_size(self) -> list[tuple[int, int]]:
+        return [self._size] * self.num
+
+    def get_tps(self) -> list[float]:
+        return [self._fps] * self.num
+
+    def _release(self) -> None:
+        self._moment.over = True
+        with self._held:
+            for row in self._rows:
+                row.release()
+
+
+def check_size(size: Any) -> tuple[int, int]:
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise UsageError(f"size must be (width, height); got {size!r}")
+    width, height = (
+        int(number("a side", whole_number("a side", n, 1), 1, LONGEST_SIDE)) for n in size
+    )
+    return width, height
+
+
+def _common_size(lines: list[Line]) -> tuple[int, int]:
+    sizes = [line.connection.size for line in lines]
+    for row, size in enumerate(sizes):
+        if size != sizes[0]:
+            raise SpaceError(
+                f"{lines[row].address} is {size[0]}x{size[1]}, but the first remote is "
+                f"{sizes[0][0]}x{sizes[0][1]}; give size=(width, height) to cut or pad them all",
+                [row],
+            )
+    return sizes[0]

@@ -1,0 +1,1 @@
+"""The rewarder protocol of Universe: rewards, episodes and control, as JSON over a WebSocket."""

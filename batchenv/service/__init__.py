@@ -1,0 +1,1 @@
+"""Envs over HTTP: the manager, the server and a client."""

@@ -1,0 +1,104 @@
+"""Wrappers that map actions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batchenv import types_np
+from batchenv.env import Env, Wrapper, expect_env
+from batchenv.errors import SpaceError, UsageError
+from batchenv.layout import ActionCheck
+from batchenv.types import Real, TensorType, ValType
+from batchenv.wrappers.map_ob import LeafMap, LeafMaps
+
+
+class TransformAction(Wrapper):
+    """Takes actions of ``ac_space``, and passes on ``func(ac)``, which maps a whole batch.
+
+    >>> from batchenv.testing import CountingEnv
+    >>> env = TransformAction(CountingEnv(), lambda ac: 1 - ac)
+    >>> env.act([0])
+    >>> env.observe()[0]
+    array([1.], dtype=float32)
+    """
+
+    def __init__(
+        self, env: Env, func: Callable[[Any], Any], ac_space: ValType | None = None
+    ) -> None:
+        super().__init__(env, ac_space=ac_space)
+        self._func = func
+        self._check = ActionCheck(self.ac_space, self.num)
+
+    def _map(self, ac: Any) -> Any:
+        return self._func(self._check.layout.build(self._check(ac)))
+
+    def act(self, ac: Any) -> None:
+        self.env.act(self._map(ac))
+
+    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+        self.env._act_except(self._map(ac), held)
+
+
+class _MapReals(TransformAction):
+    def __init__(self, env: Env, plan: Callable[[TensorType, Real], LeafMap]) -> None:
+        expect_env(env, "env")
+        maps = LeafMaps(
+            env.ac_space,
+            "action",
+            lambda leaf: plan(leaf, leaf.eltype) if isinstance(leaf.eltype, Real) else None,
+            f"{type(self).__name__} needs real actions",
+        )
+        super().__init__(env, lambda ac: maps(maps.layout.flatten(ac)), maps.space)
+
+
+class ClipAction(_MapReals):
+    """Takes any real actions, and clips them to the env's bounds. NaN is refused."""
+
+    def __init__(self, env: Env) -> None:
+        def plan(leaf: TensorType, real: Real) -> LeafMap:
+            low, high = real._limits()
+
+            def clip(ac: np.ndarray) -> np.ndarray:
+                if np.isnan(ac).any():
+                    rows = np.isnan(ac).reshape(len(ac), -1).any(axis=1).nonzero()[0]
+                    raise SpaceError("the action holds NaN, which cannot be clipped", rows)
+                return np.minimum(np.maximum(ac, low), high).astype(real.dtype_name, copy=False)  # type: ignore[no-any-return]
+
+            return TensorType(Real(real.dtype_name, low=-np.inf, high=np.inf), leaf.shape), clip
+
+        super().__init__(env, plan)
+
+
+class RescaleAction(_MapReals):
+    """Takes real actions from ``low`` to ``high``, and maps them linearly to the env's bounds.
+
+    Those in range never land outside the bounds by rounding. Others stay as far outside.
+    """
+
+    def __init__(self, env: Env, low: Any = -1.0, high: Any = 1.0) -> None:
+        if not (np.all(np.less(low, high)) and np.isfinite(np.subtract(high, low)).all()):
+            raise UsageError(f"RescaleAction needs finite low < high; got {low} and {high}")
+
+        def plan(leaf: TensorType, real: Real) -> LeafMap:
+            space = TensorType(Real(real.dtype_name, low=low, high=high), leaf.shape)
+            dtype = types_np.dtype(leaf)
+            start, stop = (np.asarray(bound, dtype).astype(float) for bound in (low, high))
+            least, most = (np.asarray(bound, float) for bound in real._limits())
+            if not (np.isfinite(least).all() and np.isfinite(most).all()):
+                raise UsageError(
+                    f"RescaleAction needs the env's actions to be bounded; they go from {least} to "
+                    f"{most}. Use TransformAction"
+                )
+
+            def rescale(ac: np.ndarray) -> np.ndarray:
+                share = (ac - start) / (stop - start)
+                exact = least * (1 - share) + most * share
+                inside = (share >= 0) & (share <= 1)
+                return np.where(inside, exact.clip(least, most), exact).astype(dtype)  # type: ignore[no-any-return]
+
+            return space, rescale
+
+        super().__init__(env, plan)

@@ -1,0 +1,78 @@
+"""Numbers the episodes of a batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchenv.env import Ending, Env, Observed
+from batchenv.errors import whole_number
+from batchenv.info import with_items
+from batchenv.wrappers.tracker import Tracker
+
+
+class EpisodeID(Tracker):
+    """Row ``i`` numbers its episodes ``i``, ``i + num`` and so on, in
+    ``info["vectorized.episode_id"]``; on a boundary that is the one which has ended.
+
+    ``done_to``, also in ``info["vectorized.done_to"]``, is the largest ``k`` such that episodes 0
+    to ``k`` are all over. A row whose next number is above ``episode_limit`` is parked: it runs on,
+    but has the id ``None``, no reward and no boundaries. A forced reset keeps a row's number unless
+    its episode had begun.
+
+    >>> from batchenv.testing import CountingEnv
+    >>> env = EpisodeID(CountingEnv(2, episode_len=[1, 3]), episode_limit=3)
+    >>> while env.done_to < 3:
+    ...     env.act([1, 1])
+    >>> [info["vectorized.episode_id"] for info in env.get_info()]
+    [None, 3]
+    """
+
+    def __init__(self, env: Env, episode_limit: int | None = None) -> None:
+        super().__init__(env)
+        self._strict_actions = env._strict_actions
+        self._limit = (
+            np.inf if episode_limit is None else whole_number("episode_limit", episode_limit, 0)
+        )
+        self._next = np.arange(self.num)  # the number of the episode that each row is in
+        self._shown = self._next.copy()
+        self._has_begun = np.zeros(self.num, bool)
+        self._is_hidden = np.zeros(self.num, bool)
+
+    @property
+    def done_to(self) -> int:
+        self._look()
+        return int(self._next.min()) - 1
+
+    def _turn(self, rows: np.ndarray, ended: np.ndarray) -> None:
+        self._shown[rows] = self._next[rows]
+        self._is_hidden[rows] = self._next[rows] > self._limit
+        self._next[rows & ended & ~self._is_hidden] += self.num
+
+    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
+        first = np.asarray(observed[2], bool)
+        self._turn(np.ones(self.num, bool) if moved is None else moved, first)
+        self._has_begun = ~first
+        return observed
+
+    def _on_restart(self, mask: np.ndarray) -> None:
+        self._turn(mask, self._has_begun)
+        self._has_begun &= ~mask
+
+    def _show(self, observed: Observed) -> Observed:
+        rew, ob, first = observed
+        hidden = self._is_hidden
+        return (rew * ~hidden, ob, first & ~hidden) if hidden.any() else observed
+
+    def _show_ending(self, ending: Ending) -> Ending:
+        return ending._replace(truncated=ending.truncated & ~self._is_hidden)
+
+    def _truncated(self) -> np.ndarray:
+        return self.ending().truncated
+
+    def get_info(self) -> list[dict[str, Any]]:
+        done_to = self.done_to
+        ids = [None if id > self._limit else id for id in self._shown.tolist()]
+        items = ({"vectorized.episode_id": id, "vectorized.done_to": done_to} for id in ids)
+        return with_items(super().get_info(), items)

@@ -1,0 +1,193 @@
+"""Scales observations and rewards by running statistics, which can be saved and frozen."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchenv.env import Ending, Env, Observed
+from batchenv.errors import RecordingError, UsageError, number
+from batchenv.files import replace_file
+from batchenv.types import Real, TensorType
+from batchenv.wrappers.map_ob import LeafMap, LeafMaps
+from batchenv.wrappers.moments import Moments
+from batchenv.wrappers.tracker import Tracker
+
+_FORMAT, _VERSION = "batchenv-normalization", 1
+
+
+class _Normalizer(Tracker):
+    def __init__(self, env: Env, epsilon: float, clip: float | None, frozen: bool) -> None:
+        super().__init__(env)
+        self._strict_actions = env._strict_actions
+        self._epsilon = number("epsilon", epsilon, 1e-300)
+        self._clip = None if clip is None else number("clip", clip, 0)
+        self._frozen = bool(frozen)
+        self._moments: list[Moments] = []
+
+    @property
+    def frozen(self) -> bool:
+        """Set it to stop the statistics from changing, as for evaluation."""
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        self._look()
+        self._frozen = bool(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The statistics, as plain data."""
+        self._look()
+        moments = {moments.name: moments.state() for moments in self._moments}
+        return {"format": _FORMAT, "version": _VERSION, "moments": moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over what ``state_dict`` gave, for any number of rows."""
+        if not isinstance(state, dict) or state.get("format") != _FORMAT:
+            raise UsageError("these are not statistics from state_dict() or save()")
+        if state.get("version") != _VERSION:
+            raise UsageError(
+                f"these statistics are of version {state.get('version')!r}; upgrade batchenv"
+            )
+        stored, names = state.get("moments"), [moments.name for moments in self._moments]
+        if not isinstance(stored, dict) or set(stored) != set(names):
+            found = list(stored) if isinstance(stored, dict) else "nothing"
+            raise UsageError(f"this wrapper needs statistics of {names}; these are of {found}")
+        checked = [moments.read(stored[moments.name]) for moments in self._moments]
+        self._look()
+        for moments, values in zip(self._moments, checked, strict=True):
+            moments.mean, moments.var, moments.count = values
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the statistics as JSON. An older file stays whole until the new one is."""
+        replace_file(Path(path), json.dumps(self.state_dict()).encode())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        try:
+            self.load_state_dict(json.loads(Path(path).expanduser().read_bytes()))
+        except (OSError, ValueError, RecursionError) as error:
+            raise RecordingError(f"cannot load statistics from {path}: {error}") from error
+
+    def _clipped(self, values: np.ndarray) -> np.ndarray:
+        return values if self._clip is None else values.clip(-self._clip, self._clip, out=values)
+
+
+class NormalizeObservation(_Normalizer):
+    """Gives observations a running mean of 0 and variance of 1, as float32, within ``±clip``.
+
+    In a dict or tuple it changes the real leaves only. Last observations are scaled, not counted.
+
+    >>> import batchenv
+    >>> env = NormalizeObservation(batchenv.make("CartPole-v1", num=256, seed=0))
+    >>> env.act([0] * 256)
+    >>> test = NormalizeObservation(batchenv.make("CartPole-v1"), frozen=True)
+    >>> test.load_state_dict(env.state_dict())
+    """
+
+    def __init__(
+        self, env: Env, epsilon: float = 1e-8, *, clip: float | None = None, frozen: bool = False
+    ) -> None:
+        super().__init__(env, epsilon, clip, frozen)
+        self._maps = LeafMaps(
+            env.ob_space, "observation", self._plan, "NormalizeObservation needs a real leaf"
+        )
+        self.ob_space = self._maps.space
+        leaves = self._maps.layout.leaves
+        self._indices = [i for i, leaf in enumerate(leaves) if self._takes(leaf.space)]
+        for moments, index in zip(self._moments, self._indices, strict=True):
+            moments.name = leaves[index].name
+        # Until the first step, a reset replaces the opening observations in the statistics, so
+        # that a run which is seeded by its first reset can be repeated.
+        self._blank: dict[str, Any] | None = self.state_dict()
+        self._update(env.observe()[1], None)
+
+    def _takes(self, leaf: Any) -> bool:
+        is_real = isinstance(getattr(leaf, "eltype", None), Real)
+        return is_real or isinstance(self.env.ob_space, TensorType)
+
+    def _plan(self, leaf: TensorType) -> LeafMap | None:
+        if not self._takes(leaf):
+            return None
+        moments, limit = Moments(leaf.shape, self.num, ""), self._clip
+        self._moments.append(moments)
+        limit = math.inf if limit is None else limit
+        space = TensorType(Real(low=-limit, high=limit), leaf.shape)
+        return space, lambda batch: self._clipped(moments.standardize(batch, self._epsilon))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._blank = None
+
+    def _update(self, ob: Any, moved: np.ndarray | None) -> None:
+        if not self._frozen:
+            leaves = self._maps.layout.flatten(ob)
+            for moments, index in zip(self._moments, self._indices, strict=True):
+                moments.update(leaves[index], moved)
+
+    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
+        self._blank = None
+        self._update(observed[1], moved)
+        return observed
+
+    def _on_restart(self, mask: np.ndarray) -> None:
+        if self._blank is not None and mask.all() and not self._frozen:
+            super().load_state_dict(self._blank)
+            self._update(self.env.observe()[1], None)
+
+    def _show(self, observed: Observed) -> Observed:
+        return observed[0], self._maps(self._maps.layout.flatten(observed[1])), observed[2]
+
+    def _show_ending(self, ending: Ending) -> Ending:
+        if ending.ob is None:
+            return ending
+        return Ending(ending.truncated, self._maps(self._maps.layout.flatten(ending.ob)))
+
+
+class NormalizeReward(_Normalizer):
+    """Divides rewards by the running standard deviation of the discounted return.
+
+    Put ``EpisodeStatistics`` beneath it, to keep reporting the true returns.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        gamma: float = 0.99,
+        epsilon: float = 1e-8,
+        *,
+        clip: float | None = None,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__(env, epsilon, clip, frozen)
+        self._gamma = number("gamma", gamma, 0, 1)
+        self._returns = np.zeros(self.num)
+        self._moments.append(Moments((), self.num, "the discounted return"))
+
+    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
+        rew, _, first = observed
+        returns, ended = self._returns, np.asarray(first, bool).nonzero()[0]
+        returns *= self._gamma
+        if len(ended):  # as in Gymnasium, a terminal step counts its own reward alone
+            returns[ended] *= self.env._truncated()[ended]
+        returns += rew
+        try:
+            if not self._frozen:
+                self._moments[0].update(returns, moved)
+        except UsageError:
+            returns[~np.isfinite(returns)] = 0
+            raise
+        finally:
+            returns[ended] = 0
+        return observed
+
+    def _on_restart(self, mask: np.ndarray) -> None:
+        self._returns[mask] = 0
+
+    def _show(self, observed: Observed) -> Observed:
+        scale = (self._moments[0].var.item() + self._epsilon) ** -0.5
+        return self._clipped(np.multiply(observed[0], scale, dtype=np.float32)), *observed[1:]

@@ -1,0 +1,150 @@
+"""The return, length and duration of each episode."""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchenv.env import Env, Idling, Observed, ask
+from batchenv.errors import whole_number
+from batchenv.wrappers.tracker import Tracker
+
+AGENT_MASK = "agent_mask"  # a callmethod of envs whose rows can be empty: which rows are not
+
+
+class Episodes(NamedTuple):
+    """Episodes that have ended, with an item for each in every array."""
+
+    rows: np.ndarray
+    returns: np.ndarray
+    lengths: np.ndarray
+    seconds: np.ndarray
+
+
+class Ledger:
+    """Adds up the episode that is under way in each row."""
+
+    def __init__(self, num: int, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._clock = clock
+        self._step = 0
+        self._returns, self._began = np.zeros(num), np.zeros(num, np.int64)
+        self._started = np.full(num, clock())
+
+    def add(self, rew: np.ndarray, moved: np.ndarray | None = None) -> None:
+        """Count a step of the rows in the mask ``moved``, or of all."""
+        self._step += 1
+        if moved is None:
+            self._returns += rew
+        else:
+            self._returns += np.where(moved, rew, 0)
+            self._began += ~moved
+
+    def end(self, rows: np.ndarray) -> Episodes:
+        """Close the episodes of ``rows``, which are indices, and open new ones."""
+        now = self._clock()
+        ended = Episodes(
+            rows, self._returns[rows], self._step - self._began[rows], now - self._started[rows]
+        )
+        self._returns[rows], self._began[rows], self._started[rows] = 0, self._step, now
+        return ended
+
+
+class EpisodeStatistics(Tracker):
+    """Puts ``info["episode"] = {"r": return, "l": length, "t": seconds}`` on each boundary.
+
+    ``episodes`` counts them, and ``returns`` and ``lengths`` hold the last ``window``, oldest
+    first. An episode that ``batchenv.reset`` cuts short counts, unless it had no step.
+
+    >>> from batchenv.testing import CountingEnv
+    >>> env = EpisodeStatistics(CountingEnv(num=2, episode_len=[1, 2]))
+    >>> env.act([1, 1]); env.act([0, 1])
+    >>> env.episodes, env.returns, env.get_info()[1]["episode"]["l"]
+    (3, array([1., 0., 2.]), 2)
+    """
+
+    def __init__(self, env: Env, window: int = 100) -> None:
+        super().__init__(env)
+        self._window = whole_number("window", window, 1)
+        self._strict_actions, self._recipe = env._strict_actions, env._recipe
+        self._ledger = Ledger(self.num)
+        self._count = 0
+        self._recent: collections.deque[Episodes] = collections.deque(maxlen=self._window)
+        self._shown: list[Episodes] = []  # those whose boundaries the rows are on
+        self._present = None if ask(env, AGENT_MASK) is None else self._ask_who_is_present()
+
+    @property
+    def episodes(self) -> int:
+        self._look()
+        return self._count
+
+    @property
+    def returns(self) -> np.ndarray:
+        self._look()
+        return np.concatenate([np.zeros(0), *(e.returns for e in self._recent)])[-self._window :]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        self._look()
+        nothing = np.zeros(0, np.int64)
+        return np.concatenate([nothing, *(e.lengths for e in self._recent)])[-self._window :]
+
+    def _idling(self) -> Idling:
+        return super()._idling() & Idling.BY_HOLDING
+
+    def _ask_who_is_present(self) -> np.ndarray:
+        return np.array(self.env.callmethod(AGENT_MASK), bool)
+
+    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
+        rew, _, first = observed
+        first = np.asarray(first, bool)
+        if moved is None:
+            self._shown = []
+        else:
+            self._forget(moved)
+            first = first & moved
+        if self._present is not None:
+            moved = self._present if moved is None else moved & self._present
+        self._ledger.add(rew, moved)
+        rows = first.nonzero()[0]
+        if len(rows):
+            self._end(rows, may_be_empty=self._present is not None)
+        return observed
+
+    def _on_restart(self, mask: np.ndarray) -> None:
+        self._forget(mask)
+        self._end(mask.nonzero()[0], may_be_empty=True)
+
+    def _forget(self, mask: np.ndarray) -> None:
+        kept = (_only(episodes, ~mask[episodes.rows]) for episodes in self._shown)
+        self._shown = [episodes for episodes in kept if len(episodes.rows)]
+
+    def _end(self, rows: np.ndarray, may_be_empty: bool) -> None:
+        ended = self._ledger.end(rows)
+        if may_be_empty:
+            ended = _only(ended, ended.lengths > 0)
+        if self._present is not None:
+            self._present = self._ask_who_is_present()
+        if len(ended.rows):
+            self._count += len(ended.rows)
+            self._recent.append(ended)
+            self._shown.append(ended)
+            self._on_episodes(ended)
+
+    def _on_episodes(self, ended: Episodes) -> None:
+        """For a subclass that keeps them."""
+
+    def get_info(self) -> list[dict[str, Any]]:
+        infos = list(super().get_info())
+        for episodes in self._shown:
+            for row, r, length, t in zip(*(column.tolist() for column in episodes), strict=True):
+                infos[row] = infos[row].copy()  # the env may keep its own
+                infos[row]["episode"] = {"r": r, "l": length, "t": round(t, 6)}
+        return infos
+
+
+def _only(episodes: Episodes, mask: np.ndarray) -> Episodes:
+    return Episodes(*(column[mask] for column in episodes))
