@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from batchenv.interop.from_vector import FromGymnasiumVectorEnv
     from batchenv.interop.gym3 import FromGym3Env
     from batchenv.interop.to_dm_env import ToDmEnv
+    from batchenv.interop.to_envpool import ToEnvPool
     from batchenv.interop.to_gym import ToGymEnv
     from batchenv.interop.to_gym3 import ToGym3Env
     from batchenv.interop.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from batchenv.interop.to_torch import TorchWrapper
     from batchenv.interop.vectorize import vectorize_gym
     from batchenv.pool import PoolEnv, SubprocEnv, ready
+    from batchenv.pool.cluster.env import RayEnv
     from batchenv.recorders.dashboards.meters import MeterLogger
     from batchenv.recorders.loading import load_trajectories
     from batchenv.recorders.monitor.monitor import EvalVisdomMonitor, Monitor, VisdomMonitor
@@ -74,9 +76,11 @@ _LAZY = {
     "MeterLogger": "recorders.dashboards.meters",
     "Monitor": "recorders.monitor.monitor",
     "PoolEnv": "pool",
+    "RayEnv": "pool.cluster.env",
     "SubprocEnv": "pool",
     "ToBaselinesVecEnv": "interop.baselines",
     "ToDmEnv": "interop.to_dm_env",
+    "ToEnvPool": "interop.to_envpool",
     "ToGym3Env": "interop.to_gym3",
     "ToGymEnv": "interop.to_gym",
     "ToGymnasiumEnv": "interop.to_gymnasium",
@@ -132,6 +136,7 @@ __all__ = [
     "MeterLogger",
     "Monitor",
     "PoolEnv",
+    "RayEnv",
     "RecordingError",
     "RemoteError",
     "SpaceError",
@@ -139,6 +144,7 @@ __all__ = [
     "SubprocError",
     "ToBaselinesVecEnv",
     "ToDmEnv",
+    "ToEnvPool",
     "ToGym3Env",
     "ToGymEnv",
     "ToGymnasiumEnv",

@@ -22,6 +22,7 @@ _PACKAGES = {
     "fastapi": ("fastapi", "serve"),
     "uvicorn": ("uvicorn", "serve"),
     "tensorboard": ("tensorboard", "tensorboard"),
+    "ray": ("ray", "ray"),
     "minigrid": ("minigrid", ""),
     "numba": ("numba", "native"),
     "llvmlite": ("numba", "native"),

@@ -19,6 +19,7 @@ from batchenv.factory import find_func
 from batchenv.interop import from_envpool, gym_ids
 from batchenv.interop.vectorize import GymFactory
 from batchenv.placement import Factory, place
+from batchenv.pool.cluster.env import RayEnv
 from batchenv.pool.crew import check_limits
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.registrations import portable
@@ -40,6 +41,7 @@ def make(
     timeout: float | None = DEFAULT_TIMEOUT,
     restarts: int = 0,
     start_method: str | None = None,
+    cluster: str | None = None,
     **env_kwargs: Any,
 ) -> Env:
     """``num`` rows of the env that ``id`` names.
@@ -55,6 +57,8 @@ def make(
         render_mode: ``"rgb_array"`` puts the current frame in each info, under ``"rgb"``.
         copy, timeout, restarts, start_method: As for ``PoolEnv``. With ``restarts``, ``"auto"``
             always uses one.
+        cluster: The address of a Ray cluster, ``"auto"`` or ``"local"``. The rows then go to a
+            ``RayEnv`` with a host on each node, and ``workers`` counts the workers of each.
         env_kwargs: Passed to the env. An Atari game also takes ``atari=True``, or a dict of
             options, for the standard preprocessing.
 
@@ -67,10 +71,14 @@ def make(
         if isinstance(workers, str):
             raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
         workers = whole_number("workers", workers, 0)
-    check_limits(timeout, restarts, workers)
+    check_limits(timeout, restarts, workers if cluster is None else None)
+    if cluster is not None and start_method is not None:
+        raise UsageError("start_method is for a local pool; drop it, or drop cluster")
     if is_remote(id):
-        if workers not in ("auto", 0) or restarts:
-            raise UsageError("remotes need no workers; for restarts, pass replace_on_crash=True")
+        if workers not in ("auto", 0) or restarts or cluster is not None:
+            raise UsageError(
+                "remotes need no workers or cluster; for restarts, pass replace_on_crash=True"
+            )
         limit = {} if timeout == DEFAULT_TIMEOUT else {"timeout": timeout}
         return _make_remote(
             id, num, seed=seed, render_mode=render_mode, copy=copy, **limit, **env_kwargs
@@ -85,14 +93,18 @@ def make(
     def pool(make_rows: Factory, count: int | None) -> Env:
         return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method)
 
-    if workers != "auto":
+    env: Env
+    if cluster is not None:
+        each = None if workers == "auto" else workers
+        env = RayEnv(
+            factory, num, None, each, address=cluster, copy=copy, timeout=timeout, restarts=restarts
+        )
+    elif workers != "auto":
         env = factory(range(num)) if workers == 0 else pool(factory, workers)
     elif restarts:
         env = pool(factory, None)
-    elif (
-        render_mode == "human" or os.name != "posix" or id.startswith((NATIVE, ENVPOOL))
-    ):  # they have threads
-        env = factory(range(num))
+    elif render_mode == "human" or os.name != "posix" or id.startswith((NATIVE, ENVPOOL)):
+        env = factory(range(num))  # the last two have threads of their own
     else:
         spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
         env = place(factory, functools.partial(spare, range(1)), num, pool)
@@ -212,6 +224,6 @@ def _suggest(id: str, known: list[str]) -> str:
 
 
 def workers_of(env: Env) -> int:
-    """How many worker processes ``make`` gave ``env``."""
+    """How many worker processes ``make`` gave ``env``; or, on a cluster, how many hosts."""
     source = unwrap(env)
     return len(source.parts) if isinstance(source, PoolEnv) else 0

@@ -1,9 +1,10 @@
 """Every benchmark, by name."""
 
-from benchmarks import adapters, compiled, recording, remote, service, stepping, windows
+from benchmarks import adapters, cluster, compiled, recording, remote, service, stepping, windows
 
 CASES = {
     **stepping.CASES,
+    **cluster.CASES,
     **adapters.CASES,
     **compiled.CASES,
     **recording.CASES,

@@ -13,7 +13,17 @@ from batchenv.errors import UsageError
 from batchenv.registry import is_remote
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 
-_OWN_FLAGS = ("id", "num", "seed", "workers", "copy", "timeout", "restarts", "start_method")
+_OWN_FLAGS = (
+    "id",
+    "num",
+    "seed",
+    "workers",
+    "copy",
+    "timeout",
+    "restarts",
+    "start_method",
+    "cluster",
+)
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -85,6 +95,10 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="an argument for the env, such as is_slippery=False; may be repeated",
     )
+
+
+def add_cluster(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--cluster", metavar="ADDRESS", help=f"{help}: HOST:PORT, auto or local")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from batchenv.registry import NATIVE, gym_maker, is_gymnasium, known_ids, make
 
 _ROUNDS = 10
 _MOST_ASYNC_ROWS = 16  # it starts a process for each
-_LOOP = "plain loop"
+_LOOP, _CLUSTER = "plain loop", "batchenv, on Ray"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=2.0,
         help="how long to time each way (default: %(default)s)",
     )
+    arguments.add_cluster(parser, "also time the rows on this Ray cluster")
     arguments.add_json(parser)
 
 
@@ -46,7 +47,9 @@ def main(args: argparse.Namespace) -> int:
                 timeout=120 + args.seconds,
                 report=lambda: show(next(turns), ""),
             )
-    finished = [name for name in placements if results[name].error is None]
+    finished = [
+        name for name in [*placements, _CLUSTER] if name in results and results[name].error is None
+    ]
     if not finished:
         raise EnvError(f"{args.id} does not run: {results[next(iter(placements))].error}")
     # More processes have to earn their place.
@@ -57,7 +60,8 @@ def main(args: argparse.Namespace) -> int:
         "num": args.num,
         "cores": cores,
         "results": [_entry(name, results, placements.get(name)) for name in results],
-        "best_workers": placements[best],
+        "best_workers": placements.get(best),
+        "best_cluster": args.cluster if best == _CLUSTER else None,
     }
     print(json.dumps(report) if args.json else _text(report, dict(args.arg)))
     return 0
@@ -89,6 +93,9 @@ def _contestants(
     for name, workers in placements.items():
         build = partial(make, args.id, args.num, 0, workers, **kwargs)
         contestants[name] = partial(race.batch_steps, build)
+    if args.cluster is not None:
+        build = partial(make, args.id, args.num, 0, cluster=args.cluster, **kwargs)
+        contestants[_CLUSTER] = partial(race.batch_steps, build)
     return contestants
 
 
@@ -117,7 +124,8 @@ def _text(report: dict[str, Any], kwargs: dict[str, Any]) -> str:
         )
         if entry["error"]:
             notes.append(f"{entry['name']} failed: {entry['error']}")
-    options = {"num": report["num"], "workers": report["best_workers"], **kwargs}
+    best = "cluster" if report["best_cluster"] else "workers"
+    options = {"num": report["num"], best: report[f"best_{best}"], **kwargs}
     call = ", ".join([f'"{report["id"]}"', *(f"{k}={v!r}" for k, v in options.items())])
     heading = (
         f"{report['id']}: {terminal.count(report['num'], 'row')} "

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="worker processes: a number, 0 for none, or auto (the default)",
     )
+    arguments.add_cluster(parser, "step the rows on this Ray cluster, with --workers on each node")
     parser.add_argument("--watch", action="store_true", help="show the first 16 rows in a window")
     parser.add_argument(
         "--tps",
@@ -60,7 +61,7 @@ def _open(
         if args.watch or live.is_wanted(args)
         else None
     )
-    kwargs = {"render_mode": mode, **dict(args.arg)}
+    kwargs = {"render_mode": mode, "cluster": args.cluster, **dict(args.arg)}
     env = stack.enter_context(make(args.id, args.num, args.seed, args.workers, **kwargs))
     env = parts.timed(env, "the env")
     tps = (
@@ -126,7 +127,8 @@ def _result(args: argparse.Namespace, workers: int, tally: Tally) -> dict[str, A
         "id": without_password(args.id) if is_remote(args.id) else args.id,
         "num": args.num,
         "seed": args.seed,
-        "workers": workers,
+        "workers": None if args.cluster else workers,
+        "hosts": workers if args.cluster else None,
         "steps": tally.steps,
         "env_steps": tally.steps * args.num,
         "seconds": tally.seconds,
@@ -140,9 +142,10 @@ def _result(args: argparse.Namespace, workers: int, tally: Tally) -> dict[str, A
 
 
 def _text(result: dict[str, Any]) -> str:
+    hosts, workers = result["hosts"], result["workers"]
+    where = f"on {terminal.count(hosts, 'Ray host')}" if hosts else terminal.placement(workers)
     lines = [
-        f"{result['id']}: {terminal.count(result['num'], 'row')}, "
-        f"{terminal.placement(result['workers'])}",
+        f"{result['id']}: {terminal.count(result['num'], 'row')}, {where}",
         f"{result['env_steps']:,} steps in {result['seconds']:.2f} s: "
         f"{result['steps_per_second']:,.0f} steps/s",
     ]

@@ -15,6 +15,7 @@ class NextStepper(Stepper):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self._idling = env._idling()
+        self._must_restart = False
         if env.num == 1 or Idling.BY_HOLDING in self._idling:
             return
         if self._idling is Idling.NEVER:
@@ -36,12 +37,22 @@ class NextStepper(Stepper):
 
     def step_except(self, ac: Any, held: np.ndarray) -> Step:
         """Step all but the rows of ``held``, which give a first observation and a reward of 0."""
-        if all(held.tolist()):
+        self.start_except(ac, held)
+        return self.finish_except(held)
+
+    def start_except(self, ac: Any, held: np.ndarray) -> None:
+        flags = held.tolist()
+        self._must_restart = False
+        if all(flags):
             self.unclaimed = ~held
-        elif Idling.BY_HOLDING in self._idling:
+        elif any(flags) and Idling.BY_HOLDING in self._idling:
             self.start(ac, held)
         else:
             self.start(ac)
+            self._must_restart = any(flags)
+
+    def finish_except(self, held: np.ndarray) -> Step:
+        if self._must_restart:
             reset(self.env, mask=held)
         step = self.finish(held)
         rew = np.array(step.rew)

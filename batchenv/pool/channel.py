@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from batchenv.pool import memory
 
 # A word is ticket << FLAG_BITS | flags. A reply repeats the ticket of its request.
-FLAG_BITS = 9
+FLAG_BITS = 10
 MESSAGE = 1  # a pickle goes with this word
 STEP = 2  # request: take the actions in shared memory
 SPIN = 4  # request: the cores are ours; spin a moment before sleeping
@@ -28,6 +28,7 @@ BLIND = 32  # reply: the env does not know its last observations
 BROKEN = 64  # reply: the call failed half way, and the env has no state to show
 HOLD = 128  # request: the rows that are marked as held sit this step out
 QUIET = 256  # request: say if the infos of a step are all empty. Reply: they are
+FATAL = 512  # reply: the env is itself a pool, and has no restarts left
 
 # A worker's stages, by which the caller knows how long to wait for its exit.
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)
@@ -157,14 +158,18 @@ class Channel:
         while self._open:
             os.close(self._open.pop())
 
+    @staticmethod
+    def refresh(lines: Sequence[Channel]) -> None:
+        """Bring what ``peek`` gives up to date, which in shared memory it always is."""
 
-def wait_for_any(waits: Sequence[tuple[Channel, int]], seconds: float) -> None:
-    """Sleep until one of the channels has a word other than the one given with it, or a while."""
-    poll = select.poll()
-    for channel, _ in waits:
-        poll.register(channel._bell_in, select.POLLIN)
-    rung = dict(poll.poll(seconds * 1000)) if all(c._doze(seen) for c, seen in waits) else {}
-    for channel, _ in waits:
-        channel._mine[_ASLEEP] = 0
-        if channel._bell_in in rung:
-            channel.hung_up = not os.read(channel._bell_in, 256)
+    @staticmethod
+    def wait_for_any(waits: Sequence[tuple[Channel, int]], seconds: float) -> None:
+        """Sleep until a channel has a word other than the one given with it, or a while."""
+        poll = select.poll()
+        for channel, _ in waits:
+            poll.register(channel._bell_in, select.POLLIN)
+        rung = dict(poll.poll(seconds * 1000)) if all(c._doze(seen) for c, seen in waits) else {}
+        for channel, _ in waits:
+            channel._mine[_ASLEEP] = 0
+            if channel._bell_in in rung:
+                channel.hung_up = not os.read(channel._bell_in, 256)

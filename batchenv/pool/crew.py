@@ -15,21 +15,15 @@ from batchenv.concat import expect_same_spaces, out_of_step
 from batchenv.env import Env, common_idling
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.layout import Layout
-from batchenv.pool import memory, registrations
+from batchenv.pool import registrations
 from batchenv.pool.channel import ENDING, FLAG_BITS, SPIN
-from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
 from batchenv.pool.handle import CHECK_SECONDS, OUT_OF_STEP, STEPPING, Handle, request
 from batchenv.pool.messages import Description
 from batchenv.pool.pacer import Pacer
-from batchenv.pool.process import Process, stop
+from batchenv.pool.site import BUILDING, IMPORTING, Site
 from batchenv.seeds import spawn_seeds
 
 _log = logging.getLogger("batchenv")
-
-# Starting an interpreter and importing libraries is not the env's doing, so a short timeout does
-# not apply to it.
-_IMPORT_SECONDS = 120.0
-_IMPORTING = "start-up"
 
 
 class UnpicklableFactoryError(UsageError):
@@ -37,38 +31,19 @@ class UnpicklableFactoryError(UsageError):
 
 
 class Crew:
-    """``num=None`` takes the number of rows from a single worker's env."""
+    """``load`` is a ``load_request``. ``num=None`` takes the number of rows from a single worker's
+    env. The crew releases ``site``."""
 
-    def __init__(
-        self,
-        make: Callable[[range], Env],
-        num: int | None,
-        workers: int | None,
-        timeout: float | None,
-        restarts: int,
-        start_method: str | None,
-    ) -> None:
-        _check_options(make, start_method)
-        check_limits(timeout, restarts)
-        cores = usable_cores()
-        count = cores if workers is None else whole_number("workers", workers, 1)
-        shares = split_rows(1 if num is None else whole_number("num", num, 1), count)
-        self.restarts = restarts
-        self.timeout = timeout
-        self.pacer = Pacer(may_spin=1 < cores >= len(shares))
+    def __init__(self, site: Site, load: bytes, num: int | None, restarts: int) -> None:
+        self.site, self._load, self.restarts = site, load, restarts
+        self._stop = weakref.finalize(self, site.release)
+        self.pacer = Pacer(site.may_spin)
         self.tickets = itertools.count(1 << FLAG_BITS, 1 << FLAG_BITS)
         # What every request asks for. A worker that may die must write its ending while it can.
         self.flags = ENDING if restarts else 0
         self.on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
-        self._fork = make if start_method == "fork" else None
-        self._load = request("load", *(({}, None) if self._fork else _pack(make)))
-
-        ids = allowed_cores()
-        pin = hasattr(os, "sched_setaffinity") and len(ids) == len(shares)
-        self.handles = [Handle(r, ids[i] if pin else -1, restarts) for i, r in enumerate(shares)]
-        self._processes: list[Process] = []
-        self._file = memory.open_file()
-        self._stop = weakref.finalize(self, _release, self._processes, self._file, timeout)
+        self.is_wanted = True  # another thread may clear this, to end a wait
+        self.handles = [Handle(rows, restarts) for rows in site.shares]
         _crews.add(self)
         try:
             self._start(num)
@@ -86,7 +61,7 @@ class Crew:
         )
         self._expect_alike(self.handles, built)
         ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
-        self.shared = memory.Shared.in_file(self._file, ob, ac, num, create=True)
+        self.shared = self.site.share(ob, ac, num)
         for handle in self.handles:
             handle.shared = self.shared[handle.rows.start : handle.rows.stop]
             if self.restarts:
@@ -95,18 +70,12 @@ class Crew:
 
     def _build(self, handles: list[Handle], seeds: list[int] | None) -> list[Description]:
         for handle in handles:
-            try:
-                process = Process(self._file, handle.core, self._fork)
-            except OSError as error:
-                raise BatchEnvError(
-                    f"cannot start a worker: {error}. Use fewer workers, or raise the limits on "
-                    "processes and open files (ulimit)",
-                    handle.rows,
-                ) from error
-            self._processes.append(process)
-            handle.adopt(process)
-        self._set_up(handles, _IMPORTING, lambda handle: self._load)
-        return self._set_up(handles, "make", lambda handle: request("build", handle.rows, seeds))
+            handle.adopt(self.site.start(handle.rows))
+        try:
+            self._set_up(handles, IMPORTING, lambda handle: self._load)
+        except BatchEnvError as error:
+            raise self.site.explain(error) from error.__cause__
+        return self._set_up(handles, BUILDING, lambda handle: request("build", handle.rows, seeds))
 
     def _attach(self, handles: list[Handle]) -> None:
         self._set_up(handles, "observe", lambda handle: request("attach", self.spaces, handle.rows))
@@ -117,13 +86,10 @@ class Crew:
         """Make a call that must succeed in each of ``handles``."""
         for handle in handles:
             handle.ask(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
-        timeout = self.timeout
-        if call == _IMPORTING and timeout is not None:
-            timeout = max(timeout, _IMPORT_SECONDS)
         results: dict[Handle, Any] = {}
         while waiting := [handle for handle in handles if handle not in results]:
             waiting[0].channel.wait(waiting[0].seen, 0, CHECK_SECONDS)
-            results.update((h, h.result()) for h in waiting if self._look(h, timeout))
+            results.update((h, h.result()) for h in waiting if self._look(h))
         return [results[handle] for handle in handles]
 
     def _expect_alike(self, handles: list[Handle], built: list[Description]) -> None:
@@ -161,7 +127,7 @@ class Crew:
         if handle.pending is None:
             return
         try:
-            self._look(handle, self.timeout)
+            self._look(handle)
             return
         except BatchEnvError as caught:
             error = caught
@@ -173,9 +139,10 @@ class Crew:
             # show their new episodes with the next step, as if that action had ended the old ones.
             handle.pending = None
 
-    @staticmethod
-    def _look(handle: Handle, timeout: float | None) -> bool:
-        handle.expect_progress(timeout)
+    def _look(self, handle: Handle) -> bool:
+        if not self.is_wanted:
+            raise ClosedError("this pool is being closed")
+        handle.expect_progress(self.site.limit(handle.pending))
         word = handle.channel.peek()
         if word != handle.seen:
             handle.collect(word)
@@ -184,7 +151,7 @@ class Crew:
     def _lose(self, handle: Handle, error: BatchEnvError) -> None:
         if handle.lost is not None:
             return
-        if handle.restarts_left == 0:
+        if handle.restarts_left == 0 or not self.is_wanted:
             self.close(f"it failed with: {_headline(error)}", report=False)
             raise error
         handle.restarts_left -= 1
@@ -210,9 +177,13 @@ class Crew:
                 raise
 
     def _stop_one(self, handle: Handle) -> None:
-        if handle.process in self._processes:
-            stop([handle.process], self.timeout)
-            self._processes.remove(handle.process)
+        if handle.process in self.site.members:
+            self.site.stop([handle.process])
+            self.site.members.remove(handle.process)
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._stop.alive
 
     def close_one(self, handle: Handle) -> None:
         if handle.retired is None:
@@ -251,13 +222,6 @@ def _report_close(handles: list[Handle]) -> None:
             raise handle.process.close_failure.to_error(handle.rows)
 
 
-def _release(processes: list[Process], file: int, timeout: float | None) -> None:
-    try:
-        stop(processes, timeout)
-    finally:
-        os.close(file)
-
-
 def _headline(error: BatchEnvError) -> str:
     return str(error).partition("\n")[0]
 
@@ -270,18 +234,14 @@ def check_limits(timeout: object, restarts: object, workers: object = None) -> N
         raise UsageError("restarts needs worker processes to replace; use workers=1 or more")
 
 
-def _check_options(make: object, start_method: object) -> None:
-    if os.name != "posix":
-        raise UsageError("worker processes need Linux or macOS; use workers=0 here")
+def load_request(make: Callable[[range], Env], *, is_forked: bool = False) -> bytes:
+    """The first message to a worker, which gives it ``make`` unless it has that already."""
     if not callable(make):
         raise UsageError(f"make must be a function from a range of rows to an Env; got {make!r}")
-    if start_method not in (None, "spawn", "fork"):
-        raise UsageError(f"start_method must be 'spawn' or 'fork'; got {start_method!r}")
-
-
-def _pack(make: Callable[[range], Env]) -> tuple[registrations.Registrations, bytes]:
+    if is_forked:
+        return request("load", {}, None)
     try:
-        return registrations.pack(), cloudpickle.dumps(make)
+        return request("load", registrations.pack(), cloudpickle.dumps(make))
     except Exception as error:
         raise UnpicklableFactoryError(
             f"the function that builds the envs cannot be sent to a worker ({error}). Create that "

@@ -14,12 +14,13 @@ import numpy as np
 from batchenv.buffers import BufferedEnv
 from batchenv.concat import per_row_results, resets_every_row
 from batchenv.env import CHANGES_STATE, Ending, Env, Idling, idling_of, slice_arguments
-from batchenv.errors import UsageError
+from batchenv.errors import UsageError, whole_number
 from batchenv.factory import find_func
 from batchenv.info import LazyInfo, Moment
 from batchenv.pool.channel import BLIND, BROKEN, ENDING, HOLD, MESSAGE, QUIET, SPIN, STEP
-from batchenv.pool.crew import Crew
+from batchenv.pool.crew import Crew, check_limits, load_request
 from batchenv.pool.handle import OUT_OF_STEP, Handle, request
+from batchenv.pool.local import LocalSite
 from batchenv.pool.memory import objects_in
 
 DEFAULT_TIMEOUT = 120.0
@@ -226,7 +227,7 @@ class PoolEnv(_Span):
     ) -> None:
         if num is None:
             raise UsageError("num must be the number of rows; got None")
-        self._open(Crew(make, num, workers, timeout, restarts, start_method), copy)
+        self._open(_local_crew(make, num, workers, timeout, restarts, start_method), copy)
 
     def _open(self, crew: Crew, copy: bool) -> None:
         super().__init__(crew, crew.handles, copy)
@@ -255,7 +256,26 @@ class SubprocEnv(PoolEnv):
         start_method: str | None = None,
     ) -> None:
         build = functools.partial(find_func(env_fn), **(env_kwargs or {}))
-        self._open(Crew(lambda rows: build(), None, 1, timeout, restarts, start_method), copy)
+        self._open(
+            _local_crew(lambda rows: build(), None, 1, timeout, restarts, start_method), copy
+        )
+
+
+def _local_crew(
+    make: Callable[[range], Env],
+    num: int | None,
+    workers: int | None,
+    timeout: float | None,
+    restarts: int,
+    start_method: str | None,
+) -> Crew:
+    if start_method not in (None, "spawn", "fork"):
+        raise UsageError(f"start_method must be 'spawn' or 'fork'; got {start_method!r}")
+    check_limits(timeout, restarts)
+    num = None if num is None else whole_number("num", num, 1)
+    fork = make if start_method == "fork" else None
+    load = load_request(make, is_forked=fork is not None)
+    return Crew(LocalSite(num or 1, workers, timeout, fork), load, num, restarts)
 
 
 def _request(method: str, *args: Any) -> bytes:

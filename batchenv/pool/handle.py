@@ -13,10 +13,10 @@ import numpy as np
 
 from batchenv.errors import BatchEnvError, SubprocError, WorkerTimeoutError
 from batchenv.info import Moment
-from batchenv.pool.channel import FLAG_BITS, INFOS, MESSAGE
+from batchenv.pool.channel import FATAL, FLAG_BITS, INFOS, MESSAGE
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Reply
-from batchenv.pool.process import Process
+from batchenv.pool.site import Member
 
 # The longest sleep between looks at whether a worker is still alive and on time.
 CHECK_SECONDS = 0.05
@@ -27,12 +27,11 @@ OUT_OF_STEP = "reset"  # pending, so that every use is refused until that call i
 class Handle:
     """One run of rows. Its process may be replaced after a failure."""
 
-    process: Process
+    process: Member
     shared: Shared
 
-    def __init__(self, rows: range, core: int, restarts: int) -> None:
+    def __init__(self, rows: range, restarts: int) -> None:
         self.rows = rows
-        self.core = core
         self.restarts_left = restarts
         self.pending: str | None = None  # the call whose reply is still to be collected
         self.since = 0.0  # when that call was made
@@ -47,7 +46,7 @@ class Handle:
         self.cut: dict[int, str] = {}  # rows whose episode a restart has just ended, and why
         self._cut_ob: list[np.ndarray] = []
 
-    def adopt(self, process: Process) -> None:
+    def adopt(self, process: Member) -> None:
         self.process, self.channel = process, process.channel
         self.word = self.seen = 0
 
@@ -82,7 +81,8 @@ class Handle:
                 raise SubprocError(
                     f"cannot unpickle a worker's reply: {error!r}", self.rows
                 ) from error
-            if reply.failure is not None and self.pending == STEPPING:
+            if reply.failure is not None and (self.pending == STEPPING or word & FATAL):
+                self.restarts_left *= not word & FATAL
                 raise reply.failure.to_error(self.rows)
             if reply.objects:
                 targets = objects_in(self.shared.buffers.arrays())
@@ -98,6 +98,11 @@ class Handle:
         if reply.failure is not None:
             raise reply.failure.to_error(self.rows)
         return reply.value
+
+    def needs_check(self, now: float) -> bool:
+        """False for a young step with no news, which is not worth a system call."""
+        is_quiet = self.pending == STEPPING and self.lost is None and not self.channel.hung_up
+        return not is_quiet or self.channel.peek() != self.seen or now - self.since > CHECK_SECONDS
 
     def expect_progress(self, timeout: float | None) -> None:
         """Raise if the reply can no longer come, or is overdue."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import pickle
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from batchenv.buffers import move_into
@@ -15,11 +17,25 @@ from batchenv.errors import NoMethodError, SpaceError
 from batchenv.info import LazyInfo, without_unread_frame
 from batchenv.layout import Layout
 from batchenv.pool import registrations
-from batchenv.pool.channel import BLIND, BROKEN, ENDING
+from batchenv.pool.channel import (
+    BLIND,
+    BROKEN,
+    ENDING,
+    FLAG_BITS,
+    HOLD,
+    INFOS,
+    MESSAGE,
+    QUIET,
+    STEP,
+)
 from batchenv.pool.memory import Shared, objects_in
-from batchenv.pool.messages import Description, Infos, dump_rows
+from batchenv.pool.messages import Description, Failure, Infos, Reply, dump_rows
 
 _log = logging.getLogger("batchenv")
+
+# Given the layouts of observations and actions, the size of the whole batch, and this host's rows.
+FindArrays = Callable[[Layout, Layout, int, range], Shared]
+_CALL_NAMES = {"build": "make", "load": "unpickling make"}
 
 
 class Host:
@@ -27,13 +43,39 @@ class Host:
 
     env: Env
 
-    def __init__(self, shared_file: int, make: Callable[[range], Env] | None) -> None:
-        self._shared_file = shared_file
+    def __init__(self, find_arrays: FindArrays, make: Callable[[range], Env] | None) -> None:
+        self._find_arrays = find_arrays
         self._make = make
         self._advance: Callable[[list[np.ndarray]], None] | None = None
         self.flags = 0
         self.wants_ending = self.holds = 0
         self.objects: list[np.ndarray] = []
+        self.last_call = ""  # of those that came with a message
+
+    def answer(self, word: int, message: bytes | None) -> tuple[int, bytes | None]:
+        """Carry out a request, and give the word and message of the reply."""
+        self.wants_ending, self.holds = word & ENDING, word & HOLD
+        ticket, call, value, quiet = word >> FLAG_BITS << FLAG_BITS, "act", None, 0
+        try:
+            if message is None:
+                self.act()
+            else:
+                call = "unpickling a request"
+                call, args = pickle.loads(message)
+                self.last_call = call
+                value = getattr(self, call)(*args)
+            if word & STEP:
+                quiet = word & QUIET and self.env._has_no_infos() and QUIET
+                if not word & INFOS and not self.objects:
+                    return ticket | self.flags | quiet, None
+            infos = None
+            if word & INFOS:
+                with contextlib.suppress(Exception):  # the caller hears of it if it does ask
+                    infos = self.get_info()
+            message = cloudpickle.dumps(Reply(value, None, self.objects, infos))
+        except Exception as error:
+            message = pickle.dumps(Reply(failure=Failure.of(error, _CALL_NAMES.get(call, call))))
+        return ticket | self.flags | quiet | MESSAGE, message
 
     def load(self, packed: registrations.Registrations, make: bytes | None) -> None:
         registrations.install(packed)
@@ -56,9 +98,7 @@ class Host:
         # Row 0's spaces, since equal dict spaces may list their keys in different orders.
         self._ob_layout = Layout(spaces.ob_space, "observation")
         self._ac_layout = Layout(spaces.ac_space, "action")
-        shared = Shared.in_file(
-            self._shared_file, self._ob_layout, self._ac_layout, spaces.num, create=False
-        )[rows.start : rows.stop]
+        shared = self._find_arrays(self._ob_layout, self._ac_layout, spaces.num, rows)
         self._buffers, self._actions, self._held = shared.buffers, shared.actions, shared.held
         self._rews: Any = self._buffers.rew.data
         self._firsts: Any = self._buffers.first.data

@@ -95,27 +95,30 @@ class Shared:
     held: np.ndarray
 
     @classmethod
+    def allocate(cls, ob: Layout, ac: Layout, num: int, allocator: Allocator) -> Shared:
+        return cls(
+            Buffers.allocate(ob, num, allocator),
+            allocate_leaves(ac, num, allocator),
+            allocator((num,), np.dtype(bool)),
+        )
+
+    @classmethod
     def in_file(cls, fd: int, ob: Layout, ac: Layout, num: int, *, create: bool) -> Shared:
         """Lay the arrays out in a file. Every process arrives at the same offsets."""
         offsets = [0]
-
-        def lay_out(allocator: Allocator) -> Shared:
-            return cls(
-                Buffers.allocate(ob, num, allocator),
-                allocate_leaves(ac, num, allocator),
-                allocator((num,), np.dtype(bool)),
-            )
 
         def measure(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
             size = math.prod(shape) * dtype.itemsize
             offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
             return np.empty(0)
 
-        lay_out(measure)
+        cls.allocate(ob, ac, num, measure)
         if create:
             reserve(fd, offsets[-1])
         memory, starts = map_file(fd, offsets[-1]), iter(offsets)
-        return lay_out(lambda shape, dtype: np.ndarray(shape, dtype, memory, next(starts)))
+        return cls.allocate(
+            ob, ac, num, lambda shape, dtype: np.ndarray(shape, dtype, memory, next(starts))
+        )
 
     def __getitem__(self, rows: slice) -> Shared:
         return Shared(self.buffers[rows], [array[rows] for array in self.actions], self.held[rows])
@@ -124,3 +127,7 @@ class Shared:
 def objects_in(arrays: list[np.ndarray]) -> list[np.ndarray]:
     """The arrays that cannot be shared, and travel in messages instead."""
     return [array for array in arrays if array.dtype.hasobject]
+
+
+def numbers_in(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    return [array for array in arrays if not array.dtype.hasobject]

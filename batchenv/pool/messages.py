@@ -41,13 +41,15 @@ class Failure(NamedTuple):
         if not isinstance(error, BatchEnvError):
             return cls(SubprocError, f"{call} raised {type(error).__name__}: {error}", (), trace)
         is_ours = type(error).__module__.startswith("batchenv.")
+        if is_ours and isinstance(error, SubprocError):  # from a pool, so it has said where
+            return cls(type(error), error.message, error.rows, "")
         kind = type(error) if is_ours and not isinstance(error, EnvError) else SubprocError
         return cls(kind, error.message, error.rows, trace)
 
     def to_error(self, rows: range) -> BatchEnvError:
         """The error for the caller, given the worker's rows."""
         message = self.message
-        if self.kind is SubprocError:
+        if self.kind is SubprocError and self.traceback:
             message += f"\n\nIn the worker:\n{self.traceback}"
         return self.kind(message, [rows.start + row for row in self.rows] or rows)
 

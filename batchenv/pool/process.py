@@ -136,11 +136,18 @@ def _fork(fds: list[int], core: int, make: Callable[[range], Env]) -> int:
         os._exit(status)
 
 
+def close_seconds(timeout: float | None) -> float:
+    """How long an env may take to close."""
+    return min(max(timeout or worker.CLOSE_SECONDS, 5), worker.CLOSE_SECONDS)
+
+
 def stop(processes: Sequence[Process], timeout: float | None) -> None:
     """End ``processes`` side by side, letting each close its env if it can. It always returns."""
     running = [process for process in processes if process.pid]
-    close_seconds = min(max(timeout or worker.CLOSE_SECONDS, 5), worker.CLOSE_SECONDS)
-    allowed = {line.SERVING: worker.FINISH_SECONDS + _EXIT_SECONDS, line.CLOSING: close_seconds}
+    allowed = {
+        line.SERVING: worker.FINISH_SECONDS + _EXIT_SECONDS,
+        line.CLOSING: close_seconds(timeout),
+    }
     start = time.monotonic()
     stages = dict.fromkeys(running, (line.SERVING, start))
     warned = False

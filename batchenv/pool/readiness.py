@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from batchenv.concat import ConcatEnv
 from batchenv.env import Env, Wrapper, expect_env
-from batchenv.errors import UsageError, whole_number
-from batchenv.pool.channel import wait_for_any
+from batchenv.errors import UsageError, number, whole_number
+from batchenv.pool.crew import Crew
 from batchenv.pool.env import _Span
-from batchenv.pool.handle import CHECK_SECONDS
+from batchenv.pool.handle import CHECK_SECONDS, Handle
 from batchenv.wrappers import AsynchronousWrapper
 
 _E = TypeVar("_E", bound=Env)
+_MIXED_SECONDS = 0.001  # no one call sleeps on both local workers and Ray's
 
 
 def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list[_E]:
     """Wait until at least ``n`` of ``parts`` have finished their step, and give all that have.
 
     The one that was stepped longest ago comes first, so a caller that takes only the first ``n``
-    starves none. After ``timeout`` seconds it gives what there is. Parts may be wrapped, and may
-    belong to different pools; an env in this process is always ready.
+    starves none. After ``timeout`` seconds it gives what there is. Parts may be wrapped or joined,
+    and may belong to different pools; an env in this process is always ready.
 
     >>> from batchenv import PoolEnv
     >>> from batchenv.testing import CountingEnv
@@ -36,29 +39,35 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
     parts = list(parts)
     if whole_number("n", n, 0) > len(parts):
         raise UsageError(f"n is {n}, but there are only {len(parts)} parts")
-    spans = [_source(part) for part in parts]
-    owners = [(span._crew, span._handles) if isinstance(span, _Span) else None for span in spans]
+    if timeout is not None and timeout != math.inf:
+        number("timeout", timeout, 0)
+    workers = [_workers(part) for part in parts]
     deadline = float("inf") if timeout is None else time.monotonic() + timeout
     while True:
-        finished, waits = [], []
-        for index, owner in enumerate(owners):
-            if owner is None:
-                finished.append((0.0, index))
-                continue
-            crew, handles = owner
-            for handle in handles:
-                crew.check(handle)  # which also holds each worker to its pool's timeout
-            busy = [(handle.channel, handle.seen) for handle in handles if handle.pending]
-            waits += busy
-            if not busy:
-                finished.append((handles[0].stepped, index))
-        left = deadline - time.monotonic()
-        if len(finished) >= n or left <= 0:
+        kinds: dict[Any, list[Handle]] = {}
+        for pairs in workers:
+            for _, handle in pairs:
+                if handle.pending:
+                    kinds.setdefault(type(handle.channel), []).append(handle)
+        for kind, handles in kinds.items():
+            kind.refresh([handle.channel for handle in handles])
+        now, finished = time.monotonic(), []
+        for index, pairs in enumerate(workers):
+            for crew, handle in pairs:
+                if handle.pending and handle.needs_check(now):
+                    crew.check(handle)  # which also holds each worker to its pool's timeout
+            if not any(handle.pending for _, handle in pairs):
+                finished.append((pairs[0][1].stepped if pairs else 0.0, index))
+        if len(finished) >= n or now >= deadline:
             return [parts[index] for _, index in sorted(finished)]
-        wait_for_any(waits, min(left, CHECK_SECONDS))
+        seconds = min(deadline - now, CHECK_SECONDS if len(kinds) == 1 else _MIXED_SECONDS)
+        for kind, handles in kinds.items():
+            if waits := [(handle.channel, handle.seen) for handle in handles if handle.pending]:
+                kind.wait_for_any(waits, seconds)
 
 
-def _source(part: Env) -> Env:
+def _workers(part: Env) -> list[tuple[Crew, Handle]]:
+    """Those that ``part`` has to wait for."""
     expect_env(part, "each of parts")
     while isinstance(part, Wrapper):
         if isinstance(part, AsynchronousWrapper):
@@ -67,4 +76,6 @@ def _source(part: Env) -> Env:
                 "their act returns at once"
             )
         part = part.env
-    return part
+    if isinstance(part, ConcatEnv):
+        return [pair for env in part.envs for pair in _workers(env)]
+    return [(part._crew, handle) for handle in part._handles] if isinstance(part, _Span) else []

@@ -15,23 +15,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
 from batchenv.env import Env
+from batchenv.layout import Layout
 from batchenv.pool import channel as line
 from batchenv.pool.channel import (
-    ENDING,
-    FLAG_BITS,
-    HOLD,
-    INFOS,
     MESSAGE,
-    QUIET,
     SPIN,
-    STEP,
     Channel,
 )
 from batchenv.pool.host import Host
-from batchenv.pool.messages import Failure, Reply
+from batchenv.pool.memory import Shared
+from batchenv.pool.messages import Failure
 
 # How long a worker that was told to stop may take to finish its call, and then to close its env.
 FINISH_SECONDS = 1.0
@@ -47,7 +41,11 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     *ends, shared_file = fds
     for fd in fds:
         os.set_inheritable(fd, False)
-    channel, host = Channel(ends, is_worker=True), Host(shared_file, make)
+
+    def find_arrays(ob: Layout, ac: Layout, num: int, rows: range) -> Shared:
+        return Shared.in_file(shared_file, ob, ac, num, create=False)[rows.start : rows.stop]
+
+    channel, host = Channel(ends, is_worker=True), Host(find_arrays, make)
     closing = threading.Event()
 
     def terminate(*_: Any) -> None:
@@ -86,7 +84,7 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
 def _serve(channel: Channel, host: Host, core: int) -> None:
     seen = spin = 0
     everywhere = os.sched_getaffinity(0) if core >= 0 else set()
-    wait, post = channel.wait, channel.post
+    wait, post, answer = channel.wait, channel.post, host.answer
     while True:
         word = wait(seen, spin, None)
         if word == seen:
@@ -101,33 +99,10 @@ def _serve(channel: Channel, host: Host, core: int) -> None:
             if core >= 0:
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, {core} if spin else everywhere)
-        host.wants_ending, host.holds = word & ENDING, word & HOLD
-        call, value, quiet = "act", None, 0
-        try:
-            if not word & MESSAGE:
-                host.act()
-            else:
-                call = "unpickling a request"
-                call, args = pickle.loads(channel.read_message())
-                value = getattr(host, call)(*args)
-            if word & STEP and not word & INFOS and not host.objects:
-                quiet = word & QUIET and host.env._has_no_infos() and QUIET
-                post(word >> FLAG_BITS << FLAG_BITS | host.flags | quiet)
-                continue
-            message = cloudpickle.dumps(Reply(value, None, host.objects, _infos(host, word)))
-            quiet = word & STEP and word & QUIET and host.env._has_no_infos() and QUIET
-        except Exception as error:
-            name = {"build": "make", "load": "unpickling make"}.get(call, call)
-            message = pickle.dumps(Reply(failure=Failure.of(error, name)))
-        channel.write_message(message)
-        post(word >> FLAG_BITS << FLAG_BITS | host.flags | quiet | MESSAGE)
-
-
-def _infos(host: Host, word: int) -> bytes | None:
-    if word & INFOS:
-        with contextlib.suppress(Exception):  # the caller hears of it if it does ask for them
-            return host.get_info()
-    return None
+        word, message = answer(word, channel.read_message() if word & MESSAGE else None)
+        if message is not None:
+            channel.write_message(message)
+        post(word)
 
 
 def _close(channel: Channel, host: Host) -> None:

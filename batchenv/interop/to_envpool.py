@@ -1,0 +1,209 @@
+"""Shows the parts of a pool through EnvPool's ``send`` and ``recv``."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv import types_np
+from batchenv.concat import expect_same_spaces
+from batchenv.env import Env, expect_env
+from batchenv.errors import BatchEnvError, UsageError, name_rows, whole_number
+from batchenv.extras import require
+from batchenv.interop.next_step import NextStepper
+from batchenv.interop.spaces import to_gym_space
+from batchenv.layout import ActionCheck
+from batchenv.pool import PoolEnv, ready
+
+_Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+
+class _Lane:
+    """One part, and where it stands between ``send`` and ``recv``."""
+
+    def __init__(self, env: Env, start: int) -> None:
+        self.env, self.stepper = env, NextStepper(env)
+        self.ids = np.arange(start, start + env.num, dtype=np.int32)
+        self.elapsed = np.zeros(env.num, np.int32)
+        self.ended = np.zeros(env.num, bool)
+        self.is_fresh = False  # reset, and not yet received
+
+    def send(self, ac: Any) -> None:
+        self.stepper.start_except(ac, self.ended)
+
+    def infos(self) -> list[dict[str, Any]]:
+        infos = self.stepper.infos()
+        opening = [info.pop("reset_info", {}) for info in infos]
+        return [(info if self.elapsed[row] else opening[row]) for row, info in enumerate(infos)]
+
+    def recv(self) -> tuple[Any, ...]:
+        stepper, num = self.stepper, self.env.num
+        if self.is_fresh:
+            self.is_fresh, self.ended, self.elapsed = False, np.zeros(num, bool), 0 * self.elapsed
+            nothing = np.zeros(num, np.float32), self.ended, self.ended
+            return stepper.reset()[0], *nothing, self.ids, self.elapsed
+        step = stepper.finish_except(self.ended)
+        self.elapsed = np.where(self.ended, 0, self.elapsed + 1)
+        self.ended = stepper.unclaimed = step.ended
+        ob = stepper.where(step.ended, step.last_ob, step.ob) if step.rows else step.ob
+        return ob, step.rew, step.terminated, step.truncated, self.ids, self.elapsed
+
+
+class ToEnvPool:
+    """EnvPool's asynchronous interface, with its Gymnasium results and its next-step resets.
+
+    Args:
+        env: A ``PoolEnv`` or ``RayEnv``; or a list of its parts, each wrapped as you like.
+        batch_size: How many rows ``recv`` gives: a whole number of equal parts. The default is all.
+
+    Each ``info`` has ``"env_id"``, the rows of this batch, and ``"elapsed_step"``.
+
+    >>> import batchenv
+    >>> with ToEnvPool(batchenv.make("CartPole-v1", 8, workers=4), batch_size=4) as envs:
+    ...     envs.async_reset()
+    ...     for _ in range(10):
+    ...         ob, rew, terminated, truncated, info = envs.recv()
+    ...         envs.send((ob[:, 3] > 0).astype(int), info["env_id"])
+    """
+
+    def __init__(self, env: Env | Sequence[Env], batch_size: int | None = None) -> None:
+        is_list = isinstance(env, list | tuple) and len(env) > 0
+        self._owned: list[Any] = list(env) if is_list else [env]  # type: ignore[arg-type]
+        parts = env.parts if isinstance(env, PoolEnv) else self._owned
+        for part in parts:
+            expect_env(part, "env, or each of its parts,")
+        *starts, self.num_envs = itertools.accumulate([0, *(part.num for part in parts)])
+        for part, start in zip(parts, starts, strict=True):
+            expect_same_spaces(parts[0], part, range(start, start + part.num))
+        self.batch_size = self.num_envs if batch_size is None else batch_size
+        self._parts_per_batch = _parts_per_batch(
+            whole_number("batch_size", self.batch_size, 1), parts
+        )
+        self._lanes = [_Lane(part, start) for part, start in zip(parts, starts, strict=True)]
+        self._lane_of_row = [lane for lane in self._lanes for _ in lane.ids]
+        self._sent: dict[Env, _Lane] = {}
+        self._received: list[_Lane] = []
+        self._has_started = False
+        self._checks: dict[int, ActionCheck] = {}
+        self._is_strict = any(part._strict_actions for part in parts)
+        self.ob_space, self.ac_space = parts[0].ob_space, parts[0].ac_space
+
+    @property
+    def observation_space(self) -> Any:
+        """One row's, as in EnvPool."""
+        return to_gym_space(self.ob_space, require("gymnasium.spaces", "observation_space"))
+
+    @property
+    def action_space(self) -> Any:
+        """One row's, as in EnvPool."""
+        return to_gym_space(self.ac_space, require("gymnasium.spaces", "action_space"))
+
+    def async_reset(self) -> None:
+        """Have every row start an episode, which ``recv`` then gives."""
+        for lane in self._lanes:
+            lane.is_fresh, self._sent[lane.env] = True, lane
+        self._has_started = True
+
+    def recv(self) -> _Batch:
+        """The ``batch_size`` finished rows that have waited longest, as ``(ob, rew, terminated,
+        truncated, info)``. The step after an episode's last gives the next one's first."""
+        if len(self._sent) < self._parts_per_batch:
+            fix = "send actions for the rows received" if self._has_started else "call async_reset"
+            raise UsageError(f"recv would wait for ever, since too few rows are stepping; {fix}")
+        # `_sent` is in the order of sending, and so of waiting.
+        finished = set(ready(self._sent, self._parts_per_batch))
+        lanes = [lane for env, lane in self._sent.items() if env in finished]
+        lanes = sorted(lanes[: self._parts_per_batch], key=lambda lane: int(lane.ids[0]))
+        obs, *others = zip(*(lane.recv() for lane in lanes), strict=True)
+        rew, terminated, truncated, ids, elapsed = map(np.concatenate, others)
+        for lane in lanes:
+            del self._sent[lane.env]
+        self._received = lanes
+        info = {"env_id": ids, "elapsed_step": elapsed}
+        return types_np.concat(obs), rew, terminated, truncated, info
+
+    def get_info(self) -> list[dict[str, Any]]:
+        """The envs' own infos for the rows that ``recv`` has just given. Ask before ``send``."""
+        if not self._received or any(lane.env in self._sent for lane in self._received):
+            raise UsageError("get_info belongs between recv and send")
+        return [info for lane in self._received for info in lane.infos()]
+
+    def send(self, action: Any, env_id: Any = None) -> None:
+        """Start a step of the rows ``env_id``, or of all, and return at once. They must be whole
+        parts that have been received."""
+        ids = np.arange(self.num_envs) if env_id is None else np.asarray(env_id)
+        places = self._places(ids)
+        if len(ids) not in self._checks:
+            self._checks[len(ids)] = ActionCheck(self.ac_space, len(ids), self._is_strict)
+        check = self._checks[len(ids)]
+        try:
+            leaves = check(action)
+        except BatchEnvError as error:
+            error.rows = tuple(int(ids[row]) for row in error.rows)
+            raise
+        for lane, where in places.items():
+            lane.send(check.layout.build([leaf[where] for leaf in leaves]))
+            self._sent[lane.env] = lane
+
+    def _places(self, ids: np.ndarray) -> dict[_Lane, list[int]]:
+        """For each part in ``ids``, where its rows stand there."""
+        is_list = ids.ndim == 1 and ids.dtype.kind in "iu"
+        place = {row: index for index, row in enumerate(ids.tolist() if is_list else [])}
+        if not place or len(place) < len(ids) or min(place) < 0 or max(place) >= self.num_envs:
+            raise UsageError(
+                f"env_id must list different rows from 0 to {self.num_envs - 1}; got {ids!r}"
+            )
+        places = {}
+        for lane in dict.fromkeys(self._lane_of_row[row] for row in place):
+            rows = lane.ids.tolist()
+            if lane.env in self._sent or not self._has_started:
+                raise UsageError("these have not been received; call recv before send", rows)
+            if missing := [row for row in rows if row not in place]:
+                raise UsageError(
+                    f"{name_rows(rows)} step together, but env_id lacks {name_rows(missing)}; "
+                    "pass the env_id that recv gave"
+                )
+            places[lane] = [place[row] for row in rows]
+        return places
+
+    def step(self, action: Any, env_id: Any = None) -> _Batch:
+        """``send``, then ``recv``."""
+        self.send(action, env_id)
+        return self.recv()
+
+    def reset(self) -> tuple[Any, dict[str, Any]]:
+        """``async_reset``, then the ``ob`` and ``info`` of one ``recv``."""
+        self.async_reset()
+        ob, *_, info = self.recv()
+        return ob, info
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for env in self._owned:
+                stack.callback(env.close)
+
+    def __len__(self) -> int:
+        return self.num_envs  # type: ignore[no-any-return]
+
+    def __enter__(self) -> ToEnvPool:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _parts_per_batch(batch_size: int, parts: Sequence[Env]) -> int:
+    sizes = [part.num for part in parts]
+    if batch_size == sum(sizes):
+        return len(parts)
+    if batch_size > sum(sizes) or batch_size % sizes[0] or len(set(sizes)) > 1:
+        raise UsageError(
+            f"batch_size must be all {sum(sizes)} rows, or a whole number of equal parts; got "
+            f"{batch_size} for parts of {sizes}. Choose workers= to divide num, and wrap the "
+            "parts rather than the pool"
+        )
+    return batch_size // sizes[0]

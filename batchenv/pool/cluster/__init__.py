@@ -1,0 +1,1 @@
+"""Steps rows on the nodes of a Ray cluster."""

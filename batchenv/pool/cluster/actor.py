@@ -1,0 +1,121 @@
+"""What runs on a node: a ``Host`` whose env is a pool, and whose arrays travel in messages."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from batchenv.buffers import aligned_zeros
+from batchenv.env import Env
+from batchenv.errors import name_rows
+from batchenv.layout import Layout
+from batchenv.pool.channel import FATAL, STEP
+from batchenv.pool.cluster.transfer import Results, unpack_inputs
+from batchenv.pool.cores import usable_cores
+from batchenv.pool.crew import Crew
+from batchenv.pool.env import PoolEnv
+from batchenv.pool.host import Host
+from batchenv.pool.memory import Shared
+from batchenv.pool.messages import Failure
+from batchenv.pool.pacer import Pacer
+from batchenv.pool.worker import FINISH_SECONDS
+
+_WRITING_CALLS = ("attach", "ending", "callmethod")
+
+
+class _HostPool(PoolEnv):
+    """The pool that a host runs for its rows, as opposed to one that a user's ``make`` builds."""
+
+    def _open(self, crew: Crew, copy: bool) -> None:
+        # The next step is a round trip away, and Ray's threads need the cores meanwhile.
+        crew.pacer = Pacer(may_spin=False)
+        super()._open(crew, copy)
+
+
+def build_host(
+    make: Callable[[range], Env],
+    workers: int | None,
+    cores: Callable[[], int],
+    timeout: float | None,
+    restarts: int,
+    rows: range,
+) -> Env:
+    """The env of one host. ``cores()`` is its share of the node's CPUs."""
+    if workers == 0:
+        return make(rows)
+
+    def say_where(record: logging.LogRecord) -> bool:
+        record.msg = f"on the host of {name_rows(rows)}, counting from its first: {record.msg}"
+        return True
+
+    logging.getLogger("batchenv").addFilter(say_where)
+    return _HostPool(
+        lambda some: make(rows[some.start : some.stop]),
+        len(rows),
+        workers or min(cores(), usable_cores()),
+        copy=False,
+        timeout=timeout,
+        restarts=restarts,
+    )
+
+
+class Actor:
+    """``serve`` and ``close`` run on one thread, and ``interrupt`` on another."""
+
+    def __init__(self, path: list[str]) -> None:
+        sys.path += [entry for entry in path if entry not in sys.path]
+        self._host = Host(self._allocate, None)
+        self._word = 0
+        self._reply: list[Any] = []
+        self._results: Results | None = None
+        self._closing = threading.Event()
+
+    @property
+    def _pool(self) -> _HostPool | None:
+        env = getattr(self._host, "env", None)
+        return env if isinstance(env, _HostPool) else None
+
+    def _allocate(self, ob: Layout, ac: Layout, num: int, rows: range) -> Shared:
+        shared = Shared.allocate(ob, ac, len(rows), aligned_zeros)
+        if (pool := self._pool) is not None:
+            # The pool's own arrays, which NumPy then knows not to copy onto themselves.
+            buffers = dataclasses.replace(shared.buffers, ob=ob.flatten(pool.observe()[1]))
+            shared = dataclasses.replace(shared, buffers=buffers)
+        self._shared, self._results = shared, Results(shared.buffers)
+        return shared
+
+    def serve(self, request: list[Any]) -> list[Any]:
+        """From a word, its message and the inputs, to a word, its message and the results."""
+        word, message, inputs = request
+        if word == self._word:  # a Ctrl-C in the caller can cause a repeat
+            return self._reply
+        if word & STEP:
+            unpack_inputs(inputs, self._shared, word)
+        reply, message = self._host.answer(word, message)
+        results = None
+        if (pool := self._pool) is not None and pool._crew.is_closed:
+            reply |= FATAL
+        elif self._results and (word & STEP or self._host.last_call in _WRITING_CALLS):
+            results = self._results.pack()
+        self._word, self._reply = word, [reply, message, results]
+        return self._reply
+
+    def interrupt(self) -> bool:
+        """Cut the running call short, and tell whether ``close`` will now get its turn."""
+        if (pool := self._pool) is not None:
+            pool._crew.is_wanted = False
+        return pool is not None or self._closing.wait(FINISH_SECONDS)
+
+    def close(self) -> bytes:
+        """Close the env, and give how that failed, if it did."""
+        self._closing.set()
+        try:
+            self._host.close()
+        except Exception as error:
+            return pickle.dumps(Failure.of(error, "close"))
+        return b""

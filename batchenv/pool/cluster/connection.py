@@ -1,0 +1,128 @@
+"""Joins a Ray cluster or starts one, and leaves it only if this module did the joining."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from batchenv.errors import RemoteError, UsageError
+from batchenv.extras import require
+
+ray: Any = require("ray", "stepping rows on a cluster")
+importlib.import_module("ray.util.scheduling_strategies")
+
+_CONNECT_SECONDS = 5.0
+_AUTO, _LOCAL = "auto", "local"
+
+
+class Connection:
+    """One user's hold on this process's Ray."""
+
+    _ours: tuple[object, ...] | None = None  # the session that was opened here
+    _holders: list[Connection] = []
+
+    def __init__(self, address: str | None) -> None:
+        if address is not None and not (isinstance(address, str) and address):
+            raise UsageError(
+                f"a cluster's address must be 'host:port', 'auto' or 'local'; got {address!r}"
+            )
+        if ray.is_initialized():
+            _expect_joined(address)
+        else:
+            _open(address)
+            Connection._ours = _session()
+        self._session = _session()
+        self._holders.append(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self in self._holders and _session() == self._session
+
+    def close(self) -> None:
+        if self in self._holders:
+            was_open = self.is_open
+            self._holders.remove(self)
+            is_last = not any(other.is_open for other in self._holders)
+            if was_open and is_last and self._session == Connection._ours:
+                ray.shutdown()
+
+
+def _session() -> tuple[object, ...] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return os.getpid(), context.get_job_id(), context.get_node_id()
+
+
+def _expect_joined(address: str | None) -> None:
+    if address in (None, _AUTO, _LOCAL) or "://" in str(address):
+        return
+    joined = ray.get_runtime_context().gcs_address
+    (host, port), (own_host, own_port) = _split(str(address)), _split(joined)
+    with contextlib.suppress(OSError):
+        host = socket.gethostbyname(host)
+    if port != own_port or not (host == own_host or host.startswith("127.")):
+        raise UsageError(
+            f"this process has joined the Ray at {joined}, and can join only one. To use "
+            f"{address}, first close the envs on that one, and call ray.shutdown()"
+        )
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise UsageError(
+            f"a cluster's address must be 'host:port', 'auto' or 'local'; got {address!r}"
+        )
+    return host.strip("[]"), int(port)
+
+
+def _open(address: str | None) -> None:
+    address = address or os.environ.get("RAY_ADDRESS") or _started_by_hand() or _LOCAL
+    try:
+        if address == _LOCAL:
+            with on_loopback():
+                ray.init(_LOCAL, include_dashboard=False, logging_level=logging.WARNING)
+            return
+        if address != _AUTO and "://" not in address:  # Ray itself would try for many minutes
+            socket.create_connection(_split(address), _CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except BaseException as error:
+        ray.shutdown()
+        if isinstance(error, UsageError) or not isinstance(error, Exception):
+            raise
+        if address == _LOCAL:
+            raise RemoteError(f"cannot start Ray on this machine: {error}") from error
+        raise RemoteError(
+            f"cannot join the Ray at {address}: {error}. Start it with `ray start --head`, or "
+            "give the address 'local'"
+        ) from error
+
+
+def _started_by_hand() -> str | None:
+    """The address that ``ray start`` has left on this machine."""
+    return ray._private.utils.read_ray_address()  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Keeps a Ray that is started meanwhile to this machine.
+
+    Ray has no public switch for all of this. It swaps a loopback address for an outside one unless
+    clusters are turned off. And with its dashboard off, it still starts that process, only to
+    gather usage statistics; which asks the clouds' metadata addresses even if they are off too.
+    """
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    private = ray._private
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(private.services, "start_api_server", lambda *_, **__: ("", None)),
+    ):
+        yield

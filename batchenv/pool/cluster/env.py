@@ -1,0 +1,63 @@
+"""A pool on each of several hosts, as one ``Env``."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+from batchenv.env import Env
+from batchenv.errors import whole_number
+from batchenv.pool.cluster.actor import build_host
+from batchenv.pool.crew import Crew, check_limits, load_request
+from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
+
+
+class RayEnv(PoolEnv):
+    """``num`` rows shared among Ray actors, each of which runs a pool on its node.
+
+    Args:
+        make: Builds the ``Env`` for a ``range`` of rows, as for ``PoolEnv``. What it imports must
+            be installed on every node, and so must batchenv.
+        hosts: The most actors to use, spread over the nodes. The default is one for each node that
+            can meet ``resources``.
+        workers: The worker processes of each host, or 0 to step the rows in the actor itself. The
+            default is the CPUs in ``resources``, or else the host's share of its node's.
+        address: ``"host:port"`` or ``"auto"`` joins a cluster, and ``"local"`` starts one on
+            loopback. The default is the Ray that this process has joined, or that ``RAY_ADDRESS``
+            or ``ray start`` names, or else a local one.
+        resources: What to reserve for each host, by Ray's names: ``{"CPU": 8, "GPU": 1}``.
+        copy: As for ``PoolEnv``.
+        timeout: As for ``PoolEnv``; and how long to wait for the cluster to have ``resources``.
+        restarts: How many times each worker, and each host, may be replaced.
+
+    ``parts`` holds each host as an ``Env`` of its own, with its place in ``part.rows``.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[range], Env],
+        num: int,
+        hosts: int | None = None,
+        workers: int | None = None,
+        *,
+        address: str | None = None,
+        resources: Mapping[str, float] | None = None,
+        copy: bool = True,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        restarts: int = 0,
+    ) -> None:
+        num = whole_number("num", num, 1)
+        hosts = None if hosts is None else whole_number("hosts", hosts, 1)
+        workers = None if workers is None else whole_number("workers", workers, 0)
+        check_limits(timeout, restarts)
+        load_request(make)  # so that a bad one is refused before Ray starts
+        from batchenv.pool.cluster.site import RaySite  # which needs Ray
+
+        site = RaySite(num, hosts, workers, address, resources, timeout, copy)
+        try:
+            host = functools.partial(build_host, make, workers, site.cores, timeout, restarts)
+            crew = Crew(site, load_request(host), num, restarts)
+        except BaseException:
+            site.release()
+            raise
+        self._open(crew, copy)

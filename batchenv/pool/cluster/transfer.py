@@ -1,0 +1,120 @@
+"""Packs a host's arrays for Ray, and unpacks them in the caller.
+
+Ray sends lists of bytes as they are, and pays about as much as for a whole call to pickle anything
+else. A reply of over 100 kB goes through the object store, which costs two calls more. So small
+arrays travel as bytes, and of a large observation only what has changed, when that is little.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchenv.buffers import Buffers
+from batchenv.pool.channel import HOLD
+from batchenv.pool.memory import Shared, numbers_in
+
+_SMALL_BYTES = 32_768
+_MOST_CHANGED = 1 / 16  # of the words; beyond it, finding them costs more than sending all
+_WHOLE_STEPS = 64  # how long to stop looking for changes after there were too many
+_WORD = np.dtype(np.uint64)
+
+
+def _pack(array: np.ndarray) -> Any:
+    return array.tobytes() if array.nbytes <= _SMALL_BYTES else array
+
+
+def _unpack(packed: Any, like: np.ndarray) -> np.ndarray:
+    if isinstance(packed, bytes):
+        return np.ndarray(like.shape, like.dtype, packed)
+    return packed  # type: ignore[no-any-return]
+
+
+def _inputs(shared: Shared, word: int) -> list[np.ndarray]:
+    return numbers_in(shared.actions) + ([shared.held] if word & HOLD else [])
+
+
+def pack_inputs(shared: Shared, word: int) -> list[Any]:
+    """What goes to a host with the step ``word``."""
+    return [_pack(array) for array in _inputs(shared, word)]
+
+
+def unpack_inputs(packed: list[Any], shared: Shared, word: int) -> None:
+    for target, item in zip(_inputs(shared, word), packed, strict=True):
+        target[...] = _unpack(item, target)
+
+
+def _words(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Views of its whole words, and of the bytes that are left over."""
+    flat = array.reshape(-1).view(np.uint8)
+    end = len(flat) - len(flat) % _WORD.itemsize
+    return flat[:end].view(_WORD), flat[end:]
+
+
+class _Changes:
+    """One end's copy of a leaf as it was last sent. The two ends keep theirs equal.
+
+    A leaf that nothing else writes to, which ``is_private`` says, serves as its own copy.
+    """
+
+    def __init__(self, leaf: np.ndarray, is_private: bool) -> None:
+        self._leaf, self._copy = leaf, leaf if is_private else np.zeros(leaf.shape, leaf.dtype)
+        (self._now, self._rest), (self._sent, self._sent_rest) = _words(leaf), _words(self._copy)
+        self._changed = np.zeros(len(self._now), bool)
+        self._is_large = _SMALL_BYTES < leaf.nbytes < 2**32
+        self._whole_steps = 1  # those left before changes are sent; the last of them is kept
+
+    def pack(self) -> list[Any]:
+        if self._is_large and not self._whole_steps:
+            changed = np.not_equal(self._now, self._sent, out=self._changed)
+            if np.count_nonzero(changed) <= _MOST_CHANGED * len(changed):
+                where = changed.nonzero()[0]
+                self._sent[where] = words = self._now[where]
+                return [where.astype(np.uint32).tobytes(), words.tobytes(), self._rest.tobytes()]
+            self._whole_steps = _WHOLE_STEPS
+        self._whole_steps -= self._is_large
+        if keep := not self._whole_steps:
+            self._copy[...] = self._leaf
+        return [_pack(self._leaf), keep]
+
+    def unpack(self, packed: list[Any]) -> None:
+        if len(packed) == 2:
+            whole, keep = packed
+            self._leaf[...] = _unpack(whole, self._leaf)
+            if keep:
+                self._copy[...] = self._leaf
+            return
+        where, words, rest = packed
+        self._sent[np.frombuffer(where, np.uint32)] = np.frombuffer(words, _WORD)
+        self._sent_rest[:] = np.frombuffer(rest, np.uint8)
+        self._leaf[...] = self._copy  # NumPy does nothing if they are one
+
+
+class Results:
+    """One end of the way of a host's ``Buffers``. Whatever is packed must be unpacked, in order;
+    unpacking the last again does no harm."""
+
+    def __init__(self, buffers: Buffers, is_private: bool = False) -> None:
+        self._first = buffers.first
+        self._flags = [buffers.rew, buffers.first, buffers.truncated]
+        self._ob = [_Changes(leaf, is_private) for leaf in numbers_in(buffers.ob)]
+        self._last_ob = numbers_in(buffers.last_ob)
+
+    def pack(self) -> list[Any]:
+        ended = self._first.nonzero()[0]
+        return [
+            [array.tobytes() for array in self._flags],
+            [leaf.pack() for leaf in self._ob],
+            [_pack(leaf[ended]) for leaf in self._last_ob] if len(ended) else [],
+        ]
+
+    def unpack(self, packed: list[Any]) -> None:
+        flags, ob, last_ob = packed
+        for target, item in zip(self._flags, flags, strict=True):
+            target[...] = _unpack(item, target)
+        for leaf, item in zip(self._ob, ob, strict=True):
+            leaf.unpack(item)
+        ended = self._first.nonzero()[0]
+        for target, item in zip(self._last_ob, last_ob, strict=False):
+            target[ended] = _unpack(item, target[: len(ended)])

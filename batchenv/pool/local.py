@@ -1,0 +1,61 @@
+"""Workers as processes of this machine, with their arrays in shared memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+
+from batchenv.env import Env
+from batchenv.errors import BatchEnvError, UsageError, whole_number
+from batchenv.layout import Layout
+from batchenv.pool import memory
+from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
+from batchenv.pool.process import Process, stop
+from batchenv.pool.site import Site
+
+
+class LocalSite(Site):
+    """``fork``, if given, is the function that forked workers build their envs with."""
+
+    def __init__(
+        self,
+        num: int,
+        workers: int | None,
+        timeout: float | None,
+        fork: Callable[[range], Env] | None,
+    ) -> None:
+        if os.name != "posix":
+            raise UsageError("worker processes need Linux or macOS; use workers=0 here")
+        cores = usable_cores()
+        count = cores if workers is None else whole_number("workers", workers, 1)
+        super().__init__(split_rows(num, count), timeout)
+        self.may_spin = 1 < cores >= len(self.shares)
+        ids = allowed_cores()
+        pin = hasattr(os, "sched_setaffinity") and len(ids) == len(self.shares)
+        self._cores = {rows.start: ids[i] if pin else -1 for i, rows in enumerate(self.shares)}
+        self._fork = fork
+        self._file = memory.open_file()
+
+    def start(self, rows: range) -> Process:
+        try:
+            process = Process(self._file, self._cores[rows.start], self._fork)
+        except OSError as error:
+            raise BatchEnvError(
+                f"cannot start a worker: {error}. Use fewer workers, or raise the limits on "
+                "processes and open files (ulimit)",
+                rows,
+            ) from error
+        self.members.append(process)
+        return process
+
+    def share(self, ob: Layout, ac: Layout, num: int) -> memory.Shared:
+        return memory.Shared.in_file(self._file, ob, ac, num, create=True)
+
+    def stop(self, members: Sequence[Process]) -> None:
+        stop(members, self.timeout)
+
+    def release(self) -> None:
+        try:
+            self.stop(self.members)
+        finally:
+            os.close(self._file)

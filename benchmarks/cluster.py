@@ -1,0 +1,136 @@
+"""Rows on Ray, and stepping out of lock-step."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import batchenv
+from batchenv import race
+from batchenv.race import Step
+from batchenv.registry import gym_maker
+from batchenv.testing import TimingEnv
+from batchenv.types import discrete_scalar
+from benchmarks.case import Case, Target
+from benchmarks.stepping import PONG, POOL, ours
+
+RAY, ACTORS = "on Ray", "one Ray actor per env"
+
+
+@contextlib.contextmanager
+def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step, int]]:
+    from batchenv.pool.cluster.connection import Connection, ray
+
+    @ray.remote(num_cpus=0, enable_task_events=False)
+    class One:
+        def __init__(self, seed: int) -> None:
+            self.env = make_one()
+            self.env.reset(seed=seed)
+
+        def step(self, ac: int) -> tuple[Any, float, bool]:
+            ob, rew, terminated, truncated, _ = self.env.step(ac)
+            done = terminated or truncated
+            return self.env.reset()[0] if done else ob, rew, done
+
+    with contextlib.closing(Connection("local")):
+        actors = [One.remote(seed) for seed in range(num)]
+        actions = itertools.cycle(race.action_cycle(discrete_scalar(6), num))
+
+        def step() -> object:
+            pairs = zip(actors, next(actions).tolist(), strict=True)
+            obs, rews, dones = zip(*ray.get([a.step.remote(ac) for a, ac in pairs]), strict=True)
+            return np.array(rews), np.stack(obs), np.array(dones)
+
+        yield step, num
+
+
+def pong() -> Case:
+    contestants = {
+        POOL: ours(PONG, 32, None),
+        RAY: partial(race.batch_steps, partial(batchenv.make, PONG, 32, 0, cluster="local")),
+        ACTORS: partial(actor_per_env, gym_maker(PONG), 32),
+    }
+    return Case(contestants, [Target(RAY, POOL, 0.8), Target(RAY, ACTORS, 1.5)], round_seconds=0.5)
+
+
+class Uneven(TimingEnv):
+    """A step takes 1 ms, but one time in 50 it takes 50 ms."""
+
+    def __init__(self, rows: range) -> None:
+        super().__init__(discrete_scalar(1), num=len(rows))
+        self._random = random.Random(rows.start)
+
+    def act(self, ac: Any) -> None:
+        time.sleep(0.05 if self._random.random() < 1 / 50 else 0.001)
+
+
+@contextlib.contextmanager
+def whichever_is_ready(build: Callable[[], Any]) -> Iterator[tuple[Step, int]]:
+    with build() as env:
+        ac, queue = np.zeros(1, np.int64), []
+
+        def step() -> None:
+            if not queue:
+                queue.extend(reversed(batchenv.ready(env.parts, 1)))
+            part = queue.pop()
+            part.observe()
+            part.act(ac)
+
+        yield step, 1
+
+
+def uneven(build: Callable[[], Any]) -> Case:
+    contestants = {
+        "lock-step": partial(race.batch_steps, build),
+        "ready": partial(whichever_is_ready, build),
+    }
+    return Case(contestants, [Target("ready", "lock-step", 2)], round_seconds=0.5)
+
+
+@contextlib.contextmanager
+def buffered(num: int, count: int, cluster: str | None) -> Iterator[tuple[Step, int]]:
+    """``count`` batches in turn, under a policy that sleeps as long as one whole batch steps."""
+
+    def make(rows: int, seed: int) -> batchenv.Env:
+        return batchenv.make(PONG, rows, seed, None, cluster=cluster)
+
+    with contextlib.ExitStack() as stack:
+        whole, _ = stack.enter_context(race.batch_steps(partial(make, num, 0)))
+        times = []
+        for _ in range(200):
+            start = time.perf_counter()
+            whole()
+            times.append(time.perf_counter() - start)
+        rows, seconds = num // count, float(np.median(times)) / count
+        batches = [stack.enter_context(make(rows, i * rows)) for i in range(count)]
+        actions = itertools.cycle(race.action_cycle(batches[0].ac_space, rows))
+
+        def step() -> None:
+            for batch in batches:
+                batch.observe()
+                time.sleep(seconds)
+                batch.act(next(actions))
+
+        yield step, num
+
+
+def double(cluster: str | None) -> Case:
+    names = {"lock-step": 1, "double-buffered": 2}
+    contestants = {name: partial(buffered, 32, count, cluster) for name, count in names.items()}
+    return Case(dict(contestants), [Target("double-buffered", "lock-step", 1.7)], round_seconds=0.4)
+
+
+CASES = {
+    "ray-pong-32": pong,
+    "uneven-pool": lambda: uneven(partial(batchenv.PoolEnv, Uneven, 8, 8)),
+    "uneven-ray": lambda: uneven(partial(batchenv.RayEnv, Uneven, 8, 8, 1, address="local")),
+    "double-pool": lambda: double(None),
+    "double-ray": lambda: double("local"),
+}
