@@ -48,6 +48,7 @@ class ConcatEnv(Env):
             expect_same_spaces(head, env, range(rows.start, rows.stop))
         super().__init__(head.ob_space, head.ac_space, ends[-1])
         self._strict_actions = any(env._strict_actions for env in self.envs)
+        self._steps_apart = any(env._steps_apart for env in self.envs)
         self._check = ActionCheck(self.ac_space, self.num, self._strict_actions)
         self._out_of_step = False
 

@@ -51,6 +51,7 @@ class Recipe(NamedTuple):
     id: str
     kwargs: dict[str, Any]
     seeds: Sequence[int | None]
+    start: int = 0  # where these rows stand in the batch that was made
 
 
 class Idling(enum.Flag):
@@ -80,6 +81,7 @@ class Env:
     _strict_actions = False
     _recipe: Recipe | None = None
     _is_as_made = True  # what `make` returns clears this when it is first stepped or reset
+    _steps_apart = False  # true of a pool's part: no layer over it may wait in `act`
     __released = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
@@ -214,7 +216,7 @@ class Wrapper(Env):
             env.ac_space if ac_space is None else ac_space,
             env.num,
         )
-        self.env = env
+        self.env, self._steps_apart = env, env._steps_apart
         act, observe = (_changes_nothing(type(self), name) for name in ("act", "observe"))
         self._strict_actions = act and env._strict_actions
         self._recipe = env._recipe if act and observe else None

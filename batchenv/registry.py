@@ -108,7 +108,10 @@ def make(
     else:
         spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
         env = place(factory, functools.partial(spare, range(1)), num, pool)
-    env._recipe = Recipe(id, snapshot(env_kwargs), seeds)
+    env._recipe = recipe = Recipe(id, snapshot(env_kwargs), seeds)
+    for part in env.parts if isinstance(env, PoolEnv) else ():
+        start, stop = part.rows.start, part.rows.stop
+        part._recipe = recipe._replace(seeds=seeds[start:stop], start=start)
     return env
 
 

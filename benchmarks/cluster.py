@@ -14,6 +14,7 @@ import numpy as np
 
 import batchenv
 from batchenv import race
+from batchenv.pool.pacer import Pacer
 from batchenv.race import Step
 from batchenv.registry import gym_maker
 from batchenv.testing import TimingEnv
@@ -21,7 +22,7 @@ from batchenv.types import discrete_scalar
 from benchmarks.case import Case, Target
 from benchmarks.stepping import PONG, POOL, ours
 
-RAY, ACTORS = "on Ray", "one Ray actor per env"
+RAY, ACTORS, BARE = "on Ray", "one Ray actor per env", "an empty Ray call around the pool"
 
 
 @contextlib.contextmanager
@@ -51,13 +52,30 @@ def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step,
         yield step, num
 
 
-def pong() -> Case:
-    contestants = {
-        POOL: ours(PONG, 32, None),
-        RAY: partial(race.batch_steps, partial(batchenv.make, PONG, 32, 0, cluster="local")),
-        ACTORS: partial(actor_per_env, gym_maker(PONG), 32),
-    }
-    return Case(contestants, [Target(RAY, POOL, 0.8), Target(RAY, ACTORS, 1.5)], round_seconds=0.5)
+@contextlib.contextmanager
+def bare_call(num: int) -> Iterator[tuple[Step, int]]:
+    """The limit on Ray: an actor steps the pool, and neither actions nor results travel."""
+    from batchenv.pool.cluster.connection import Connection, ray
+
+    @ray.remote(num_cpus=0, enable_task_events=False)
+    class Host:
+        def __init__(self) -> None:
+            self.env = batchenv.make(PONG, num, 0, None, copy=False)
+            self.env._crew.pacer = Pacer(may_spin=False)
+            self.actions = itertools.cycle(race.action_cycle(self.env.ac_space, num))
+
+        def step(self) -> None:
+            self.env.act(next(self.actions))
+            self.env.observe()
+
+    with contextlib.closing(Connection("local")):
+        host = Host.remote()
+        yield (lambda: ray.get(host.step.remote())), num
+
+
+def pong(peers: dict[str, race.Contestant], targets: list[Target]) -> Case:
+    on_ray = partial(race.batch_steps, partial(batchenv.make, PONG, 32, 0, cluster="local"))
+    return Case({RAY: on_ray, **peers}, targets, round_seconds=1.0)
 
 
 class Uneven(TimingEnv):
@@ -128,7 +146,14 @@ def double(cluster: str | None) -> Case:
 
 
 CASES = {
-    "ray-pong-32": pong,
+    "ray-pong-pool": lambda: pong(
+        {POOL: ours(PONG, 32, None), BARE: partial(bare_call, 32)},
+        [Target(RAY, POOL, 0.8), Target(BARE, POOL, None)],
+    ),
+    # Apart, since 32 idle actors take a good part of a core from everyone's turn.
+    "ray-pong-actors": lambda: pong(
+        {ACTORS: partial(actor_per_env, gym_maker(PONG), 32)}, [Target(RAY, ACTORS, 1.5)]
+    ),
     "uneven-pool": lambda: uneven(partial(batchenv.PoolEnv, Uneven, 8, 8)),
     "uneven-ray": lambda: uneven(partial(batchenv.RayEnv, Uneven, 8, 8, 1, address="local")),
     "double-pool": lambda: double(None),

@@ -16,7 +16,7 @@ import psutil
 
 import batchenv
 from batchenv.rollout import Tally, play_randomly
-from benchmarks import peers, remote, service, windows
+from benchmarks import cost_model, peers, remote, service, windows
 
 
 def memory() -> str:
@@ -73,6 +73,7 @@ MEASURES = {
     **remote.MEASURES,
     "window-play": windows.playing,
     "record-length": episode_length,
+    "cost-model": cost_model.fit_and_predict,
     "memory": memory,
     "native-make": warm_make,
 }

@@ -53,7 +53,7 @@ class _Span(BufferedEnv):
                 crew.settle(handles)
         for target in self._actions:
             target[...] = arrays.pop(0)
-        now, self._is_as_made = time.monotonic(), False
+        now = time.monotonic()
         crew.flags = crew.flags | SPIN if crew.pacer.tick(now) else crew.flags & ~SPIN
         word = next(crew.tickets) | crew.flags | self._step_flags
         if not self._is_plain:
@@ -65,6 +65,10 @@ class _Span(BufferedEnv):
             for handle in handles:
                 handle.step(word, now)
             raise
+
+    @property
+    def _is_as_made(self) -> bool:  # type: ignore[override]
+        return not any(handle.stepped or handle.was_set for handle in self._handles)
 
     def _idling(self) -> Idling:
         return idling_of(self, self._crew.spaces.idling)
@@ -133,7 +137,8 @@ class _Span(BufferedEnv):
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = slice_arguments(args, kwargs, self.num, self._slices)
-        self._is_as_made &= method not in CHANGES_STATE
+        for handle in self._handles:
+            handle.was_set |= method in CHANGES_STATE
         if resets_every_row(method, args):
             for handle in self._handles:
                 handle.pending = None if handle.pending == OUT_OF_STEP else handle.pending
@@ -184,6 +189,8 @@ class _Span(BufferedEnv):
 class _Part(_Span):
     """One worker's rows."""
 
+    _steps_apart = True
+
     def __init__(self, crew: Crew, handle: Handle, copy: bool) -> None:
         super().__init__(crew, [handle], copy)
         self.rows = handle.rows
@@ -231,7 +238,7 @@ class PoolEnv(_Span):
 
     def _open(self, crew: Crew, copy: bool) -> None:
         super().__init__(crew, crew.handles, copy)
-        self.parts: list[Env] = [_Part(crew, handle, copy) for handle in crew.handles]
+        self.parts = [_Part(crew, handle, copy) for handle in crew.handles]
 
     def _release(self) -> None:
         self._crew.close("close() was called")

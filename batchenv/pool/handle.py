@@ -36,6 +36,7 @@ class Handle:
         self.pending: str | None = None  # the call whose reply is still to be collected
         self.since = 0.0  # when that call was made
         self.stepped = 0.0  # when it was last asked for a step
+        self.was_set = False  # whether a method has changed its state
         self.flags = 0  # of the last reply
         self.reply = Reply()
         self.infos: bytes | None = None  # sent ahead with the last step

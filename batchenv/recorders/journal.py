@@ -56,6 +56,7 @@ class Journal:
         self._latest = 0
         recipe = env._recipe
         self._seeds = None if recipe is None else recipe.seeds
+        self._start = 0 if recipe is None else recipe.start
         self._origin = {
             "run": secrets.token_hex(8),
             "ob_space": dump_space(env.ob_space),
@@ -130,7 +131,7 @@ class Journal:
                 "complete": finished and track.saw_start,
                 "origin": {
                     **self._origin,
-                    "row": track.row,
+                    "row": self._start + track.row,
                     "seed": None if self._seeds is None else self._seeds[track.row],
                     "episode": track.number,
                     "resets": track.resets,

@@ -32,7 +32,8 @@ class TrajectoryRecorderWrapper(Watcher):
         rows: The rows to record; by default all.
         episodes: Which of each row's episodes, counted from 0: every nth, or a test of the number.
         drop_info: The info keys to leave out, such as ``["rgb"]``; or ``True`` for all.
-        background: Write on a thread. Otherwise an episode is saved by the ``act`` that ends it.
+        background: Write on a thread. Otherwise an episode is saved by the ``act`` that ends it;
+            or, over a pool's part, by the call after that.
         queue_bytes: How far that thread may fall behind before steps wait for it.
 
     >>> import batchenv, tempfile
@@ -58,6 +59,7 @@ class TrajectoryRecorderWrapper(Watcher):
         queue_bytes: int = 1 << 30,
     ) -> None:
         super().__init__(env, defer=background)
+        self._in_background = background
         self._rows = chosen_rows("rows", rows, self.num)
         self._places = slice(None) if rows is None else self._rows
         if isinstance(drop_info, str) or not isinstance(drop_info, Iterable | bool):
@@ -124,7 +126,7 @@ class TrajectoryRecorderWrapper(Watcher):
 
     def _catch_up(self) -> None:
         super()._catch_up()
-        if self._outbox.waiting and not self._defer:
+        if self._outbox.waiting and not self._in_background:
             with Uninterrupted():
                 self._outbox.drain()
 

@@ -29,7 +29,7 @@ class Watcher(Wrapper):
 
     def __init__(self, env: Env, defer: bool = False) -> None:
         super().__init__(env)
-        self._defer = defer
+        self._defer = defer or env._steps_apart
         self._unseen: list[Any] = []  # the action of a step that has been started
         self._lost_track = self._wait_failed = False
         self._observed: Observed | None = None

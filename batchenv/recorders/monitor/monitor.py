@@ -94,18 +94,23 @@ class Monitor(EpisodeStatistics):
     def act(self, ac: Any) -> None:
         self._seen = None
         super().act(ac)
-        self._seen = self._catch_up()  # an episode is on disk when the act that ends it returns
+        self._write_at_once()
 
     def _act_except(self, ac: Any, held: np.ndarray) -> None:
         self._seen = None
         super()._act_except(ac, held)
-        self._seen = self._catch_up()
+        self._write_at_once()
+
+    def _write_at_once(self) -> None:
+        """An episode is on disk when the act that ends it returns, unless act must not wait."""
+        if not self._steps_apart:
+            self._seen = self._catch_up()
 
     def observe(self) -> Observed:
         seen, self._seen = self._seen, None  # handing it on saves a second copy
         return seen or super().observe()
 
-    def ending(self) -> Ending:
+    def ending(self) -> Ending:  # said, so that `observe` above does not hide last observations
         return super().ending()
 
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
