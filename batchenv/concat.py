@@ -94,9 +94,9 @@ class ConcatEnv(Env):
 
         def call(env: Env) -> list[Any]:
             some_args, some_kwargs = next(shares)
-            return per_row_results(
-                method, env.callmethod(method, *some_args, **some_kwargs), env.num
-            )
+            result = env.callmethod(method, *some_args, **some_kwargs)
+            self._out_of_step |= resets_a_row(method, some_args)  # until the others have followed
+            return per_row_results(method, result, env.num)
 
         results = self._gather(call, even_out_of_step=resets_every_row(method, args))
         self._out_of_step = False
@@ -135,6 +135,10 @@ def out_of_step() -> ClosedError:
 def resets_every_row(method: str, args: Sequence[Any]) -> bool:
     """Whether this ``callmethod`` is the one that mends a batch that is out of step."""
     return method == "restart" and len(args) > 1 and all(args[1])
+
+
+def resets_a_row(method: str, args: Sequence[Any]) -> bool:
+    return method == "restart" and len(args) > 1 and any(args[1])
 
 
 def per_row_results(method: str, result: Any, num: int) -> list[Any]:

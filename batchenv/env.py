@@ -82,6 +82,9 @@ class Env:
     _recipe: Recipe | None = None
     _is_as_made = True  # what `make` returns clears this when it is first stepped or reset
     _steps_apart = False  # true of a pool's part: no layer over it may wait in `act`
+    # A source that takes a step whole or not at all changes this with each. Then a wrapper whose
+    # `act` was cut off by Ctrl-C can tell which it was, and go on without a gap.
+    _ticket: int | None = None
     __released = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
@@ -205,7 +208,8 @@ class Wrapper(Env):
     To change observations, subclass ``MapOb`` instead, which keeps ``ending().ob`` right.
     """
 
-    _changes_nothing = True  # said of a class's own methods, and so not inherited
+    # Both are said of a class's own methods, and so are not inherited.
+    _changes_nothing = _passes_steps_on = True
 
     def __init__(
         self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
@@ -259,6 +263,14 @@ def _changes_nothing(cls: type, method: str) -> bool:
 def layers(env: Env) -> list[Env]:
     """``env`` and everything that it wraps, outermost first."""
     return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
+
+
+def ticket_holder(env: Env) -> Env:
+    """The layer whose ``_ticket`` tells of ``env``'s steps. A wrapper hides those under it
+    unless its ``act`` is known to take one step, at once."""
+    while isinstance(env, Wrapper) and "_passes_steps_on" in vars(_owner(type(env), "act")):
+        env = env.env
+    return env
 
 
 def unwrap(env: Env) -> Env:

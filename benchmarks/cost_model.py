@@ -79,7 +79,10 @@ def _fit(build: Callable[..., batchenv.Env], counts: tuple[int, ...]) -> tuple[M
                 terms.append([1, parts, row_bytes * _ROWS, seconds * rows_per_core])
                 times.append(_step_seconds(env))
     relative = np.array(terms) / np.array(times)[:, None]  # so that each point counts alike
-    weights = np.linalg.lstsq(relative, np.ones(len(times)), rcond=None)[0]
+    kept = np.ones(4, bool)
+    for _ in kept:  # a cost that comes out negative is too small to see, and is dropped
+        weights = np.linalg.lstsq(relative * kept, np.ones(len(times)), rcond=None)[0] * kept
+        kept &= weights >= 0
     return Model(*weights), np.abs(relative @ weights - 1)
 
 

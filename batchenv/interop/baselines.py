@@ -124,15 +124,19 @@ class ToBaselinesVecEnv:
         self.env, self.num_envs = env, env.num
         self.observation_space = to_gym_space(env.ob_space, spaces)
         self.action_space = to_gym_space(env.ac_space, spaces)
+        self.reset_infos: list[dict[str, Any]] = [{} for _ in range(env.num)]  # as in SB3's
 
     def reset(self) -> Any:
-        return self._stepper.reset()[0]
+        ob, self.reset_infos = self._stepper.reset()
+        return ob
 
     def step_async(self, ac: Any) -> None:
         self._stepper.start(ac)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         step, infos = self._stepper.finish_vec({})
+        for row in step.rows:
+            self.reset_infos[row] = infos[row].get("reset_info", {})
         return step.ob, step.rew, step.ended, infos
 
     def step(self, ac: Any) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:

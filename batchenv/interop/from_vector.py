@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import slice_arguments
+from batchenv.env import Env, can_restart, slice_arguments
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.from_gym import refuse_stepping
@@ -50,6 +50,11 @@ class FromGymnasiumVectorEnv(ForeignBatch):
         super().__init__(next(spaces), next(spaces), envs.num_envs, copy)
         self._has_frames = getattr(envs, "render_mode", None) == "rgb_array"
         self._knows_masks = self._is_envpool or type(envs).__name__ in _KNOW_MASKS
+        ours = vars(getattr(envs, "unwrapped", envs)).get("env")
+        if isinstance(ours, Env) and self.num > 1 and not can_restart(ours):
+            self._resets_together = "the env under this vector env cannot reset only some rows"
+            if self._mode != "SameStep":
+                raise self._refusal("would be refused by the env under it")
         if self._mode != "SameStep" and self.num > 1 and not self._knows_masks:
             layer = envs
             while layer is not None:

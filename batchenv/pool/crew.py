@@ -164,16 +164,21 @@ class Crew:
     def replace(self, handle: Handle) -> None:
         """Give a lost worker's rows a new process and new episodes."""
         while handle.lost is not None:
-            reason, handle.lost = _headline(handle.lost), None
+            lost, pending = handle.lost, handle.pending
             try:
-                built = self._build([handle], spawn_seeds(None, len(handle.rows)))
-                self._expect_alike([handle], built)
-                self._attach([handle])
-                handle.cut_short(reason)
-            except BatchEnvError as error:
-                self._lose(handle, error)
-            except BaseException:
-                self.close("it was interrupted while it restarted a worker", report=False)
+                try:
+                    self._stop_one(handle)
+                    handle.lost = None
+                    built = self._build([handle], spawn_seeds(None, len(handle.rows)))
+                    self._expect_alike([handle], built)
+                    self._attach([handle])
+                    handle.cut_short(_headline(lost))
+                except BatchEnvError as error:
+                    self._lose(handle, error)
+                    handle.pending = pending
+            except BaseException:  # after a Ctrl-C, the next call starts it over
+                if handle.retired is None:
+                    handle.lost, handle.pending = lost, pending
                 raise
 
     def _stop_one(self, handle: Handle) -> None:

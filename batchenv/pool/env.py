@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.buffers import BufferedEnv
-from batchenv.concat import per_row_results, resets_every_row
+from batchenv.concat import per_row_results, resets_a_row, resets_every_row
 from batchenv.env import CHANGES_STATE, Ending, Env, Idling, idling_of, slice_arguments
 from batchenv.errors import UsageError, whole_number
 from batchenv.factory import find_func
@@ -39,7 +39,7 @@ class _Span(BufferedEnv):
         self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]
         shared = crew.shared[start:stop]
         self._buffers, self._actions, self._held = shared.buffers, shared.actions, shared.held
-        self._step_flags = STEP
+        self._step_flags, self._ticket = STEP, 0
         self._is_plain = not crew.restarts and not objects_in(shared.actions)
         self._unsettled = True  # always: the pool and its parts step the same workers
         self._settle = functools.partial(crew.settle, handles)  # type: ignore[method-assign]
@@ -59,9 +59,11 @@ class _Span(BufferedEnv):
         if not self._is_plain:
             word |= self._prepare_step()
         try:
+            self._ticket = word
             for handle in handles:
                 handle.step(word, now)
         except BaseException:  # a Ctrl-C: some rows have their action, so all must
+            self._ticket = word
             for handle in handles:
                 handle.step(word, now)
             raise
@@ -147,6 +149,8 @@ class _Span(BufferedEnv):
             handle: _request("callmethod", method, *share)
             for handle, share in zip(self._handles, shares, strict=True)
         }
+        pairs = zip(self._handles, shares, strict=True)
+        resetting = [handle for handle, share in pairs if resets_a_row(method, share[0])]
         results: dict[Handle, bytes] = {}
         while asks:
             for handle in asks:
@@ -158,7 +162,7 @@ class _Span(BufferedEnv):
                 handle.infos = None
                 if method == "restart":
                     handle.forget_state()
-            results.update(self._call(f"callmethod({method!r})", asks))
+            results.update(self._call(f"callmethod({method!r})", asks, resetting))
             asks = {handle: ask for handle, ask in asks.items() if handle not in results}
         for handle, (some_args, _) in zip(self._handles, shares, strict=True):
             if handle.cut:  # the worker has written its own view of the boundary over ours
@@ -168,17 +172,22 @@ class _Span(BufferedEnv):
         values = [pickle.loads(results[handle]) for handle in self._handles]
         if len(values) == 1:
             return values[0]  # type: ignore[no-any-return]
-        pairs = zip(values, self._handles, strict=True)
-        return [item for value, h in pairs for item in per_row_results(method, value, len(h.rows))]
+        each = zip(values, self._handles, strict=True)
+        return [item for value, h in each for item in per_row_results(method, value, len(h.rows))]
 
-    def _call(self, call: str, asks: dict[Handle, bytes]) -> dict[Handle, Any]:
+    def _call(
+        self, call: str, asks: dict[Handle, bytes], resetting: Sequence[Handle] = ()
+    ) -> dict[Handle, Any]:
         """Send each worker its message, and give the results of those that were not lost."""
         crew = self._crew
         for handle, message in asks.items():
             handle.ask(next(crew.tickets) | crew.flags, call, message)
         crew.settle(list(asks))
+        failed = [handle for handle in asks if handle.lost is None and handle.reply.failure]
         for handle in asks:
-            if handle.flags & BROKEN and handle.lost is None:
+            # No layer above hears of a reset that raises, though these rows have had theirs.
+            moved_alone = failed and handle in resetting and handle not in failed
+            if (handle.flags & BROKEN or moved_alone) and handle.lost is None:
                 handle.pending = OUT_OF_STEP
         return {handle: handle.result() for handle in asks if handle.lost is None}
 

@@ -13,9 +13,9 @@ from batchenv.env import Env, Observed, unwrap
 from batchenv.errors import UsageError, chosen_rows, whole_number
 from batchenv.files import Series, prepare_directory
 from batchenv.info import without_unread_frame
+from batchenv.interrupts import Uninterrupted
 from batchenv.outbox import Outbox
 from batchenv.recorders import episode_file
-from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.recorders.journal import Journal
 from batchenv.recorders.watcher import (
     Schedule,
@@ -138,21 +138,18 @@ class TrajectoryRecorderWrapper(Watcher):
             journal.commit(journal.add_step(ac, rew), ob, self._infos(first))
             return
         (truncated, last_ob), raw = self.env.ending(), self.env.get_info()
-        with Uninterrupted():
-            lengths = journal.add_step(ac, rew)
-            for index in ended:
-                row, length = self._rows[index], int(lengths[index])
-                if "worker_error" in raw[row]:  # the worker died, and this action had no result
-                    journal.cut(index, length - 1, truncated=True)
-                    journal.tracks[index].resets = None
-                else:
-                    info = raw[row] and self._own(
-                        without_unread_frame(raw[row]), "reset_info", "rgb"
-                    )
-                    last = journal.row_of(index, last_ob)
-                    journal.end(index, length, last, info or {}, truncated=bool(truncated[row]))
-                lengths[index] = journal.lengths[index] = 0
-            journal.commit(lengths, ob, self._infos(first, raw))
+        lengths = journal.add_step(ac, rew)
+        for index in ended:
+            row, length = self._rows[index], int(lengths[index])
+            if "worker_error" in raw[row]:  # the worker died, and this action had no result
+                journal.cut(index, length - 1, truncated=True)
+                journal.tracks[index].resets = None
+            else:
+                info = raw[row] and self._own(without_unread_frame(raw[row]), "reset_info", "rgb")
+                last = journal.row_of(index, last_ob)
+                journal.end(index, length, last, info or {}, truncated=bool(truncated[row]))
+            lengths[index] = journal.lengths[index] = 0
+        journal.commit(lengths, ob, self._infos(first, raw))
 
     def _on_restart(
         self, seeds: Sequence[Any], mask: Sequence[bool], options: Sequence[Any]

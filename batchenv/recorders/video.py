@@ -13,10 +13,10 @@ from batchenv.env import Env, Observed
 from batchenv.errors import RecordingError, UsageError, whole_number
 from batchenv.files import Series, prepare_directory
 from batchenv.interactive.screen import Screen
+from batchenv.interrupts import Uninterrupted
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
-from batchenv.recorders.interrupts import Uninterrupted
 from batchenv.recorders.watcher import (
     Schedule,
     Watcher,

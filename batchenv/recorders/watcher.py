@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from batchenv.env import Ending, Env, Idling, Observed, Wrapper
+from batchenv.env import Ending, Env, Idling, Observed, Wrapper, ticket_holder
 from batchenv.errors import SpaceError, whole_number
-from batchenv.recorders.interrupts import Uninterrupted
+from batchenv.interrupts import Uninterrupted
 from batchenv.snapshot import snapshot
 
 Schedule: TypeAlias = "int | Callable[[int], bool] | None"
@@ -24,12 +24,13 @@ class Watcher(Wrapper):
     program ends. With ``defer``, a step is looked at during the next call, so ``act`` stays quick.
     """
 
-    _changes_nothing = True
+    _changes_nothing = _passes_steps_on = True
     _is_watching = False
 
     def __init__(self, env: Env, defer: bool = False) -> None:
         super().__init__(env)
         self._defer = defer or env._steps_apart
+        self._holder = ticket_holder(env)
         self._unseen: list[Any] = []  # the action of a step that has been started
         self._lost_track = self._wait_failed = False
         self._observed: Observed | None = None
@@ -66,14 +67,19 @@ class Watcher(Wrapper):
         if self._unseen or self._lost_track:
             self._catch_up()
         self._before_step()
-        kept = snapshot(ac)
-        self._observed, self._lost_track = None, True
+        kept, ticket = snapshot(ac), self._holder._ticket
         try:
+            self._observed, self._lost_track = None, True
             self.env.act(ac)
+            self._unseen, self._lost_track = [kept], False
         except SpaceError:
             self._lost_track = not self._still_answers()  # a refusal moves nothing
             raise
-        self._unseen, self._lost_track = [kept], False
+        except KeyboardInterrupt:
+            if ticket is not None:
+                self._unseen = [] if self._holder._ticket == ticket else [kept]
+                self._lost_track, self._wait_failed = False, True
+            raise
         if not self._defer:
             self._catch_up()
 
@@ -96,9 +102,10 @@ class Watcher(Wrapper):
         elif self._unseen:
             self._wait_failed = True
             observed = self.env.observe()
-            self._wait_failed, self._lost_track = False, True
-            self._on_step(self._unseen.pop(), observed)
-            self._observed, self._lost_track = observed, False
+            with Uninterrupted():
+                self._wait_failed, self._lost_track = False, True
+                self._on_step(self._unseen.pop(), observed)
+                self._observed, self._lost_track = observed, False
 
     def observe(self) -> Observed:
         if self._unseen:

@@ -25,6 +25,8 @@ class TransformAction(Wrapper):
     array([1.], dtype=float32)
     """
 
+    _passes_steps_on = True
+
     def __init__(
         self, env: Env, func: Callable[[Any], Any], ac_space: ValType | None = None
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.concat import resets_every_row
-from batchenv.env import Ending, Env, Observed, Wrapper, restart_mask
+from batchenv.env import Ending, Env, Observed, Wrapper, restart_mask, ticket_holder
 from batchenv.errors import BatchEnvError
 
 
@@ -19,8 +19,11 @@ class Tracker(Wrapper):
     It looks at a step during the next call, so ``act`` still returns before a pool's work is done.
     """
 
+    _passes_steps_on = True
+
     def __init__(self, env: Env) -> None:
         super().__init__(env)
+        self._holder = ticket_holder(env)
         self._is_behind = self._is_waiting = False
         self._moved: np.ndarray | None = None
 
@@ -48,7 +51,9 @@ class Tracker(Wrapper):
         if not self._is_behind:
             return None
         self._is_waiting = True
-        observed = self.env.observe()
+        return self._take_in(self.env.observe())
+
+    def _take_in(self, observed: Observed) -> Observed:
         self._is_behind = self._is_waiting = False
         return self._on_step(observed, self._moved)
 
@@ -69,8 +74,14 @@ class Tracker(Wrapper):
 
     def act(self, ac: Any) -> None:
         self._catch_up()
-        self.env.act(ac)
-        self._is_behind, self._moved = True, None
+        ticket = self._holder._ticket
+        try:
+            self.env.act(ac)
+            self._is_behind, self._moved = True, None
+        except KeyboardInterrupt:
+            self._is_behind = self._is_waiting = self._holder._ticket != ticket
+            self._moved = None
+            raise
 
     def _act_except(self, ac: Any, held: np.ndarray) -> None:
         self._catch_up()

@@ -12,6 +12,7 @@ import numpy as np
 from batchenv.env import Ending, Env, Idling, Observed, ask, layers
 from batchenv.interactive.defaults import default_tps
 from batchenv.interop.gym_api import GymRow
+from batchenv.interrupts import Uninterrupted
 from batchenv.pictures.camera import Camera
 from batchenv.recorders.dashboards.sink import Dashboards
 from batchenv.recorders.dashboards.visdom import visdom_sinks
@@ -81,6 +82,7 @@ class Monitor(EpisodeStatistics):
         run.start(self._prepare_camera)
         self._film(np.ones(self.num, bool))
 
+    _passes_steps_on = True
     _camera: Camera
     _seen: Observed | None = None
 
@@ -116,6 +118,10 @@ class Monitor(EpisodeStatistics):
     def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
         self._seen = None
         return super().callmethod(method, *args, **kwargs)
+
+    def _take_in(self, observed: Observed) -> Observed:
+        with Uninterrupted():
+            return super()._take_in(observed)
 
     def _on_episodes(self, ended: Episodes) -> None:
         self._run.add(ended)
