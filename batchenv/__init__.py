@@ -1,63 +1,92 @@
 """One small interface that steps a batch of reinforcement-learning environments, fast."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from batchenv import types, types_np
-from batchenv.concat import ConcatEnv
-from batchenv.env import Ending, Env, Wrapper, reset, unwrap
-from batchenv.errors import (
-    BatchEnvError,
-    ClosedError,
-    EnvError,
-    RecordingError,
-    RemoteError,
-    SpaceError,
-    SubprocError,
-    WorkerTimeoutError,
+from batchenv import types as types, types_np as types_np
+from batchenv.concat import ConcatEnv as ConcatEnv
+from batchenv.env import (
+    Ending as Ending,
+    Env as Env,
+    Wrapper as Wrapper,
+    reset as reset,
+    unwrap as unwrap,
 )
-from batchenv.factory import call_func
-from batchenv.seeds import spawn_seeds
+from batchenv.errors import (
+    BatchEnvError as BatchEnvError,
+    ClosedError as ClosedError,
+    EnvError as EnvError,
+    RecordingError as RecordingError,
+    RemoteError as RemoteError,
+    SpaceError as SpaceError,
+    SubprocError as SubprocError,
+    WorkerTimeoutError as WorkerTimeoutError,
+)
+from batchenv.factory import call_func as call_func
+from batchenv.lazy import export as _export
+from batchenv.seeds import spawn_seeds as spawn_seeds
 
 if TYPE_CHECKING:
-    from batchenv import interop, libenv, native, profile, remote, testing, types_th, wrappers
-    from batchenv.check import check_env
-    from batchenv.interactive.player import Interactive
-    from batchenv.interactive.viewer import ViewerWrapper
-    from batchenv.interop.baselines import FromBaselinesVecEnv, ToBaselinesVecEnv
-    from batchenv.interop.from_dm_env import FromDmEnv
-    from batchenv.interop.from_gym import FromGymEnv
-    from batchenv.interop.from_pettingzoo import FromPettingZooEnv
-    from batchenv.interop.from_vector import FromGymnasiumVectorEnv
-    from batchenv.interop.gym3 import FromGym3Env
-    from batchenv.interop.to_dm_env import ToDmEnv
-    from batchenv.interop.to_envpool import ToEnvPool
-    from batchenv.interop.to_gym import ToGymEnv
-    from batchenv.interop.to_gym3 import ToGym3Env
-    from batchenv.interop.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
-    from batchenv.interop.to_sb3 import ToSB3VecEnv
-    from batchenv.interop.to_torch import TorchWrapper
-    from batchenv.interop.vectorize import vectorize_gym
-    from batchenv.pool import PoolEnv, SubprocEnv, ready
-    from batchenv.pool.cluster.env import RayEnv
-    from batchenv.recorders.dashboards.meters import MeterLogger
-    from batchenv.recorders.loading import load_trajectories
-    from batchenv.recorders.monitor.monitor import EvalVisdomMonitor, Monitor, VisdomMonitor
-    from batchenv.recorders.monitor.results import load_results
-    from batchenv.recorders.show import show
-    from batchenv.recorders.to_minari import export_minari
-    from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
-    from batchenv.recorders.video import VideoRecorderWrapper
-    from batchenv.registry import make
-    from batchenv.remote.desktop.env import DesktopEnv
-    from batchenv.remote.env import VNCEnv
-    from batchenv.service.client import HttpEnv
-    from batchenv.service.manager import EnvironmentManager
-    from batchenv.wrappers import AsynchronousWrapper, ExtractDictObWrapper, MapOb
+    from batchenv import (
+        interop as interop,
+        libenv as libenv,
+        native as native,
+        profile as profile,
+        remote as remote,
+        testing as testing,
+        types_th as types_th,
+        wrappers as wrappers,
+    )
+    from batchenv.check import check_env as check_env
+    from batchenv.interactive.player import Interactive as Interactive
+    from batchenv.interactive.viewer import ViewerWrapper as ViewerWrapper
+    from batchenv.interop.baselines import (
+        FromBaselinesVecEnv as FromBaselinesVecEnv,
+        ToBaselinesVecEnv as ToBaselinesVecEnv,
+    )
+    from batchenv.interop.from_dm_env import FromDmEnv as FromDmEnv
+    from batchenv.interop.from_gym import FromGymEnv as FromGymEnv
+    from batchenv.interop.from_pettingzoo import FromPettingZooEnv as FromPettingZooEnv
+    from batchenv.interop.from_vector import FromGymnasiumVectorEnv as FromGymnasiumVectorEnv
+    from batchenv.interop.gym3 import FromGym3Env as FromGym3Env
+    from batchenv.interop.to_dm_env import ToDmEnv as ToDmEnv
+    from batchenv.interop.to_envpool import ToEnvPool as ToEnvPool
+    from batchenv.interop.to_gym import ToGymEnv as ToGymEnv
+    from batchenv.interop.to_gym3 import ToGym3Env as ToGym3Env
+    from batchenv.interop.to_gymnasium import (
+        ToGymnasiumEnv as ToGymnasiumEnv,
+        ToGymnasiumVectorEnv as ToGymnasiumVectorEnv,
+    )
+    from batchenv.interop.to_sb3 import ToSB3VecEnv as ToSB3VecEnv
+    from batchenv.interop.to_torch import TorchWrapper as TorchWrapper
+    from batchenv.interop.vectorize import vectorize_gym as vectorize_gym
+    from batchenv.pool import PoolEnv as PoolEnv, SubprocEnv as SubprocEnv, ready as ready
+    from batchenv.pool.cluster.env import RayEnv as RayEnv
+    from batchenv.recorders.dashboards.meters import MeterLogger as MeterLogger
+    from batchenv.recorders.loading import load_trajectories as load_trajectories
+    from batchenv.recorders.monitor.monitor import (
+        EvalVisdomMonitor as EvalVisdomMonitor,
+        Monitor as Monitor,
+        VisdomMonitor as VisdomMonitor,
+    )
+    from batchenv.recorders.monitor.results import load_results as load_results
+    from batchenv.recorders.show import show as show
+    from batchenv.recorders.to_minari import export_minari as export_minari
+    from batchenv.recorders.trajectory import TrajectoryRecorderWrapper as TrajectoryRecorderWrapper
+    from batchenv.recorders.video import VideoRecorderWrapper as VideoRecorderWrapper
+    from batchenv.registry import make as make
+    from batchenv.remote.desktop.env import DesktopEnv as DesktopEnv
+    from batchenv.remote.env import VNCEnv as VNCEnv
+    from batchenv.service.client import HttpEnv as HttpEnv
+    from batchenv.service.manager import EnvironmentManager as EnvironmentManager
+    from batchenv.wrappers import (
+        AsynchronousWrapper as AsynchronousWrapper,
+        ExtractDictObWrapper as ExtractDictObWrapper,
+        MapOb as MapOb,
+    )
 
 __version__ = "0.1.0"
 
-# Imported on first use, which keeps `import batchenv` quick and free of extras.
+# Imported on first use, which keeps importing the package quick and free of extras.
 _LAZY = {
     "AsynchronousWrapper": "wrappers",
     "DesktopEnv": "remote.desktop.env",
@@ -94,104 +123,21 @@ _LAZY = {
     "VisdomMonitor": "recorders.monitor.monitor",
     "check_env": "check",
     "export_minari": "recorders.to_minari",
+    "interop": "interop",
+    "libenv": "libenv",
     "load_results": "recorders.monitor.results",
     "load_trajectories": "recorders.loading",
     "make": "registry",
+    "native": "native",
+    "profile": "profile",
     "ready": "pool",
+    "remote": "remote",
     "show": "recorders.show",
+    "testing": "testing",
+    "types_th": "types_th",
     "vectorize_gym": "interop.vectorize",
+    "types": "types",
+    "types_np": "types_np",
+    "wrappers": "wrappers",
 }
-_LAZY_MODULES = (
-    "profile",
-    "remote",
-    "interop",
-    "types_th",
-    "wrappers",
-    "libenv",
-    "native",
-    "testing",
-)
-
-__all__ = [
-    "AsynchronousWrapper",
-    "BatchEnvError",
-    "ClosedError",
-    "ConcatEnv",
-    "DesktopEnv",
-    "Ending",
-    "Env",
-    "EnvError",
-    "EnvironmentManager",
-    "EvalVisdomMonitor",
-    "ExtractDictObWrapper",
-    "FromBaselinesVecEnv",
-    "FromDmEnv",
-    "FromGym3Env",
-    "FromGymEnv",
-    "FromGymnasiumVectorEnv",
-    "FromPettingZooEnv",
-    "HttpEnv",
-    "Interactive",
-    "MapOb",
-    "MeterLogger",
-    "Monitor",
-    "PoolEnv",
-    "RayEnv",
-    "RecordingError",
-    "RemoteError",
-    "SpaceError",
-    "SubprocEnv",
-    "SubprocError",
-    "ToBaselinesVecEnv",
-    "ToDmEnv",
-    "ToEnvPool",
-    "ToGym3Env",
-    "ToGymEnv",
-    "ToGymnasiumEnv",
-    "ToGymnasiumVectorEnv",
-    "ToSB3VecEnv",
-    "TorchWrapper",
-    "TrajectoryRecorderWrapper",
-    "VNCEnv",
-    "VideoRecorderWrapper",
-    "ViewerWrapper",
-    "VisdomMonitor",
-    "WorkerTimeoutError",
-    "Wrapper",
-    "call_func",
-    "check_env",
-    "export_minari",
-    "interop",
-    "libenv",
-    "load_results",
-    "load_trajectories",
-    "make",
-    "native",
-    "profile",
-    "ready",
-    "remote",
-    "reset",
-    "show",
-    "spawn_seeds",
-    "testing",
-    "types",
-    "types_np",
-    "types_th",
-    "unwrap",
-    "vectorize_gym",
-    "wrappers",
-]
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name in _LAZY_MODULES:
-            return importlib.import_module(f"batchenv.{name}")
-        if name not in _LAZY:
-            raise AttributeError(f"module 'batchenv' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"batchenv.{_LAZY[name]}"), name)
-        return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+_export(globals(), _LAZY)

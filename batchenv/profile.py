@@ -20,7 +20,7 @@ from typing import Any
 
 from batchenv.errors import UsageError, number
 
-__all__ = ["Profile", "disable", "enable", "export", "gauge", "incr", "pop", "push", "timing"]
+__all__ = ["disable", "enable", "export", "gauge", "incr", "pop", "push", "timing"]
 
 _log = logging.getLogger("batchenv.profile")
 _RATE_SECONDS = 5.0  # over which a counter's rate decays by a factor of e
@@ -87,6 +87,7 @@ class Profile:
             self._clear()
 
     def disable(self) -> None:
+        """Stop gathering. The figures stay."""
         self.enabled = False
 
     def push(self, name: str) -> Profile:
@@ -96,6 +97,7 @@ class Profile:
         return self
 
     def pop(self) -> None:
+        """Stop this thread's latest timer."""
         if self._stack.open:
             name, start = self._stack.open.pop()
             self.timing(name, self._clock() - start)
@@ -107,11 +109,13 @@ class Profile:
         self.pop()
 
     def timing(self, name: str, seconds: float) -> None:
+        """Add a time that was measured some other way."""
         if self.enabled:
             with self._lock:
                 self._find("timers", name, "seconds").add(seconds)
 
     def incr(self, name: str, amount: float = 1, unit: str | None = None) -> None:
+        """Add to a counter."""
         if self.enabled:
             with self._lock:
                 series = self._find("counters", name, unit)

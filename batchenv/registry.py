@@ -145,10 +145,8 @@ def _factory(
     if id.startswith(NATIVE):
         build, kwargs = _native_class(id), {**kwargs, "copy": copy}
     elif id.startswith(ENVPOOL):
-        build, kwargs = (
-            functools.partial(from_envpool.make_envpool, id.removeprefix(ENVPOOL)),
-            {**kwargs, "copy": copy},
-        )
+        build = functools.partial(from_envpool.make_envpool, id.removeprefix(ENVPOOL))
+        kwargs = {**kwargs, "copy": copy}
     elif id.removeprefix(PROCGEN) in procgen.GAMES:
         build = functools.partial(procgen.make_procgen, id.removeprefix(PROCGEN))
     else:

@@ -76,6 +76,7 @@ class Numbered(gymnasium.Env):
 
 def be_abused(directory):
     """Goes on after each Ctrl-C, as a notebook's user does, until it is told to let one through."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     logging.getLogger("batchenv").setLevel(logging.ERROR)
     env = batchenv.vectorize_gym(
         ROWS,

@@ -2,10 +2,12 @@ import ast
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 import batchenv
+from scripts import reference
 from tests import scripts
 
 # A module may import from its own line and from those below it.
@@ -41,14 +43,26 @@ def test_imports_point_down_the_layers():
                         assert height(name.split(".")[1]) <= height(own), f"{path} imports {name}"
 
 
-def test_every_exported_name_exists():
-    assert all(getattr(batchenv, name) for name in batchenv.__all__)
+def test_the_public_names_signatures_flags_and_routes_are_as_pinned():
+    """See CONTRIBUTING.md before changing a line of the pin."""
+    assert reference.surface() == reference.SURFACE.read_text()
+
+
+def test_the_reference_is_up_to_date():
+    assert reference.page() == reference.PAGE.read_text(), "run `python scripts/reference.py`"
+
+
+def test_type_checkers_see_every_name_that_is_imported_on_use():
+    for package in (batchenv, batchenv.remote):
+        source = Path(package.__file__).read_text()
+        assert sorted(re.findall(r"\b([a-zA-Z]\w+) as \1\b", source)) == package.__all__
 
 
 def test_the_core_needs_no_extra_and_a_missing_one_names_its_install(tmp_path):
     source = """
-        for name in ("gymnasium", "gym", "tqdm", "ale_py"):
+        for name in __import__("batchenv.extras").extras._PACKAGES:
             sys.modules[name] = None
+        from batchenv import *
         import batchenv
         batchenv.SubprocEnv(batchenv.testing.TimingEnv).observe()
         for use in (lambda: batchenv.make("CartPole-v1"), lambda: batchenv.ToGymnasiumVectorEnv):

@@ -9,11 +9,9 @@ from typing import NamedTuple
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium import spaces
-from gymnasium import wrappers as theirs
+from gymnasium import spaces, wrappers as theirs
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from hypothesis import Phase, given, reject, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, reject, settings, strategies as st
 
 import batchenv
 from batchenv import wrappers as ours

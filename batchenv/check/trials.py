@@ -113,10 +113,8 @@ class _Trials:
 
     def _rows_apart(self, alone: list[Any]) -> Iterator[Problem]:
         with self._new() as subject:
-            layout, others = (
-                subject.ac_layout,
-                random_actions(subject.ac_space, subject.num or 1, 0),
-            )
+            layout = subject.ac_layout
+            others = random_actions(subject.ac_space, subject.num or 1, 0)
 
             def keep_last_row(ac: Any) -> Any:
                 pairs = zip(layout.flatten(next(others)), layout.flatten(ac), strict=True)

@@ -41,7 +41,7 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="batchenv", description="Step batches of reinforcement-learning environments."
     )
@@ -50,7 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition(": ")[2]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
     sys.path.append(os.getcwd())  # for ids like my_module:MyEnv-v0, as under `python -m`
     try:
         if "video" in args:

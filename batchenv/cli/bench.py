@@ -80,10 +80,8 @@ def _contestants(
     twin = args.id.removeprefix(NATIVE)  # a compiled env races Gymnasium's of the same name
     if is_gymnasium(args.id) or (args.id.startswith(NATIVE) and _has_twin(twin)):
         one = partial(gym_maker(twin), **(kwargs if twin == args.id else {}))
-        many, few = (
-            (args.num if twin == args.id else min(args.num, 256)),
-            min(args.num, _MOST_ASYNC_ROWS),
-        )
+        many = args.num if twin == args.id else min(args.num, 256)
+        few = min(args.num, _MOST_ASYNC_ROWS)
         contestants[_LOOP] = partial(race.loop_steps, one, many)
         for kind, num in (("SyncVectorEnv", many), ("AsyncVectorEnv", few)):
             limit = "" if num == args.num else f" ({num} rows)"

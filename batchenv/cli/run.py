@@ -72,11 +72,9 @@ def _open(
         else None
     )
     if is_remote(args.id):  # it runs on in real time, so steps that are not paced would see nothing
-        env, args.fps, tps = (
-            parts.timed(Throttle(env, tps), "waiting for the step's time"),
-            args.fps or tps,
-            None,
-        )
+        env = parts.timed(Throttle(env, tps), "waiting for the step's time")
+        args.fps = args.fps or tps
+        tps = None
     env = recorders.wrap(parts.timed(monitor.wrap(env), "the monitor"), args, stack, parts.timed)
     if args.watch:
         env = stack.enter_context(ViewerWrapper(env, tps=tps, grid=range(min(env.num, 16))))

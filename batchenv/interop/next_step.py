@@ -24,10 +24,8 @@ class NextStepper(Stepper):
             )
             fix = "Use Gymnasium's own wrapper for that, above the adapter, or"
         elif not can_restart(env):
-            why, fix = (
-                "this env's rows can neither wait nor be reset one by one",
-                "Give it restart(), or",
-            )
+            why = "this env's rows can neither wait nor be reset one by one"
+            fix = "Give it restart(), or"
         else:
             return
         raise UsageError(

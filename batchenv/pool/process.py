@@ -14,8 +14,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from batchenv.env import Env
-from batchenv.pool import channel as line
-from batchenv.pool import worker
+from batchenv.pool import channel as line, worker
 from batchenv.pool.channel import Channel
 from batchenv.pool.messages import Failure
 

@@ -1,52 +1,39 @@
 """Real-time envs behind VNC servers, wire-compatible with OpenAI's Universe."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from batchenv.remote.events import JoystickEvent, KeyEvent, PeekReward, PointerEvent
+from batchenv.lazy import export as _export
+from batchenv.remote.events import (
+    JoystickEvent as JoystickEvent,
+    KeyEvent as KeyEvent,
+    PeekReward as PeekReward,
+    PointerEvent as PointerEvent,
+)
 
 if TYPE_CHECKING:
-    from batchenv.remote.demo.fbs import read_fbs
-    from batchenv.remote.demo.rewards_file import read_rewards
-    from batchenv.remote.desktop.env import DesktopEnv
-    from batchenv.remote.desktop.vexpect import Macro, State
-    from batchenv.remote.env import VNCEnv
-    from batchenv.remote.wrappers import BlockingReset, ClickGrid, KeyTable, Synchronous
+    from batchenv.remote.demo.fbs import read_fbs as read_fbs
+    from batchenv.remote.demo.rewards_file import read_rewards as read_rewards
+    from batchenv.remote.desktop.env import DesktopEnv as DesktopEnv
+    from batchenv.remote.desktop.vexpect import Macro as Macro, State as State
+    from batchenv.remote.env import VNCEnv as VNCEnv
+    from batchenv.remote.wrappers import (
+        BlockingReset as BlockingReset,
+        ClickGrid as ClickGrid,
+        KeyTable as KeyTable,
+        Synchronous as Synchronous,
+    )
 
-# Imported on first use, since they need the extra.
+# Imported on first use, which keeps importing the package quick and free of extras.
 _LAZY = {
+    "BlockingReset": "wrappers",
+    "ClickGrid": "wrappers",
     "DesktopEnv": "desktop.env",
+    "KeyTable": "wrappers",
     "Macro": "desktop.vexpect",
     "State": "desktop.vexpect",
     "Synchronous": "wrappers",
+    "VNCEnv": "env",
     "read_fbs": "demo.fbs",
     "read_rewards": "demo.rewards_file",
-    "BlockingReset": "wrappers",
-    "ClickGrid": "wrappers",
-    "KeyTable": "wrappers",
-    "VNCEnv": "env",
 }
-
-__all__ = [
-    "BlockingReset",
-    "ClickGrid",
-    "DesktopEnv",
-    "JoystickEvent",
-    "KeyEvent",
-    "KeyTable",
-    "Macro",
-    "PeekReward",
-    "PointerEvent",
-    "State",
-    "Synchronous",
-    "VNCEnv",
-    "read_fbs",
-    "read_rewards",
-]
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+_export(globals(), _LAZY)

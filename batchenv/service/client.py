@@ -79,10 +79,8 @@ class HttpEnv(Env):
             undo.callback(self._leave)
             spaces = self._ask("spaces/")
             super().__init__(load_space(spaces["ob_space"]), load_space(spaces["ac_space"]), num)
-            self._layout, self._check = (
-                Layout(self.ob_space, "observation"),
-                ActionCheck(self.ac_space, num),
-            )
+            self._layout = Layout(self.ob_space, "observation")
+            self._check = ActionCheck(self.ac_space, num)
             self._state: dict[str, Any] | None = self._ask("observe/")
             self._knows_last_ob = self._state.get("last_observation") is not None
             undo.pop_all()

@@ -13,9 +13,9 @@ from batchenv.errors import UsageError, whole_number
 from batchenv.pictures.convert import png
 from batchenv.recorders.watcher import as_schedule
 from batchenv.service import binary, json_values
+from batchenv.service.desk import Desk
 from batchenv.service.instances import Instance
 from batchenv.service.lane import Lane
-from batchenv.service.manager import EnvironmentManager
 
 JSON = "application/json"
 
@@ -33,7 +33,7 @@ NOTHING = Reply(status=204)
 class Call:
     """A request. ``fields`` are those of its body, its query and its path."""
 
-    manager: EnvironmentManager
+    desk: Desk
     stop: Callable[[], None]
     fields: dict[str, Any]
     body: dict[str, Any]
@@ -73,7 +73,7 @@ class Call:
         self, work: Callable[[Any], Any], is_use: bool = True, is_plain: bool = False
     ) -> Future[Reply]:
         """The reply is encoded on the instance's thread too, while its arrays still hold."""
-        return self.manager.submit(
+        return self.desk.submit(
             self.fields["instance_id"], lambda it: self.reply(work(it), is_plain), is_use
         )
 
@@ -138,7 +138,7 @@ def act(call: Call) -> Any:
 def create(call: Call) -> Any:
     """Make an instance, and give its instance_id. With num, it is a batch of that many rows."""
     seed, num, kwargs = map(call.fields.get, ("seed", "num", "kwargs"))
-    made = call.manager.start_creating(
+    made = call.desk.start_creating(
         call.need("env_id"),
         None if isinstance(seed, str) and not seed else seed,
         num,
@@ -150,7 +150,7 @@ def create(call: Call) -> Any:
 @_route("GET", "/v1/envs/")
 def list_all(call: Call) -> Any:
     """Gives all_envs: each instance's env_id, by its id."""
-    return {"all_envs": call.manager.list_all()}
+    return {"all_envs": call.desk.list_all()}
 
 
 @_route("POST", _ONE + "reset/", render="boolean", seed="integer")
@@ -258,7 +258,7 @@ def monitor_start(call: Call) -> Any:
         else as_schedule(whole_number("video_callable", 1 if every is True else every, 1))
     )
     options = call.flag("force"), call.flag("resume"), call.need("directory"), schedule
-    return call.on_instance(call.manager.starting_monitor(call.fields["instance_id"], *options))
+    return call.on_instance(call.desk.starting_monitor(call.fields["instance_id"], *options))
 
 
 @_route("POST", _ONE + "monitor/close/")
@@ -270,7 +270,7 @@ def monitor_close(call: Call) -> Any:
 @_route("POST", _ONE + "close/")
 def close(call: Call) -> Any:
     """Close the instance, and its monitor."""
-    return _then(call.manager.start_closing(call.fields["instance_id"]), lambda _: NOTHING)
+    return _then(call.desk.start_closing(call.fields["instance_id"]), lambda _: NOTHING)
 
 
 @_route(
@@ -290,7 +290,7 @@ def upload(call: Call) -> Any:
         call.need("api_key")
     about = [call.fields.get(name) for name in ("algorithm_id", "writeup", "api_key")]
     packing = Lane().submit(
-        lambda: call.manager.upload_directory(directory, about[0], about[1], about[2], ignores),
+        lambda: call.desk.upload_directory(directory, about[0], about[1], about[2], ignores),
         is_last=True,
     )
     return _then(packing, lambda _: NOTHING)
@@ -299,7 +299,7 @@ def upload(call: Call) -> Any:
 @_route("GET", "/v1/overview/")
 def overview(call: Call) -> Any:
     """What the page shows: each instance's counts, returns and videos, and the uploads."""
-    return call.manager.overview()
+    return call.desk.overview()
 
 
 @_route("POST", "/v1/shutdown/")

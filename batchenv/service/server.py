@@ -21,6 +21,7 @@ from batchenv.extras import require
 from batchenv.remote.address import is_loopback
 from batchenv.remote.io_thread import listen
 from batchenv.service import binary, json_values, routes, storage
+from batchenv.service.desk import Desk
 from batchenv.service.gate import Gate
 from batchenv.service.lane import BusyError
 from batchenv.service.manager import EnvironmentManager
@@ -65,8 +66,8 @@ class _Endpoint:
     """One route as an ASGI app. FastAPI's own handling of a request takes longer than a cheap
     env's whole step, and cannot bound a body."""
 
-    def __init__(self, route: Route, manager: EnvironmentManager, stop: Callable[[], None]) -> None:
-        self._route, self._manager, self._stop = route, manager, stop
+    def __init__(self, route: Route, desk: Desk, stop: Callable[[], None]) -> None:
+        self._route, self._desk, self._stop = route, desk, stop
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         try:
@@ -100,7 +101,7 @@ class _Endpoint:
         )
         fields = {**(dict(query) if self._route.method == "GET" else body), **scope["path_params"]}
         call = Call(
-            self._manager,
+            self._desk,
             self._stop,
             fields,
             body,
@@ -116,7 +117,7 @@ class _Endpoint:
                 return result.result()  # type: ignore[no-any-return]
         waiting = asyncio.wrap_future(result)
         alarm = asyncio.get_running_loop().call_later(
-            self._manager.timeout, _give_up, waiting, result, self._manager
+            self._desk.timeout, _give_up, waiting, result, self._desk
         )
         try:
             return await waiting  # type: ignore[no-any-return]
@@ -124,9 +125,9 @@ class _Endpoint:
             alarm.cancel()
 
 
-def _give_up(waiting: asyncio.Future[Any], work: Future[Any], manager: EnvironmentManager) -> None:
+def _give_up(waiting: asyncio.Future[Any], work: Future[Any], desk: Desk) -> None:
     if not waiting.done():
-        waiting.set_exception(manager.overdue())
+        waiting.set_exception(desk.overdue())
         work.cancel()
 
 
@@ -189,7 +190,7 @@ def _reference() -> str:
     )
 
 
-def make_app(manager: EnvironmentManager, token: str | None, stop: Callable[[], None]) -> Any:
+def make_app(desk: Desk, token: str | None, stop: Callable[[], None]) -> Any:
     fastapi = require("fastapi", "the HTTP service")
     responses = require("fastapi.responses", "the HTTP service")
     app = fastapi.FastAPI(title="batchenv", version=__version__, docs_url=None, redoc_url=None)
@@ -206,14 +207,14 @@ def make_app(manager: EnvironmentManager, token: str | None, stop: Callable[[], 
     document = app.openapi()
     app.openapi = lambda: document
     for route in routes.ROUTES:
-        endpoint = _Endpoint(route, manager, stop)
+        endpoint = _Endpoint(route, desk, stop)
         # Clients differ in whether they end a path with a slash.
         for path in {route.path.rstrip("/"), route.path.rstrip("/") + "/"}:
             app.router.routes.insert(
                 0, fastapi.routing.routing.Route(path, endpoint, methods=[route.method])
             )
     steppers = {
-        route.handle.__name__: _Endpoint(route, manager, stop)
+        route.handle.__name__: _Endpoint(route, desk, stop)
         for route in routes.ROUTES
         if route.handle in (routes.step, routes.act)
     }
@@ -233,7 +234,7 @@ def make_app(manager: EnvironmentManager, token: str | None, stop: Callable[[], 
 
     def file(request: Any) -> Any:
         with contextlib.suppress(UsageError, OSError):
-            path = storage.inside(manager.root, request.path_params["path"])
+            path = storage.inside(desk.root, request.path_params["path"])
             if path.suffix in _SERVED and path.is_file():
                 return responses.FileResponse(path, headers=_SAFETY)
         raise fastapi.HTTPException(404, "there is no such file")
@@ -265,7 +266,7 @@ class Server:
             raise UsageError(f"listening on {host} needs a token; set BATCHENV_TOKEN to a secret")
         uvicorn = require("uvicorn", "the HTTP service")
         config = uvicorn.Config(
-            make_app(manager, token, self.stop),
+            make_app(manager._desk, token, self.stop),
             log_level="warning",
             access_log=False,
             lifespan="off",

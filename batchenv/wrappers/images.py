@@ -77,10 +77,8 @@ class CropObservation(_MapImages):
 
     def __init__(self, env: Env, x: int, y: int, width: int, height: int) -> None:
         left, top = whole_number("x", x, 0), whole_number("y", y, 0)
-        right, bottom = (
-            left + whole_number("width", width, 1),
-            top + whole_number("height", height, 1),
-        )
+        right = left + whole_number("width", width, 1)
+        bottom = top + whole_number("height", height, 1)
 
         def plan(old: tuple[int, ...]) -> _Plan | None:
             if len(old) not in (2, 3) or old[0] < bottom or old[1] < right:

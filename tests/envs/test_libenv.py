@@ -4,8 +4,7 @@ import cffi
 import gym3.libenv
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, SpaceError

@@ -5,8 +5,7 @@ import threading
 import numba
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, EnvError, SpaceError, native, types_np

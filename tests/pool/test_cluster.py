@@ -11,8 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from ray.cluster_utils import Cluster
 
 import batchenv

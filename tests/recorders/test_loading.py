@@ -4,8 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from batchenv import RecordingError, load_trajectories
 from batchenv.recorders.replay import replay

@@ -7,8 +7,13 @@ import pytest
 from PIL import Image
 
 import batchenv
-from batchenv import BatchEnvError, RecordingError, export_minari, load_trajectories
-from batchenv import TrajectoryRecorderWrapper as Recorder
+from batchenv import (
+    BatchEnvError,
+    RecordingError,
+    TrajectoryRecorderWrapper as Recorder,
+    export_minari,
+    load_trajectories,
+)
 from batchenv.recorders.replay import replay
 from batchenv.rollout import random_actions
 from batchenv.snapshot import same

@@ -8,21 +8,20 @@ import gym3
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import batchenv
 from batchenv import (
     BatchEnvError,
     ConcatEnv,
     RecordingError,
+    TrajectoryRecorderWrapper as Recorder,
     files,
     load_trajectories,
     types,
     types_np,
     vectorize_gym,
 )
-from batchenv import TrajectoryRecorderWrapper as Recorder
 from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.layout import Layout
 from batchenv.recorders import episode_file

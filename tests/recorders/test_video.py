@@ -11,8 +11,14 @@ import torch
 from PIL import Image
 
 import batchenv
-from batchenv import BatchEnvError, Env, RecordingError, types, vectorize_gym
-from batchenv import VideoRecorderWrapper as Recorder
+from batchenv import (
+    BatchEnvError,
+    Env,
+    RecordingError,
+    VideoRecorderWrapper as Recorder,
+    types,
+    vectorize_gym,
+)
 from batchenv.pictures.convert import Converter
 from batchenv.recorders import encoder
 from batchenv.testing import IdentityEnv, TimingEnv

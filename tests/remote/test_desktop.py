@@ -159,7 +159,7 @@ def test_a_macro_follows_its_states_in_order(tmp_path):
             *([0xFF0D, down] for down in (True, False)),
             *([0, 1, 0], [0, 1, 1], [2, 3, 1], [2, 3, 0]),
         ]
-    assert macro.is_game_over(plain(1)) and not macro.is_game_over(plain(200))
+    assert macro._is_game_over(plain(1)) and not macro._is_game_over(plain(200))
     with pytest.raises(TryAgain, match="a state after 'title'.*menu by 0.349"):
         macro.run(lambda: plain(10), sent.extend)
 

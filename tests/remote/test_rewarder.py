@@ -4,14 +4,12 @@ import base64
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import batchenv
 from batchenv import BatchEnvError, RemoteError, VNCEnv
 from batchenv.remote import BlockingReset, JoystickEvent, PeekReward
-from batchenv.remote.rewarder import buffer as buffers
-from batchenv.remote.rewarder import messages
+from batchenv.remote.rewarder import buffer as buffers, messages
 from batchenv.remote.rewarder.messages import Message
 from batchenv.testing import check_conformance
 from batchenv.wrappers import EpisodeStatistics, Throttle, TimeLimit, Unvectorize

@@ -3,10 +3,8 @@
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium import spaces
-from gymnasium import wrappers as theirs
-from hypothesis import given
-from hypothesis import strategies as st
+from gymnasium import spaces, wrappers as theirs
+from hypothesis import given, strategies as st
 
 import batchenv
 from batchenv import wrappers as ours

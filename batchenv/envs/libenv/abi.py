@@ -110,12 +110,10 @@ def pack_options(ffi: Any, options: Mapping[str, Any]) -> tuple[Any, list[Any]]:
         if len(name) > _NAME_BYTES:
             raise UsageError(f"the option name {key!r} is longer than {_NAME_BYTES} bytes")
         alive.append(ffi.new("char[]", array.tobytes()))  # with a closing zero, for text
-        item.name, item.dtype, item.count, item.data = (
-            name,
-            codes[array.dtype.name],
-            array.size,
-            alive[-1],
-        )
+        item.name = name
+        item.dtype = codes[array.dtype.name]
+        item.count = array.size
+        item.data = alive[-1]
     return packed[0], alive
 
 

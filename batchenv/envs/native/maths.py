@@ -78,14 +78,17 @@ def sin_cos(x: float) -> tuple[float, float]:
 
 
 def sin(x: float) -> float:
+    """As from ``sin_cos``."""
     return sin_cos(x)[0]
 
 
 def cos(x: float) -> float:
+    """As from ``sin_cos``."""
     return sin_cos(x)[1]
 
 
 def clip(x: float, low: float, high: float) -> float:
+    """``x``, or the bound that it is beyond."""
     x = low if x < low else x
     return high if x > high else x
 

@@ -26,10 +26,8 @@ class DemoEnv(Source):
         frame = TensorType(Discrete(256, "uint8"), (size[1], size[0], 3))
         super().__init__(frame, controls.action_space(len(codes), size, BUTTONS), 1, copy=True)
         self._demo, self._period, self._codes, self._size = demo, 1 / fps, list(codes), size
-        self._episodes, self._inputs = (
-            collections.deque(demo.episodes),
-            collections.deque(demo.inputs),
-        )
+        self._episodes = collections.deque(demo.episodes)
+        self._inputs = collections.deque(demo.inputs)
         self._end = min(demo.stop, demo.start + _LONGEST_SECONDS)
         self._down: set[int] = set()
         self._pointer = PointerEvent(0, 0)

@@ -58,7 +58,7 @@ class Task:
         Scorer(self.reward, self.done)
         self.macro = self.ready if isinstance(self.ready, Macro | None) else Macro.load(self.ready)
         if self.macro is not None:
-            self.macro.expect_to_fit(*self.size)
+            self.macro._expect_to_fit(*self.size)
         if self.max_steps is not None:
             whole_number("max_steps", self.max_steps, 1)
         if self.frozen_seconds is not None:
@@ -103,7 +103,7 @@ class Rewarder:
                 with self._profile.push("rewarder.compute_reward"):
                     seen, is_over = self._scorer.look(frame)
                 reward += seen
-                done |= is_over or (task.macro is not None and task.macro.is_game_over(frame))
+                done |= is_over or (task.macro is not None and task.macro._is_game_over(frame))
         self._frames += 1
         self._profile.incr("rewarder.frame")
         reason = (

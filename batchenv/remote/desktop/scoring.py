@@ -39,10 +39,8 @@ class Scorer:
 
     def __init__(self, reward: Rule, done: Rule) -> None:
         self._rules = reward, done
-        self._reward_lines, self._done_lines = (
-            _pattern("reward", reward, 1),
-            _pattern("done", done, 0),
-        )
+        self._reward_lines = _pattern("reward", reward, 1)
+        self._done_lines = _pattern("done", done, 0)
         self.begin()
 
     def begin(self) -> None:

@@ -144,14 +144,14 @@ class Macro:
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"cannot read the macro {path}: {error}") from None
 
-    def expect_to_fit(self, width: int, height: int) -> None:
+    def _expect_to_fit(self, width: int, height: int) -> None:
         for state in self.states.values():
             if state.x + state.image.shape[1] > width or state.y + state.image.shape[0] > height:
                 raise UsageError(
                     f"the state {state.name!r} lies outside the desktop of {width}x{height}"
                 )
 
-    def is_game_over(self, frame: np.ndarray) -> bool:
+    def _is_game_over(self, frame: np.ndarray) -> bool:
         return any(state.game_over and state(frame) for state in self.states.values())
 
     def run(self, look: Callable[[], np.ndarray], send: Callable[[list[Event]], object]) -> None:

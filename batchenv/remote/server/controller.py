@@ -135,11 +135,9 @@ class EnvController:
     def _answer(self, request: ResetRequest, made: Status | None) -> Status | None:
         body, now = request.message.body, self.status.now
         env_id = now.env_id if body["env_id"] is None else body["env_id"]
-        fps, seed, after = (
-            now.fps if body["fps"] is None else body["fps"],
-            body["seed"],
-            request.message.episode or 0,
-        )
+        fps = now.fps if body["fps"] is None else body["fps"]
+        seed = body["seed"]
+        after = request.message.episode or 0
         refusal = None
         if not self._program.knows(env_id or ""):
             refusal = f"this server has {self._program.env_id}, and no env {env_id!r:.200}"

@@ -1,0 +1,137 @@
+"""Writes docs/api.md from the docstrings, and tests/fixtures/surface.txt, which pins the public
+names, signatures, flags and routes. Tests fail while either is out of date."""
+
+import argparse
+import enum
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from batchenv import cli
+from batchenv.service.routes import ROUTES
+
+ROOT = Path(__file__).parent.parent
+PAGE, SURFACE = ROOT / "docs/api.md", ROOT / "tests/fixtures/surface.txt"
+MODULES = (
+    *("", ".wrappers", ".types", ".types_np", ".types_th", ".testing"),
+    *(".native", ".libenv", ".remote", ".profile", ".interop.gym3"),
+)
+
+
+def _public() -> Iterator[tuple[Any, list[tuple[str, Any]]]]:
+    for name in MODULES:
+        module = importlib.import_module(f"batchenv{name}")
+        values = [(name, getattr(module, name)) for name in sorted(module.__all__, key=str.lower)]
+        yield module, [(name, value) for name, value in values if not inspect.ismodule(value)]
+
+
+def _is_ours(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("batchenv")
+
+
+class _Written(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _signature(thing: Any) -> str:
+    """Without annotations, and the same on every Python."""
+    if inspect.isclass(thing) and _is_ours(thing.__init__):
+        thing = thing.__init__
+    elif not callable(thing) or (inspect.isclass(thing) and not issubclass(thing, tuple)):
+        return ""
+    parameters = []
+    for name, parameter in inspect.signature(thing).parameters.items():
+        default = parameter.default
+        if inspect.isroutine(default) or " at 0x" in repr(default):
+            default = _Written(getattr(default, "__qualname__", type(default).__name__))
+        if name != "self":
+            parameters.append(parameter.replace(annotation=parameter.empty, default=default))
+    return str(inspect.Signature(parameters))
+
+
+def _members(thing: Any) -> Iterator[tuple[str, Any]]:
+    """What a class and its private bases add to the public class that they derive from."""
+    public = {id(value) for _, values in _public() for _, value in values}
+    if not inspect.isclass(thing):
+        return
+    inherited = {name for base in thing.__mro__[1:] if id(base) in public for name in dir(base)}
+    own = {name for base in thing.__mro__ if _is_ours(base) for name in vars(base)}
+    for name in sorted(own - inherited):
+        if not name.startswith("_"):
+            yield name, getattr(thing, name)
+
+
+def _flags(parser: argparse.ArgumentParser) -> Iterator[str]:
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from _flags(command)
+        elif action.dest != "help":
+            yield f"{parser.prog} {', '.join(action.option_strings) or action.dest.upper()}"
+
+
+def surface() -> str:
+    lines = []
+    for module, values in _public():
+        for name, value in values:
+            lines.append(f"{module.__name__}.{name}{_signature(value)}")
+            lines += [f"    .{name}{_signature(member)}" for name, member in _members(value)]
+    lines += _flags(cli._parser())
+    lines += sorted(
+        f"{route.method} {route.path} {' '.join(route.body)}".strip() for route in ROUTES
+    )
+    return "\n".join(lines) + "\n"
+
+
+def _own_doc(thing: Any) -> str:
+    is_described = isinstance(thing, property) or (callable(thing) and _is_ours(thing))
+    described = type(thing) if isinstance(thing, enum.Enum) else thing if is_described else None
+    return inspect.cleandoc(described.__doc__ or "") if described else ""
+
+
+def _markdown(doc: str) -> str:
+    blocks = []
+    for block in re.split(r"\n\n(?=\S)", doc):
+        if block.startswith(">>>"):
+            blocks.append(f"```pycon\n{block}\n```")
+        elif block.startswith("Args:"):
+            items = re.sub(r"^    ([\w, *]+):", r"- ``\1``:", block.partition("\n")[2], flags=re.M)
+            blocks.append(re.sub(r"^ +", "  ", items, flags=re.M).replace("``", "`"))
+        else:
+            blocks.append(block.replace("``", "`"))
+    return "\n\n".join(blocks)
+
+
+def page() -> str:
+    blocks = [
+        "# API reference",
+        "Made from the docstrings by `python scripts/reference.py`. What is listed here, in "
+        "[the command](cli.md) and in [the routes](http.md) is kept working from release to "
+        "release. Every other name is private.",
+    ]
+    places: dict[int, str] = {}
+    for module, values in _public():
+        blocks += [f"## {module.__name__}", _markdown(inspect.getdoc(module) or "")]
+        for name, value in values:
+            blocks.append(f"### {name}")
+            if id(value) in places:
+                blocks.append(f"The same as `{places[id(value)]}`.")
+                continue
+            places[id(value)] = f"{module.__name__}.{name}"
+            shown = name + _signature(value)
+            members = [
+                f"- `{key}{_signature(member)}` {' '.join(_own_doc(member).split())}".strip()
+                for key, member in _members(value)
+            ]
+            text = _markdown(_own_doc(value))
+            blocks += [f"`{shown}`", text, "\n".join(members).replace("``", "`")]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
+    SURFACE.write_text(surface())
