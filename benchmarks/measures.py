@@ -16,7 +16,7 @@ import psutil
 
 import batchenv
 from batchenv.rollout import Tally, play_randomly
-from benchmarks import cost_model, peers, remote, service, windows
+from benchmarks import cost_model, peers, remote, service, start_up, windows
 
 
 def memory() -> str:
@@ -69,6 +69,7 @@ def episode_length() -> str:
 
 
 MEASURES = {
+    **start_up.MEASURES,
     **service.MEASURES,
     **remote.MEASURES,
     "window-play": windows.playing,

@@ -99,7 +99,7 @@ def _markdown(doc: str) -> str:
         if block.startswith(">>>"):
             blocks.append(f"```pycon\n{block}\n```")
         elif block.startswith("Args:"):
-            items = re.sub(r"^    ([\w, *]+):", r"- ``\1``:", block.partition("\n")[2], flags=re.M)
+            items = re.sub(r"^    (\w[\w, ]*):", r"- ``\1``:", block.partition("\n")[2], flags=re.M)
             blocks.append(re.sub(r"^ +", "  ", items, flags=re.M).replace("``", "`"))
         else:
             blocks.append(block.replace("``", "`"))

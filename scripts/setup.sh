@@ -11,12 +11,19 @@ apt_install() {
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
 }
 
+# Compiling every module now takes longer than compiling the few that are used.
 pip_install() {
-    pip install --quiet --disable-pip-version-check "$@"
+    pip install --quiet --disable-pip-version-check --no-compile "$@"
 }
 
-# What the tests and benchmarks compare with and build with.
-install_peers() {
+# From a wheel that pip already knows of, or else from PyTorch's own index.
+install_cpu_torch() {
+    pip_install --no-deps --no-index torch==2.13.0 2>/dev/null ||
+        pip_install --no-deps --index-url https://download.pytorch.org/whl/cpu torch==2.13.0
+}
+
+# The programs that the tests and benchmarks run.
+install_programs() {
     local missing=()
     command -v cc >/dev/null || missing+=(gcc libc6-dev)
     /sbin/ldconfig -p | grep libgthread-2.0 >/dev/null || missing+=(libglib2.0-0)  # for procgen
@@ -26,6 +33,10 @@ install_peers() {
         missing+=(tigervnc-standalone-server tigervnc-viewer x11vnc xterm xfonts-base x11-utils)
     type chromium chromedriver >/dev/null 2>&1 || missing+=(chromium chromium-driver)
     [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
+}
+
+# The libraries that they compare with.
+install_peers() {
     # The requirements of these pin NumPy below 2.
     pip_install --no-deps gym3 gym gym_notices filelock
     # procgen's wheels stop at Python 3.10, but hold only Python and a plain C library.
@@ -35,9 +46,7 @@ install_peers() {
     pip_install wheel "setuptools<80"
     pip_install --no-build-isolation visdom
     python "$ROOT/scripts/fetch_old_gym.py" "$VENV/old-gym"
-    # The CPU build: from a wheel that pip already knows of, or else from PyTorch's own index.
-    pip_install --no-deps --no-index torch==2.13.0 2>/dev/null ||
-        pip_install --no-deps --index-url https://download.pytorch.org/whl/cpu torch==2.13.0
+    install_cpu_torch
     pip_install torch==2.13.0 stable-baselines3
     # It cannot be imported without its assets, but their 500 MB of meshes and textures can go.
     pip_install envpool
@@ -55,9 +64,14 @@ set_up() {
     stamp="$VENV/installed-$1-$(cat "$ROOT/setup.cfg" "$ROOT/scripts/setup.sh" | cksum | cut -d' ' -f1)"
     [ -e "$stamp" ] && return
     echo "Installing batchenv[$1] in $VENV" >&2
-    pip_install --editable "$ROOT[$1]" >&2
-    if [ "$1" != all ]; then
+    if [ "$1" = all ]; then
+        pip_install --editable "$ROOT[$1]" >&2
+    else
+        [ "$(id -u)" = 0 ] || sudo -v  # so that it need not ask from the background
+        install_programs >&2 &
+        pip_install --editable "$ROOT[$1]" >&2
         install_peers >&2
+        wait $!
     fi
     touch "$stamp"
 }

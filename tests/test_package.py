@@ -74,7 +74,7 @@ def test_the_core_needs_no_extra_and_a_missing_one_names_its_install(tmp_path):
     assert scripts.run(source, tmp_path).count("pip install gymnasium") == 2
 
 
-PAGES = [scripts.ROOT / "README.md", *sorted((scripts.ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(scripts.ROOT.glob("*.md")), *sorted((scripts.ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
 
 

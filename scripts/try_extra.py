@@ -1,0 +1,84 @@
+"""Uses one extra of the installed batchenv, for ``scripts/matrix``. With no name, it lists them."""
+
+import subprocess
+import sys
+
+_START = """
+import numpy as np, batchenv
+from batchenv import *
+from batchenv.testing import CountingEnv, TimingEnv, check_conformance
+def play(env, steps=12):
+    with env:
+        for _ in range(steps):
+            env.act(batchenv.types_np.sample(env.ac_space, (env.num,)))
+            env.observe()
+def command(*words):
+    from batchenv.cli import main
+    assert main(words) == 0
+"""
+USES = {
+    "core": """
+check_conformance(lambda: PoolEnv(lambda rows: CountingEnv(len(rows)), 3, 2, restarts=1))
+env = TrajectoryRecorderWrapper(PoolEnv(lambda rows: CountingEnv(len(rows)), 2), "core")
+play(Monitor(wrappers.NormalizeObservation(wrappers.FrameStack(env, 2)), "core", False, True))
+assert load_trajectories("core")[0]["truncated"] and load_results("core")["episode_lengths"]
+command("inspect", "core")""",
+    "gym": """
+assert make("CartPole-v1", 2, 0, 2, "rgb_array").get_info()[0]["rgb"].ndim == 3
+ToGymnasiumVectorEnv(make("CartPole-v1", 2)).reset()
+command("run", "CartPole-v1"), command("check", "CartPole-v1")""",
+    "atari": 'play(make("ALE/Pong-v5", 2, workers=2, atari=True))',
+    "native": 'play(make("native/Snake-v0", 4)), command("run", "native/CartPole-v1")',
+    "libenv": """
+import subprocess
+flags = ["-shared", "-fPIC", "-I", libenv.get_header_dir(), "-o", "libenv.so"]
+subprocess.run(["cc", *flags, "source/examples/corridor.c"], check=True)
+play(libenv.CEnv(2, "."))""",
+    "video": 'play(VideoRecorderWrapper(TimingEnv(), "films", overlay=True))',
+    "window": """
+import os, subprocess
+with subprocess.Popen(["Xvfb", "-displayfd", "1"], stdout=subprocess.PIPE, text=True) as screen:
+    try:
+        os.environ["DISPLAY"] = ":" + screen.stdout.readline().strip()
+        play(ViewerWrapper(TimingEnv()))
+    finally:
+        screen.terminate()""",
+    "vnc": 'play(VNCEnv(1, "native/Snake-v0"))',
+    "qr": 'from batchenv.extras import require; require("zxingcpp", "reading timestamps")',
+    "serve": """
+import subprocess, sys
+words = [sys.executable, "-m", "batchenv", "serve", "--port", "0"]
+with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+    try:
+        play(HttpEnv(server.stdout.readline().split()[-1], "CartPole-v1", 2))
+    finally:
+        server.terminate()""",
+    "cli": """
+play(TrajectoryRecorderWrapper(CountingEnv(), "plotted"))
+command("inspect", "plotted", "--plot", "returns.png")""",
+    "tensorboard": """
+with MeterLogger(server=None, tensorboard="board") as meters:
+    meters.update("loss", 1), meters.flush(1)""",
+    "minari": """
+import os
+os.environ["MINARI_DATASETS_PATH"] = "datasets"
+play(TrajectoryRecorderWrapper(CountingEnv(), "exported"))
+assert export_minari("exported", "counting/random-v0").total_episodes == 4""",
+    "dm": "ToDmEnv(CountingEnv()).reset()",
+    "ray": 'play(RayEnv(lambda rows: CountingEnv(len(rows)), 2, address="local"))',
+    "torch": "play(TorchWrapper(CountingEnv()))",
+    "sb3": """
+from stable_baselines3 import PPO
+PPO("MlpPolicy", ToSB3VecEnv(make("CartPole-v1", 2)), n_steps=32).learn(64)""",
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        print(*(name for name in USES if name != "core"))
+    else:
+        source = f"{_START}{USES[sys.argv[1]]}\nprint('works, with NumPy', np.__version__)"
+        run = subprocess.run(
+            [sys.executable, "-c", source], capture_output=True, text=True, timeout=600
+        )
+        print(run.stderr if run.returncode else run.stdout.splitlines()[-1])
+        sys.exit(run.returncode)
