@@ -12,6 +12,7 @@ from batchenv import race
 from batchenv.cli import arguments, terminal
 from batchenv.envs import games
 from batchenv.errors import EnvError
+from batchenv.factory import find_func
 from batchenv.pool.cores import usable_cores
 from batchenv.registry import NATIVE, gym_maker, is_gymnasium, known_ids, make
 
@@ -34,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     arguments.refuse_remote(args)
+    if args.cluster is not None:
+        find_func("batchenv.pool.cluster.connection:check_address")(args.cluster)
     cores = usable_cores()
     with terminal.chatter_to_stderr():
         placements = {f"batchenv, {terminal.placement(n)}": n for n in _worker_counts(args, cores)}

@@ -12,7 +12,7 @@ from batchenv.stepper import Step, Stepper
 
 
 class NextStepper(Stepper):
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, advice: str | None = None) -> None:
         super().__init__(env)
         self._idling = env._idling()
         self._must_restart = False
@@ -28,9 +28,9 @@ class NextStepper(Stepper):
             fix = "Give it restart(), or"
         else:
             return
+        advice = advice or f"{fix} autoreset_mode='SameStep'"
         raise UsageError(
-            f"next-step mode has a filler step after each episode, and {why}. {fix} "
-            "autoreset_mode='SameStep'"
+            f"next-step mode has a filler step after each episode, and {why}. {advice}"
         )
 
     def step_except(self, ac: Any, held: np.ndarray) -> Step:

@@ -16,6 +16,7 @@ from batchenv.errors import BatchEnvError, UsageError, name_rows, whole_number
 from batchenv.extras import require
 from batchenv.interop.next_step import NextStepper
 from batchenv.interop.spaces import to_gym_space
+from batchenv.interrupts import Uninterrupted
 from batchenv.layout import ActionCheck
 from batchenv.pool import PoolEnv, ready
 
@@ -26,7 +27,10 @@ class _Lane:
     """One part, and where it stands between ``send`` and ``recv``."""
 
     def __init__(self, env: Env, start: int) -> None:
-        self.env, self.stepper = env, NextStepper(env)
+        self.env, self.stepper = (
+            env,
+            NextStepper(env, "Give each part one row, or step the parts by batchenv.ready"),
+        )
         self.ids = np.arange(start, start + env.num, dtype=np.int32)
         self.elapsed = np.zeros(env.num, np.int32)
         self.ended = np.zeros(env.num, bool)
@@ -87,6 +91,7 @@ class ToEnvPool:
         self._lane_of_row = [lane for lane in self._lanes for _ in lane.ids]
         self._sent: dict[Env, _Lane] = {}
         self._received: list[_Lane] = []
+        self._taken: _Batch | None = None  # kept until it is handed over, in case of Ctrl-C
         self._has_started = False
         self._checks: dict[int, ActionCheck] = {}
         self._is_strict = any(part._strict_actions for part in parts)
@@ -106,18 +111,28 @@ class ToEnvPool:
         """Have every row start an episode, which ``recv`` then gives."""
         for lane in self._lanes:
             lane.is_fresh, self._sent[lane.env] = True, lane
-        self._has_started = True
+        self._has_started, self._taken = True, None
 
     def recv(self) -> _Batch:
         """The ``batch_size`` finished rows that have waited longest, as ``(ob, rew, terminated,
         truncated, info)``. The step after an episode's last gives the next one's first."""
+        if self._taken is None:
+            lanes = self._finished()
+            with Uninterrupted():
+                self._taken = self._take(lanes)
+        batch, self._taken = self._taken, None
+        return batch
+
+    def _finished(self) -> list[_Lane]:
         if len(self._sent) < self._parts_per_batch:
             fix = "send actions for the rows received" if self._has_started else "call async_reset"
             raise UsageError(f"recv would wait for ever, since too few rows are stepping; {fix}")
         # `_sent` is in the order of sending, and so of waiting.
         finished = set(ready(self._sent, self._parts_per_batch))
         lanes = [lane for env, lane in self._sent.items() if env in finished]
-        lanes = sorted(lanes[: self._parts_per_batch], key=lambda lane: int(lane.ids[0]))
+        return sorted(lanes[: self._parts_per_batch], key=lambda lane: int(lane.ids[0]))
+
+    def _take(self, lanes: list[_Lane]) -> _Batch:
         obs, *others = zip(*(lane.recv() for lane in lanes), strict=True)
         rew, terminated, truncated, ids, elapsed = map(np.concatenate, others)
         for lane in lanes:
@@ -135,6 +150,8 @@ class ToEnvPool:
     def send(self, action: Any, env_id: Any = None) -> None:
         """Start a step of the rows ``env_id``, or of all, and return at once. They must be whole
         parts that have been received."""
+        if env_id is None and isinstance(action, dict) and action.keys() == {"action", "env_id"}:
+            action, env_id = action["action"], action["env_id"]  # EnvPool's other form
         ids = np.arange(self.num_envs) if env_id is None else np.asarray(env_id)
         places = self._places(ids)
         if len(ids) not in self._checks:
@@ -145,9 +162,10 @@ class ToEnvPool:
         except BatchEnvError as error:
             error.rows = tuple(int(ids[row]) for row in error.rows)
             raise
-        for lane, where in places.items():
-            lane.send(check.layout.build([leaf[where] for leaf in leaves]))
-            self._sent[lane.env] = lane
+        with Uninterrupted():
+            for lane, where in places.items():
+                lane.send(check.layout.build([leaf[where] for leaf in leaves]))
+                self._sent[lane.env] = lane
 
     def _places(self, ids: np.ndarray) -> dict[_Lane, list[int]]:
         """For each part in ``ids``, where its rows stand there."""
@@ -160,8 +178,12 @@ class ToEnvPool:
         places = {}
         for lane in dict.fromkeys(self._lane_of_row[row] for row in place):
             rows = lane.ids.tolist()
-            if lane.env in self._sent or not self._has_started:
-                raise UsageError("these have not been received; call recv before send", rows)
+            is_kept = self._taken is not None and lane in self._received
+            if lane.env in self._sent or is_kept or not self._has_started:
+                raise UsageError(
+                    "these have not been received; call recv, and pass the env_id that it gives",
+                    rows,
+                )
             if missing := [row for row in rows if row not in place]:
                 raise UsageError(
                     f"{name_rows(rows)} step together, but env_id lacks {name_rows(missing)}; "
@@ -203,7 +225,7 @@ def _parts_per_batch(batch_size: int, parts: Sequence[Env]) -> int:
     if batch_size > sum(sizes) or batch_size % sizes[0] or len(set(sizes)) > 1:
         raise UsageError(
             f"batch_size must be all {sum(sizes)} rows, or a whole number of equal parts; got "
-            f"{batch_size} for parts of {sizes}. Choose workers= to divide num, and wrap the "
-            "parts rather than the pool"
+            f"{batch_size} for parts of {sizes}. Choose workers= (on Ray, hosts=) to divide "
+            "num, and wrap the parts rather than the pool"
         )
     return batch_size // sizes[0]

@@ -42,6 +42,7 @@ class Crew:
         # What every request asks for. A worker that may die must write its ending while it can.
         self.flags = ENDING if restarts else 0
         self.on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self.frame_kind: tuple[Any, Any] | None = None  # the shape and dtype of the last one
         self.is_wanted = True  # another thread may clear this, to end a wait
         self.handles = [Handle(rows, restarts) for rows in site.shares]
         _crews.add(self)
@@ -96,8 +97,8 @@ class Crew:
         for handle, found in zip(handles, built, strict=True):
             if found.num != len(handle.rows):
                 raise UsageError(
-                    f"make({handle.rows}) must build an env with num={len(handle.rows)}; "
-                    f"got num={found.num}",
+                    f"make({self._placed(handle.rows)}) must build an env with "
+                    f"num={len(handle.rows)}; got num={found.num}",
                     handle.rows,
                 )
             expect_same_spaces(self.spaces, found, handle.rows)
@@ -152,13 +153,17 @@ class Crew:
         if handle.lost is not None:
             return
         if handle.restarts_left == 0 or not self.is_wanted:
-            self.close(f"it failed with: {_headline(error)}", report=False)
+            self.close(f"it failed with: {self.headline(error)}", report=False)
             raise error
         handle.restarts_left -= 1
         if handle.pending in ("get_info", "render"):  # they leave the observations whole
             handle.keep_ob()
         handle.lost = error.with_traceback(None)
-        _log.warning("restarting the worker of %s after: %s", name_rows(handle.rows), str(error))
+        _log.warning(
+            "restarting the worker of %s after: %s",
+            name_rows(self._placed(handle.rows)),
+            self._told(error),
+        )
         self._stop_one(handle)
 
     def replace(self, handle: Handle) -> None:
@@ -172,7 +177,7 @@ class Crew:
                     built = self._build([handle], spawn_seeds(None, len(handle.rows)))
                     self._expect_alike([handle], built)
                     self._attach([handle])
-                    handle.cut_short(_headline(lost))
+                    handle.cut_short(self.headline(lost))
                 except BatchEnvError as error:
                     self._lose(handle, error)
                     handle.pending = pending
@@ -180,6 +185,16 @@ class Crew:
                 if handle.retired is None:
                     handle.lost, handle.pending = lost, pending
                 raise
+
+    def _placed(self, rows: range) -> range:
+        """As the user numbers them. The rows of an error are shifted on their way up instead."""
+        return range(rows.start + self.site.first_row, rows.stop + self.site.first_row)
+
+    def _told(self, error: BatchEnvError) -> str:
+        return str(BatchEnvError(error.message, [row + self.site.first_row for row in error.rows]))
+
+    def headline(self, error: BatchEnvError) -> str:
+        return self._told(error).partition("\n")[0]
 
     def _stop_one(self, handle: Handle) -> None:
         if handle.process in self.site.members:
@@ -227,10 +242,6 @@ def _report_close(handles: list[Handle]) -> None:
             raise handle.process.close_failure.to_error(handle.rows)
 
 
-def _headline(error: BatchEnvError) -> str:
-    return str(error).partition("\n")[0]
-
-
 def check_limits(timeout: object, restarts: object, workers: object = None) -> None:
     """Refuse a bad ``timeout`` or ``restarts``, wherever the rows end up."""
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
@@ -250,7 +261,7 @@ def load_request(make: Callable[[range], Env], *, is_forked: bool = False) -> by
     except Exception as error:
         raise UnpicklableFactoryError(
             f"the function that builds the envs cannot be sent to a worker ({error}). Create that "
-            "object inside the function, or pass start_method='fork'"
+            "object inside the function, or give a local pool start_method='fork'"
         ) from error
 
 

@@ -118,9 +118,11 @@ class _Span(BufferedEnv):
             handle.infos = data
             handle.moment = moment = handle.moment or Moment()
             if data is None:
-                infos += [{"worker_error": str(handle.lost)} for _ in handle.rows]
-                continue
-            dicts, has_frame = pickle.loads(data)
+                assert handle.lost is not None
+                dicts = [{"worker_error": self._crew.headline(handle.lost)} for _ in handle.rows]
+                has_frame = [self._crew.frame_kind is not None] * len(dicts)
+            else:
+                dicts, has_frame = pickle.loads(data)
             for row, reason in handle.cut.items():
                 dicts[row]["worker_error"] = reason
             if any(has_frame):
@@ -133,9 +135,13 @@ class _Span(BufferedEnv):
     def _render(self, handle: Handle, row: int) -> Any:
         self._crew.settle([handle])
         frames = {} if handle.lost else self._call("render", {handle: request("render", row)})
-        if handle.lost is not None:
+        if handle.lost is None:
+            if isinstance(frame := frames[handle], np.ndarray):
+                self._crew.frame_kind = frame.shape, frame.dtype
+            return frame
+        if self._crew.frame_kind is None:
             raise handle.lost
-        return frames[handle]
+        return np.zeros(*self._crew.frame_kind)  # a run that has restarts must go on, filmed or not
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = slice_arguments(args, kwargs, self.num, self._slices)

@@ -49,6 +49,7 @@ class Site(abc.ABC):
     """It must not refer to its crew, since it cleans up after one that is garbage."""
 
     may_spin = False
+    first_row = 0  # where its rows stand in the user's batch, if that is larger
 
     def __init__(self, shares: list[range], timeout: float | None) -> None:
         self.shares = shares

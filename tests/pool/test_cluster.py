@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
+import tempfile
 import time
 
 import numpy as np
@@ -18,6 +20,7 @@ import batchenv
 from batchenv import BatchEnvError, ClosedError, RayEnv, SubprocError, WorkerTimeoutError, types
 from batchenv.buffers import Buffers, aligned_zeros
 from batchenv.cli import main
+from batchenv.errors import name_rows
 from batchenv.layout import Layout
 from batchenv.pool.cluster import site, transfer
 from batchenv.pool.cluster.connection import on_loopback
@@ -32,9 +35,15 @@ SMALL = {"object_store_memory": 100_000_000, "include_dashboard": False}
 IMPATIENT = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 
 
+def short_directory():
+    """Short enough for the paths of Ray's sockets."""
+    return tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    with on_loopback():
+    with pytest.MonkeyPatch.context() as patch, short_directory() as directory, on_loopback():
+        patch.setenv("RAY_TMPDIR", directory)  # or it replaces the address of a real `ray start`
         nodes = Cluster(enable_token_auth=False)
         try:
             nodes.add_node(num_cpus=0, _system_config=IMPATIENT, no_monitor=True, **SMALL)
@@ -96,6 +105,7 @@ def assert_only_these_were_cut(env, rows, steps):
     )
     assert env.ending().ob.tolist() == [steps if x else steps + 1 for x in lost]
     assert ["worker_error" in info for info in env.get_info()] == lost
+    assert env.get_info()[rows[0]]["worker_error"].startswith(f"{name_rows(rows)}: ")
     assert step(env)[1].tolist() == [1 if x else steps + 2 for x in lost]
 
 
@@ -211,21 +221,27 @@ def test_a_stuck_step_and_a_frozen_actor_time_out(cluster, monkeypatch):
                 actor.kill()
 
 
-@pytest.mark.parametrize("restarts", [0, 1])
-def test_a_killed_node_is_an_error_or_a_restart_elsewhere(cluster, restarts):
-    node = cluster.add_node(num_cpus=1, **SMALL)
-    with RayEnv(probes(), 3, workers=0, restarts=restarts) as env:
-        row = run(env, lambda _: ray.get_runtime_context().get_node_id()).index(node.node_id)
+def test_a_killed_node_is_an_error_or_a_restart_wherever_there_is_room(cluster):
+    node = cluster.add_node(num_cpus=1, resources={"rare": 1}, **SMALL)
+    with (
+        RayEnv(probes(), 3, workers=0, timeout=math.inf) as fragile,
+        RayEnv(probes(), 3, workers=0, restarts=1) as env,
+        RayEnv(probes(), 1, workers=0, restarts=1, timeout=3, resources={"rare": 1}) as choosy,
+    ):
+        rows = [
+            run(each, lambda _: ray.get_runtime_context().get_node_id()).index(node.node_id)
+            for each in (fragile, env, choosy)
+        ]
+        pids = [run(each, lambda _: os.getpid()) for each in (fragile, env, choosy)]
+        actors = [psutil.Process(each[row]) for each, row in zip(pids, rows, strict=True)]
         step(env, 3)
-        actor = psutil.Process(run(env, lambda _: os.getpid())[row])
         cluster.remove_node(node, allow_graceful=False)
-        scripts.eventually(lambda: scripts.is_gone(actor))
-        if restarts:
-            assert_only_these_were_cut(env, [row], 3)
-        else:
-            with pytest.raises(SubprocError, match=f"row {row}: the worker on Ray was lost"):
-                step(env)
-    scripts.eventually(lambda: sum(each["Alive"] for each in ray.nodes()) == 3)
+        scripts.eventually(lambda: all(map(scripts.is_gone, actors)))
+        with pytest.raises(SubprocError, match=f"row {rows[0]}: the worker on Ray was lost"):
+            step(fragile)
+        assert_only_these_were_cut(env, [rows[1]], 3)
+        with pytest.raises(WorkerTimeoutError, match="row 0: .* needs 1 rare"):
+            step(choosy)
 
 
 @pytest.mark.parametrize(
@@ -235,6 +251,7 @@ def test_a_killed_node_is_an_error_or_a_restart_elsewhere(cluster, restarts):
         ({"resources": {"gadget": 1}, "hosts": 2}, "2 gadget is needed, and 1 is free"),
         ({"resources": {"CPU": -1}}, r"resources\['CPU'\] must be a number"),
         ({"resources": ["CPU"]}, "must be a dict"),
+        ({"resources": {"object_store_memory": 1e8}}, "leave it out"),
         ({"hosts": 0}, "hosts must be"),
         ({"address": "127.0.0.1:1"}, "can join only one"),
         ({"address": "nonsense"}, "'host:port'"),
@@ -278,10 +295,10 @@ def test_run_takes_a_cluster(cluster, capsys):
 
 
 def test_a_local_ray_stays_on_loopback_survives_ctrl_c_and_ends_with_its_last_env(tmp_path):
-    with socket.socket() as unused:
+    with socket.socket() as unused, short_directory() as directory:
         unused.bind(("127.0.0.1", 0))
         source = f"""
-            import random, signal, psutil, ray, batchenv
+            import os, random, signal, psutil, ray, batchenv
             from tests.scripts import eventually, is_gone
             make = lambda rows: batchenv.testing.CountingEnv(len(rows), 10**9)
             try:
@@ -290,6 +307,12 @@ def test_a_local_ray_stays_on_loopback_survives_ctrl_c_and_ends_with_its_last_en
                 print(error)
             env = batchenv.RayEnv(make, 2, 2, 0, address="local")
             batchenv.RayEnv(make, 1, workers=0).close()
+            if not os.fork():
+                try:
+                    batchenv.RayEnv(make, 1, address="local")
+                except ValueError:
+                    sys.exit(7)
+            assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
             family = psutil.Process().children(recursive=True)
             assert not any("dashboard.py" in str(p.cmdline()) for p in family if not is_gone(p))
             ends = [c.laddr for c in psutil.net_connections() if c.pid in [p.pid for p in family]]
@@ -309,7 +332,9 @@ def test_a_local_ray_stays_on_loopback_survives_ctrl_c_and_ends_with_its_last_en
             assert not ray.is_initialized()
             eventually(lambda: all(map(is_gone, family)))
         """
-        assert "cannot join the Ray at 127.0.0.1" in scripts.run(source, tmp_path)
+        assert "cannot join the Ray at 127.0.0.1" in scripts.run(
+            source, tmp_path, env={**os.environ, "RAY_TMPDIR": directory}
+        )
 
 
 @given(st.lists(st.sampled_from([0, 1, 50, 20_000]), max_size=80), st.booleans(), st.randoms())

@@ -146,6 +146,18 @@ def test_a_worker_killed_between_steps_shows_its_boundary_with_the_next_step():
         assert [x.tolist() for x in env.ending()] == [[True, True], [3, 2]]
 
 
+@pytest.mark.parametrize("asks_first", [False, True])
+def test_a_worker_killed_before_its_frame_is_read_gives_a_black_one(asks_first):
+    with vectorize_gym(1, Counter, render_mode="rgb_array", restarts=1) as env:
+        step(env, 1)
+        frame = env.get_info()[0]["rgb"]
+        if not asks_first:
+            env.callmethod("row")  # so that the infos must be fetched again
+        worker_of(env, 0).kill()
+        assert frame.all() and np.array_equal(env.get_info()[0]["rgb"], 0 * frame)
+        assert step(env, 1)[2].all()
+
+
 def test_restarts_run_out():
     env = vectorize_gym(1, lambda: Faulty(raise_error, row=None, at=2), restarts=2)
     assert [step(env, 1)[2][0] for _ in range(5)] == [False, True, False, True, False]

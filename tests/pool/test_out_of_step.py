@@ -144,6 +144,37 @@ def test_a_slow_part_holds_up_no_other_and_misuse_is_named(tmp_path):
             envs.recv()
 
 
+def test_ctrl_c_in_recv_loses_no_step(tmp_path):
+    source = """
+        import os, random, signal, batchenv
+        armed = False
+        def interrupt(*_):
+            if armed:
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        random.seed(0)
+        pool = batchenv.PoolEnv(lambda rows: batchenv.testing.CountingEnv(1, 3), 2, 2)
+        envs, caught = batchenv.ToEnvPool(pool), 0
+        envs.async_reset()
+        for time in range(1000):
+            batch = None
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-4))
+            while batch is None:
+                try:
+                    armed = True
+                    batch = envs.recv()
+                    armed = False
+                except KeyboardInterrupt:
+                    armed, caught = False, caught + 1
+            assert batch[0].tolist() == batch[4]["elapsed_step"].tolist() == [time % 4] * 2
+            envs.send({"action": [0, 0], "env_id": [0, 1]})
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert caught
+    """
+    scripts.run(source, tmp_path)
+
+
 def test_the_double_buffer_example_runs():
     command = [sys.executable, "examples/double_buffer.py", "CartPole-v1", "--num=2", "--steps=20"]
     out = subprocess.check_output(command, cwd=scripts.ROOT, text=True, timeout=120)

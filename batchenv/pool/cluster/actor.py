@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import pickle
 import sys
 import threading
@@ -12,17 +11,16 @@ from typing import Any
 
 from batchenv.buffers import aligned_zeros
 from batchenv.env import Env
-from batchenv.errors import name_rows
 from batchenv.layout import Layout
 from batchenv.pool.channel import FATAL, STEP
 from batchenv.pool.cluster.transfer import Results, unpack_inputs
 from batchenv.pool.cores import usable_cores
-from batchenv.pool.crew import Crew
+from batchenv.pool.crew import Crew, load_request
 from batchenv.pool.env import PoolEnv
 from batchenv.pool.host import Host
+from batchenv.pool.local import LocalSite
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
-from batchenv.pool.pacer import Pacer
 from batchenv.pool.worker import FINISH_SECONDS
 
 _WRITING_CALLS = ("attach", "ending", "callmethod")
@@ -31,10 +29,19 @@ _WRITING_CALLS = ("attach", "ending", "callmethod")
 class _HostPool(PoolEnv):
     """The pool that a host runs for its rows, as opposed to one that a user's ``make`` builds."""
 
-    def _open(self, crew: Crew, copy: bool) -> None:
+    def __init__(
+        self,
+        make: Callable[[range], Env],
+        rows: range,
+        workers: int,
+        timeout: float | None,
+        restarts: int,
+    ) -> None:
+        load = load_request(lambda some: make(rows[some.start : some.stop]))
+        site = LocalSite(len(rows), workers, timeout, None)
         # The next step is a round trip away, and Ray's threads need the cores meanwhile.
-        crew.pacer = Pacer(may_spin=False)
-        super()._open(crew, copy)
+        site.may_spin, site.first_row = False, rows.start
+        self._open(Crew(site, load, len(rows), restarts), copy=False)
 
 
 def build_host(
@@ -48,20 +55,7 @@ def build_host(
     """The env of one host. ``cores()`` is its share of the node's CPUs."""
     if workers == 0:
         return make(rows)
-
-    def say_where(record: logging.LogRecord) -> bool:
-        record.msg = f"on the host of {name_rows(rows)}, counting from its first: {record.msg}"
-        return True
-
-    logging.getLogger("batchenv").addFilter(say_where)
-    return _HostPool(
-        lambda some: make(rows[some.start : some.stop]),
-        len(rows),
-        workers or min(cores(), usable_cores()),
-        copy=False,
-        timeout=timeout,
-        restarts=restarts,
-    )
+    return _HostPool(make, rows, workers or min(cores(), usable_cores()), timeout, restarts)
 
 
 class Actor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib
 import logging
@@ -26,12 +27,12 @@ class Connection:
 
     _ours: tuple[object, ...] | None = None  # the session that was opened here
     _holders: list[Connection] = []
+    _is_inherited = False
 
     def __init__(self, address: str | None) -> None:
-        if address is not None and not (isinstance(address, str) and address):
-            raise UsageError(
-                f"a cluster's address must be 'host:port', 'auto' or 'local'; got {address!r}"
-            )
+        check_address(address)
+        if self._is_inherited:
+            raise UsageError("Ray does not survive a fork; start this process by spawning it")
         if ray.is_initialized():
             _expect_joined(address)
         else:
@@ -51,6 +52,23 @@ class Connection:
             is_last = not any(other.is_open for other in self._holders)
             if was_open and is_last and self._session == Connection._ours:
                 ray.shutdown()
+
+
+def _disown() -> None:
+    # In a forked child, any call into Ray would hang, its exit handler's too.
+    Connection._is_inherited = ray.is_initialized()
+    if Connection._holders:
+        Connection._holders.clear()
+        atexit.unregister(ray.shutdown)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+def check_address(address: object) -> None:
+    if address not in (None, _AUTO, _LOCAL) and "://" not in str(address):
+        _split(address)
 
 
 def _session() -> tuple[object, ...] | None:
@@ -74,9 +92,9 @@ def _expect_joined(address: str | None) -> None:
         )
 
 
-def _split(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
+def _split(address: object) -> tuple[str, int]:
+    host, _, port = str(address).rpartition(":")
+    if not isinstance(address, str) or not host or not port.isdecimal() or int(port) > 65535:
         raise UsageError(
             f"a cluster's address must be 'host:port', 'auto' or 'local'; got {address!r}"
         )
@@ -84,6 +102,7 @@ def _split(address: str) -> tuple[str, int]:
 
 
 def _open(address: str | None) -> None:
+    origin = "" if address else ", which RAY_ADDRESS or an earlier `ray start` names"
     address = address or os.environ.get("RAY_ADDRESS") or _started_by_hand() or _LOCAL
     try:
         if address == _LOCAL:
@@ -100,8 +119,8 @@ def _open(address: str | None) -> None:
         if address == _LOCAL:
             raise RemoteError(f"cannot start Ray on this machine: {error}") from error
         raise RemoteError(
-            f"cannot join the Ray at {address}: {error}. Start it with `ray start --head`, or "
-            "give the address 'local'"
+            f"cannot join the Ray at {address}{origin}: {error}. Start it with "
+            "`ray start --head`, or give the address 'local'"
         ) from error
 
 

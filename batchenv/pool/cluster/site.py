@@ -6,6 +6,7 @@ import atexit
 import functools
 import math
 import sys
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,13 +20,14 @@ from batchenv.pool.cluster.line import ActorLine, stop
 from batchenv.pool.cores import split_rows
 from batchenv.pool.memory import Shared
 from batchenv.pool.process import close_seconds
-from batchenv.pool.site import BUILDING, IMPORT_SECONDS, Site
+from batchenv.pool.site import BUILDING, IMPORT_SECONDS, IMPORTING, Site
 
 # A host's pool holds its workers to the timeout, and knows best which rows are at fault. The host
 # itself is given up only when that pool has had this long to tell.
 GRACE_SECONDS = 15.0
 # Enough to keep a host off a node that offers no CPU, and to have Ray spread the hosts.
 _TOKEN_CPU = 0.001
+_MOST_WAIT_SECONDS = 86_400.0
 _LEAST_WAIT_SECONDS = 2.0  # Ray takes a moment even when there is room
 
 
@@ -47,6 +49,9 @@ class RaySite(Site):
         self._copy = copy  # if not, users hold the arrays, and may write to them
         self._group: Any = None
         super().__init__([], timeout)
+        wait = IMPORT_SECONDS if timeout is None or timeout == math.inf else timeout
+        self._room_seconds = min(max(wait, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
+        self._had_room = 0.0  # when it was last seen that every host has a place
         self._connection = Connection(address)
         _close_at_exit(self)
         try:
@@ -62,7 +67,7 @@ class RaySite(Site):
             self._group = ray.util.placement_group([self._bundle] * len(self.shares), "SPREAD")
         except ValueError as error:
             raise UsageError(f"Ray refuses resources={self._bundle}: {error}") from error
-        seconds = max(self.timeout or IMPORT_SECONDS, _LEAST_WAIT_SECONDS)
+        seconds = self._room_seconds
         if not self._group.wait(math.ceil(seconds)):
             raise WorkerTimeoutError(f"after {seconds:g} s, {self._shortfall(len(self.shares))}")
 
@@ -105,6 +110,7 @@ class RaySite(Site):
     def start(self, rows: range) -> ActorLine:
         if not self._connection.is_open:
             raise BatchEnvError("cannot start a host, since Ray was shut down", rows)
+        self._had_room = time.monotonic()
         others = dict(self._bundle)
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
         actor = _actor_class().options(
@@ -127,13 +133,22 @@ class RaySite(Site):
         return self._shared
 
     def limit(self, call: str | None) -> float | None:
+        if call == IMPORTING:
+            if self._has_room():
+                self._had_room = time.monotonic()
+            elif time.monotonic() - self._had_room > self._room_seconds:
+                return 0.0
         if (seconds := super().limit(call)) is None or not self._grace:
             return seconds
         return seconds + self._grace + (IMPORT_SECONDS if call == BUILDING else 0)
 
+    def _has_room(self) -> bool:
+        """It has none once a node is gone, until Ray has found another for that host."""
+        is_open = self._connection.is_open
+        return not is_open or ray.util.placement_group_table(self._group)["state"] == "CREATED"
+
     def explain(self, error: BatchEnvError) -> BatchEnvError:
-        is_late = isinstance(error, WorkerTimeoutError) and self._connection.is_open
-        if is_late and ray.util.placement_group_table(self._group)["state"] != "CREATED":
+        if isinstance(error, WorkerTimeoutError) and not self._has_room():
             return WorkerTimeoutError(self._shortfall(1), error.rows)
         return error
 
@@ -155,6 +170,8 @@ def _checked(resources: object) -> dict[str, float]:
         return {}
     if not isinstance(resources, Mapping) or not all(isinstance(key, str) for key in resources):
         raise UsageError(f"resources must be a dict such as {{'CPU': 8}}; got {resources!r}")
+    if "object_store_memory" in resources:  # giving it back would crash the node
+        raise UsageError("Ray cannot reserve object_store_memory for an actor; leave it out")
     amounts = {key: number(f"resources[{key!r}]", value, 0) for key, value in resources.items()}
     return {name: amount for name, amount in amounts.items() if amount}
 
