@@ -187,10 +187,14 @@ def large(rows):
 
 
 def test_large_observations_do_not_go_through_dev_shm():
+    def mapped():
+        return {m.path for m in psutil.Process().memory_maps() if m.path.startswith("/dev/shm")}
+
+    before = mapped()  # Ray's object store outlives its tests
     with PoolEnv(large, 64, 2) as pool:
         pool.act([0] * 64)
         assert pool.observe()[1].shape == (64, 640, 640, 3)
-        assert not [m for m in psutil.Process().memory_maps() if m.path.startswith("/dev/shm")]
+        assert mapped() <= before
 
 
 def test_a_lack_of_shared_memory_is_found_at_the_start(monkeypatch):
