@@ -3,6 +3,8 @@
 
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 VENV="$ROOT/.venv"
+# Many containers set it. Each of the tests' hundreds of workers would then compile all it imports.
+unset PYTHONDONTWRITEBYTECODE
 
 apt_install() {
     local sudo=""

@@ -129,13 +129,20 @@ class Interactive:
         finally:
             screen.close()
 
+    @property
+    def _is_between_episodes(self) -> bool:
+        return self._end_left > 0 or self._needs_key
+
+    def _go_on(self) -> None:
+        self._end_left, self._needs_key = 0.0, False
+
     def _idle_seconds(self) -> float:
         """How long until the clock asks for a step."""
         is_waiting = (
             self._synchronous
             or self._is_paused
             or (self._shows_help and not self._is_remote)
-            or self._end_left > 0
+            or self._is_between_episodes
         )
         return float("inf") if is_waiting else -self._due / self._tps + 1e-4
 
@@ -154,23 +161,24 @@ class Interactive:
             self._held, taps = [], []
         elif self._shows_help or self._has_quit:
             return
-        if self._end_left > 0:
+        if self._is_between_episodes:
             # A key so soon after the end was meant for the game.
-            is_skip = taps and self._end_left < _END_SECONDS - _SKIP_AFTER
-            self._end_left = 0 if is_skip else max(self._end_left - dt, 1e-9 * self._needs_key)
+            if taps and self._end_left < _END_SECONDS - _SKIP_AFTER:
+                self._go_on()
+            self._end_left = max(self._end_left - dt, 0)
             return
         if taps:
             self._note(taps)
         if self._is_paused:
             return
         if self._synchronous:
-            while self._taps and self._end_left <= 0:
+            while self._taps and not self._is_between_episodes:
                 if (ac := self._keys_to_act(self._taps.popleft())) is not None:
                     self._act(ac)
         else:
             most = max(_CATCH_UP_STEPS, _CATCH_UP_SECONDS * self._tps)
             self._due += min(dt * self._tps, most)
-            while self._due > 1e-6 and self._end_left <= 0:
+            while self._due > 1e-6 and not self._is_between_episodes:
                 self._due -= 1
                 self._step()
 
@@ -197,7 +205,7 @@ class Interactive:
             and is_choice
             and self._keys_to_act([]) is None
         ):
-            self._end_left, self._needs_key, self._end_text = 1e-9, True, "press a key to start"
+            self._needs_key, self._end_text = True, "press a key to start"
 
     def _means_something(self, keys: list[str]) -> bool:
         uses = getattr(self._keys_to_act, "uses", None)
@@ -258,7 +266,7 @@ class Interactive:
         return [line.partition("\n")[0][:48] for line in lines]
 
     def _current_picture(self) -> np.ndarray:
-        keeps_last = self._end_left > 0 and self._picture is not None
+        keeps_last = self._is_between_episodes and self._picture is not None
         if self._picture is None or not (self._is_picture_current or keeps_last):
             has_picture = self._camera.has_picture(0)
             self._picture = (
@@ -277,7 +285,8 @@ class Interactive:
             *_packed(self._info_lines())[:2],
             *_packed(["F1: help", *keys])[:3],
         ]
-        overlay = lines if self._shows_overlay and (self._end_left <= 0 or not self._steps) else []
+        is_over = self._is_between_episodes and self._steps > 0
+        overlay = lines if self._shows_overlay and not is_over else []
         overlay += [self._notice] if self._notice_left > 0 else []
         if self._shows_help:
             taken = set(getattr(self._keys_to_act, "uses", ())) - {"ESCAPE"}
@@ -288,7 +297,7 @@ class Interactive:
                     *(f"{key}: {what}" for key, (what, _) in _CONTROLS.items() if key not in taken),
                 ]
             )
-        elif self._end_left > 0:
+        elif self._is_between_episodes:
             banner = self._end_text
         else:
             banner = ""
@@ -302,7 +311,8 @@ class Interactive:
         self._is_paused = not self._is_paused
 
     def _single_step(self) -> None:
-        self._is_paused, self._end_left = not self._synchronous, 0
+        self._is_paused = not self._synchronous
+        self._go_on()
         self._step()
 
     def _slower(self) -> None:
@@ -322,7 +332,8 @@ class Interactive:
 
     def _jump(self, steps: int, total: float) -> None:
         self._episode_steps, self._episode_return, self._last_rew = steps, total, 0.0
-        self._end_left, self._is_picture_current, self._last_info = 0, False, {}
+        self._is_picture_current, self._last_info = False, {}
+        self._go_on()
         self._taps.clear()
 
     def _restart(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -49,7 +50,7 @@ class Camera:
                 info_key = "rgb"
             elif "rgb" in keys or len(keys) == 1:
                 ob_key = "rgb" if "rgb" in keys else keys[0]
-            elif or_text and not _is_large(space) and (self._renders_text() or not _is_rgb(space)):
+            elif or_text and not _is_large(space) and (self._renders_text or not _is_rgb(space)):
                 self._is_text = True
             elif len(shape) < 2:  # with or_text, the branch above has taken these
                 raise UsageError(
@@ -63,6 +64,7 @@ class Camera:
             name, layout, self._bounds() if value_range is None else value_range, lenient=or_text
         )
 
+    @functools.cached_property
     def _renders_text(self) -> bool:
         return bool(ask(self._env, "render_mode") == "ansi")
 
@@ -109,7 +111,7 @@ class Camera:
             raise UsageError(error.message, [row]) from None
 
     def _texts(self, rows: Sequence[int]) -> list[np.ndarray]:
-        if self._renders_text():
+        if self._renders_text:
             texts = self._env.callmethod("render")  # an old env gives a StringIO
             return [
                 draw_text(str(getattr(texts[r], "getvalue", lambda r=r: texts[r])())) for r in rows

@@ -53,13 +53,9 @@ def pack(value: Any) -> bytes:
             children = [node(child, depth + 1) for child in item]
             if isinstance(item, list):
                 return children
-            return {
-                "graph"
-                if hasattr(item, "edge_links")
-                else "tuple"
-                if isinstance(item, tuple)
-                else "objects": children
-            }
+            if not isinstance(item, tuple):
+                return {"objects": children}
+            return {"graph" if hasattr(item, "edge_links") else "tuple": children}
         return repr(item)[:1000]
 
     tree = json.dumps(node(value, 0), separators=(",", ":")).encode()

@@ -18,6 +18,8 @@ from batchenv.service.instances import Instance
 from batchenv.service.lane import Lane
 
 JSON = "application/json"
+_NO, _YES = (None, "", 0, "0", "false"), (1, "1", "true")
+_to_json = json.JSONEncoder(allow_nan=False).encode  # `dumps` would build one each time
 
 
 class Reply(NamedTuple):
@@ -47,27 +49,16 @@ class Call:
 
     def flag(self, name: str) -> bool:
         value = self.fields.get(name)
-        if not isinstance(value, int | str | None) or value not in (
-            None,
-            "",
-            0,
-            1,
-            "0",
-            "1",
-            "false",
-            "true",
-        ):
+        if not isinstance(value, int | str | None) or value not in _NO + _YES:
             raise UsageError(f"{name} must be true or false; got {value!r:.40}")
-        return value in (1, "1", "true")
+        return value in _YES
 
     def reply(self, value: Any, is_plain: bool = False) -> Reply:
         if isinstance(value, Reply) or value is None:
             return value or NOTHING
         if self.wants_binary:
             return Reply(binary.pack(value), binary.MEDIA_TYPE)
-        return Reply(
-            json.dumps(value if is_plain else json_values.plain(value), allow_nan=False).encode()
-        )
+        return Reply(_to_json(value if is_plain else json_values.plain(value)).encode())
 
     def on_instance(
         self, work: Callable[[Any], Any], is_use: bool = True, is_plain: bool = False

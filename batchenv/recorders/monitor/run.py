@@ -10,6 +10,7 @@ import os
 import re
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,13 @@ _MOST_FILMS = 16  # at one time, since each has an ffmpeg
 
 def _cubes(episode: int) -> bool:
     return is_cube(episode) if episode < 1000 else episode % 1000 == 0
+
+
+@dataclass
+class _Film:
+    episode: int
+    encoder: Encoder | None = None  # from its first frame
+    page_size: list[int] | None = None  # if it is of text
 
 
 class Run:
@@ -71,8 +79,7 @@ class Run:
         self.on_close: Callable[[], object] = lambda: None
         self.next_episode, self.is_open = 0, False
         self.videos: list[Path] = []
-        # By row: the episode, and once it has them, its encoder and the size of its text.
-        self.films: dict[int, list[Any]] = {}
+        self.films: dict[int, _Film] = {}  # by row
         self._films_text = False
         self._has_warned = False
 
@@ -153,7 +160,7 @@ class Run:
         if self.schedule is None or not self.schedule(episode):
             return
         if len(self.films) < _MOST_FILMS:
-            self.films[row] = [episode, None, None]
+            self.films[row] = _Film(episode)
         elif not self._has_warned:
             self._has_warned = True
             _log.warning("%d episodes are being filmed, so some others are not", _MOST_FILMS)
@@ -162,23 +169,25 @@ class Run:
         film = self.films[row]
         assert self._settings is not None
         if self._films_text:
-            height, width = film[2] = film[2] or np.add(picture.shape[:2], _TEXT_ROOM).tolist()
+            film.page_size = film.page_size or np.add(picture.shape[:2], _TEXT_ROOM).tolist()
+            height, width = film.page_size
             picture = pad(picture[:height, :width], height, width)
         try:
             with Uninterrupted():
-                if film[1] is None:
+                if film.encoder is None:
                     expect_filmable(picture)
-                    path = Path(self.base_path(film[0]) + ".mp4")
+                    path = Path(self.base_path(film.episode) + ".mp4")
                     replace_file(path, b"")  # so that no link is followed
-                    film[1] = Encoder(path, self._settings, picture)
-                film[1].write(picture)
+                    film.encoder = Encoder(path, self._settings, picture)
+                film.encoder.write(picture)
         except RecordingError:
             del self.films[row]
             raise
 
     def end_film(self, row: int) -> None:
-        episode, encoder, _ = self.films.pop(row, (0, None, None))
-        if encoder is not None:
+        film = self.films.pop(row, None)
+        if film is not None and film.encoder is not None:
+            episode, encoder = film.episode, film.encoder
             encoder.close()
             meta = {"episode_id": episode, "content_type": "video/mp4"}
             replace_file(encoder.path.with_suffix(".meta.json"), json.dumps(meta).encode())
