@@ -4,12 +4,15 @@ import signal
 import tempfile
 from pathlib import Path
 
+import cloudpickle
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch spins on the other tests' cores
+os.environ.setdefault("RAY_worker_niceness", "0")
 
 settings.register_profile(
     "quick",
@@ -29,6 +32,19 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)
         os.environ["XDG_CACHE_HOME"] = cache.name
+
+
+def pytest_collection_finish(session):
+    # A worker would otherwise import the test's module, and pytest with it, to find a function.
+    for module in {getattr(item, "module", None) for item in session.items} - {None}:
+        if module.__name__.startswith("tests.") and not hasattr(module, "WORKERS_IMPORT_IT"):
+            cloudpickle.register_pickle_by_value(module)
+
+
+def pytest_runtest_setup():
+    # With torch, Ray and Numba loaded, each full collection would take a second.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -52,11 +68,11 @@ def _holdings():
 @pytest.fixture
 def no_leaks():
     """Fails the test if it leaves a process, a descriptor or shared memory behind."""
-    gc.collect()
     before = _holdings()
     yield
     gc.collect()
-    assert _holdings() == before
+    after = _holdings()  # less is fine: a thread of an earlier test may have been closing its own
+    assert all(after[kind] <= before[kind] for kind in before), (before, after)
 
 
 @pytest.fixture(params=[0, 2], ids=["in-process", "pool"])

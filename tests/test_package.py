@@ -9,6 +9,7 @@ import pytest
 import batchenv
 from scripts import reference
 from tests import scripts
+from tests.remote.servers import XServer
 
 # A module may import from its own line and from those below it.
 LAYERS = [
@@ -88,7 +89,23 @@ def test_the_examples_in_the_docs_run(page, tmp_path):
     )
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_docs_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    text = re.sub(r"`[^`]*`", "", prose(page))
+    for path, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", prose(target).lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], path
+
+
+def test_the_example_of_a_remote_runs_against_its_server(tmp_path):
+    (source,) = re.findall(r"```py\n(.*?)```", (scripts.ROOT / "docs/remote.md").read_text(), re.S)
+    with XServer() as server:
+        source = source.replace("5907", str(server.port))
+        assert scripts.run(f"{source}print(ob.shape)", tmp_path) == "(1, 240, 320, 3)\n"

@@ -106,6 +106,7 @@ def test_mistakes_are_explained(args, kwargs, words):
         batchenv.make(*args, **kwargs)
 
 
+WORKERS_IMPORT_IT = True  # and so miss a change to this:
 SETTINGS = {"bonus": 0}
 
 

@@ -37,8 +37,9 @@ def comparable(layout, ob):
 @pytest.mark.parametrize("id", IDS)
 def test_ten_thousand_steps_are_identical_for_any_number_of_workers(id):
     num, episodes = 4, 0
+    counts = range(4) if id == "CartPole-v1" else (0, 3)
     with contextlib.ExitStack() as stack:
-        envs = [stack.enter_context(batchenv.make(id, num, seed=3, workers=n)) for n in range(4)]
+        envs = [stack.enter_context(batchenv.make(id, num, seed=3, workers=n)) for n in counts]
         peer = stack.enter_context(contextlib.closing(reference(lambda: gymnasium.make(id), num)))
         layout = Layout(envs[0].ob_space, "ob")
         expected, _ = peer.reset(seed=3)

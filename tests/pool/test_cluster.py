@@ -311,7 +311,7 @@ def test_a_local_ray_stays_on_loopback_survives_ctrl_c_and_ends_with_its_last_en
                 try:
                     batchenv.RayEnv(make, 1, address="local")
                 except ValueError:
-                    sys.exit(7)
+                    os._exit(7)
             assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
             family = psutil.Process().children(recursive=True)
             assert not any("dashboard.py" in str(p.cmdline()) for p in family if not is_gone(p))
