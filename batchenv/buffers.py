@@ -105,9 +105,10 @@ class BufferedEnv(Env):
         buffers = self._buffers
         rows = buffers.first.nonzero()[0]
         leaves = [_copy_leaf(array) for array in buffers.ob]
-        if len(rows):
+        # A few rows go quicker one by one than through NumPy's indexing by an array.
+        for index in rows.tolist() if len(rows) <= 8 else [rows]:
             for leaf, last in zip(leaves, buffers.last_ob, strict=True):
-                leaf[rows] = last[rows]
+                leaf[index] = last[index]
         return Ending(buffers.truncated & buffers.first, self._ob_layout.build(leaves))
 
     def _truncated(self) -> np.ndarray:

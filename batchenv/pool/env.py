@@ -97,16 +97,24 @@ class _Span(BufferedEnv):
     def ending(self) -> Ending:
         self._settle()
         self._crew.flags |= ENDING  # asked once, it will be asked again: have it come with steps
-        behind = [handle for handle in self._handles if not handle.flags & ENDING]
-        if behind:
-            self._call("ending", {handle: request("ending") for handle in behind})
+        for handle in self._handles:
+            if handle.flags & (ENDING | BLIND) != ENDING:
+                return self._unusual_ending()
+        return super().ending()
+
+    def _unusual_ending(self) -> Ending:
+        """Some worker has not written its ending yet, or does not know its last observations."""
+        self._call("ending", {h: request("ending") for h in self._handles if not h.flags & ENDING})
         ending = super().ending()
         return ending._replace(ob=None) if any(h.flags & BLIND for h in self._handles) else ending
 
     def _has_no_infos(self) -> bool:
         self._settle()
         self._crew.flags |= QUIET
-        return all(h.flags & QUIET and not h.cut and h.lost is None for h in self._handles)
+        for handle in self._handles:
+            if not handle.flags & QUIET or handle.cut or handle.lost is not None:
+                return False
+        return True
 
     def get_info(self) -> list[dict[str, Any]]:
         self._settle()

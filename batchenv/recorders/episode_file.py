@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import copyreg
 import functools
 import io
 import logging
@@ -44,15 +46,30 @@ class _Descriptor:
             rest = rest[os.write(self._fd, rest) :]
 
 
+_from_buffer = np.zeros(1).__reduce_ex__(_PROTOCOL)[0]
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    """As NumPy does, in half the time: it imports two modules, and pickles a dtype object."""
+    dtype = array.dtype
+    if dtype.kind in "biuf" and not dtype.metadata and array.size and array.flags.c_contiguous:
+        return _from_buffer, (pickle.PickleBuffer(array), dtype.str, array.shape, "C")
+    return array.__reduce_ex__(_PROTOCOL)
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table = collections.ChainMap({np.ndarray: _reduce_array}, copyreg.dispatch_table)
+
+
 def write_episode(episode: dict[str, Any], fd: int) -> None:
     try:
-        pickle.dump(episode, _Descriptor(fd), _PROTOCOL)
+        _Pickler(_Descriptor(fd), _PROTOCOL).dump(episode)
     except OSError:
         raise
     except Exception:  # one odd value must not cost the episode
         os.ftruncate(fd, 0)
         os.lseek(fd, 0, os.SEEK_SET)
-        pickle.dump(_picklable(episode, "episode"), _Descriptor(fd), _PROTOCOL)
+        _Pickler(_Descriptor(fd), _PROTOCOL).dump(_picklable(episode, "episode"))
 
 
 def _picklable(value: Any, name: str) -> Any:

@@ -142,6 +142,7 @@ class Single(Instance):
         }
         self._spaces["action_space"].seed(seed)
         self._check = ActionCheck(self.ac_space, 1)
+        self._choices: dict[int, np.generic] = {}  # already read, which takes longer than a step
         self._is_playing = self._has_state = False
         self._camera: Callable[[], np.ndarray] | None = None
 
@@ -153,14 +154,21 @@ class Single(Instance):
         self._seed, self._is_playing, self._has_state = None, True, True
         return {"observation": plain(ob), **self._rendered(render)}
 
-    def step(self, action: Any, render: bool = False) -> dict[str, Any]:  # type: ignore[override]
-        if not self._is_playing:
-            raise UsageError("no episode is under way; call reset first")
+    def _read(self, action: Any) -> Any:
         try:
             ac = read_value(self.ac_space, action)
             self._check(self._check.layout.batch_of_one(ac))
         except SpaceError as error:
             raise SpaceError(error.message) from None  # there are no rows to name
+        if type(action) is int and isinstance(ac, np.generic) and len(self._choices) < 1000:
+            self._choices[action] = ac
+        return ac
+
+    def step(self, action: Any, render: bool = False) -> dict[str, Any]:  # type: ignore[override]
+        if not self._is_playing:
+            raise UsageError("no episode is under way; call reset first")
+        ac = self._choices.get(action) if type(action) is int else None
+        ac = self._read(action) if ac is None else ac
         self._is_playing = False  # if it raises, its state is not known
         try:
             ob, reward, terminated, truncated, info = self.env.step(ac)

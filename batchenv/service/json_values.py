@@ -20,12 +20,17 @@ MOST_NESTING = 32
 _HUGE = 1e100  # for infinity, as in gym-http-api
 
 
-def loads(data: bytes, what: str = "the body") -> Any:
-    def refuse(word: str) -> None:
-        raise ValueError(f"{word} is no JSON")
+def _refuse(word: str) -> None:
+    raise ValueError(f"{word} is no JSON")
 
+
+_decode = json.JSONDecoder(parse_constant=_refuse).decode  # `json.loads` would build one each time
+
+
+def loads(data: bytes, what: str = "the body") -> Any:
     try:
-        value = json.loads(data, parse_constant=refuse) if data.strip() else None
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        value = _decode(text) if data.strip() else None
         if data.count(b"[") + data.count(b"{") > MOST_NESTING and nesting(value) > MOST_NESTING:
             raise RecursionError
     except ValueError as error:

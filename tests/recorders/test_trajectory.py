@@ -384,3 +384,23 @@ def test_a_close_that_failed_can_be_repeated(tmp_path, background):
     (tmp_path / "unfinished").unlink()
     env.close()
     assert outline(tmp_path) == [([0, 1, 2], "unfinished")] * 2
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(6, dtype=">i2").reshape(2, 3),
+        np.arange(6.0).reshape(2, 3).T,
+        np.arange(6)[::2],
+        np.array(True),
+        np.zeros((0, 2), np.float16),
+        np.array(["a", "bc"]),
+        np.array([1j]),
+    ],
+)
+def test_any_array_is_stored_as_it_is(array, tmp_path):
+    with open(tmp_path / "file", "wb") as file:
+        episode_file.write_episode({"x": array}, file.fileno())
+    stored = pickle.loads((tmp_path / "file").read_bytes())["x"]
+    expected = pickle.loads(pickle.dumps(array, 5))
+    assert same(stored, expected) and stored.flags.writeable
