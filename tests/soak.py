@@ -7,6 +7,7 @@ must be found, whole, in what was recorded.
 
 import argparse
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -27,6 +28,7 @@ import psutil
 from gymnasium import spaces
 
 import batchenv
+from batchenv.pool import site
 from tests import scripts
 
 ROWS, WORKERS, TIMEOUT, HANG_SECONDS = 8, 2, 3.0, 60.0
@@ -77,7 +79,9 @@ class Numbered(gymnasium.Env):
 def be_abused(directory):
     """Goes on after each Ctrl-C, as a notebook's user does, until it is told to let one through."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    logging.getLogger("batchenv").setLevel(logging.ERROR)
+    faulthandler.register(signal.SIGUSR1)
+    logging.basicConfig(filename=directory / "log")
+    site.IMPORT_SECONDS = 10  # or each worker that is stopped while it starts costs two minutes
     env = batchenv.vectorize_gym(
         ROWS,
         lambda: Numbered(directory),
@@ -122,7 +126,12 @@ def abuse(directory, seconds, pause, seed):
     )
 
     def await_(condition):
-        scripts.eventually(lambda: child.poll() is not None or condition(), HANG_SECONDS)
+        try:
+            scripts.eventually(lambda: child.poll() is not None or condition(), HANG_SECONDS)
+        except AssertionError:
+            child.send_signal(signal.SIGUSR1)  # it prints where it is
+            time.sleep(1)
+            raise AssertionError(f"it hangs: {(directory / 'log').read_text()[-2000:]}") from None
         assert child.poll() is None, f"it ended with status {child.returncode}"
 
     def interrupt():

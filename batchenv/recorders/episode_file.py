@@ -49,7 +49,7 @@ class _Descriptor:
 _from_buffer = np.zeros(1).__reduce_ex__(_PROTOCOL)[0]
 
 
-def _reduce_array(array: np.ndarray) -> Any:
+def _reduce_array(array: Any) -> Any:
     """As NumPy does, in half the time: it imports two modules, and pickles a dtype object."""
     dtype = array.dtype
     if dtype.kind in "biuf" and not dtype.metadata and array.size and array.flags.c_contiguous:
@@ -58,7 +58,7 @@ def _reduce_array(array: np.ndarray) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    dispatch_table = collections.ChainMap({np.ndarray: _reduce_array}, copyreg.dispatch_table)
+    dispatch_table: Any = collections.ChainMap({np.ndarray: _reduce_array}, copyreg.dispatch_table)
 
 
 def write_episode(episode: dict[str, Any], fd: int) -> None:
