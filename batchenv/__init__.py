@@ -140,4 +140,14 @@ _LAZY = {
     "types_np": "types_np",
     "wrappers": "wrappers",
 }
-_export(globals(), _LAZY)
+_NEEDS = {
+    "interop.to_dm_env": "dm_env",
+    "interop.to_gym3": "gym3",
+    "interop.to_gymnasium": "gymnasium",
+    "interop.to_sb3": "stable_baselines3",
+    "interop.to_torch": "torch",
+    "remote.desktop.env": "numba",
+    "remote.env": "numba",
+    "types_th": "torch",
+}
+_export(globals(), _LAZY, _NEEDS)

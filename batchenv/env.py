@@ -82,8 +82,8 @@ class Env:
     _recipe: Recipe | None = None
     _is_as_made = True  # what `make` returns clears this when it is first stepped or reset
     _steps_apart = False  # true of a pool's part: no layer over it may wait in `act`
-    # A source that takes a step whole or not at all changes this with each. Then a wrapper whose
-    # `act` was cut off by Ctrl-C can tell which it was, and go on without a gap.
+    # Changed with each step by a source that takes it whole or not at all, and by a wrapper that
+    # waits after it. See `Tickets`.
     _ticket: int | None = None
     __released = False
 
@@ -208,7 +208,8 @@ class Wrapper(Env):
     To change observations, subclass ``MapOb`` instead, which keeps ``ending().ob`` right.
     """
 
-    # Both are said of a class's own methods, and so are not inherited.
+    # Both are said of a class's own methods, and so are not inherited. The second says that its
+    # `act` is one `act` of its env.
     _changes_nothing = _passes_steps_on = True
 
     def __init__(
@@ -265,12 +266,20 @@ def layers(env: Env) -> list[Env]:
     return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
 
 
-def ticket_holder(env: Env) -> Env:
-    """The layer whose ``_ticket`` tells of ``env``'s steps. A wrapper hides those under it
-    unless its ``act`` is known to take one step, at once."""
-    while isinstance(env, Wrapper) and "_passes_steps_on" in vars(_owner(type(env), "act")):
-        env = env.env
-    return env
+class Tickets:
+    """Tells a wrapper, whose ``act`` was cut off by Ctrl-C, whether ``env`` has taken the step."""
+
+    def __init__(self, env: Env) -> None:
+        *wrappers, source = every = layers(env)
+        self._holders = [layer for layer in every if layer._ticket is not None]
+        # Whether a change of tickets means one whole step, and whether no change means none.
+        self.prove_a_step = all(
+            "_passes_steps_on" in vars(_owner(type(wrapper), "act")) for wrapper in wrappers
+        )
+        self.prove_no_step = source._ticket is not None
+
+    def now(self) -> list[int | None]:
+        return self._holders and [holder._ticket for holder in self._holders]  # type: ignore[return-value]
 
 
 def unwrap(env: Env) -> Env:

@@ -4,6 +4,8 @@
 
 It trains until the sampled policy's mean return is near the maximum of 500, plots the curve, and
 then scores that policy on both the compiled CartPole and Gymnasium's.
+
+With --env ID, it trains on any env that observes a vector and takes a choice, for all --updates.
 """
 
 import argparse
@@ -20,18 +22,18 @@ import batchenv
 ROWS, HORIZON, EPOCHS, MINIBATCH = 128, 64, 4, 1024
 GAMMA, LAMBDA, CLIP, LEARNING_RATE = 0.99, 0.95, 0.2, 2e-3
 REWARD_SCALE = 0.05  # keeps values near 1, which the critic learns fastest
-SOLVED, ENOUGH = 475, 495
+CARTPOLE, SOLVED, ENOUGH = "native/CartPole-v1", 475, 495
 
 
-def network(outputs: int) -> nn.Module:
+def network(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(
-        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+        nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
     )
 
 
 @torch.no_grad()
 def choose(actor: nn.Module, ob: np.ndarray) -> np.ndarray:
-    return torch.multinomial(actor(torch.from_numpy(ob)).softmax(-1), 1)[:, 0].numpy()
+    return torch.multinomial(actor(torch.from_numpy(ob).float()).softmax(-1), 1)[:, 0].numpy()
 
 
 def collect(env: batchenv.Env, actor: nn.Module) -> list[Tensor]:
@@ -53,6 +55,7 @@ def learn(
     actor: nn.Module, critic: nn.Module, optimizer: torch.optim.Adam, batch: list[Tensor]
 ) -> None:
     ob, ac, rew, next_ob, ended, truncated = batch
+    ob, next_ob = ob.float(), next_ob.float()
     with torch.no_grad():
         value = critic(ob)[..., 0]
         # A pole that fell is worth nothing more. One that only ran out of time still is.
@@ -87,21 +90,22 @@ def score(actor: nn.Module, id: str, seed: int, episodes: int = 100) -> float:
     return float(returns.mean())
 
 
-def plot(curve: list[tuple[float, float]], path: str) -> None:
+def plot(curve: list[tuple[float, float]], id: str, path: str) -> None:
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.plot(*zip(*curve, strict=True), marker=".")
-    axes.axhline(SOLVED, color="grey", linestyle=":")
-    axes.annotate("solved", (0, SOLVED), (4, -11), textcoords="offset points", color="grey")
-    axes.set(
-        title="PPO on native/CartPole-v1", xlabel="seconds", ylabel="mean return", ylim=(0, 520)
-    )
+    axes.set(title=f"PPO on {id}", xlabel="seconds", ylabel="mean return")
+    if id == CARTPOLE:
+        axes.axhline(SOLVED, color="grey", linestyle=":")
+        axes.annotate("solved", (0, SOLVED), (4, -11), textcoords="offset points", color="grey")
+        axes.set_ylim(0, 520)
     axes.set_xlim(left=0)
     figure.savefig(path, dpi=110)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="PPO on compiled CartPoles.")
+    parser.add_argument("--env", default=CARTPOLE, help="any id that batchenv.make takes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--updates", type=int, default=150, help="the most to make")
     parser.add_argument("--plot", default="ppo.png", help="where to save the curve")
@@ -109,29 +113,34 @@ def main() -> int:
 
     torch.set_num_threads(1)  # networks this small only lose by more
     torch.manual_seed(args.seed)
-    actor, critic = network(2), network(1)
-    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], LEARNING_RATE)
-    curve, start = [], time.perf_counter()
     seeds = batchenv.spawn_seeds(args.seed, ROWS)
-    with batchenv.make("native/CartPole-v1", num=ROWS, seed=seeds) as env:
+    with batchenv.make(args.env, num=ROWS, seed=seeds) as env:
+        try:
+            (inputs,), (), choices = env.ob_space.shape, env.ac_space.shape, env.ac_space.eltype.n
+        except (AttributeError, ValueError):
+            parser.error(f"it needs a vector and a choice; got {env.ob_space} and {env.ac_space}")
+        actor, critic = network(inputs, choices), network(inputs, 1)
+        optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], LEARNING_RATE)
+        curve, start = [], time.perf_counter()
         for update in range(args.updates + 1):
             if update:
                 learn(actor, critic, optimizer, collect(env, actor))
             if update % 2 == 0 or update == args.updates:
-                mean = score(actor, "native/CartPole-v1", seed=100 * update)
+                mean = score(actor, args.env, seed=100 * update)
                 curve.append((time.perf_counter() - start, mean))
                 print(
                     f"{curve[-1][0]:5.1f} s  {update * ROWS * HORIZON:9,} steps  return {mean:5.1f}"
                 )
-                if mean >= ENOUGH:
+                if args.env == CARTPOLE and mean >= ENOUGH:
                     break
 
-    plot(curve, args.plot)
-    scores = {id: score(actor, id, seed=10**6) for id in ("native/CartPole-v1", "CartPole-v1")}
+    plot(curve, args.env, args.plot)
+    ids = [CARTPOLE, "CartPole-v1"] if args.env == CARTPOLE else [args.env]
+    scores = {id: score(actor, id, seed=10**6) for id in ids}
     for id, mean in scores.items():
         print(f"{id}: {mean:.1f}")
     print(f"The curve is in {args.plot}")
-    return 0 if min(scores.values()) >= SOLVED else 1
+    return 0 if args.env != CARTPOLE or min(scores.values()) >= SOLVED else 1
 
 
 if __name__ == "__main__":

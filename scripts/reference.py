@@ -3,8 +3,8 @@ names, signatures, flags and routes. Tests fail while either is out of date."""
 
 import argparse
 import enum
-import importlib
 import inspect
+import pkgutil
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,15 +17,17 @@ ROOT = Path(__file__).parent.parent
 PAGE, SURFACE = ROOT / "docs/api.md", ROOT / "tests/fixtures/surface.txt"
 MODULES = (
     *("", ".wrappers", ".types", ".types_np", ".types_th", ".testing"),
-    *(".native", ".libenv", ".remote", ".profile", ".interop.gym3"),
+    *(".native", ".native.draw", ".libenv", ".remote", ".profile", ".interop.gym3"),
 )
 
 
-def _public() -> Iterator[tuple[Any, list[tuple[str, Any]]]]:
+def _public() -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
     for name in MODULES:
-        module = importlib.import_module(f"batchenv{name}")
+        module = pkgutil.resolve_name(f"batchenv{name}")
+        for lazy in getattr(module, "_LAZY", ()):
+            getattr(module, lazy)  # a missing extra must raise, and not drop its names from the pin
         values = [(name, getattr(module, name)) for name in sorted(module.__all__, key=str.lower)]
-        yield module, [(name, value) for name, value in values if not inspect.ismodule(value)]
+        yield f"batchenv{name}", module, [pair for pair in values if not inspect.ismodule(pair[1])]
 
 
 def _is_ours(thing: Any) -> bool:
@@ -55,7 +57,7 @@ def _signature(thing: Any) -> str:
 
 def _members(thing: Any) -> Iterator[tuple[str, Any]]:
     """What a class and its private bases add to the public class that they derive from."""
-    public = {id(value) for _, values in _public() for _, value in values}
+    public = {id(value) for _, _, values in _public() for _, value in values}
     if not inspect.isclass(thing):
         return
     inherited = {name for base in thing.__mro__[1:] if id(base) in public for name in dir(base)}
@@ -76,9 +78,9 @@ def _flags(parser: argparse.ArgumentParser) -> Iterator[str]:
 
 def surface() -> str:
     lines = []
-    for module, values in _public():
+    for title, _, values in _public():
         for name, value in values:
-            lines.append(f"{module.__name__}.{name}{_signature(value)}")
+            lines.append(f"{title}.{name}{_signature(value)}")
             lines += [f"    .{name}{_signature(member)}" for name, member in _members(value)]
     lines += _flags(cli._parser())
     lines += sorted(
@@ -111,17 +113,17 @@ def page() -> str:
         "# API reference",
         "Made from the docstrings by `python scripts/reference.py`. What is listed here, in "
         "[the command](cli.md) and in [the routes](http.md) is kept working from release to "
-        "release. Every other name is private.",
+        "release, and so are the attributes that the guides name. Every other name is private.",
     ]
     places: dict[int, str] = {}
-    for module, values in _public():
-        blocks += [f"## {module.__name__}", _markdown(inspect.getdoc(module) or "")]
+    for title, module, values in _public():
+        blocks += [f"## {title}", _markdown(inspect.getdoc(module) or "")]
         for name, value in values:
             blocks.append(f"### {name}")
             if id(value) in places:
                 blocks.append(f"The same as `{places[id(value)]}`.")
                 continue
-            places[id(value)] = f"{module.__name__}.{name}"
+            places[id(value)] = f"{title}.{name}"
             shown = name + _signature(value)
             members = [
                 f"- `{key}{_signature(member)}` {' '.join(_own_doc(member).split())}".strip()

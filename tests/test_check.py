@@ -100,6 +100,8 @@ FAULTS = {
         "error",
         r"\(observation, info\)",
     ),
+    "no frame": (broken(render_mode="rgb_array", render=lambda s: None), "render", "NoneType"),
+    "render raises": (broken(render_mode="rgb_array", render=lambda s: s.nope), "error", "nope"),
     "no seed": (broken(reset=lambda s: Walk.reset(s)), "error", "seed=None"),
     "rows": (lambda: Coupled(3), "shared", "actions of other rows"),
     "batch buffers": (
@@ -153,3 +155,18 @@ def test_the_command_prints_the_findings_and_fails_only_with_some(capsys):
     assert main(["check", "tests.gym_envs:Recycler", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["problems"][0]["kind"] == "reuse"
     assert main(["check", "Nope-v0"]) == 2
+
+
+class Unseen(Walk):
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def render(self):
+        pass
+
+
+def test_the_command_tries_the_frames_that_an_env_declares(capsys):
+    assert main(["check", "tests.test_check:Unseen"]) == 1 and "[render]" in capsys.readouterr().out
+    assert main(["check", "native/CartPole-v1"]) == 0

@@ -64,7 +64,9 @@ def test_the_core_needs_no_extra_and_a_missing_one_names_its_install(tmp_path):
         for name in __import__("batchenv.extras").extras._PACKAGES:
             sys.modules[name] = None
         from batchenv import *
-        import batchenv
+        from batchenv.remote import *
+        import batchenv, pydoc
+        pydoc.render_doc(batchenv)
         batchenv.SubprocEnv(batchenv.testing.TimingEnv).observe()
         for use in (lambda: batchenv.make("CartPole-v1"), lambda: batchenv.ToGymnasiumVectorEnv):
             try:

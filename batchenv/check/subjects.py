@@ -42,6 +42,10 @@ class Subject:
         """Take a batch of actions."""
         raise NotImplementedError
 
+    def frames(self) -> list[Any]:
+        """Each row's picture, if the env was made to give them."""
+        raise NotImplementedError
+
     def close(self) -> None:
         getattr(self.env, "close", lambda: None)()
 
@@ -93,6 +97,9 @@ class _Single(Subject):
         self._is_over = bool(np.any(flags[0]) or np.any(flags[1]))
         return Result("step", ob, rew, tuple(flags), [info])
 
+    def frames(self) -> list[Any]:
+        return [self.env.render()] if getattr(self.env, "render_mode", None) == "rgb_array" else []
+
 
 class _Batch(Subject):
     def __init__(self, env: Env) -> None:
@@ -113,3 +120,7 @@ class _Batch(Subject):
     def step(self, ac: Any) -> Result:
         self.env.act(ac)
         return self._look("observe")
+
+    def frames(self) -> list[Any]:
+        infos = self.env.get_info()
+        return [info["rgb"] for info in infos if isinstance(info, dict) and "rgb" in info]

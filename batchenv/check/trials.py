@@ -24,7 +24,8 @@ from batchenv.wrappers.assert_spaces import ContractError
 _SEED, _OTHER_SEED = 11, 1012
 _USE_OWN_STATE = (
     "Keep all state on self, not on the class, in a module or in a default argument, and draw "
-    "from self.np_random, not from np.random or random"
+    "from self.np_random (in a compiled env, native.uniform and the like), not from np.random or "
+    "random"
 )
 
 
@@ -35,6 +36,7 @@ def find_problems(make: Callable[[], Any], steps: int) -> list[Problem]:
         found += trials.values()
         found += list(trials.independence()) or trials.contract(is_sound=not found)
         found += trials.leaks()
+        found += trials.frames()
     except MissingExtraError:
         raise
     except Exception as error:
@@ -142,6 +144,16 @@ class _Trials:
         except ContractError as error:
             yield Problem("contract", str(error))
 
+    def frames(self) -> Iterator[Problem]:
+        with self._new() as subject:
+            for _ in itertools.islice(self._play(subject), 3):
+                for frame in subject.frames():
+                    if not isinstance(frame, np.ndarray) or frame.ndim not in (2, 3):
+                        got = getattr(frame, "shape", type(frame).__name__)
+                        fix = "Return an array of uint8, of shape (height, width, 3)"
+                        yield Problem("render", f"render gives {got}, which is no picture. {fix}")
+                        return
+
     def leaks(self) -> Iterator[Problem]:
         def live_once() -> Subject:
             with self._new() as subject:
@@ -177,7 +189,6 @@ def _reused(earlier: list[tuple[str, Any, Any]]) -> Iterator[tuple[str, Problem]
                 Problem(
                     "reuse",
                     f"the {name} from the step before has changed, so whoever kept it now has "
-                    "wrong "
-                    "data. Return a new one each time, such as self.state.copy()",
+                    "wrong data. Return a new one each time, such as self.state.copy()",
                 ),
             )

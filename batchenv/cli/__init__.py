@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from batchenv import __version__
@@ -23,7 +24,7 @@ from batchenv.cli import (
     serve,
     serve_vnc,
 )
-from batchenv.errors import BatchEnvError, UsageError
+from batchenv.errors import BatchEnvError, EnvError, UsageError
 
 _COMMANDS = {
     "run": run,
@@ -53,6 +54,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _place_of(error: BatchEnvError) -> str:
+    """Where an env's own code raised. A worker's error has its traceback already."""
+    cause = error.__cause__ if type(error) is EnvError else None
+    frames = traceback.extract_tb(cause and cause.__traceback__)  # type: ignore[arg-type]
+    return f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     sys.path.append(os.getcwd())  # for ids like my_module:MyEnv-v0, as under `python -m`
@@ -63,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except BatchEnvError as error:
-        print(f"batchenv {args.command}: {error}", file=sys.stderr)
+        print(f"batchenv {args.command}: {error}{_place_of(error)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

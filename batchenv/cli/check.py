@@ -7,14 +7,16 @@ import functools
 import json
 import textwrap
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from batchenv.check import CheckError, check_env
 from batchenv.cli import arguments, terminal
 from batchenv.errors import UsageError
 from batchenv.factory import find_func
+from batchenv.interop.gym_ids import best_render_mode
 from batchenv.pool.env import DEFAULT_TIMEOUT
-from batchenv.registry import gym_maker, is_gymnasium, make
+from batchenv.registry import NATIVE, gym_maker, is_gymnasium, make, render_mode_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,16 +29,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _maker(id: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    def drawing(mode: str | None) -> dict[str, Any]:
+        return {"render_mode": mode, **kwargs} if mode == "rgb_array" else kwargs
+
     if not is_gymnasium(id):
         make(id, 1, 0, 0, **kwargs).close()  # a wrong id is a mistake in the command
-        return functools.partial(make, id, 3, 0, 0, **kwargs)
+        mode = render_mode_of(id) if id.startswith(NATIVE) else None
+        return functools.partial(make, id, 3, 0, 0, **drawing(mode))
     module, _, name = id.partition(":")
     if module and name.isidentifier():
         try:
-            return functools.partial(find_func(id), **kwargs)
+            build = find_func(id)
+            mode = best_render_mode(SimpleNamespace(entry_point=build))
+            return functools.partial(build, **drawing(mode if isinstance(build, type) else None))
         except (UsageError, ModuleNotFoundError):
             pass  # then it is an id without its version, or the next line says what is wrong
-    return functools.partial(gym_maker(id), **{"disable_env_checker": True, **kwargs})
+    build = gym_maker(id)
+    return functools.partial(build, **{"disable_env_checker": True, **drawing(render_mode_of(id))})
 
 
 def main(args: argparse.Namespace) -> int:

@@ -88,7 +88,7 @@ def main(args: argparse.Namespace) -> int:
         max_num=args.max_num,
         idle_timeout=args.idle_timeout,
         timeout=args.timeout,
-        allow_imports=args.allow_imports,
+        allow_imports=args.allow_imports or args.modules,
         allow_arguments=args.allow_arg,
         upload_url=args.upload_url,
     )

@@ -30,7 +30,7 @@ class ViewerWrapper(Wrapper):
     In the window, P pauses, S takes a single step, F switches the pace, and O hides the text.
     """
 
-    _changes_nothing = True
+    _changes_nothing = _passes_steps_on = True
 
     def __init__(
         self,

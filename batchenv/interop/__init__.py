@@ -3,4 +3,4 @@
 from batchenv.lazy import export as _export
 
 # So that `batchenv.interop.gym3.install()` needs no import of its own.
-_export(globals(), {"gym3": "gym3"})
+_export(globals(), {"gym3": "gym3"}, {})

@@ -30,6 +30,8 @@ class TorchWrapper(Wrapper):
     (tensor([0., 1.]), tensor([1, 1]), tensor([False, False]))
     """
 
+    _passes_steps_on = True
+
     def __init__(self, env: Env, device: Any = "cpu") -> None:
         super().__init__(env)
         try:

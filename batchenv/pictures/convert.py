@@ -38,7 +38,10 @@ class Converter:
 
     def __call__(self, frame: Any) -> np.ndarray:
         if frame is None:
-            raise UsageError(f"{self._name} is None. Make the env with render_mode='rgb_array'")
+            raise UsageError(
+                f"{self._name} is None. Make the env with render_mode='rgb_array', and have its "
+                "render() return the pixels"
+            )
         array = np.asarray(frame.detach().cpu() if hasattr(frame, "detach") else frame)
         if array.dtype.kind not in "biuf" or not array.size:
             raise UsageError(f"{self._name} must be an array of pixels; got {frame!r:.80}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from batchenv.layout import Layout
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.show import stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper
-from batchenv.registry import make, render_mode_of
+from batchenv.registry import is_gymnasium, make, render_mode_of
 from batchenv.snapshot import same
 from batchenv.types import discrete_scalar, tensor_of
 
@@ -126,7 +127,10 @@ def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None
         return "was not recorded straight from batchenv.make, so its env is not known"
     if origin["kwargs"] is None:
         return "is of an env whose arguments were not plain data"
-    if ":" in origin["id"] and not trusted:
+    module, colon, _ = origin["id"].partition(":")
+    # Gymnasium only imports it, and then looks the name up. A compiled env's id names what to call.
+    is_harmless = module in sys.modules and is_gymnasium(origin["id"])
+    if colon and not (trusted or is_harmless):
         return f"names a module to import, in {origin['id']!r}. If you trust it, pass --trusted"
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -11,6 +12,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -37,6 +39,7 @@ from batchenv.types import (
     dtype_range,
 )
 
+_ROOT_VARIABLE = "MINARI_DATASETS_PATH"
 _PURPOSE = "exporting to Minari"
 _log = logging.getLogger("batchenv")
 
@@ -64,7 +67,7 @@ def export_minari(
         )
     buffers = _buffers(episodes, Layout(ob_space, "ob"), Layout(ac_space, "act"))
     try:
-        with warnings.catch_warnings(), writing(target):
+        with warnings.catch_warnings(), writing(target), _absolute_root():
             warnings.filterwarnings("ignore", module="minari")  # each piece of metadata we lack
             return minari.create_dataset_from_buffers(
                 name,
@@ -79,6 +82,12 @@ def export_minari(
     except BaseException:
         shutil.rmtree(target, ignore_errors=True)  # half a dataset would pass for a whole one
         raise
+
+
+def _absolute_root() -> contextlib.AbstractContextManager[Any]:
+    """Minari joins a relative root to itself, and then misses its own files."""
+    root = os.environ.get(_ROOT_VARIABLE)
+    return mock.patch.dict(os.environ, {_ROOT_VARIABLE: os.path.abspath(root)} if root else {})
 
 
 def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:

@@ -122,22 +122,38 @@ class TrajectoryRecorderWrapper(Watcher):
 
     def _before_step(self) -> None:
         if self._outbox.waiting:  # after a failed write, no step until there is room for it
+            self._drain()
+
+    def _drain(self) -> None:
+        if self._in_background:
+            self._outbox.drain()
+            return
+        with Uninterrupted():  # or a file could be written, and stay in line to be written again
             self._outbox.drain()
 
     def _catch_up(self) -> None:
         super()._catch_up()
         if self._outbox.waiting and not self._in_background:
-            with Uninterrupted():
-                self._outbox.drain()
+            self._drain()
+
+    def _fetch(self, observed: Observed) -> None:
+        first = observed[2]
+        ended = np.asarray(first)[self._places].nonzero()[0].tolist()
+        raw = self.env.get_info() if ended or self._keeps_info else []
+        if self._keeps_info and "rgb" not in self._dropped and any(raw):
+            for track in self._journal.tracks:
+                if track.is_wanted:
+                    raw[track.row].get("rgb")  # which renders it, and keeps it
+        self._fetched = ended, raw, self.env.ending() if ended else None
 
     def _on_step(self, ac: Any, observed: Observed) -> None:
         rew, ob, first = observed
         journal = self._journal
-        ended = np.asarray(first)[self._places].nonzero()[0].tolist()
-        if not ended:
-            journal.commit(journal.add_step(ac, rew), ob, self._infos(first))
+        ended, raw, ending = vars(self).pop("_fetched")
+        if ending is None:
+            journal.commit(journal.add_step(ac, rew), ob, self._infos(first, raw))
             return
-        (truncated, last_ob), raw = self.env.ending(), self.env.get_info()
+        truncated, last_ob = ending
         lengths = journal.add_step(ac, rew)
         for index in ended:
             row, length = self._rows[index], int(lengths[index])

@@ -78,6 +78,7 @@ class VideoRecorderWrapper(Watcher):
         self.videopath: str | None = None
         self._encoder: Encoder | None = None
         self._picture: np.ndarray | None = None
+        self._is_drawing = False  # stays true if a render fails, or is stuck and given up
         self._episode, self._is_filming = 0, bool(self._schedule(0))
         self._steps, self._returns = np.zeros(self.num, int), np.zeros(self.num)
         self._screen = Screen(f"batchenv: recording to {directory}") if render else None
@@ -100,7 +101,8 @@ class VideoRecorderWrapper(Watcher):
         is_start = not self._episode and not self._steps[self._row]
         if is_start and not self._camera.has_picture(self._row):
             return
-        self._picture = self._draw()
+        self._is_drawing = True
+        self._picture, self._is_drawing = self._draw(), False
         expect_filmable(self._picture)
 
     def _on_step(self, ac: Any, observed: Observed) -> None:
@@ -149,7 +151,7 @@ class VideoRecorderWrapper(Watcher):
 
     def _finish(self) -> None:
         picture = None
-        if self._encoder is not None and not self._lost_track and not self._unseen:
+        if self._encoder is not None and not (self._lost_track or self._unseen or self._is_drawing):
             with contextlib.suppress(Exception):  # the env may be what failed
                 picture = self._draw()
         try:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from batchenv.env import Ending, Env, Idling, Observed, Wrapper, ticket_holder
+from batchenv.env import Ending, Env, Idling, Observed, Tickets, Wrapper
 from batchenv.errors import SpaceError, whole_number
 from batchenv.interrupts import Uninterrupted
 from batchenv.snapshot import snapshot
@@ -30,7 +30,7 @@ class Watcher(Wrapper):
     def __init__(self, env: Env, defer: bool = False) -> None:
         super().__init__(env)
         self._defer = defer or env._steps_apart
-        self._holder = ticket_holder(env)
+        self._tickets = Tickets(env)
         self._unseen: list[Any] = []  # the action of a step that has been started
         self._lost_track = self._wait_failed = False
         self._observed: Observed | None = None
@@ -43,6 +43,9 @@ class Watcher(Wrapper):
 
     def _before_step(self) -> None:
         """The last moment at which the current frame can be rendered."""
+
+    def _fetch(self, observed: Observed) -> None:
+        """Ask the env for what ``_on_step`` needs. Ctrl-C can cut this short, but not that."""
 
     def _on_step(self, ac: Any, observed: Observed) -> None:
         raise NotImplementedError
@@ -67,7 +70,7 @@ class Watcher(Wrapper):
         if self._unseen or self._lost_track:
             self._catch_up()
         self._before_step()
-        kept, ticket = snapshot(ac), self._holder._ticket
+        kept, before = snapshot(ac), self._tickets.now()
         try:
             self._observed, self._lost_track = None, True
             self.env.act(ac)
@@ -76,8 +79,9 @@ class Watcher(Wrapper):
             self._lost_track = not self._still_answers()  # a refusal moves nothing
             raise
         except KeyboardInterrupt:
-            if ticket is not None:
-                self._unseen = [] if self._holder._ticket == ticket else [kept]
+            has_stepped = self._tickets.now() != before
+            if self._tickets.prove_a_step if has_stepped else self._tickets.prove_no_step:
+                self._unseen = [kept] if has_stepped else []
                 self._lost_track, self._wait_failed = False, True
             raise
         if not self._defer:
@@ -102,6 +106,7 @@ class Watcher(Wrapper):
         elif self._unseen:
             self._wait_failed = True
             observed = self.env.observe()
+            self._fetch(observed)
             with Uninterrupted():
                 self._wait_failed, self._lost_track = False, True
                 self._on_step(self._unseen.pop(), observed)

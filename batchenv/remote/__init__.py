@@ -36,4 +36,4 @@ _LAZY = {
     "read_fbs": "demo.fbs",
     "read_rewards": "demo.rewards_file",
 }
-_export(globals(), _LAZY)
+_export(globals(), _LAZY, dict.fromkeys(["desktop.env", "env", "wrappers"], "numba"))

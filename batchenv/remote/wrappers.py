@@ -38,6 +38,7 @@ class BlockingReset(Wrapper):
     has lost its remote, and is reconnecting, is not waited for."""
 
     _awaited = "no episode has started"
+    _ticket: int = 0
 
     def __init__(self, env: Env, timeout: float = 60.0) -> None:
         super().__init__(env)
@@ -70,6 +71,7 @@ class BlockingReset(Wrapper):
 
     def act(self, ac: Any) -> None:
         self.env.act(ac)
+        self._ticket += 1
         self._wait()
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:

@@ -57,7 +57,7 @@ class Desk:
         max_num: int,
         idle_timeout: float | None,
         timeout: float,
-        allow_imports: bool,
+        allow_imports: bool | Collection[str],
         allow_arguments: Collection[str],
         upload_url: str | None,
     ) -> None:
@@ -88,10 +88,10 @@ class Desk:
     def start_creating(self, env_id: str, seed: Any, num: int | None, kwargs: Any) -> Future[str]:
         if not isinstance(env_id, str) or not 0 < len(env_id) <= 200:
             raise UsageError(f"env_id must be text such as 'CartPole-v1'; got {env_id!r:.80}")
-        if registry.is_remote(env_id) or (":" in env_id and not self._allows_imports):
+        if registry.is_remote(env_id) or not self._may_import(env_id):
             raise UsageError(
                 f"the env_id {env_id!r} would import code or connect elsewhere; only the operator "
-                "can allow imports, by --allow-imports"
+                "can allow a module by --import, or any by --allow-imports"
             )
         if num is not None:
             number("num", whole_number("num", num, 1), 1, self._max_num)
@@ -127,6 +127,11 @@ class Desk:
             return id
 
         return entry.lane.submit(build)
+
+    def _may_import(self, env_id: str) -> bool:
+        module, colon, _ = env_id.removeprefix(registry.NATIVE).partition(":")
+        allowed = self._allows_imports
+        return not colon or allowed is True or module in set(allowed or ())  # type: ignore[arg-type]
 
     def _entry(self, id: str) -> _Entry:
         entry = self._entries.get(id) if isinstance(id, str) else None

@@ -94,6 +94,11 @@ class Instance:
             return False
 
     def picture(self, row: int = 0) -> np.ndarray:
+        if whole_number("row", row, 0) >= self.num:
+            raise UsageError(f"row must be from 0 to {self.num - 1}; got {row}")
+        return self._picture(row)
+
+    def _picture(self, row: int) -> np.ndarray:
         raise NotImplementedError
 
     def render(self) -> Path:
@@ -186,7 +191,7 @@ class Single(Instance):
         }
         return {**result, "truncated": done and not terminated, **self._rendered(render)}
 
-    def picture(self, row: int = 0) -> np.ndarray:
+    def _picture(self, row: int) -> np.ndarray:
         if not self._has_state:
             raise UsageError("there is nothing to show yet; call reset first")
         self._camera = self._camera or camera_for(self.env)
@@ -241,9 +246,7 @@ class Batch(Instance):
         super().monitor_start(*args)
         self.env._ledger = copy.deepcopy(self._ledger)  # the episodes under way count whole
 
-    def picture(self, row: int = 0) -> np.ndarray:
-        if whole_number("row", row, 0) >= self.num:
-            raise UsageError(f"row must be from 0 to {self.num - 1}; got {row}")
+    def _picture(self, row: int) -> np.ndarray:
         if "rgb" in (info := self.env.get_info()[row]) and getattr(info["rgb"], "ndim", 0) == 3:
             return Camera(self.env, info_key="rgb").pictures([row])[0].copy()
         return Camera(self.env, or_text=True).pictures([row])[0].copy()

@@ -22,7 +22,8 @@ class EnvironmentManager:
         max_instances, max_num: The most instances, and the most rows in one.
         idle_timeout: An instance that has had no call for this many seconds is closed.
         timeout: The seconds that a call may take.
-        allow_imports: Whether ids of the form ``module:Name``, which import code, are taken.
+        allow_imports: Whether ids of the form ``module:Name``, which import code, are taken;
+            or the modules that they may name.
         allow_arguments: The names of more arguments that envs may be given.
         upload_url: Where ``upload`` posts archives. Without it, they are stored under ``root``.
 
@@ -40,7 +41,7 @@ class EnvironmentManager:
         max_num: int = 4096,
         idle_timeout: float | None = None,
         timeout: float = 120.0,
-        allow_imports: bool = False,
+        allow_imports: bool | Collection[str] = False,
         allow_arguments: Collection[str] = (),
         upload_url: str | None = None,
     ) -> None:

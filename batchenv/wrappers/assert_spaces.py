@@ -41,7 +41,7 @@ def expect_array(name: str, value: Any, dtype: Any, shape: tuple[int, ...]) -> N
 class AssertSpacesWrapper(Wrapper):
     """Raises an ``AssertionError`` for any action, observation or info that is not as declared."""
 
-    _changes_nothing = True
+    _changes_nothing = _passes_steps_on = True
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)

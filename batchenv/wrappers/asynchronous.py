@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
 import weakref
@@ -12,6 +13,7 @@ import numpy as np
 
 from batchenv.env import Ending, Env, Wrapper
 from batchenv.errors import WorkerTimeoutError
+from batchenv.interrupts import Uninterrupted
 from batchenv.layout import ActionCheck
 
 _CLOSE_SECONDS = 5.0
@@ -20,7 +22,8 @@ _CLOSE_SECONDS = 5.0
 class _Step:
     def __init__(self, ac: Any) -> None:
         self.ac = ac
-        self.done = threading.Event()
+        self.is_done = False
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C can break an Event
         self.error: BaseException | None = None
 
 
@@ -30,7 +33,8 @@ def _take_steps(env: Env, steps: queue.SimpleQueue[_Step | None]) -> None:
             env.act(step.ac)
         except BaseException as error:
             step.error = error
-        step.done.set()
+        step.is_done = True
+        step.bell.put(None)
 
 
 class AsynchronousWrapper(Wrapper):
@@ -39,7 +43,8 @@ class AsynchronousWrapper(Wrapper):
     The next call waits for the step, for at most ``timeout`` seconds, and raises what it raised.
     """
 
-    _changes_nothing = True
+    _changes_nothing = _passes_steps_on = True
+    _ticket: int = 0
 
     def __init__(self, env: Env, *, timeout: float | None = 120.0) -> None:
         super().__init__(env)
@@ -55,8 +60,10 @@ class AsynchronousWrapper(Wrapper):
     def act(self, ac: Any) -> None:
         own = self._check.layout.build([array.copy() for array in self._check(ac)])
         self._wait(self._timeout)
-        self._running = _Step(own)
-        self._steps.put(self._running)
+        with Uninterrupted():
+            self._running = _Step(own)
+            self._ticket += 1
+            self._steps.put(self._running)
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         self._wait(self._timeout)
@@ -78,7 +85,10 @@ class AsynchronousWrapper(Wrapper):
         step = self._running
         if step is None:
             return
-        if not step.done.wait(timeout):
+        if not step.is_done:
+            with contextlib.suppress(queue.Empty):
+                step.bell.get(timeout=timeout)
+        if not step.is_done:
             raise WorkerTimeoutError(
                 f"act did not return in {timeout:g} s. Raise timeout= if the env is that slow, "
                 "or run it in a PoolEnv, which can stop it",

@@ -24,6 +24,8 @@ class Logger(Tracker):
     """Gives ``log`` a line every ``print_frequency`` seconds: speed, rewards, and where the infos
     have them, a remote's traffic and lags. By default, that is ``logging`` at level INFO."""
 
+    _passes_steps_on = True
+
     def __init__(
         self,
         env: Env,

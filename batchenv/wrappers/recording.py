@@ -93,6 +93,8 @@ class Recording(Tracker):
     ``info["annotate"](**items)`` adds a line about that step.
     """
 
+    _passes_steps_on = True
+
     def __init__(
         self,
         env: Env,
@@ -150,8 +152,8 @@ class Recording(Tracker):
         profile.gauge("recording.qsize", len(self._outbox.waiting))
         self._outbox.drain()
         leaves = [array.copy() for array in self._check(ac)]
-        super().act(ac)
         self._ac = self._check.layout.build(leaves)
+        super().act(ac)
 
     def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
         rew, ob, first = observed

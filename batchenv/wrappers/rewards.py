@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Observed, Wrapper, restart_mask
+from batchenv.env import Ending, Env, Observed, Tickets, Wrapper, restart_mask
 from batchenv.errors import UsageError
 from batchenv.layout import Leaf
 from batchenv.types import Real, TensorType
@@ -28,6 +28,8 @@ class TransformReward(Wrapper):
     (array([0.], dtype=float32), array([0.5], dtype=float32))
     """
 
+    _passes_steps_on = True
+
     def __init__(self, env: Env, func: Callable[[np.ndarray], Any]) -> None:
         super().__init__(env)
         self._func = func
@@ -35,8 +37,17 @@ class TransformReward(Wrapper):
         self._unearned: np.ndarray | None = np.asarray(first, bool) & (np.asarray(rew) == 0)
 
     def act(self, ac: Any) -> None:
-        self.env.act(ac)
-        self._unearned = None
+        if self._unearned is None:
+            return self.env.act(ac)
+        tickets = Tickets(self.env)
+        before = tickets.now()
+        try:
+            self.env.act(ac)
+            self._unearned = None
+        except KeyboardInterrupt:
+            if tickets.now() != before:
+                self._unearned = None
+            raise
 
     def _act_except(self, ac: Any, held: np.ndarray) -> None:
         self.env._act_except(ac, held)

@@ -35,7 +35,8 @@ class Throttle(Wrapper):
     ``throttle.observation.available_at``.
     """
 
-    _changes_nothing = True
+    _changes_nothing = _passes_steps_on = True
+    _ticket: int = 0
 
     def __init__(
         self,
@@ -58,6 +59,7 @@ class Throttle(Wrapper):
         with profile.push("vnc_env.Throttle.step"):
             began, acted_at = self._clock(), time.time()
             self.env.act(ac)
+            self._ticket += 1
             self._due = (began if self._due is None else self._due) + self._period
             slept = self._wait(self._due)
             self._notes = {

@@ -19,7 +19,7 @@ class Timer(Wrapper):
     ``stats.timer.step`` and ``stats.timer.step.excluding_sleep``.
     """
 
-    _changes_nothing = True
+    _changes_nothing = _passes_steps_on = True
 
     def __init__(self, env: Env, name: str = "vnc_env.Timer") -> None:
         super().__init__(env)

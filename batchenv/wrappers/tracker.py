@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.concat import resets_every_row
-from batchenv.env import Ending, Env, Observed, Wrapper, restart_mask, ticket_holder
+from batchenv.env import Ending, Env, Observed, Tickets, Wrapper, restart_mask
 from batchenv.errors import BatchEnvError
 
 
@@ -23,7 +23,7 @@ class Tracker(Wrapper):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self._holder = ticket_holder(env)
+        self._tickets = Tickets(env)
         self._is_behind = self._is_waiting = False
         self._moved: np.ndarray | None = None
 
@@ -74,12 +74,12 @@ class Tracker(Wrapper):
 
     def act(self, ac: Any) -> None:
         self._catch_up()
-        ticket = self._holder._ticket
+        before = self._tickets.now()
         try:
             self.env.act(ac)
             self._is_behind, self._moved = True, None
         except KeyboardInterrupt:
-            self._is_behind = self._is_waiting = self._holder._ticket != ticket
+            self._is_behind = self._is_waiting = self._tickets.now() != before
             self._moved = None
             raise
 

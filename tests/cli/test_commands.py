@@ -14,6 +14,7 @@ import pytest
 from batchenv.rollout import random_actions
 from batchenv.types import discrete_scalar
 from tests import scripts
+from tests.gym_envs import Counter
 
 
 def command(*args, cwd=scripts.ROOT, **options):
@@ -116,3 +117,16 @@ def test_bench_races_a_compiled_env_against_its_gymnasium_twin(id, has_twin):
     results = result_of("bench", f"native/{id}", "--num", 1, "--seconds", 0.05)["results"]
     assert not any(result["error"] for result in results)
     assert any("Gymnasium" in result["name"] for result in results) == has_twin
+
+
+def test_an_envs_own_error_comes_with_its_line(capsys):
+    class Mistyped(Counter):
+        def step(self, action):
+            return self.nope
+
+    gymnasium.register("Mistyped-v0", Mistyped, disable_env_checker=True)
+    try:
+        assert main(["run", "Mistyped-v0", "--workers", "0"]) == 1
+    finally:
+        del gymnasium.registry["Mistyped-v0"]
+    assert f"'nope' (at {__file__}:" in capsys.readouterr().err

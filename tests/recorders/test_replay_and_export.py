@@ -1,4 +1,5 @@
 import pickle
+import sys
 
 import gymnasium
 import minari
@@ -98,13 +99,25 @@ def test_what_cannot_be_replayed_is_explained(tmp_path):
     assert report.episodes == 1 and "not among these files" in report.skipped[0]
     for name, inner, words in [
         ("wrapped", Doubled(batchenv.make("CartPole-v1")), "straight from batchenv.make"),
-        ("module", batchenv.make("gymnasium.envs:CartPole-v1"), "--trusted"),
+        ("module", batchenv.make("tabnanny:CartPole-v1"), "--trusted"),
+        ("class", batchenv.make("native/batchenv.envs.games.cartpole:CartPole"), "--trusted"),
     ]:
         with Recorder(inner, tmp_path / name) as env:
             play(env, 3)
+        sys.modules.pop("tabnanny", None)
         with pytest.raises(RecordingError, match=words):
             replay(tmp_path / name)
     assert replay(tmp_path / "module", trusted=True).steps == 3
+    assert replay(tmp_path / "module").steps == 3  # since it is imported by now
+
+
+def test_minari_s_root_may_be_relative(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "near")
+    with Recorder(batchenv.make("CartPole-v1", max_episode_steps=2), "run") as env:
+        play(env, 4)
+    assert export_minari("run", "near-v0").total_episodes == 2
+    assert (tmp_path / "near" / "near-v0").is_dir()
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,15 @@ class Agent:
         return heard
 
 
+def test_a_client_cannot_hurry_the_server():
+    with served("CartPole-v1", low_dimensional=True, synchronous=True, fps=10) as remote:
+        agent = Agent(remote)
+        agent.reset(fps=60)
+        while agent.hear()[0] != "reply.env.reset":
+            pass
+        assert remote.status.now.fps == 10
+
+
 @pytest.mark.parametrize(
     ("id", "remote_id", "table"),
     [

@@ -382,3 +382,19 @@ def test_mujoco_is_not_asked_to_draw_without_a_display(api, monkeypatch, caplog)
     api("POST", f"{one}/reset/")
     api("GET", f"{one}/frame/", status=400)
     assert "MUJOCO_GL" in caplog.text
+
+
+def test_ids_may_name_only_the_modules_that_the_operator_has(tmp_path):
+    allowed = ["gymnasium.envs", "batchenv.envs.games.cartpole"]
+    with batchenv.EnvironmentManager(tmp_path, allow_imports=allowed) as manager:
+        manager.create("gymnasium.envs:CartPole-v1")
+        manager.create("native/batchenv.envs.games.cartpole:CartPole")
+        for id in ("gymnasium:CartPole-v1", "native/batchenv:VNCEnv"):
+            with pytest.raises(ValueError, match="--import"):
+                manager.create(id)
+
+
+def test_a_single_env_has_no_second_row(api):
+    id = api.request("POST", "v1/envs/", body={"env_id": "CartPole-v1"}).json()["instance_id"]
+    api.request("POST", f"v1/envs/{id}/reset/")
+    assert api.request("GET", f"v1/envs/{id}/frame/?row=1").status_code == 400

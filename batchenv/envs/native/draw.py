@@ -10,6 +10,8 @@ import math
 
 import numpy as np
 
+__all__ = ["box", "disc", "fill", "line", "paste"]
+
 Colour = tuple[int, int, int]
 
 
@@ -29,6 +31,7 @@ def box(frame: np.ndarray, x: int, y: int, width: int, height: int, colour: Colo
 
 
 def fill(frame: np.ndarray, colour: Colour) -> None:
+    """Cover the frame with one colour."""
     box(frame, 0, 0, frame.shape[1], frame.shape[0], colour)
 
 
@@ -55,4 +58,5 @@ def line(
 
 
 def disc(frame: np.ndarray, x: float, y: float, radius: float, colour: Colour) -> None:
+    """A smooth disc around ``(x, y)``."""
     line(frame, x, y, x, y, 2 * radius, colour)

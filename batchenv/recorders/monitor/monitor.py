@@ -80,7 +80,7 @@ class Monitor(EpisodeStatistics):
         super().__init__(env)
         self._finish = weakref.finalize(self, run.close)
         run.start(self._prepare_camera)
-        self._film(np.ones(self.num, bool))
+        self._film_from_here(np.ones(self.num, bool))
 
     _passes_steps_on = True
     _camera: Camera
@@ -121,36 +121,36 @@ class Monitor(EpisodeStatistics):
 
     def _take_in(self, observed: Observed) -> Observed:
         with Uninterrupted():
-            return super()._take_in(observed)
+            super()._take_in(observed)
+            if self._run.schedule is not None:
+                self._begin_films(np.asarray(observed[2], bool), is_step=True)
+        if self._run.films:  # outside, since a render may be stuck
+            self._shoot(list(self._run.films))
+        return observed
 
     def _on_episodes(self, ended: Episodes) -> None:
         self._run.add(ended)
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
-        super()._on_step(observed, moved)
-        if self._run.schedule is not None:
-            self._film(np.asarray(observed[2], bool))
-        return observed
-
     def _on_restart(self, mask: np.ndarray) -> None:
         super()._on_restart(mask)
-        self._film(mask, is_step=False)
+        self._film_from_here(mask)
 
-    def _film(self, first: np.ndarray, is_step: bool = True) -> None:
+    def _film_from_here(self, mask: np.ndarray) -> None:
+        if self._run.schedule is not None:
+            self._begin_films(mask, is_step=False)
+            self._shoot([row for row in self._run.films if mask[row]])
+
+    def _begin_films(self, first: np.ndarray, is_step: bool) -> None:
         run = self._run
-        if run.schedule is None:
-            return
         for row in first.nonzero()[0].tolist():
-            if (
-                is_step
-                and row in run.films
-                and (last := self._camera.last_picture(row)) is not None
-            ):
+            last = self._camera.last_picture(row) if is_step and row in run.films else None
+            if last is not None:
                 run.add_frame(row, last)
             run.begin(row)
-        if rows := [row for row in run.films if is_step or first[row]]:
-            for row, picture in zip(rows, self._camera.pictures(rows), strict=True):
-                run.add_frame(row, picture)
+
+    def _shoot(self, rows: list[int]) -> None:
+        for row, picture in zip(rows, self._camera.pictures(rows) if rows else (), strict=True):
+            self._run.add_frame(row, picture)
 
     def _release(self) -> None:
         try:

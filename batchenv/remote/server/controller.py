@@ -80,6 +80,7 @@ class EnvController:
     def __init__(self, program: Program, status: EnvStatus, agents: AgentConn) -> None:
         self._program, self.status, self._agents = program, status, agents
         self._checked, self._failures = time.monotonic(), 0
+        self._most_fps = status.now.fps
 
     def tell(self, method: str, body: dict[str, Any]) -> float:
         """Broadcast it as of the current episode. Gives the time at which it was sent."""
@@ -150,6 +151,7 @@ class EnvController:
         if refusal:
             self._agents.reply(request, messages.ERROR, {"message": refusal})
             return None
+        fps = min(fps, self._most_fps)  # clients ask for 60 unless they are told otherwise
         is_shared = made and (made.env_id, made.fps) == (env_id, fps) and after < made.episode_id
         if not is_shared or seed is not None:  # a shared reset would ignore the seed
             self.reset(env_id, fps, seed, after)
