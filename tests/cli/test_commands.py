@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+from batchenv.cli import main
 from batchenv.rollout import random_actions
 from batchenv.types import discrete_scalar
 from tests import scripts
