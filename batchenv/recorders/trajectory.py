@@ -149,7 +149,7 @@ class TrajectoryRecorderWrapper(Watcher):
     def _on_step(self, ac: Any, observed: Observed) -> None:
         rew, ob, first = observed
         journal = self._journal
-        ended, raw, ending = vars(self).pop("_fetched")
+        ended, raw, ending = self._fetched
         if ending is None:
             journal.commit(journal.add_step(ac, rew), ob, self._infos(first, raw))
             return

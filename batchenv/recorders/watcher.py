@@ -106,7 +106,11 @@ class Watcher(Wrapper):
         elif self._unseen:
             self._wait_failed = True
             observed = self.env.observe()
-            self._fetch(observed)
+            try:
+                self._fetch(observed)
+            except Exception:  # asking again would fail again, so the step is given up
+                self._wait_failed, self._lost_track = False, True
+                raise
             with Uninterrupted():
                 self._wait_failed, self._lost_track = False, True
                 self._on_step(self._unseen.pop(), observed)
