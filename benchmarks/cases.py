@@ -1,12 +1,23 @@
 """Every benchmark, by name."""
 
-from benchmarks import adapters, cluster, compiled, recording, remote, service, stepping, windows
+from benchmarks import (
+    adapters,
+    cluster,
+    compiled,
+    puffer,
+    recording,
+    remote,
+    service,
+    stepping,
+    windows,
+)
 
 CASES = {
     **stepping.CASES,
     **cluster.CASES,
     **adapters.CASES,
     **compiled.CASES,
+    **puffer.CASES,
     **recording.CASES,
     **windows.CASES,
     **remote.CASES,

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import itertools
 from functools import partial
 
@@ -31,14 +29,6 @@ def numpy_cartpole(num: int) -> peers.Entry:
 
 
 @contextlib.contextmanager
-def puffer_cartpole(num: int) -> peers.Entry:
-    envs = importlib.import_module("pufferlib.ocean.cartpole.cartpole").Cartpole(num_envs=num)
-    envs.reset(seed=0)
-    actions = itertools.cycle(race.action_cycle(discrete_scalar(2), num))
-    yield (lambda: envs.step(next(actions))), num
-
-
-@contextlib.contextmanager
 def frame_copies(num: int) -> peers.Entry:
     yield np.ones((num, 64, 64, 3), np.uint8).copy, num
 
@@ -53,9 +43,6 @@ def classic(name: str, num: int) -> Case:
     if name == "CartPole-v1":
         contestants[NUMPY] = partial(numpy_cartpole, num)
         targets.append(Target(OURS, NUMPY, 15 if num == 16 else 8))
-        if importlib.util.find_spec("pufferlib"):  # it builds from source, so it is not an extra
-            contestants["PufferLib (C)"] = partial(puffer_cartpole, num)
-            targets.append(Target(OURS, "PufferLib (C)", None))
     return Case(contestants, targets, round_seconds=0.1)
 
 

@@ -58,6 +58,8 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, terminate)
+    # A process that the env forks must end quietly when the env terminates it.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     with contextlib.suppress(Exception):  # stderr may not be a real file
         faulthandler.enable()

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -328,3 +329,19 @@ def test_what_an_idle_worker_started_ends_when_the_caller_is_killed(tmp_path):
     """
     out, _ = scripts.start(source, tmp_path).communicate(timeout=60)  # sleep holds the pipe too
     assert int(out) > 0
+
+
+def test_a_process_that_an_env_forks_can_be_terminated():
+    class Forking(batchenv.testing.CountingEnv):
+        def end_a_child(self):
+            context = multiprocessing.get_context("fork")
+            is_up = context.Event()
+            child = context.Process(target=lambda: (is_up.set(), time.sleep(60)))
+            child.start()
+            is_up.wait(20)
+            child.terminate()
+            child.join(20)
+            return [child.exitcode]
+
+    with batchenv.SubprocEnv(Forking) as env:
+        assert env.callmethod("end_a_child") == [-signal.SIGTERM]
