@@ -59,8 +59,9 @@ if TYPE_CHECKING:
     from batchenv.interop.to_sb3 import ToSB3VecEnv as ToSB3VecEnv
     from batchenv.interop.to_torch import TorchWrapper as TorchWrapper
     from batchenv.interop.vectorize import vectorize_gym as vectorize_gym
-    from batchenv.pool import PoolEnv as PoolEnv, SubprocEnv as SubprocEnv, ready as ready
     from batchenv.pool.cluster.env import RayEnv as RayEnv
+    from batchenv.pool.env import PoolEnv as PoolEnv, SubprocEnv as SubprocEnv
+    from batchenv.pool.readiness import ready as ready
     from batchenv.recorders.dashboards.meters import MeterLogger as MeterLogger
     from batchenv.recorders.loading import load_trajectories as load_trajectories
     from batchenv.recorders.monitor.monitor import (
@@ -104,9 +105,9 @@ _LAZY = {
     "MapOb": "wrappers",
     "MeterLogger": "recorders.dashboards.meters",
     "Monitor": "recorders.monitor.monitor",
-    "PoolEnv": "pool",
+    "PoolEnv": "pool.env",
     "RayEnv": "pool.cluster.env",
-    "SubprocEnv": "pool",
+    "SubprocEnv": "pool.env",
     "ToBaselinesVecEnv": "interop.baselines",
     "ToDmEnv": "interop.to_dm_env",
     "ToEnvPool": "interop.to_envpool",
@@ -130,7 +131,7 @@ _LAZY = {
     "make": "registry",
     "native": "native",
     "profile": "profile",
-    "ready": "pool",
+    "ready": "pool.readiness",
     "remote": "remote",
     "show": "recorders.show",
     "testing": "testing",

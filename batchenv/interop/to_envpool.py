@@ -18,7 +18,8 @@ from batchenv.interop.next_step import NextStepper
 from batchenv.interop.spaces import to_gym_space
 from batchenv.interrupts import Uninterrupted
 from batchenv.layout import ActionCheck
-from batchenv.pool import PoolEnv, ready
+from batchenv.pool.env import PoolEnv
+from batchenv.pool.readiness import ready
 
 _Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 

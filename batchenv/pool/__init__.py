@@ -1,6 +1,6 @@
 """Steps rows in worker processes."""
 
-from batchenv.pool.env import PoolEnv, SubprocEnv
-from batchenv.pool.readiness import ready
+from batchenv.lazy import export as _export
 
-__all__ = ["PoolEnv", "SubprocEnv", "ready"]
+# On use, since every worker imports this package as it starts.
+_export(globals(), {"PoolEnv": "env", "SubprocEnv": "env", "ready": "readiness"}, {})
