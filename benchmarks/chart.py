@@ -47,7 +47,7 @@ def targets() -> Figure:
     axes = figure.subplots()
     colours = [MISSED if "missed" in row[2] else OURS for row in rows]
     bars = axes.barh(range(len(rows)), shares, color=colours)
-    axes.bar_label(bars, [row[1] for row in rows], padding=3, fontsize=8)
+    axes.bar_label(bars, [row[1] for row in rows], label_type="center", color="white", fontsize=8)
     axes.set_yticks(range(len(rows)), [_plain(row[0]) for row in rows], fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlabel="measured / target; orange is missed", ylim=(len(rows), -1))

@@ -47,13 +47,13 @@ def in_c(num: int) -> Entry:
 
 
 @contextlib.contextmanager
-def in_workers(id: str, num: int) -> Entry:
+def in_workers(id: str, num: int, workers: int) -> Entry:
     wrap, make_one = _module("emulation").GymnasiumPufferEnv, gym_maker(id)
     envs = _module("vector").make(
         lambda buf=None, seed=0: wrap(make_one(), buf=buf),
         backend="Multiprocessing",
         num_envs=num,
-        num_workers=usable_cores(),
+        num_workers=workers,
         batch_size=num,
         overwork=True,  # or it refuses more workers than physical cores
     )
@@ -67,8 +67,13 @@ def rest() -> Entry:
 
 
 def pools(id: str, num: int) -> Case:
-    contestants = {OURS: ours(id, num, None), PUFFER: partial(in_workers, id, num), "a rest": rest}
-    return Case(contestants, [Target(OURS, PUFFER, None)], round_seconds=0.3)
+    contestants, targets = {OURS: ours(id, num, None)}, []
+    # Its caller spins too, so it may do best with a core to spare.
+    for workers in {usable_cores(), max(1, usable_cores() // 2)}:
+        name = f"{PUFFER}, workers={workers}"
+        contestants |= {name: partial(in_workers, id, num, workers), f"a rest ({workers})": rest}
+        targets.append(Target(OURS, name, None))
+    return Case(contestants, targets, round_seconds=0.3)
 
 
 def compiled(num: int) -> Case:

@@ -21,7 +21,8 @@ class Moments:
         self._size = size = math.prod(shape)
         self.mean, self.var, self.count = np.zeros(size), np.ones(size), _PRIOR_COUNT
         # Short rows are laid side by side, this many at a time, and the moments repeated to match.
-        most = min(num, max(1, _RUN // max(size, 1)))
+        # Scalars are one run as they are.
+        most = min(num, max(1, _RUN // size)) if size > 1 else 1
         self._fold = next(k for k in range(most, 0, -1) if num % k == 0)
         self._repeated = np.empty((self._fold, size))
         self._work = np.empty((num // self._fold, self._fold * size))
@@ -36,12 +37,12 @@ class Moments:
         if mask is None:
             count, work = len(batch), self._work
             work[...] = batch.reshape(work.shape)
-            mean = np.add.reduce(np.add.reduce(work).reshape(fold, size)) / count
         else:
             work = batch[mask].reshape(np.count_nonzero(mask), size).astype(np.float64)
             count, fold = len(work), 1
-            mean = np.add.reduce(work) / max(count, 1)
-        if not math.isfinite(np.add.reduce(mean)):
+        mean = _unfold(np.add.reduce(work), fold)
+        mean /= float(max(count, 1))
+        if not math.isfinite(mean.item() if size == 1 else np.add.reduce(mean)):
             bad = ~np.isfinite(batch.reshape(len(batch), size)).all(axis=1)
             raise SpaceError(
                 f"{self.name} is NaN or infinite, which would spoil the running statistics for "
@@ -49,10 +50,15 @@ class Moments:
                 bad.nonzero()[0],
             )
         work -= mean if fold == 1 else self._repeat(mean)
-        squares = np.add.reduce(np.einsum("ij,ij->j", work, work).reshape(fold, size))
-        total, delta = self.count + count, mean - self.mean
-        spread = self.var * self.count + squares + delta * delta * (self.count * count / total)
-        self.mean, self.var, self.count = self.mean + delta * (count / total), spread / total, total
+        squares = _unfold(np.einsum("ij,ij->j", work, work), fold)
+        values: Any = mean, squares, self.mean, self.var
+        if size == 1:  # Python's floats give the same, several times sooner
+            values = map(np.ndarray.item, values)
+        mean, squares, old_mean, old_var = values
+        total, delta = self.count + count, mean - old_mean
+        spread = old_var * self.count + squares + delta * delta * (self.count * count / total)
+        self.mean = np.array(old_mean + delta * (count / total), ndmin=1)
+        self.var, self.count = np.array(spread / total, ndmin=1), total
 
     def standardize(self, batch: np.ndarray, epsilon: float) -> np.ndarray:
         """A whole batch less the mean, over the standard deviation, as float32."""
@@ -80,3 +86,7 @@ class Moments:
         if not (np.isfinite([mean, var]).all() and (var >= 0).all() and 0 < count < math.inf):
             raise UsageError(f"the statistics of {self.name} must be finite, and not negative")
         return mean.reshape(-1), var.reshape(-1), count
+
+
+def _unfold(sums: np.ndarray, fold: int) -> np.ndarray:
+    return sums if fold == 1 else np.add.reduce(sums.reshape(fold, -1))  # type: ignore[no-any-return]
