@@ -49,7 +49,7 @@ def targets() -> Figure:
     bars = axes.barh(range(len(rows)), shares, color=colours)
     axes.bar_label(bars, [row[1] for row in rows], label_type="center", color="white", fontsize=8)
     axes.set_yticks(range(len(rows)), [_plain(row[0]) for row in rows], fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set(xlabel="measured / target; orange is missed", ylim=(len(rows), -1))
     axes.spines[["top", "right"]].set_visible(False)
     return figure

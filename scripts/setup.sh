@@ -20,8 +20,8 @@ pip_install() {
 
 # From a wheel that pip already knows of, or else from PyTorch's own index.
 install_cpu_torch() {
-    pip_install --no-deps --no-index torch==2.13.0 2>/dev/null ||
-        pip_install --no-deps --index-url https://download.pytorch.org/whl/cpu torch==2.13.0
+    pip_install --no-deps --no-index "$@" torch==2.13.0 2>/dev/null ||
+        pip_install --no-deps --index-url https://download.pytorch.org/whl/cpu "$@" torch==2.13.0
 }
 
 # The programs that the tests and benchmarks run.
@@ -37,19 +37,21 @@ install_programs() {
     [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 }
 
+site_packages() {
+    python -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
+}
+
 # The libraries that they compare with.
 install_peers() {
     # The requirements of these pin NumPy below 2.
     pip_install --no-deps gym3 gym gym_notices filelock
     # procgen's wheels stop at Python 3.10, but hold only Python and a plain C library.
     pip_install --no-deps --python-version 3.10 --only-binary :all: --upgrade \
-        --target "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')" procgen
+        --target "$(site_packages)" procgen
     # Visdom's setup.py imports pkg_resources, which newer setuptools lack.
     pip_install wheel "setuptools<80"
     pip_install --no-build-isolation visdom
     python "$ROOT/scripts/fetch_old_gym.py" "$VENV/old-gym"
-    install_cpu_torch
-    pip_install torch==2.13.0 stable-baselines3
     # It cannot be imported without its assets, but their 500 MB of meshes and textures can go.
     pip_install envpool
     find "$VENV"/lib/*/site-packages/envpool_assets* -type f \( -iname '*.obj' -o -iname '*.stl' \
@@ -71,9 +73,16 @@ set_up() {
     else
         [ "$(id -u)" = 0 ] || sudo -v  # so that it need not ask from the background
         install_programs >&2 &
+        local programs=$! staged="$VENV/staged"
+        # pip uses one core. A second one unpacks torch apart, where the first will not trip on it.
+        rm -rf "$staged"
+        { [ -d "$(site_packages)/torch" ] || install_cpu_torch --target "$staged"; } >&2 &
         pip_install --editable "$ROOT[$1]" >&2
         install_peers >&2
         wait $!
+        [ ! -d "$staged" ] || mv "$staged"/*torch* "$(site_packages)"
+        pip_install torch==2.13.0 stable-baselines3 >&2
+        wait $programs
     fi
     touch "$stamp"
 }

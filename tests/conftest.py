@@ -9,6 +9,9 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from batchenv.pool import crew
+from batchenv.pool.pacer import Pacer
+
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch spins on the other tests' cores
@@ -54,6 +57,13 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"a skipped test counts as a failure: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def spin_only_in_the_pools_tests(request, monkeypatch):
+    """Elsewhere it would only take the cores from the other tests."""
+    if request.path.parent.name != "pool":
+        monkeypatch.setattr(crew, "Pacer", lambda may_spin: Pacer(may_spin=False))
 
 
 def _holdings():

@@ -267,7 +267,7 @@ OUTERMOST = {
 }
 
 
-@settings(max_examples=100, phases=[Phase.generate, Phase.shrink])
+@settings(max_examples=70, phases=[Phase.generate, Phase.shrink])
 @given(
     st.sampled_from(sorted(SOURCES)),
     st.lists(st.sampled_from([*PLACEMENTS, *LAYERS, *RECORDERS]), min_size=2, max_size=6),

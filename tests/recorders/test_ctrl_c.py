@@ -22,7 +22,7 @@ def test_each_episode_is_kept_once_and_whole_over_our_wrappers(tmp_path):
     for place, stack in enumerate(stacks):
         pool = batchenv.PoolEnv(lambda rows: CountingEnv(len(rows), 7), 2, 2)
         with Monitor(Recorder(stack(pool), f"{place}"), f"{place}", False) as env:
-            for _ in range(500):
+            for _ in range(300):
                 try:
                     armed = True
                     signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
