@@ -95,6 +95,14 @@ def blame(error: Exception, row: int, call: str) -> BatchEnvError:
     return EnvError(f"{call} raised {type(error).__name__}: {error}", [row])
 
 
+def raised_at(error: BaseException) -> str:
+    """The file and line that raised ``error``, or what caused it."""
+    import traceback  # here, to keep it out of importing the package
+
+    frame = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
+    return f"{frame.filename}:{frame.lineno}"
+
+
 def whole_number(name: str, value: object, minimum: int) -> int:
     """``value`` as an int, or an error that names the argument."""
     index = getattr(value, "__index__", None)

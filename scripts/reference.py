@@ -3,6 +3,7 @@ names, signatures, flags and routes. Tests fail while either is out of date."""
 
 import argparse
 import enum
+import functools
 import inspect
 import pkgutil
 import re
@@ -55,9 +56,14 @@ def _signature(thing: Any) -> str:
     return str(inspect.Signature(parameters))
 
 
+@functools.cache
+def _public_ids() -> set[int]:
+    return {id(value) for _, _, values in _public() for _, value in values}
+
+
 def _members(thing: Any) -> Iterator[tuple[str, Any]]:
     """What a class and its private bases add to the public class that they derive from."""
-    public = {id(value) for _, _, values in _public() for _, value in values}
+    public = _public_ids()
     if not inspect.isclass(thing):
         return
     inherited = {name for base in thing.__mro__[1:] if id(base) in public for name in dir(base)}

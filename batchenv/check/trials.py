@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from batchenv.check.problems import Problem
 from batchenv.check.subjects import Result, Subject, subject_of
 from batchenv.check.values import check_result
 from batchenv.envs.conformance import check_conformance
-from batchenv.errors import MissingExtraError, UsageError
+from batchenv.errors import MissingExtraError, UsageError, raised_at
 from batchenv.rollout import random_actions
 from batchenv.snapshot import same, snapshot
 from batchenv.wrappers.assert_spaces import ContractError
@@ -40,8 +39,7 @@ def find_problems(make: Callable[[], Any], steps: int) -> list[Problem]:
     except MissingExtraError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
-        where = f"{type(error).__name__} at {frames[-1].filename}:{frames[-1].lineno}: "
+        where = f"{type(error).__name__} at {raised_at(error)}: "
         found.append(
             Problem("error", ("" if isinstance(error, UsageError) else where) + str(error))
         )

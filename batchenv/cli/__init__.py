@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 
 from batchenv import __version__
@@ -24,7 +23,7 @@ from batchenv.cli import (
     serve,
     serve_vnc,
 )
-from batchenv.errors import BatchEnvError, EnvError, UsageError
+from batchenv.errors import BatchEnvError, EnvError, UsageError, raised_at
 
 _COMMANDS = {
     "run": run,
@@ -57,8 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 def _place_of(error: BatchEnvError) -> str:
     """Where an env's own code raised. A worker's error has its traceback already."""
     cause = error.__cause__ if type(error) is EnvError else None
-    frames = traceback.extract_tb(cause and cause.__traceback__)  # type: ignore[arg-type]
-    return f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return f" (at {raised_at(error)})" if cause and cause.__traceback__ else ""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
