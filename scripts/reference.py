@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 from batchenv import cli
 from batchenv.service.routes import ROUTES
 
@@ -19,7 +21,22 @@ PAGE, SURFACE = ROOT / "docs/api.md", ROOT / "tests/fixtures/surface.txt"
 MODULES = (
     *("", ".wrappers", ".types", ".types_np", ".types_th", ".testing"),
     *(".native", ".native.draw", ".libenv", ".remote", ".profile", ".interop.gym3"),
+    ".gym_envs",
 )
+# What the guides name, but a class does not show: attributes of its objects, and methods for its
+# subclasses to define. `tests/test_package.py` looks for each on a real object.
+ATTRIBUTES = {
+    "batchenv.BatchEnvError": ["rows"],
+    "batchenv.ConcatEnv": ["envs"],
+    "batchenv.Env": ["_release", "ac_space", "num", "ob_space"],
+    "batchenv.Monitor": ["directory"],
+    "batchenv.PoolEnv": ["parts", "parts[0].rows"],
+    "batchenv.VideoRecorderWrapper": ["videopath"],
+    "batchenv.VNCEnv": ["addresses", "password"],
+    "batchenv.Wrapper": ["env"],
+    "batchenv.check_env": ["error.problems[0].kind", "error.problems[0].message"],
+    "batchenv.load_trajectories": ["damaged", "paths"],
+}
 
 
 def _public() -> Iterator[tuple[str, Any, list[tuple[str, Any]]]]:
@@ -82,12 +99,19 @@ def _flags(parser: argparse.ArgumentParser) -> Iterator[str]:
             yield f"{parser.prog} {', '.join(action.option_strings) or action.dest.upper()}"
 
 
+def _registered_ids() -> list[str]:
+    specs = gymnasium.registry.values()
+    return sorted(spec.id for spec in specs if "batchenv.gym_envs:" in str(spec.entry_point))
+
+
 def surface() -> str:
     lines = []
     for title, _, values in _public():
         for name, value in values:
             lines.append(f"{title}.{name}{_signature(value)}")
             lines += [f"    .{name}{_signature(member)}" for name, member in _members(value)]
+            lines += [f"    .{name}" for name in ATTRIBUTES.get(f"{title}.{name}", ())]
+    lines += [f"gymnasium.make('batchenv.gym_envs:{id}')" for id in _registered_ids()]
     lines += _flags(cli._parser())
     lines += sorted(
         f"{route.method} {route.path} {' '.join(route.body)}".strip() for route in ROUTES

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,6 +28,7 @@ LAYERS = [
     {"wrappers"},
 ]
 PACKAGE = scripts.ROOT / "batchenv"
+FIXTURES = scripts.ROOT / "tests" / "fixtures"
 
 
 def height(name):
@@ -47,6 +49,39 @@ def test_imports_point_down_the_layers():
 def test_the_public_names_signatures_flags_and_routes_are_as_pinned():
     """See CONTRIBUTING.md before changing a line of the pin."""
     assert reference.surface() == reference.SURFACE.read_text()
+
+
+def failed_check():
+    with pytest.raises(AssertionError) as caught:
+        batchenv.check_env(lambda: 1 / 0)
+    return SimpleNamespace(error=caught.value)
+
+
+def test_the_attributes_that_the_guides_name_are_on_real_objects(tmp_path):
+    def counting():
+        return batchenv.testing.CountingEnv()
+
+    builders = {
+        "BatchEnvError": batchenv.BatchEnvError,
+        "ConcatEnv": lambda: batchenv.ConcatEnv([counting()]),
+        "Env": counting,
+        "Monitor": lambda: batchenv.Monitor(counting(), tmp_path, False),
+        "PoolEnv": lambda: batchenv.SubprocEnv(counting, start_method="fork"),
+        "VideoRecorderWrapper": lambda: batchenv.VideoRecorderWrapper(
+            batchenv.testing.TimingEnv(), tmp_path
+        ),
+        "VNCEnv": lambda: batchenv.VNCEnv(1, "CartPole-v1"),
+        "Wrapper": lambda: batchenv.Wrapper(counting()),
+        "check_env": failed_check,
+        "load_trajectories": lambda: batchenv.load_trajectories(FIXTURES / "episodes-v1"),
+    }
+    for name, attributes in reference.ATTRIBUTES.items():
+        thing = builders[name.removeprefix("batchenv.")]()
+        try:
+            for attribute in attributes:
+                f"{{.{attribute}}}".format(thing)  # which raises if it is missing
+        finally:
+            getattr(thing, "close", lambda: None)()
 
 
 def test_the_reference_is_up_to_date():
