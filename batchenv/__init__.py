@@ -3,14 +3,15 @@
 from typing import TYPE_CHECKING
 
 from batchenv import types as types, types_np as types_np
-from batchenv.concat import ConcatEnv as ConcatEnv
-from batchenv.env import (
+from batchenv.core.concat import ConcatEnv as ConcatEnv
+from batchenv.core.env import (
     Ending as Ending,
     Env as Env,
     Wrapper as Wrapper,
     reset as reset,
     unwrap as unwrap,
 )
+from batchenv.core.seeds import spawn_seeds as spawn_seeds
 from batchenv.errors import (
     BatchEnvError as BatchEnvError,
     ClosedError as ClosedError,
@@ -21,9 +22,8 @@ from batchenv.errors import (
     SubprocError as SubprocError,
     WorkerTimeoutError as WorkerTimeoutError,
 )
-from batchenv.factory import call_func as call_func
-from batchenv.lazy import export as _export
-from batchenv.seeds import spawn_seeds as spawn_seeds
+from batchenv.system.import_paths import PROVIDERS as _PROVIDERS, call_func as call_func
+from batchenv.system.lazy import export as _export
 
 if TYPE_CHECKING:
     from batchenv import (
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
         types_th as types_th,
         wrappers as wrappers,
     )
-    from batchenv.check import check_env as check_env
     from batchenv.interactive.player import Interactive as Interactive
     from batchenv.interactive.viewer import ViewerWrapper as ViewerWrapper
     from batchenv.interop.baselines import (
@@ -74,11 +73,12 @@ if TYPE_CHECKING:
     from batchenv.recorders.to_minari import export_minari as export_minari
     from batchenv.recorders.trajectory import TrajectoryRecorderWrapper as TrajectoryRecorderWrapper
     from batchenv.recorders.video import VideoRecorderWrapper as VideoRecorderWrapper
-    from batchenv.registry import make as make
+    from batchenv.registry.make import make as make
     from batchenv.remote.desktop.env import DesktopEnv as DesktopEnv
     from batchenv.remote.env import VNCEnv as VNCEnv
-    from batchenv.service.client import HttpEnv as HttpEnv
-    from batchenv.service.manager import EnvironmentManager as EnvironmentManager
+    from batchenv.service.http.client import HttpEnv as HttpEnv
+    from batchenv.service.http.manager import EnvironmentManager as EnvironmentManager
+    from batchenv.tools.check import check_env as check_env
     from batchenv.wrappers import (
         AsynchronousWrapper as AsynchronousWrapper,
         ExtractDictObWrapper as ExtractDictObWrapper,
@@ -87,11 +87,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+_PROVIDERS["vnc server"] = "batchenv.service.vnc:serve_env"
+
 # Imported on first use, which keeps importing the package quick and free of extras.
 _LAZY = {
     "AsynchronousWrapper": "wrappers",
     "DesktopEnv": "remote.desktop.env",
-    "EnvironmentManager": "service.manager",
+    "EnvironmentManager": "service.http.manager",
     "EvalVisdomMonitor": "recorders.monitor.monitor",
     "ExtractDictObWrapper": "wrappers",
     "FromBaselinesVecEnv": "interop.baselines",
@@ -100,7 +102,7 @@ _LAZY = {
     "FromGymEnv": "interop.from_gym",
     "FromGymnasiumVectorEnv": "interop.from_vector",
     "FromPettingZooEnv": "interop.from_pettingzoo",
-    "HttpEnv": "service.client",
+    "HttpEnv": "service.http.client",
     "Interactive": "interactive.player",
     "MapOb": "wrappers",
     "MeterLogger": "recorders.dashboards.meters",
@@ -122,13 +124,13 @@ _LAZY = {
     "VideoRecorderWrapper": "recorders.video",
     "ViewerWrapper": "interactive.viewer",
     "VisdomMonitor": "recorders.monitor.monitor",
-    "check_env": "check",
+    "check_env": "tools.check",
     "export_minari": "recorders.to_minari",
     "interop": "interop",
     "libenv": "libenv",
     "load_results": "recorders.monitor.results",
     "load_trajectories": "recorders.loading",
-    "make": "registry",
+    "make": "registry.make",
     "native": "native",
     "profile": "profile",
     "ready": "pool.readiness",

@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import Any
 
 from batchenv.envs import games
-from batchenv.extras import require
-from batchenv.factory import find_func
 from batchenv.interop.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
-from batchenv.registry import NATIVE
+from batchenv.registry.make import NATIVE
+from batchenv.system.extras import require
+from batchenv.system.import_paths import find_func
 
 __all__: list[str] = []
 

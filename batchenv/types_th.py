@@ -9,7 +9,7 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.errors import UsageError
-from batchenv.extras import require
+from batchenv.system.extras import require
 from batchenv.types import TensorType, ValType, multimap
 from batchenv.types_np import split
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from batchenv.cli.terminal import chatter_to_stderr, table
-from batchenv.race import race
+from batchenv.tools.compare import race
 from benchmarks.case import Case, busy_processes
 from benchmarks.cases import CASES
 from benchmarks.measures import MEASURES

@@ -12,9 +12,10 @@ import gymnasium
 import numpy as np
 
 import batchenv
-from batchenv import race, wrappers
+from batchenv import wrappers
 from batchenv.interop.spaces import from_gym_space
-from batchenv.registry import gym_maker
+from batchenv.registry.make import gym_maker
+from batchenv.tools import compare
 from benchmarks import peers
 from benchmarks.case import Case, Target
 from benchmarks.peers import Entry
@@ -27,7 +28,7 @@ def stepped(build: Callable[[], Any]) -> Entry:
     with contextlib.closing(build()) as envs:
         envs.reset()
         space = getattr(envs, "single_action_space", envs.action_space)
-        actions = itertools.cycle(race.action_cycle(from_gym_space(space), envs.num_envs))
+        actions = itertools.cycle(compare.action_cycle(from_gym_space(space), envs.num_envs))
         yield (lambda: envs.step(next(actions))), envs.num_envs
 
 
@@ -36,7 +37,9 @@ def tensors(build: Callable[[], batchenv.Env]) -> Entry:
     import torch
 
     with batchenv.TorchWrapper(build()) as env:
-        actions = itertools.cycle(map(torch.from_numpy, race.action_cycle(env.ac_space, env.num)))
+        actions = itertools.cycle(
+            map(torch.from_numpy, compare.action_cycle(env.ac_space, env.num))
+        )
         yield (lambda: (env.act(next(actions)), env.observe())), env.num
 
 
@@ -49,11 +52,11 @@ def out(workers: int | None) -> Case:
         "Baselines": partial(stepped, lambda: batchenv.ToBaselinesVecEnv(batch())),
         "torch": partial(tensors, batch),
         "gym3": partial(
-            race.batch_steps, lambda: batchenv.FromGym3Env(batchenv.ToGym3Env(batch()))
+            compare.batch_steps, lambda: batchenv.FromGym3Env(batchenv.ToGym3Env(batch()))
         ),
     }
     targets = [Target(name, "bare", 0.9) for name in adapters]
-    return Case({"bare": partial(race.batch_steps, batch), **adapters}, targets)
+    return Case({"bare": partial(compare.batch_steps, batch), **adapters}, targets)
 
 
 def into() -> Case:
@@ -71,7 +74,7 @@ def into() -> Case:
     contestants = {}
     for name, (build, adapt) in sources.items():
         contestants[name] = partial(stepped, build)
-        contestants[f"from {name}"] = partial(race.batch_steps, lambda a=adapt, b=build: a(b()))
+        contestants[f"from {name}"] = partial(compare.batch_steps, lambda a=adapt, b=build: a(b()))
     return Case(contestants, [Target(f"from {name}", name, 0.9) for name in sources])
 
 
@@ -88,8 +91,8 @@ def normalized() -> Case:
         return vector.NormalizeReward(vector.NormalizeObservation(counted))
 
     contestants = {
-        "ours": partial(race.batch_steps, ours),
-        "no wrappers": partial(race.batch_steps, native),
+        "ours": partial(compare.batch_steps, ours),
+        "no wrappers": partial(compare.batch_steps, native),
         "Gymnasium's, on its NumPy CartPole": partial(
             stepped, lambda: theirs(gymnasium.make_vec(CARTPOLE, 4096, "vector_entry_point"))
         ),
@@ -168,13 +171,13 @@ def atari() -> Case:
 
     sticky = {"repeat_action_probability": 0.25}
     contestants = {
-        "ours": partial(race.batch_steps, partial(batchenv.make, PONG, 8, 0, atari=True)),
+        "ours": partial(compare.batch_steps, partial(batchenv.make, PONG, 8, 0, atari=True)),
         "EnvPool": partial(peers.envpool_steps, "Pong-v5", 8, **sticky),
         "EnvPool through make": partial(
-            race.batch_steps, partial(batchenv.make, "envpool/Pong-v5", 8, 0, **sticky)
+            compare.batch_steps, partial(batchenv.make, "envpool/Pong-v5", 8, 0, **sticky)
         ),
         "ale-py's vector env": partial(stepped, ale),
-        "AsyncVectorEnv": partial(race.vector_steps, _standard_pong, 8, "AsyncVectorEnv"),
+        "AsyncVectorEnv": partial(compare.vector_steps, _standard_pong, 8, "AsyncVectorEnv"),
     }
     targets = [Target("ours", name, None) for name in list(contestants)[1:]]
     return Case(contestants, targets, round_seconds=0.4)

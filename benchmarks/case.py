@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from batchenv.race import Contestant
+from batchenv.tools.compare import Contestant
 
 
 class Target(NamedTuple):

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 import batchenv
-from batchenv import race
 from batchenv.pool.pacer import Pacer
-from batchenv.race import Step
-from batchenv.registry import gym_maker
+from batchenv.registry.make import gym_maker
 from batchenv.testing import TimingEnv
+from batchenv.tools import compare
+from batchenv.tools.compare import Step
 from batchenv.types import discrete_scalar
 from benchmarks.case import Case, Target
 from benchmarks.stepping import PONG, POOL, ours
@@ -42,7 +42,7 @@ def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step,
 
     with contextlib.closing(Connection("local")):
         actors = [One.remote(seed) for seed in range(num)]
-        actions = itertools.cycle(race.action_cycle(discrete_scalar(6), num))
+        actions = itertools.cycle(compare.action_cycle(discrete_scalar(6), num))
 
         def step() -> object:
             pairs = zip(actors, next(actions).tolist(), strict=True)
@@ -62,7 +62,7 @@ def bare_call(num: int) -> Iterator[tuple[Step, int]]:
         def __init__(self) -> None:
             self.env = batchenv.make(PONG, num, 0, None, copy=False)
             self.env._crew.pacer = Pacer(may_spin=False)
-            self.actions = itertools.cycle(race.action_cycle(self.env.ac_space, num))
+            self.actions = itertools.cycle(compare.action_cycle(self.env.ac_space, num))
 
         def step(self) -> None:
             self.env.act(next(self.actions))
@@ -73,8 +73,8 @@ def bare_call(num: int) -> Iterator[tuple[Step, int]]:
         yield (lambda: ray.get(host.step.remote())), num
 
 
-def pong(peers: dict[str, race.Contestant], targets: list[Target]) -> Case:
-    on_ray = partial(race.batch_steps, partial(batchenv.make, PONG, 32, 0, cluster="local"))
+def pong(peers: dict[str, compare.Contestant], targets: list[Target]) -> Case:
+    on_ray = partial(compare.batch_steps, partial(batchenv.make, PONG, 32, 0, cluster="local"))
     return Case({RAY: on_ray, **peers}, targets, round_seconds=1.0)
 
 
@@ -106,7 +106,7 @@ def whichever_is_ready(build: Callable[[], Any]) -> Iterator[tuple[Step, int]]:
 
 def uneven(build: Callable[[], Any]) -> Case:
     contestants = {
-        "lock-step": partial(race.batch_steps, build),
+        "lock-step": partial(compare.batch_steps, build),
         "ready": partial(whichever_is_ready, build),
     }
     return Case(contestants, [Target("ready", "lock-step", 2)], round_seconds=0.5)
@@ -120,7 +120,7 @@ def buffered(num: int, count: int, cluster: str | None) -> Iterator[tuple[Step, 
         return batchenv.make(PONG, rows, seed, None, cluster=cluster)
 
     with contextlib.ExitStack() as stack:
-        whole, _ = stack.enter_context(race.batch_steps(partial(make, num, 0)))
+        whole, _ = stack.enter_context(compare.batch_steps(partial(make, num, 0)))
         times = []
         for _ in range(200):
             start = time.perf_counter()
@@ -128,7 +128,7 @@ def buffered(num: int, count: int, cluster: str | None) -> Iterator[tuple[Step, 
             times.append(time.perf_counter() - start)
         rows, seconds = num // count, float(np.median(times)) / count
         batches = [stack.enter_context(make(rows, i * rows)) for i in range(count)]
-        actions = itertools.cycle(race.action_cycle(batches[0].ac_space, rows))
+        actions = itertools.cycle(compare.action_cycle(batches[0].ac_space, rows))
 
         def step() -> None:
             for batch in batches:

@@ -10,8 +10,8 @@ import gymnasium
 import numpy as np
 
 import batchenv
-from batchenv import race
 from batchenv.envs import games
+from batchenv.tools import compare
 from batchenv.types import discrete_scalar
 from benchmarks import peers
 from benchmarks.case import Case, Target
@@ -24,7 +24,7 @@ PIXELS = ("Snake-v0", "Breakout-v0")
 def numpy_cartpole(num: int) -> peers.Entry:
     envs = gymnasium.make_vec("CartPole-v1", num, vectorization_mode="vector_entry_point")
     envs.reset(seed=0)
-    actions = itertools.cycle(race.action_cycle(discrete_scalar(2), num))
+    actions = itertools.cycle(compare.action_cycle(discrete_scalar(2), num))
     yield (lambda: envs.step(next(actions))), num
 
 
@@ -33,8 +33,8 @@ def frame_copies(num: int) -> peers.Entry:
     yield np.ones((num, 64, 64, 3), np.uint8).copy, num
 
 
-def ours(name: str, num: int) -> race.Contestant:
-    return partial(race.batch_steps, partial(batchenv.make, f"native/{name}", num, 0))
+def ours(name: str, num: int) -> compare.Contestant:
+    return partial(compare.batch_steps, partial(batchenv.make, f"native/{name}", num, 0))
 
 
 def classic(name: str, num: int) -> Case:

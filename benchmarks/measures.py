@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import batchenv
-from batchenv.rollout import Tally, play_randomly
+from batchenv.tools.rollout import Tally, play_randomly
 from benchmarks import cost_model, peers, remote, service, start_up, windows
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from batchenv import race
 from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.pool.cores import allowed_cores, split_rows
-from batchenv.race import Step
+from batchenv.tools import compare
+from batchenv.tools.compare import Step
 from batchenv.types import discrete_scalar
 
 Entry = Iterator[tuple[Step, int]]
@@ -28,7 +28,7 @@ def envpool_steps(id: str, num: int, **options: Any) -> Entry:
 
     envs = envpool.make(id, env_type="gymnasium", num_envs=num, seed=0, **options)
     envs.reset()
-    actions = itertools.cycle(race.action_cycle(from_gym_space(envs.action_space), num))
+    actions = itertools.cycle(compare.action_cycle(from_gym_space(envs.action_space), num))
     yield (lambda: envs.step(next(actions))), num
 
 
@@ -87,7 +87,7 @@ def gym3_batch(make_one: Callable[[], Any], num: int, subproc: bool) -> Any:
 @contextlib.contextmanager
 def gym3_steps(build: Callable[[], Any]) -> Entry:
     env = build()
-    actions = itertools.cycle(race.action_cycle(discrete_scalar(env.ac_space.eltype.n), env.num))
+    actions = itertools.cycle(compare.action_cycle(discrete_scalar(env.ac_space.eltype.n), env.num))
 
     def step() -> object:
         env.act(next(actions))
@@ -181,7 +181,7 @@ def blocking_pipes(make_one: Callable[[], Any], num: int) -> Entry:
 
         return step
 
-    actions = itertools.cycle(race.action_cycle(batches, num))
+    actions = itertools.cycle(compare.action_cycle(batches, num))
     with _forked(work, num) as step_all:
 
         def step() -> object:
@@ -198,7 +198,7 @@ def ceiling(make_one: Callable[[], Any], num: int, stride: int) -> Entry:
 
     def work(index: int, rows: range) -> Step:
         os.sched_setaffinity(0, {allowed_cores()[index]})
-        loop = race.loop_steps(make_one, len(rows))
+        loop = compare.loop_steps(make_one, len(rows))
         step, _ = loop.__enter__()
         return lambda: [loop, *(step() for _ in range(stride))]
 

@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any
 
 import batchenv
-from batchenv import race
 from batchenv.interop.spaces import from_gym_space
 from batchenv.pool.cores import usable_cores
-from batchenv.registry import gym_maker
+from batchenv.registry.make import gym_maker
+from batchenv.tools import compare
 from benchmarks.case import Case, Target
 from benchmarks.peers import Entry
 from benchmarks.stepping import CARTPOLE, PONG, ours
@@ -37,7 +37,9 @@ def _module(name: str) -> Any:
 def _steps(envs: Any, num: int) -> Entry:
     with contextlib.closing(envs):
         envs.reset(seed=0)
-        actions = itertools.cycle(race.action_cycle(from_gym_space(envs.single_action_space), num))
+        actions = itertools.cycle(
+            compare.action_cycle(from_gym_space(envs.single_action_space), num)
+        )
         yield (lambda: envs.step(next(actions))), num
 
 
@@ -79,8 +81,8 @@ def pools(id: str, num: int) -> Case:
 def compiled(num: int) -> Case:
     build = partial(batchenv.make, f"native/{CARTPOLE}", num, 0)
     contestants = {
-        OURS: partial(race.batch_steps, build),
-        SHARING: partial(race.batch_steps, partial(build, copy=False)),  # as PufferLib does
+        OURS: partial(compare.batch_steps, build),
+        SHARING: partial(compare.batch_steps, partial(build, copy=False)),  # as PufferLib does
         PUFFER: partial(in_c, num),
     }
     targets = [Target(name, PUFFER, None) for name in (OURS, SHARING)]

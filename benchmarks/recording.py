@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium
 
 import batchenv
-from batchenv import race
+from batchenv.tools import compare
 from benchmarks import peers
 from benchmarks.case import Case, Target
 
@@ -49,7 +49,7 @@ def recorded(
 ) -> peers.Entry:
     with (
         scratch(sweep) as directory,
-        race.batch_steps(
+        compare.batch_steps(
             lambda: getattr(batchenv, wrapper)(build(), directory, **options)
         ) as entry,
     ):
@@ -87,7 +87,7 @@ def record_video(id: str) -> peers.Entry:
             env = gymnasium.make(id, render_mode="rgb_array")
             return gymnasium.wrappers.RecordVideo(env, directory, lambda _: True)
 
-        with race.loop_steps(make, 1) as entry:
+        with compare.loop_steps(make, 1) as entry:
             yield entry
 
 
@@ -95,7 +95,7 @@ def pong(workers: int | None) -> Case:
     # Episodes of 100 steps, so that every round has its share of the writing.
     build = partial(batchenv.make, "ALE/Pong-v5", 8, 0, workers, max_episode_steps=100)
     ours = partial(recorded, build, "TrajectoryRecorderWrapper", sweep=True, background=True)
-    contestants = {OURS: ours, PLAIN: partial(race.batch_steps, build)}
+    contestants = {OURS: ours, PLAIN: partial(compare.batch_steps, build)}
     return Case(contestants, [Target(OURS, PLAIN, 0.9)], round_seconds=1)
 
 
@@ -104,7 +104,7 @@ def cartpole(id: str) -> Case:
     contestants = {
         OURS: partial(recorded, build, "TrajectoryRecorderWrapper"),
         GYM3: partial(recorded_by_gym3, build),
-        PLAIN: partial(race.batch_steps, build),
+        PLAIN: partial(compare.batch_steps, build),
         FILES: small_files,
     }
     return Case(contestants, [Target(OURS, GYM3, 10), Target(FILES, GYM3, None)])

@@ -13,9 +13,9 @@ import psutil
 
 import batchenv
 from batchenv import types_np
-from batchenv.race import batch_steps, race
 from batchenv.remote import BlockingReset, KeyTable, Synchronous
 from batchenv.testing import CountingEnv
+from batchenv.tools.compare import batch_steps, race
 from batchenv.wrappers import Throttle
 from benchmarks.case import Case, Target
 from benchmarks.peers import Entry

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 import batchenv
-from batchenv.race import batch_steps
+from batchenv.tools.compare import batch_steps
 from benchmarks.case import Case, Target
 from benchmarks.peers import Entry
 from benchmarks.stepping import CARTPOLE, PONG, ours

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 import batchenv
-from batchenv import race
 from batchenv.pool.pacer import Pacer
-from batchenv.race import Contestant
-from batchenv.registry import gym_maker
+from batchenv.registry.make import gym_maker
+from batchenv.tools import compare
+from batchenv.tools.compare import Contestant
 from benchmarks import peers
 from benchmarks.case import Case, Target
 
@@ -19,7 +19,7 @@ FORKED = "unchecked forked pool"
 
 
 def ours(id: str, num: int, workers: int | None) -> Contestant:
-    return partial(race.batch_steps, partial(batchenv.make, id, num, 0, workers))
+    return partial(compare.batch_steps, partial(batchenv.make, id, num, 0, workers))
 
 
 def _blocking_pool(id: str, num: int) -> batchenv.Env:
@@ -31,12 +31,12 @@ def _blocking_pool(id: str, num: int) -> batchenv.Env:
 def everyone(id: str, num: int, envpool: Contestant, stride: int) -> dict[str, Contestant]:
     one, few = gym_maker(id), min(num, 16)
     return {
-        LOOP: partial(race.loop_steps, one, num),
+        LOOP: partial(compare.loop_steps, one, num),
         LOCAL: ours(id, num, 0),
         POOL: ours(id, num, None),
         CEILING: partial(peers.ceiling, one, num, stride),
-        SYNC: partial(race.vector_steps, one, num, SYNC),
-        ASYNC: partial(race.vector_steps, one, few, ASYNC),
+        SYNC: partial(compare.vector_steps, one, num, SYNC),
+        ASYNC: partial(compare.vector_steps, one, few, ASYNC),
         "gym3, in-process": partial(peers.gym3_steps, partial(peers.gym3_batch, one, num, False)),
         "gym3, subprocesses": partial(peers.gym3_steps, partial(peers.gym3_batch, one, few, True)),
         "EnvPool (C++)": envpool,
@@ -64,7 +64,7 @@ def timing(kind: str, ratio: float) -> Case:
 def busy(id: str, num: int) -> Case:
     contestants = {
         POOL: ours(id, num, None),
-        BLOCKING: partial(race.batch_steps, partial(_blocking_pool, id, num)),
+        BLOCKING: partial(compare.batch_steps, partial(_blocking_pool, id, num)),
         FORKED: partial(peers.blocking_pipes, gym_maker(id), num),
     }
     targets = [Target(POOL, BLOCKING, 1.0), Target(POOL, FORKED, None)]

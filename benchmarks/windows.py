@@ -14,9 +14,9 @@ from typing import Any
 from unittest import mock
 
 import batchenv
-from batchenv import race
 from batchenv.interactive import player
 from batchenv.interactive.screen import Screen
+from batchenv.tools import compare
 from benchmarks import peers
 from benchmarks.case import Case, Target
 from tests.desktop import Desktop
@@ -34,13 +34,13 @@ def display() -> Iterator[Desktop]:
 
 @contextlib.contextmanager
 def watched(build: Any) -> peers.Entry:
-    with display(), race.batch_steps(lambda: batchenv.ViewerWrapper(build(), tps=None)) as entry:
+    with display(), compare.batch_steps(lambda: batchenv.ViewerWrapper(build(), tps=None)) as entry:
         yield entry
 
 
 def viewer(id: str, num: int, workers: int | None) -> Case:
     build = partial(batchenv.make, id, num, 0, workers, "rgb_array")
-    contestants = {"watched": partial(watched, build), "not": partial(race.batch_steps, build)}
+    contestants = {"watched": partial(watched, build), "not": partial(compare.batch_steps, build)}
     return Case(contestants, [Target("watched", "not", 0.95)], round_seconds=0.6)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 
 from batchenv import cli
-from batchenv.service.routes import ROUTES
+from batchenv.service.http.routes import ROUTES
 
 ROOT = Path(__file__).parent.parent
 PAGE, SURFACE = ROOT / "docs/api.md", ROOT / "tests/fixtures/surface.txt"

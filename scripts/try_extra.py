@@ -44,7 +44,7 @@ with subprocess.Popen(["Xvfb", "-displayfd", "1"], stdout=subprocess.PIPE, text=
     finally:
         screen.terminate()""",
     "vnc": 'play(VNCEnv(1, "native/Snake-v0"))',
-    "qr": 'from batchenv.extras import require; require("zxingcpp", "reading timestamps")',
+    "qr": 'from batchenv.system.extras import require; require("zxingcpp", "reading timestamps")',
     "serve": """
 import subprocess, sys
 words = [sys.executable, "-m", "batchenv", "serve", "--port", "0"]

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from batchenv.pool import crew
+from batchenv.pool import group
 from batchenv.pool.pacer import Pacer
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -63,7 +63,7 @@ def pytest_runtest_makereport():
 def spin_only_in_the_pools_tests(request, monkeypatch):
     """Elsewhere it would only take the cores from the other tests."""
     if request.path.parent.name != "pool":
-        monkeypatch.setattr(crew, "Pacer", lambda may_spin: Pacer(may_spin=False))
+        monkeypatch.setattr(group, "Pacer", lambda may_spin: Pacer(may_spin=False))
 
 
 def _holdings():

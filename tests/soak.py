@@ -28,7 +28,7 @@ import psutil
 from gymnasium import spaces
 
 import batchenv
-from batchenv.pool import site
+from batchenv.pool import launcher
 from tests import scripts
 
 ROWS, WORKERS, TIMEOUT, HANG_SECONDS = 8, 2, 3.0, 60.0
@@ -81,7 +81,7 @@ def be_abused(directory):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     faulthandler.register(signal.SIGUSR1)
     logging.basicConfig(filename=directory / "log")
-    site.IMPORT_SECONDS = 10  # or each worker that is stopped while it starts costs two minutes
+    launcher.IMPORT_SECONDS = 10  # or each worker that is stopped while it starts costs two minutes
     env = batchenv.vectorize_gym(
         ROWS,
         lambda: Numbered(directory),

@@ -13,9 +13,9 @@ from gymnasium import spaces
 
 import batchenv
 from batchenv import check_env
-from batchenv.check.trials import find_problems
 from batchenv.cli import main
 from batchenv.testing import CountingEnv, IdentityEnv
+from batchenv.tools.check.trials import find_problems
 from tests.gym_envs import OldCounter, Recycler
 from tests.interop.test_pettingzoo import Relay
 from tests.test_conformance import AlwaysTruncated
@@ -119,7 +119,7 @@ def test_each_fault_is_found_and_no_other(name):
     problems = find_problems(make, 60)
     assert {problem.kind for problem in problems} == {kind}
     with pytest.raises(AssertionError, match=words):
-        raise batchenv.check.CheckError(problems)
+        raise batchenv.tools.check.CheckError(problems)
 
 
 SOUND = {

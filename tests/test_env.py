@@ -7,9 +7,9 @@ import pytest
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, ConcatEnv, Env, MapOb, SpaceError, Wrapper, types
-from batchenv.info import LazyInfo, Moment
-from batchenv.seeds import row_seeds
-from batchenv.snapshot import snapshot
+from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.seeds import row_seeds
+from batchenv.core.snapshot import snapshot
 from batchenv.testing import CountingEnv, TimingEnv
 from tests.gym_envs import Counter, Faulty, raise_error
 

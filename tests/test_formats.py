@@ -6,9 +6,9 @@ import tarfile
 import numpy as np
 
 import batchenv
+from batchenv.core.snapshot import same
 from batchenv.interactive.key_file import load_keys
-from batchenv.service import binary
-from batchenv.snapshot import same
+from batchenv.service.http import binary
 from tests.scripts import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import os
 import re
 import shutil
@@ -15,35 +16,66 @@ from tests.remote.servers import XServer
 # A module may import from its own line and from those below it.
 LAYERS = [
     {"__main__", "cli"},
+    {"testing", "native", "libenv", "gym_envs"},
     {"service"},
+    {"tools"},
     {"recorders"},
-    {"serving"},
     {"interactive"},
-    {"race", "testing", "native", "libenv", "gym_envs", "check"},
-    {"registry", "placement", "rollout"},
+    {"registry"},
     {"remote"},
     {"envs"},
     {"interop"},
     {"pool"},
-    {"wrappers"},
+    {"wrappers", "pictures"},
+    {"core"},
+    {"system"},
+    {"types", "types_np", "types_th", "errors", "profile", "__version__"},
 ]
 PACKAGE = scripts.ROOT / "batchenv"
 FIXTURES = scripts.ROOT / "tests" / "fixtures"
 
 
 def height(name):
-    return next((-i for i, layer in enumerate(LAYERS) if name in layer), -len(LAYERS))
+    return next((-i for i, layer in enumerate(LAYERS) if name in layer), None)
+
+
+def imports_of(path):
+    """The dotted names that a module imports, by a statement or by a path in a string."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+        elif isinstance(node, ast.Constant) and re.fullmatch(
+            r"\w+(\.\w*){2,}:?\w*", str(node.value)
+        ):
+            yield node.value.partition(":")[0]
 
 
 def test_imports_point_down_the_layers():
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom | ast.Import):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for name in (prefix + alias.name for alias in node.names):
-                    if name.startswith("batchenv."):
-                        assert height(name.split(".")[1]) <= height(own), f"{path} imports {name}"
+        # `types_th` is at the bottom, but has to name its extra.
+        allowed = height("system" if own == "types_th" else own)
+        for name in imports_of(path):
+            if name.startswith("batchenv."):
+                assert height(name.split(".")[1]) <= allowed, f"{path} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(path.relative_to(scripts.ROOT).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {n if n in paths else n.rpartition(".")[0] for n in imports_of(path)} - {module}
+        for module, path in paths.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(paths)
+
+
+def test_the_http_service_imports_nothing_of_vnc():
+    for path in (PACKAGE / "service" / "http").glob("*.py"):
+        assert not [name for name in imports_of(path) if name.startswith("batchenv.remote")], path
 
 
 def test_the_public_names_signatures_flags_and_routes_are_as_pinned():
@@ -96,7 +128,7 @@ def test_type_checkers_see_every_name_that_is_imported_on_use():
 
 def test_the_core_needs_no_extra_and_a_missing_one_names_its_install(tmp_path):
     source = """
-        for name in __import__("batchenv.extras").extras._PACKAGES:
+        for name in __import__("batchenv.system.extras").system.extras._PACKAGES:
             sys.modules[name] = None
         from batchenv import *
         from batchenv.remote import *

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import batchenv
-from batchenv import BatchEnvError, placement
-from batchenv.registry import workers_of
+from batchenv import BatchEnvError
+from batchenv.registry import placement
+from batchenv.registry.make import workers_of
 from tests import scripts
 from tests.gym_envs import Counter
 

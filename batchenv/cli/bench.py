@@ -8,13 +8,13 @@ import json
 from functools import partial
 from typing import Any
 
-from batchenv import race
 from batchenv.cli import arguments, terminal
 from batchenv.envs import games
 from batchenv.errors import EnvError
-from batchenv.factory import find_func
 from batchenv.pool.cores import usable_cores
-from batchenv.registry import NATIVE, gym_maker, is_gymnasium, known_ids, make
+from batchenv.registry.make import NATIVE, gym_maker, is_gymnasium, known_ids, make
+from batchenv.system.import_paths import find_func
+from batchenv.tools import compare
 
 _ROUNDS = 10
 _MOST_ASYNC_ROWS = 16  # it starts a process for each
@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
         contestants = _contestants(args, placements)
         turns = itertools.count(1)
         with terminal.progress((_ROUNDS + 1) * len(contestants), "turn") as show:
-            results = race.race(
+            results = compare.race(
                 contestants,
                 _ROUNDS,
                 args.seconds / _ROUNDS,
@@ -77,26 +77,26 @@ def _worker_counts(args: argparse.Namespace, cores: int) -> list[int]:
 
 def _contestants(
     args: argparse.Namespace, placements: dict[str, int]
-) -> dict[str, race.Contestant]:
+) -> dict[str, compare.Contestant]:
     kwargs = dict(args.arg)
-    contestants: dict[str, race.Contestant] = {}
+    contestants: dict[str, compare.Contestant] = {}
     twin = args.id.removeprefix(NATIVE)  # a compiled env races Gymnasium's of the same name
     if is_gymnasium(args.id) or (args.id.startswith(NATIVE) and _has_twin(twin)):
         one = partial(gym_maker(twin), **(kwargs if twin == args.id else {}))
         many = args.num if twin == args.id else min(args.num, 256)
         few = min(args.num, _MOST_ASYNC_ROWS)
-        contestants[_LOOP] = partial(race.loop_steps, one, many)
+        contestants[_LOOP] = partial(compare.loop_steps, one, many)
         for kind, num in (("SyncVectorEnv", many), ("AsyncVectorEnv", few)):
             limit = "" if num == args.num else f" ({num} rows)"
-            contestants[f"Gymnasium {kind}{limit}"] = partial(race.vector_steps, one, num, kind)
+            contestants[f"Gymnasium {kind}{limit}"] = partial(compare.vector_steps, one, num, kind)
     else:
         make(args.id, workers=0, **kwargs).close()  # a wrong id is a mistake, not a lost race
     for name, workers in placements.items():
         build = partial(make, args.id, args.num, 0, workers, **kwargs)
-        contestants[name] = partial(race.batch_steps, build)
+        contestants[name] = partial(compare.batch_steps, build)
     if args.cluster is not None:
         build = partial(make, args.id, args.num, 0, cluster=args.cluster, **kwargs)
-        contestants[_CLUSTER] = partial(race.batch_steps, build)
+        contestants[_CLUSTER] = partial(compare.batch_steps, build)
     return contestants
 
 
@@ -104,8 +104,8 @@ def _has_twin(name: str) -> bool:
     return name in games.CLASSES and name in known_ids()
 
 
-def _entry(name: str, results: dict[str, race.Result], workers: int | None) -> dict[str, Any]:
-    result, loop = results[name], results.get(_LOOP, race.Result(error="absent"))
+def _entry(name: str, results: dict[str, compare.Result], workers: int | None) -> dict[str, Any]:
+    result, loop = results[name], results.get(_LOOP, compare.Result(error="absent"))
     return {
         "name": name,
         "workers": workers,

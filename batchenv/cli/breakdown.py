@@ -6,9 +6,9 @@ from typing import Any
 
 from batchenv import profile
 from batchenv.cli import terminal
-from batchenv.env import Env, ask, unwrap
+from batchenv.core.env import Env, ask, unwrap
 from batchenv.interop.from_gym import TIME_STEPS
-from batchenv.registry import workers_of
+from batchenv.registry.make import workers_of
 from batchenv.wrappers import Timer
 
 _LAYER = "layer."

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from batchenv.check import CheckError, check_env
 from batchenv.cli import arguments, terminal
 from batchenv.errors import UsageError
-from batchenv.factory import find_func
 from batchenv.interop.gym_ids import best_render_mode
 from batchenv.pool.env import DEFAULT_TIMEOUT
-from batchenv.registry import NATIVE, gym_maker, is_gymnasium, make, render_mode_of
+from batchenv.registry.make import NATIVE, gym_maker, is_gymnasium, make, render_mode_of
+from batchenv.system.import_paths import find_func
+from batchenv.tools.check import check_env
+from batchenv.tools.check.problems import CheckError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

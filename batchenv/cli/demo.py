@@ -6,8 +6,8 @@ import argparse
 import sys
 import time
 
-from batchenv.cli import arguments, recorders, serving
-from batchenv.env import Env
+from batchenv.cli import arguments, recorders, vnc_options
+from batchenv.core.env import Env
 from batchenv.recorders.video import VideoRecorderWrapper
 from batchenv.remote.address import Address
 from batchenv.remote.keysyms import name_of
@@ -26,11 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--host", default="127.0.0.1", help="where the proxies listen (default: %(default)s)")
     add(
-        "--vnc-port", type=serving.port, default=5899, metavar="PORT", help="(default: %(default)s)"
+        "--vnc-port",
+        type=vnc_options.port,
+        default=5899,
+        metavar="PORT",
+        help="(default: %(default)s)",
     )
     add(
         "--rewarder-port",
-        type=serving.port,
+        type=vnc_options.port,
         default=15899,
         metavar="PORT",
         help="(default: %(default)s)",
@@ -66,15 +70,15 @@ def main(args: argparse.Namespace) -> int:
 def _record(args: argparse.Namespace) -> int:
     from batchenv.remote.demo.recorder import DemoRecorder
 
-    upstream, password = serving.one_address(args.remotes)
+    upstream, password = vnc_options.one_address(args.remotes)
     here = Address(args.host, args.vnc_port, args.rewarder_port)
     with (
-        serving.as_a_server(args.verbose),
+        vnc_options.as_a_server(args.verbose),
         DemoRecorder(
-            upstream, password, args.directory, here, args.bot_demonstration, serving.say
+            upstream, password, args.directory, here, args.bot_demonstration, vnc_options.say
         ) as recorder,
     ):
-        serving.say(f"recording the viewers of {recorder.address}")
+        vnc_options.say(f"recording the viewers of {recorder.address}")
         while True:
             time.sleep(0.05)
             recorder.poll()

@@ -6,9 +6,9 @@ import argparse
 import functools
 from typing import Any
 
-from batchenv.cli import arguments, serving
+from batchenv.cli import arguments, vnc_options
 from batchenv.errors import UsageError
-from batchenv.factory import find_func
+from batchenv.system.import_paths import find_func
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="for writing a macro: as -V, and with no time limits",
     )
-    serving.add_arguments(parser)
+    vnc_options.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -82,4 +82,4 @@ def main(args: argparse.Namespace) -> int:
         **rules,
         **limits,
     )
-    return serving.run(args, functools.partial(serve_desktop, task))
+    return vnc_options.run(args, functools.partial(serve_desktop, task))

@@ -7,7 +7,7 @@ import json
 import sys
 
 from batchenv.cli import terminal
-from batchenv.registry import known_ids
+from batchenv.registry.make import known_ids
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

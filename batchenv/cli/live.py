@@ -8,14 +8,14 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.errors import UsageError
 from batchenv.recorders.dashboards.sink import Dashboards
 from batchenv.recorders.dashboards.tensorboard import TensorBoardSink
 from batchenv.recorders.dashboards.visdom import visdom_sinks
 from batchenv.recorders.monitor.monitor import Monitor, show_videos
 from batchenv.recorders.monitor.results import manifests_in
-from batchenv.rollout import Tally
+from batchenv.tools.rollout import Tally
 
 _SECONDS = 1.0  # between two points of a curve
 

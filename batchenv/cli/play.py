@@ -6,12 +6,12 @@ import argparse
 import contextlib
 
 from batchenv.cli import arguments, recorders
-from batchenv.env import Env, ask, is_real_time
+from batchenv.core.env import Env, ask, is_real_time
 from batchenv.interactive.defaults import default_tps, is_turn_based
 from batchenv.interactive.desktop import WHOLE_KEYBOARD
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.player import Interactive
-from batchenv.registry import is_remote, make, render_mode_of
+from batchenv.registry.make import is_remote, make, render_mode_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

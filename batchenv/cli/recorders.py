@@ -7,12 +7,12 @@ import contextlib
 from collections.abc import Callable
 
 from batchenv.cli import arguments, terminal
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.recorders.loading import load_trajectories
 from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
 from batchenv.recorders.video import VideoRecorderWrapper
-from batchenv.registry import is_remote
-from batchenv.wrappers.chapters import Chapters
+from batchenv.registry.make import is_remote
+from batchenv.wrappers.split_episodes import Chapters
 
 
 def add_arguments(parser: argparse.ArgumentParser, video_help: str) -> None:

@@ -7,8 +7,8 @@ import sys
 
 from batchenv.cli import arguments, terminal
 from batchenv.errors import UsageError
+from batchenv.recorders.playback import watch
 from batchenv.recorders.replay import replay
-from batchenv.recorders.watch import watch
 
 _MOST_REASONS = 5
 

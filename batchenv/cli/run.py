@@ -10,13 +10,13 @@ from typing import Any
 
 from batchenv.cli import arguments, breakdown, live, recorders, terminal
 from batchenv.cli.breakdown import Breakdown
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
 from batchenv.interactive.viewer import ViewerWrapper
-from batchenv.registry import is_remote, make, render_mode_of, workers_of
+from batchenv.registry.make import is_remote, make, render_mode_of, workers_of
 from batchenv.remote.address import without_password
-from batchenv.rollout import Tally, play_randomly
+from batchenv.tools.rollout import Tally, play_randomly
 from batchenv.wrappers import Throttle
 
 

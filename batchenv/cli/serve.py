@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from batchenv.cli import arguments, serving
+from batchenv.cli import arguments, vnc_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="127.0.0.1",
         help="any but loopback needs $BATCHENV_TOKEN (default: %(default)s)",
     )
-    add("-p", "--port", type=serving.port, default=5000, help="(default: %(default)s); 0 is any")
+    add(
+        "-p", "--port", type=vnc_options.port, default=5000, help="(default: %(default)s); 0 is any"
+    )
     add(
         "--root",
         default="served",
@@ -77,8 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from batchenv.service.manager import EnvironmentManager
-    from batchenv.service.server import Server
+    from batchenv.service.http.manager import EnvironmentManager
+    from batchenv.service.http.server import Server
 
     for module in args.modules:
         arguments.import_module(module)
@@ -92,8 +94,8 @@ def main(args: argparse.Namespace) -> int:
         allow_arguments=args.allow_arg,
         upload_url=args.upload_url,
     )
-    with serving.as_a_server(args.verbose), manager:
+    with vnc_options.as_a_server(args.verbose), manager:
         server = Server(manager, args.host, args.port, os.environ.get("BATCHENV_TOKEN"))
-        serving.say(f"serving {server.url}")
+        vnc_options.say(f"serving {server.url}")
         server.run()
     return 0

@@ -6,7 +6,7 @@ import argparse
 import functools
 import inspect
 
-from batchenv.cli import arguments, serving
+from batchenv.cli import arguments, vnc_options
 from batchenv.errors import UsageError
 
 
@@ -30,11 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="steps a second until a client asks for others (default: %(default)s)",
     )
     add("--keys", metavar="FILE", help="a key map, with lines like LEFT+SPACE = 4")
-    serving.add_arguments(parser)
+    vnc_options.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    from batchenv.serving import serve_env
+    from batchenv.service.vnc import serve_env
 
     ids = [*filter(None, [args.env_id]), *args.ids]
     if not ids:
@@ -45,4 +45,4 @@ def main(args: argparse.Namespace) -> int:
         )
     modes = {"synchronous": args.synchronous, "low_dimensional": args.low_dimensional}
     options = {**dict(args.arg), **modes, "fps": args.fps, "key_file": args.keys, "others": ids[1:]}
-    return serving.run(args, functools.partial(serve_env, ids[0], **options))
+    return vnc_options.run(args, functools.partial(serve_env, ids[0], **options))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from batchenv.errors import MissingExtraError
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 
 @contextlib.contextmanager

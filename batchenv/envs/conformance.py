@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.env import Env, reset
+from batchenv.core.env import Env, reset
+from batchenv.core.layout import Layout
+from batchenv.core.snapshot import same, snapshot
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
-from batchenv.layout import Layout
-from batchenv.snapshot import same, snapshot
 from batchenv.wrappers.assert_spaces import AssertSpacesWrapper, ContractError
 
 

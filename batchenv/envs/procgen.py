@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.concat import ConcatEnv
-from batchenv.env import Ending, Env
+from batchenv.core.concat import ConcatEnv
+from batchenv.core.env import Ending, Env
+from batchenv.core.seeds import Seed, row_seeds
 from batchenv.envs.libenv.env import CEnv
 from batchenv.errors import MissingExtraError, NoMethodError, UsageError, whole_number
-from batchenv.seeds import Seed, row_seeds
 from batchenv.types import Discrete, TensorType
 
 GAMES = (

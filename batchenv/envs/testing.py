@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.buffers import Source
-from batchenv.env import Ending, Env, Idling, idling_of
+from batchenv.core.env import Ending, Env, Idling, idling_of
+from batchenv.core.layout import ActionCheck
+from batchenv.core.snapshot import snapshot
+from batchenv.core.source import Source
 from batchenv.errors import UsageError, whole_number
-from batchenv.layout import ActionCheck
-from batchenv.snapshot import snapshot
 from batchenv.types import Discrete, Real, TensorType, ValType, discrete_scalar
 
 _BIT = discrete_scalar(2)

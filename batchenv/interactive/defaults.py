@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchenv.env import Env, ask
+from batchenv.core.env import Env, ask
+from batchenv.core.layout import Layout
 from batchenv.errors import NoMethodError, SpaceError
 from batchenv.interactive.desktop import DesktopControls
 from batchenv.interactive.keymaps import Chords, Elements
-from batchenv.layout import Layout
 from batchenv.types import DictType, Discrete
 
 DEFAULT_TPS = 15.0

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.layout import ActionCheck, Layout
 from batchenv.errors import UsageError
 from batchenv.interactive.key_names import key_name
-from batchenv.layout import ActionCheck, Layout
 from batchenv.types import Discrete, ValType
 
 _PAIRS = [

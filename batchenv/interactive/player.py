@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, expect_env, is_real_time, reset
+from batchenv.core.env import Env, expect_env, is_real_time, reset
+from batchenv.core.info import without_unread_frame
+from batchenv.core.layout import Layout
+from batchenv.core.snapshot import same
 from batchenv.errors import NoMethodError, UsageError, per_second
-from batchenv.extras import require
-from batchenv.info import without_unread_frame
 from batchenv.interactive.defaults import default_keys, default_tps, is_turn_based
 from batchenv.interactive.keymaps import Chords, idle_action
 from batchenv.interactive.screen import Screen, check_size, title_for
-from batchenv.layout import Layout
 from batchenv.pictures.camera import Camera
 from batchenv.pictures.text import draw_text
-from batchenv.snapshot import same
+from batchenv.system.extras import require
 
 _END_SECONDS = 3.0  # that an episode's end stays on screen
 _SKIP_AFTER = 0.4  # before which a key is still part of the game, and does not skip it

@@ -20,9 +20,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.errors import UsageError, WindowError, whole_number
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[1:]; import batchenv.interactive.window as w; w.main()"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from batchenv.env import Env, Wrapper
+from batchenv.core.env import Env, Wrapper
 from batchenv.errors import per_second
 from batchenv.interactive.screen import Screen, title_for
 from batchenv.pictures import compose

@@ -1,6 +1,6 @@
 """Adapters between ``Env`` and other libraries' interfaces."""
 
-from batchenv.lazy import export as _export
+from batchenv.system.lazy import export as _export
 
 # So that `batchenv.interop.gym3.install()` needs no import of its own.
 _export(globals(), {"gym3": "gym3"}, {})

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchenv.errors import UsageError, whole_number
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 if TYPE_CHECKING:
     import gymnasium

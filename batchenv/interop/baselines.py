@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env
+from batchenv.core.env import Ending, Env
+from batchenv.core.seeds import row_seeds
+from batchenv.core.stepper import Step, Stepper
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.interop.to_gym import old_spaces
-from batchenv.seeds import row_seeds
-from batchenv.stepper import Step, Stepper
 
 _LAST_OB, TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 

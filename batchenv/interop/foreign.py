@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.buffers import Buffers, Source
-from batchenv.concat import out_of_step
-from batchenv.env import slice_arguments
+from batchenv.core.concat import out_of_step
+from batchenv.core.env import slice_arguments
+from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.snapshot import same, snapshot
+from batchenv.core.source import Buffers, Source
 from batchenv.errors import BatchEnvError, EnvError, NoMethodError, UsageError
-from batchenv.info import LazyInfo, Moment
-from batchenv.snapshot import same, snapshot
 from batchenv.types import ValType
 
 

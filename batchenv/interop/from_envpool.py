@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.core.env import Env
+from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
 from batchenv.errors import UsageError
-from batchenv.extras import require
 from batchenv.interop.from_vector import FromGymnasiumVectorEnv
-from batchenv.seeds import Seed, row_seeds, spawn_seeds
+from batchenv.system.extras import require
 
 
 def make_envpool(id: str, num: int, seed: Seed, copy: bool = True, **options: Any) -> Env:

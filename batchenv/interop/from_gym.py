@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.buffers import Buffers, Source
-from batchenv.concat import expect_same_spaces, out_of_step
-from batchenv.env import Idling, idling_of, slice_arguments
+from batchenv.core.concat import expect_same_spaces, out_of_step
+from batchenv.core.env import Idling, idling_of, slice_arguments
+from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.seeds import Seed, row_seeds
+from batchenv.core.snapshot import snapshot
+from batchenv.core.source import Buffers, Source
 from batchenv.errors import BatchEnvError, SpaceError, UsageError, blame
-from batchenv.info import LazyInfo, Moment
 from batchenv.interop.gym_api import GymRow, from_four_values
 from batchenv.interop.spaces import from_gym_space
-from batchenv.seeds import Seed, row_seeds
-from batchenv.snapshot import snapshot
 
 # A callmethod that takes, for each row, a function of its `GymRow`, or None to leave it alone.
 VISIT = "batchenv: visit"

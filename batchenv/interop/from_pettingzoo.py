@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, SpaceError, UsageError
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.spaces import from_gym_space
-from batchenv.snapshot import snapshot
 from batchenv.wrappers.statistics import AGENT_MASK
 
 

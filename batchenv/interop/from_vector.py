@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, can_restart, slice_arguments
+from batchenv.core.env import Env, can_restart, slice_arguments
+from batchenv.core.seeds import Seed, row_seeds
+from batchenv.core.snapshot import same, snapshot
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.gym_api import autoreset_mode
 from batchenv.interop.spaces import from_gym_space
-from batchenv.seeds import Seed, row_seeds
-from batchenv.snapshot import same, snapshot
 
 _KNOW_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "AtariVectorEnv", "ToGymnasiumVectorEnv")
 _FORGET_EVERY_ROW = ("RecordEpisodeStatistics", "NormalizeReward", "RecordVideo")  # at any reset

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, restart_mask
+from batchenv.core.env import Ending, Env, restart_mask
+from batchenv.core.layout import ActionCheck
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, UsageError
-from batchenv.layout import ActionCheck
 from batchenv.pool import registrations
-from batchenv.snapshot import snapshot
 from batchenv.types import DictType, Discrete, Real, TensorType, ValType
 
 __all__ = ["FromGym3Env", "install"]

@@ -12,8 +12,8 @@ import sys
 from typing import Any
 
 from batchenv.errors import MissingExtraError, UsageError
-from batchenv.extras import require
-from batchenv.factory import find_func
+from batchenv.system.extras import require
+from batchenv.system.import_paths import find_func
 
 # Packages whose envs exist only after an import, by the start of their ids.
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}

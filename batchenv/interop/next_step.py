@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, Idling, can_restart, reset
+from batchenv.core.env import Env, Idling, can_restart, reset
+from batchenv.core.stepper import Step, Stepper
 from batchenv.errors import UsageError
-from batchenv.stepper import Step, Stepper
 
 
 class NextStepper(Stepper):

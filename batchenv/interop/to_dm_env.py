@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.env import Env
+from batchenv.core.env import Env
+from batchenv.core.stepper import SingleStepper
 from batchenv.errors import UsageError
-from batchenv.extras import require
-from batchenv.stepper import SingleStepper
+from batchenv.system.extras import require
 from batchenv.types import Discrete, ObjectType, TensorType, gym_kind, multimap
 
 if TYPE_CHECKING:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.concat import expect_same_spaces
-from batchenv.env import Env, expect_env
+from batchenv.core.concat import expect_same_spaces
+from batchenv.core.env import Env, expect_env
+from batchenv.core.layout import ActionCheck
 from batchenv.errors import BatchEnvError, UsageError, name_rows, whole_number
-from batchenv.extras import require
 from batchenv.interop.next_step import NextStepper
 from batchenv.interop.spaces import to_gym_space
-from batchenv.interrupts import Uninterrupted
-from batchenv.layout import ActionCheck
 from batchenv.pool.env import PoolEnv
 from batchenv.pool.readiness import ready
+from batchenv.system.extras import require
+from batchenv.system.interrupts import Uninterrupted
 
 _Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 

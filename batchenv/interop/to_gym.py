@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from batchenv.env import Env
-from batchenv.extras import require
+from batchenv.core.env import Env
+from batchenv.core.stepper import SingleStepper
 from batchenv.interop.spaces import to_gym_space
-from batchenv.stepper import SingleStepper
+from batchenv.system.extras import require
 
 
 def old_spaces(purpose: str) -> Any:

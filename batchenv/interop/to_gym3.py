@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.env import Env, expect_env
+from batchenv.core.env import Env, expect_env
 from batchenv.errors import UsageError
-from batchenv.extras import require
 from batchenv.interop.zero_based import zero_based
+from batchenv.system.extras import require
 from batchenv.types import DictType, Discrete, TensorType, ValType
 
 if TYPE_CHECKING:

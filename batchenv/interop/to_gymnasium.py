@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.env import Env, ask
+from batchenv.core.env import Env, ask
+from batchenv.core.seeds import Seed
+from batchenv.core.stepper import SingleStepper, Step, Stepper
 from batchenv.errors import UsageError
-from batchenv.extras import require
 from batchenv.interop.next_step import NextStepper
 from batchenv.interop.spaces import to_gym_space
 from batchenv.interop.vectorize import as_batch
-from batchenv.seeds import Seed
-from batchenv.stepper import SingleStepper, Step, Stepper
+from batchenv.system.extras import require
 
 if TYPE_CHECKING:
     import gymnasium

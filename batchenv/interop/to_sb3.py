@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.env import Env, expect_env, layers
+from batchenv.core.env import Env, expect_env, layers
+from batchenv.core.layout import Layout
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
-from batchenv.extras import require
 from batchenv.interop.baselines import TRUNCATED, VecStepper
 from batchenv.interop.from_gym import VISIT, refuse_stepping
 from batchenv.interop.spaces import to_gym_space
 from batchenv.interop.vectorize import as_batch
 from batchenv.interop.zero_based import zero_based
-from batchenv.layout import Layout
+from batchenv.system.extras import require
 from batchenv.wrappers.statistics import EpisodeStatistics
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Wrapper
+from batchenv.core.env import Ending, Env, Wrapper
+from batchenv.core.layout import Layout
 from batchenv.errors import UsageError
-from batchenv.extras import require
-from batchenv.layout import Layout
+from batchenv.system.extras import require
 
 if TYPE_CHECKING:
     import torch

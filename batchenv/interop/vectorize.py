@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchenv.env import Env
+from batchenv.core.env import Env
+from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import BatchEnvError, UsageError, blame, whole_number
-from batchenv.extras import require
-from batchenv.factory import find_func
 from batchenv.interop.from_gym import GymBatch, close_all
 from batchenv.interop.gym_api import takes
-from batchenv.pool.crew import check_limits
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
-from batchenv.seeds import Seed, row_seeds
+from batchenv.pool.group import check_limits
+from batchenv.system.extras import require
+from batchenv.system.import_paths import find_func
 
 
 @dataclass(frozen=True)

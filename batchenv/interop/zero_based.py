@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
-from batchenv.layout import Layout
+from batchenv.core.env import Env
+from batchenv.core.layout import Layout
 from batchenv.types import Discrete, TensorType, ValType, gym_kind
 from batchenv.wrappers.actions import TransformAction
 from batchenv.wrappers.map_ob import LeafMap, LeafMaps, TransformObservation

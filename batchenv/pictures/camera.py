@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, ask
+from batchenv.core.env import Env, ask
+from batchenv.core.layout import Layout
 from batchenv.errors import UsageError, chosen_rows
-from batchenv.layout import Layout
 from batchenv.pictures.convert import Converter
 from batchenv.pictures.text import draw_text
 from batchenv.types import DictType, Real, TensorType

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 # h and w are the picture's axes, c its colour channels, and t a stack whose newest frame is last.
 LAYOUTS = ("hw", "hwc", "chw", "thw", "hwt", "thwc", "tchw")

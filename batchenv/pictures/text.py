@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 CELL_WIDTH, CELL_HEIGHT = 6, 12
 _MOST_COLUMNS, _MOST_LINES = 200, 100

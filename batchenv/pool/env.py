@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.buffers import BufferedEnv
-from batchenv.concat import per_row_results, resets_a_row, resets_every_row
-from batchenv.env import CHANGES_STATE, Ending, Env, Idling, idling_of, slice_arguments
+from batchenv.core.concat import per_row_results, resets_a_row, resets_every_row
+from batchenv.core.env import CHANGES_STATE, Ending, Env, Idling, idling_of, slice_arguments
+from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.source import BufferedEnv
 from batchenv.errors import UsageError, whole_number
-from batchenv.factory import find_func
-from batchenv.info import LazyInfo, Moment
 from batchenv.pool.channel import BLIND, BROKEN, ENDING, HOLD, MESSAGE, QUIET, SPIN, STEP
-from batchenv.pool.crew import Crew, check_limits, load_request
+from batchenv.pool.group import Crew, check_limits, load_request
 from batchenv.pool.handle import OUT_OF_STEP, Handle, request
 from batchenv.pool.local import LocalSite
 from batchenv.pool.memory import objects_in
+from batchenv.system.import_paths import find_func
 
 DEFAULT_TIMEOUT = 120.0
 

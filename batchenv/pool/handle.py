@@ -11,12 +11,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from batchenv.core.info import Moment
 from batchenv.errors import BatchEnvError, SubprocError, WorkerTimeoutError
-from batchenv.info import Moment
 from batchenv.pool.channel import FATAL, FLAG_BITS, INFOS, MESSAGE
+from batchenv.pool.launcher import Member
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Reply
-from batchenv.pool.site import Member
 
 # The longest sleep between looks at whether a worker is still alive and on time.
 CHECK_SECONDS = 0.05

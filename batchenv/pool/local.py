@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
-from batchenv.env import Env
+from batchenv.core.env import Env
+from batchenv.core.layout import Layout
 from batchenv.errors import BatchEnvError, UsageError, whole_number
-from batchenv.layout import Layout
 from batchenv.pool import memory
 from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
+from batchenv.pool.launcher import Site
 from batchenv.pool.process import Process, stop
-from batchenv.pool.site import Site
 
 
 class LocalSite(Site):

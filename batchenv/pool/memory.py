@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchenv.buffers import Allocator, Buffers, allocate_leaves
+from batchenv.core.layout import Layout
+from batchenv.core.source import Allocator, Buffers, allocate_leaves
 from batchenv.errors import BatchEnvError
-from batchenv.layout import Layout
 
 _ALIGNMENT = 128  # no two arrays on one cache line
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from batchenv.env import Idling
+from batchenv.core.env import Idling
 from batchenv.errors import BatchEnvError, EnvError, SubprocError
 from batchenv.types import ValType
 

@@ -13,7 +13,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.pool import channel as line, worker
 from batchenv.pool.channel import Channel
 from batchenv.pool.messages import Failure

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from batchenv.concat import ConcatEnv
-from batchenv.env import Env, Wrapper, expect_env
+from batchenv.core.concat import ConcatEnv
+from batchenv.core.env import Env, Wrapper, expect_env
 from batchenv.errors import UsageError, number, whole_number
-from batchenv.pool.crew import Crew
 from batchenv.pool.env import _Span
+from batchenv.pool.group import Crew
 from batchenv.pool.handle import CHECK_SECONDS, Handle
 from batchenv.wrappers import AsynchronousWrapper
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from batchenv.factory import find_func
+from batchenv.system.import_paths import find_func
 
 Registrations = dict[str, list[bytes]]
 

@@ -15,17 +15,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from batchenv.env import Env
-from batchenv.layout import Layout
+from batchenv.core.env import Env
+from batchenv.core.layout import Layout
 from batchenv.pool import channel as line
 from batchenv.pool.channel import (
     MESSAGE,
     SPIN,
     Channel,
 )
-from batchenv.pool.host import Host
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
+from batchenv.pool.runner import Host
 
 # How long a worker that was told to stop may take to finish its call, and then to close its env.
 FINISH_SECONDS = 1.0

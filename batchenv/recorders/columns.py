@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import SpaceError
-from batchenv.snapshot import snapshot
 
 _LARGE_BYTES = 2048  # of one row's value
 _FIRST_CAPACITY = 64

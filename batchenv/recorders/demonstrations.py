@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.errors import RecordingError, per_second
 from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
 from batchenv.remote.controls import key_codes
@@ -17,7 +17,7 @@ from batchenv.remote.demo.env import DemoEnv
 from batchenv.remote.demo.playback import Demo
 from batchenv.remote.events import KeyEvent
 from batchenv.remote.stamps import PROBE_KEY
-from batchenv.wrappers.chapters import Chapters
+from batchenv.wrappers.split_episodes import Chapters
 
 _log = logging.getLogger("batchenv.demo")
 _LATE_SECONDS = 2.0

@@ -21,8 +21,8 @@ from typing import Any, cast
 import numpy as np
 
 from batchenv.errors import RecordingError, UsageError, per_second
-from batchenv.extras import require
 from batchenv.pictures.compose import pad
+from batchenv.system.extras import require
 
 # Each format's codec and pixel format.
 FORMATS = {"mp4": ("libx264", "yuv420p"), "webm": ("libvpx-vp9", "yuv420p"), "gif": ("gif", "pal8")}

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, Observed, reset
+from batchenv.core.env import Env, Observed, reset
+from batchenv.core.layout import Layout
+from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, RecordingError
-from batchenv.layout import Layout
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.show import stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper
-from batchenv.registry import is_gymnasium, make, render_mode_of
-from batchenv.snapshot import same
+from batchenv.registry.make import is_gymnasium, make, render_mode_of
 from batchenv.types import discrete_scalar, tensor_of
 
 

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.errors import UsageError, whole_number
-from batchenv.extras import require
-from batchenv.files import writing
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.pictures.convert import Converter
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
+from batchenv.system.extras import require
+from batchenv.system.files import writing
 
 _COMFORTABLE_SIDE = 256
 _MOST_ROWS = 16

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.extras import require
 from batchenv.interop.spaces import from_gym_space, to_gym_space
+from batchenv.system.extras import require
 from batchenv.types import DictType, Discrete, ObjectType, Real, TensorType, TupleType, ValType
 
 

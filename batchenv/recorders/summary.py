@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.extras import require
-from batchenv.files import writing
 from batchenv.recorders.episode_file import named_leaves
 from batchenv.recorders.loading import load_some
+from batchenv.system.extras import require
+from batchenv.system.files import writing
 
 
 def summarize(path: str | os.PathLike[str], trusted: bool) -> dict[str, Any]:

@@ -16,18 +16,18 @@ from unittest import mock
 
 import numpy as np
 
+from batchenv.core.layout import Layout
+from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
-from batchenv.extras import require
-from batchenv.files import writing
 from batchenv.interop import gym_ids
 from batchenv.interop.spaces import to_gym_space
-from batchenv.layout import Layout
 from batchenv.recorders.episode_file import named_leaves
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.replay import why_not_makeable
 from batchenv.recorders.space_text import load_space
-from batchenv.registry import is_gymnasium
-from batchenv.snapshot import same
+from batchenv.registry.make import is_gymnasium
+from batchenv.system.extras import require
+from batchenv.system.files import writing
 from batchenv.types import (
     DictType,
     Discrete,

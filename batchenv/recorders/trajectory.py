@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, Observed, unwrap
+from batchenv.core.env import Env, Observed, unwrap
+from batchenv.core.info import without_unread_frame
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError, chosen_rows, whole_number
-from batchenv.files import Series, prepare_directory
-from batchenv.info import without_unread_frame
-from batchenv.interrupts import Uninterrupted
-from batchenv.outbox import Outbox
 from batchenv.recorders import episode_file
-from batchenv.recorders.journal import Journal
+from batchenv.recorders.episode_builder import Journal
 from batchenv.recorders.watcher import (
     Schedule,
     Watcher,
     as_schedule,
 )
-from batchenv.snapshot import snapshot
+from batchenv.system.files import Series, prepare_directory
+from batchenv.system.interrupts import Uninterrupted
+from batchenv.system.write_queue import Outbox
 
 
 class TrajectoryRecorderWrapper(Watcher):

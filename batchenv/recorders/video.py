@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, Observed
+from batchenv.core.env import Env, Observed
 from batchenv.errors import RecordingError, UsageError, whole_number
-from batchenv.files import Series, prepare_directory
 from batchenv.interactive.screen import Screen
-from batchenv.interrupts import Uninterrupted
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
@@ -22,6 +20,8 @@ from batchenv.recorders.watcher import (
     Watcher,
     as_schedule,
 )
+from batchenv.system.files import Series, prepare_directory
+from batchenv.system.interrupts import Uninterrupted
 
 _MOST_SCALE = 64
 

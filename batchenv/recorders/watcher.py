@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from batchenv.env import Ending, Env, Idling, Observed, Tickets, Wrapper
+from batchenv.core.env import Ending, Env, Idling, Observed, Tickets, Wrapper
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import SpaceError, whole_number
-from batchenv.interrupts import Uninterrupted
-from batchenv.snapshot import snapshot
+from batchenv.system.interrupts import Uninterrupted
 
 Schedule: TypeAlias = "int | Callable[[int], bool] | None"
 

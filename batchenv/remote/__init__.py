@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from batchenv.lazy import export as _export
 from batchenv.remote.events import (
     JoystickEvent as JoystickEvent,
     KeyEvent as KeyEvent,
     PeekReward as PeekReward,
     PointerEvent as PointerEvent,
 )
+from batchenv.system.lazy import export as _export
 
 if TYPE_CHECKING:
     from batchenv.remote.demo.fbs import read_fbs as read_fbs

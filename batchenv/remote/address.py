@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
 import urllib.parse
 from typing import NamedTuple
 
 from batchenv.errors import UsageError
+from batchenv.system.sockets import is_loopback
 
 SCHEME = "vnc://"
 DEFAULT_PASSWORD = "openai"
@@ -25,13 +25,6 @@ class Address(NamedTuple):
         vnc = "" if self.vnc_port is None else f":{self.vnc_port}"
         rewarder = "" if self.rewarder_port is None else f"+{self.rewarder_port}"
         return f"{SCHEME}{self.host}{vnc}{rewarder}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def without_password(text: str) -> str:

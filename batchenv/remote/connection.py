@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchenv.errors import MissingExtraError, ProtocolError, RefusedError, RemoteError
-from batchenv.extras import require
 from batchenv.remote.address import Address
 from batchenv.remote.events import Event, JoystickEvent
 from batchenv.remote.io_thread import call_soon
@@ -20,6 +19,7 @@ from batchenv.remote.rewarder.client import RewarderClient
 from batchenv.remote.rfb.client import HEARTBEAT, Desktop, RfbClient, Updated, input_messages
 from batchenv.remote.screen import Screen
 from batchenv.remote.stamps import reader_for
+from batchenv.system.extras import require
 
 _CALIBRATION_SECONDS = 300.0
 _GOODBYE_SECONDS = 0.5

@@ -13,8 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.buffers import Source
-from batchenv.env import Ending, slice_arguments
+from batchenv.core.env import Ending, slice_arguments
+from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.seeds import Seed, row_seeds
+from batchenv.core.snapshot import snapshot
+from batchenv.core.source import Source
 from batchenv.errors import (
     BatchEnvError,
     NoMethodError,
@@ -25,28 +28,20 @@ from batchenv.errors import (
     per_second,
     whole_number,
 )
-from batchenv.extras import require
-from batchenv.factory import call_func
-from batchenv.info import LazyInfo, Moment
 from batchenv.remote import controls, events, stamps
-from batchenv.remote.address import (
-    DEFAULT_PASSWORD,
-    MOST_REMOTES,
-    Address,
-    is_loopback,
-    parse_remotes,
-)
+from batchenv.remote.address import DEFAULT_PASSWORD, MOST_REMOTES, Address, parse_remotes
 from batchenv.remote.connection import Settings
 from batchenv.remote.diagnostics import Diagnostics
 from batchenv.remote.io_thread import IoThread
 from batchenv.remote.keysyms import keysym
-from batchenv.remote.line import Line
 from batchenv.remote.local import LocalRemotes
+from batchenv.remote.reconnector import Line
 from batchenv.remote.rfb.preferences import encodings_for
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 from batchenv.remote.row import Row
-from batchenv.seeds import Seed, row_seeds
-from batchenv.snapshot import snapshot
+from batchenv.system.extras import require
+from batchenv.system.import_paths import PROVIDERS, call_func
+from batchenv.system.sockets import is_loopback
 from batchenv.types import Discrete, TensorType
 
 DEFAULT_KEYS = ("up", "down", "left", "right", "z", "space")
@@ -193,8 +188,7 @@ class VNCEnv(Source):
         """What builds one local remote, given its password."""
         if env_id is None:
             raise UsageError("to start remotes here, give env_id; to reach one, give its address")
-        # By name, since serving an id is a layer above this one, in a process of its own.
-        return functools.partial(call_func, "batchenv.serving:serve_env", id=env_id, **options)
+        return functools.partial(call_func, PROVIDERS["vnc server"], id=env_id, **options)
 
     def _connect(self, lines: list[Line], seed: Seed, start_timeout: float | None) -> None:
         seconds = 2 * len(lines) + 5 if start_timeout is None else start_timeout

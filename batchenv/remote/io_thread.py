@@ -5,13 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import socket
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any
-
-from batchenv.errors import RemoteError
 
 _CLOSE_SECONDS = 5.0
 
@@ -33,17 +30,6 @@ class IoThread:
         """Gives a ``concurrent.futures.Future``."""
         self._started.append(future := asyncio.run_coroutine_threadsafe(work, self.loop))
         return future
-
-
-def listen(host: str, port: int, what: str) -> socket.socket:
-    """A listening socket. Port 0 takes any that is free."""
-    try:
-        return socket.create_server((host, port))
-    except (OSError, OverflowError) as error:
-        raise RemoteError(
-            f"cannot listen for {what} on {host}:{port} ({getattr(error, 'strerror', error)}); "
-            "choose another port"
-        ) from None
 
 
 def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:

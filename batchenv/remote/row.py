@@ -13,8 +13,8 @@ from batchenv.remote.connection import Connection
 from batchenv.remote.controls import Controls
 from batchenv.remote.diagnostics import Diagnostics
 from batchenv.remote.events import Event
-from batchenv.remote.line import Line
 from batchenv.remote.merge import TEXT, merge_info
+from batchenv.remote.reconnector import Line
 from batchenv.remote.rewarder.buffer import ARTIFICIAL, MOST_BYTES, Popped
 from batchenv.remote.rewarder.messages import RUNNING
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchenv.errors import UsageError, whole_number
-from batchenv.extras import require
 from batchenv.remote.rfb.wire import Rect
+from batchenv.system.extras import require
 
 PROBE_KEY = 0xBEEF1
 WIDTH, HEIGHT = 6, 2

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.env import EXTEND, Env, Wrapper, ask
+from batchenv.core.env import EXTEND, Env, Wrapper, ask
+from batchenv.core.layout import ActionCheck
 from batchenv.errors import RemoteError, UsageError, number, whole_number
-from batchenv.layout import ActionCheck
 from batchenv.remote.events import KeyEvent, PointerEvent
 from batchenv.remote.keysyms import keysym
 from batchenv.remote.rewarder.buffer import ARTIFICIAL

@@ -1,1 +1,1 @@
-"""Envs over HTTP: the manager, the server and a client."""
+"""Serves envs to other programs, over HTTP or VNC."""

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.env import Env, Wrapper, expect_env
+from batchenv.core.env import Env, Wrapper, expect_env
+from batchenv.core.layout import ActionCheck
 from batchenv.errors import SpaceError, UsageError
-from batchenv.layout import ActionCheck
 from batchenv.types import Real, TensorType, ValType
 from batchenv.wrappers.map_ob import LeafMap, LeafMaps
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Wrapper
+from batchenv.core.env import Ending, Env, Wrapper
+from batchenv.core.layout import Layout
 from batchenv.errors import BatchEnvError, SpaceError
-from batchenv.layout import Layout
 from batchenv.types import Discrete
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Wrapper
+from batchenv.core.env import Ending, Env, Wrapper
+from batchenv.core.layout import ActionCheck
 from batchenv.errors import WorkerTimeoutError
-from batchenv.interrupts import Uninterrupted
-from batchenv.layout import ActionCheck
+from batchenv.system.interrupts import Uninterrupted
 
 _CLOSE_SECONDS = 5.0
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Observed
+from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.info import with_items
 from batchenv.errors import whole_number
-from batchenv.info import with_items
 from batchenv.wrappers.tracker import Tracker
 
 

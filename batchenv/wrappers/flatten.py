@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.core.env import Env
+from batchenv.core.layout import Layout, Leaf
 from batchenv.errors import UsageError
-from batchenv.layout import Layout, Leaf
 from batchenv.types import TensorType, gym_kind, tensor_of
 from batchenv.wrappers.map_ob import MapOb
 

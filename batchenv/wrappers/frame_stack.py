@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Observed
+from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.layout import Layout
 from batchenv.errors import UsageError, whole_number
-from batchenv.layout import Layout
 from batchenv.types import TensorType, ValType, map_space, tensor_of
 from batchenv.wrappers.tracker import Tracker
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.errors import UsageError, whole_number
 from batchenv.types import Discrete, TensorType
 from batchenv.wrappers.map_ob import LeafMaps, MapOb

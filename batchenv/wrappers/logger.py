@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Env, Observed
+from batchenv.core.env import Env, Observed
 from batchenv.errors import number
 from batchenv.wrappers.tracker import Tracker
 

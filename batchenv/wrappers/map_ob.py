@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Wrapper, expect_env
+from batchenv.core.env import Ending, Env, Wrapper, expect_env
+from batchenv.core.layout import Layout
 from batchenv.errors import UsageError
-from batchenv.layout import Layout
 from batchenv.types import (
     DictType,
     ObjectType,

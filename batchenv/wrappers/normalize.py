@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Observed
+from batchenv.core.env import Ending, Env, Observed
 from batchenv.errors import RecordingError, UsageError, number
-from batchenv.files import replace_file
+from batchenv.system.files import replace_file
 from batchenv.types import Real, TensorType
 from batchenv.wrappers.map_ob import LeafMap, LeafMaps
 from batchenv.wrappers.moments import Moments

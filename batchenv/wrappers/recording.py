@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from batchenv import profile
-from batchenv.env import Env, Idling, Observed
+from batchenv.core.env import Env, Idling, Observed
+from batchenv.core.info import with_items, without_unread_frame
+from batchenv.core.layout import ActionCheck, Layout
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import RecordingError, UsageError
-from batchenv.files import prepare_directory, writing
-from batchenv.info import with_items, without_unread_frame
-from batchenv.layout import ActionCheck, Layout
-from batchenv.outbox import Outbox
-from batchenv.snapshot import snapshot
+from batchenv.system.files import prepare_directory, writing
+from batchenv.system.write_queue import Outbox
 from batchenv.wrappers.tracker import Tracker
 
 _VERSION = 1

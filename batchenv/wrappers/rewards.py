@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Observed, Tickets, Wrapper, restart_mask
+from batchenv.core.env import Ending, Env, Observed, Tickets, Wrapper, restart_mask
+from batchenv.core.layout import Leaf
 from batchenv.errors import UsageError
-from batchenv.layout import Leaf
 from batchenv.types import Real, TensorType
 
 _REWARD = Leaf(TensorType(Real(), ()), "the reward from func")

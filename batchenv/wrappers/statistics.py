@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchenv.env import Env, Idling, Observed, ask
+from batchenv.core.env import Env, Idling, Observed, ask
 from batchenv.errors import whole_number
 from batchenv.wrappers.tracker import Tracker
 

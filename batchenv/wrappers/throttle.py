@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchenv import profile
-from batchenv.env import EXTEND, Env, Idling, Wrapper, is_real_time, layers
+from batchenv.core.env import EXTEND, Env, Idling, Wrapper, is_real_time, layers
+from batchenv.core.info import with_items
 from batchenv.errors import UsageError, per_second
-from batchenv.info import with_items
 from batchenv.wrappers.tracker import Tracker
 
 _SLICE_SECONDS = 0.016

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from batchenv.env import EXTEND, Env, Observed, can_restart, is_real_time, reset
+from batchenv.core.env import EXTEND, Env, Observed, can_restart, is_real_time, reset
 from batchenv.errors import UsageError, whole_number
 from batchenv.wrappers.tracker import Tracker
 

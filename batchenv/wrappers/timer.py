@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchenv import profile
-from batchenv.env import Ending, Env, Observed, Wrapper, layers
-from batchenv.info import with_items
+from batchenv.core.env import Ending, Env, Observed, Wrapper, layers
+from batchenv.core.info import with_items
 from batchenv.wrappers.throttle import Throttle
 
 

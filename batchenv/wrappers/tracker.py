@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.concat import resets_every_row
-from batchenv.env import Ending, Env, Observed, Tickets, Wrapper, restart_mask
+from batchenv.core.concat import resets_every_row
+from batchenv.core.env import Ending, Env, Observed, Tickets, Wrapper, restart_mask
 from batchenv.errors import BatchEnvError
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from batchenv.env import Env
-from batchenv.stepper import SingleStepper
+from batchenv.core.env import Env
+from batchenv.core.stepper import SingleStepper
 
 
 class Unvectorize:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from batchenv.cli import main
-from batchenv.rollout import random_actions
+from batchenv.core.random_actions import random_actions
 from batchenv.types import discrete_scalar
 from tests import scripts
 from tests.gym_envs import Counter

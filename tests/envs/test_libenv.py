@@ -8,9 +8,9 @@ from hypothesis import given, strategies as st
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, SpaceError
+from batchenv.core.snapshot import same
 from batchenv.envs.libenv import abi
 from batchenv.libenv import CEnv, get_header_dir
-from batchenv.snapshot import same
 from batchenv.testing import check_conformance
 from tests import scripts
 

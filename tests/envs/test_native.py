@@ -9,8 +9,8 @@ from hypothesis import given, strategies as st
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, EnvError, SpaceError, native, types_np
+from batchenv.core.snapshot import same
 from batchenv.envs.native.fingerprint import Fingerprint
-from batchenv.snapshot import same
 from batchenv.types import DictType, Discrete, Real, TensorType, discrete_scalar
 from tests import scripts
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import batchenv
-from batchenv.snapshot import same
+from batchenv.core.snapshot import same
 
 
 @pytest.mark.parametrize(

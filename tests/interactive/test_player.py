@@ -8,13 +8,13 @@ from PIL import Image
 
 import batchenv
 from batchenv import BatchEnvError, Interactive, Wrapper, types
+from batchenv.core.layout import ActionCheck
 from batchenv.interactive.defaults import default_keys
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.key_names import NAMES
 from batchenv.interop.spaces import from_gym_space
-from batchenv.layout import ActionCheck
 from batchenv.pictures.text import draw_text
-from batchenv.registry import render_mode_of
+from batchenv.registry.make import render_mode_of
 from batchenv.testing import CountingEnv, TimingEnv
 from tests.gym_envs import Echo
 from tests.strategies import array_leaves

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import batchenv
-from batchenv.rollout import random_actions
+from batchenv.core.random_actions import random_actions
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, EnvError, FromGymEnv, SpaceError, vectorize_gym
-from batchenv.snapshot import same
+from batchenv.core.snapshot import same
 from tests import scripts
 from tests.gym_envs import Counter, Echo, Faulty, OldCounter, Recycler, Returns, raise_error
 

@@ -8,7 +8,7 @@ from pettingzoo.test import parallel_api_test
 
 import batchenv
 from batchenv import BatchEnvError, FromPettingZooEnv
-from batchenv.rollout import random_actions
+from batchenv.core.random_actions import random_actions
 from batchenv.wrappers import EpisodeStatistics
 
 

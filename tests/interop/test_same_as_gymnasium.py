@@ -9,9 +9,9 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import batchenv
-from batchenv.layout import Layout
-from batchenv.registry import gym_maker
-from batchenv.snapshot import same
+from batchenv.core.layout import Layout
+from batchenv.core.snapshot import same
+from batchenv.registry.make import gym_maker
 from tests.gym_envs import Counter
 
 IDS = [

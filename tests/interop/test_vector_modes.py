@@ -9,8 +9,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import batchenv
 import batchenv.gym_envs
 from batchenv import BatchEnvError, FromGymnasiumVectorEnv, ToGymnasiumVectorEnv, wrappers
+from batchenv.core.random_actions import random_actions
 from batchenv.envs import games
-from batchenv.rollout import random_actions
 from batchenv.testing import CountingEnv, TimingEnv
 from tests.gym_envs import Counter
 

@@ -18,14 +18,14 @@ from ray.cluster_utils import Cluster
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, RayEnv, SubprocError, WorkerTimeoutError, types
-from batchenv.buffers import Buffers, aligned_zeros
 from batchenv.cli import main
+from batchenv.core.layout import Layout
+from batchenv.core.random_actions import random_actions
+from batchenv.core.snapshot import same
+from batchenv.core.source import Buffers, aligned_zeros
 from batchenv.errors import name_rows
-from batchenv.layout import Layout
-from batchenv.pool.cluster import site, transfer
+from batchenv.pool.cluster import launcher, transfer
 from batchenv.pool.cluster.connection import on_loopback
-from batchenv.rollout import random_actions
-from batchenv.snapshot import same
 from batchenv.testing import CountingEnv, check_conformance
 from tests import scripts
 
@@ -209,7 +209,7 @@ def test_a_stuck_step_and_a_frozen_actor_time_out(cluster, monkeypatch):
         before_next_step(env, 1, lambda: time.sleep(3600))
         with pytest.raises(WorkerTimeoutError, match="row 1: act did not return .* 3 s"):
             step(env)
-    monkeypatch.setattr(site, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(launcher, "GRACE_SECONDS", 0.5)
     with RayEnv(probes(), 2, 1, 1, timeout=2) as env:
         actor = psutil.Process(run(env, lambda _: os.getppid())[0])
         actor.suspend()

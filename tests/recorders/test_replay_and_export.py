@@ -15,9 +15,9 @@ from batchenv import (
     export_minari,
     load_trajectories,
 )
+from batchenv.core.random_actions import random_actions
+from batchenv.core.snapshot import same
 from batchenv.recorders.replay import replay
-from batchenv.rollout import random_actions
-from batchenv.snapshot import same
 from tests.cli.test_commands import command, result_of
 from tests.gym_envs import Returns
 from tests.recorders.test_trajectory import step
@@ -132,7 +132,7 @@ def test_minari_loads_and_samples_exactly_what_was_recorded(id, tmp_path):
         load_trajectories(tmp_path / "run", unfinished=True),
     )
     assert (dataset.total_steps, len(dataset.sample_episodes(3))) == (150, 3)
-    layout = batchenv.layout.Layout(env.ob_space, "ob")
+    layout = batchenv.core.layout.Layout(env.ob_space, "ob")
     for theirs, ours in zip(dataset.iterate_episodes(), episodes, strict=True):
         columns = map(layout.flatten, (theirs.observations, ours["ob"], ours["last_ob"]))
         for got, obs, last in zip(*columns, strict=True):

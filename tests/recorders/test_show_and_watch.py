@@ -7,7 +7,7 @@ from PIL import Image
 
 import batchenv
 from batchenv import BatchEnvError, load_trajectories, show
-from batchenv.recorders.watch import Playback, Reel
+from batchenv.recorders.playback import Playback, Reel
 from tests.recorders.test_replay_and_export import play
 from tests.recorders.test_video import read
 

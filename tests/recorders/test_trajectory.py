@@ -16,17 +16,17 @@ from batchenv import (
     ConcatEnv,
     RecordingError,
     TrajectoryRecorderWrapper as Recorder,
-    files,
     load_trajectories,
     types,
     types_np,
     vectorize_gym,
 )
+from batchenv.core.layout import Layout
+from batchenv.core.snapshot import same
 from batchenv.interop.spaces import from_gym_space, to_gym_space
-from batchenv.layout import Layout
 from batchenv.recorders import episode_file
 from batchenv.recorders.space_text import dump_space, load_space
-from batchenv.snapshot import same
+from batchenv.system import files
 from batchenv.testing import CountingEnv, IdentityEnv, TimingEnv
 from tests import scripts
 from tests.gym_envs import Counter, Echo, Faulty, Recycler, Returns, raise_error, send

@@ -33,7 +33,7 @@ from batchenv.remote.rfb.encoders import Encoder, changes
 from batchenv.remote.rfb.pixels import PixelFormat
 from batchenv.remote.rfb.server import RfbServer, read_messages
 from batchenv.remote.rfb.wire import Rect
-from batchenv.serving import serve_env
+from batchenv.service.vnc import serve_env
 from batchenv.wrappers import Throttle
 from tests import scripts
 from tests.desktop import Desktop

@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from batchenv import EnvironmentManager
-from batchenv.service.server import Server
+from batchenv.service.http.server import Server
 
 
 class Api:

@@ -7,9 +7,9 @@ from hypothesis.extra import numpy as arrays
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, EnvError, HttpEnv, RemoteError, SpaceError
-from batchenv.rollout import random_actions
-from batchenv.service import binary
-from batchenv.snapshot import same
+from batchenv.core.random_actions import random_actions
+from batchenv.core.snapshot import same
+from batchenv.service.http import binary
 from batchenv.testing import check_conformance
 from tests.gym_envs import Echo, Faulty, raise_error
 from tests.remote.servers import TcpServer, free_port

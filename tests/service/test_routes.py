@@ -20,8 +20,8 @@ import batchenv
 from batchenv import BatchEnvError, EnvironmentManager
 from batchenv.cli import main
 from batchenv.interop.spaces import from_gym_space
-from batchenv.service import json_values
-from batchenv.service.server import LARGEST_BODY
+from batchenv.service.http import json_values
+from batchenv.service.http.server import LARGEST_BODY
 from tests import strategies
 from tests.gym_envs import Counter, Echo, Faulty, Returns, raise_error
 from tests.remote.servers import TcpServer

@@ -12,7 +12,7 @@ import batchenv
 from batchenv import RecordingError, profile, wrappers
 from batchenv.cli import main
 from batchenv.testing import CountingEnv
-from batchenv.wrappers import Recording, chapters, read_recording
+from batchenv.wrappers import Recording, read_recording, split_episodes
 from tests.gym_envs import Counter
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "recording-v1"
@@ -80,8 +80,8 @@ def test_episodes_are_numbered_and_rows_parked_at_the_limit():
 
 
 def test_an_episode_that_is_too_large_to_record_is_shown_as_several(monkeypatch):
-    monkeypatch.setattr(chapters, "_MOST_BYTES", 16)
-    env = chapters.Chapters(CountingEnv(1, 5))
+    monkeypatch.setattr(split_episodes, "_MOST_BYTES", 16)
+    env = split_episodes.Chapters(CountingEnv(1, 5))
     seen = [(env.act([0]), env.observe()[2][0], env.ending().ob[0])[1:] for _ in range(7)]
     assert seen == [(0, 1), (1, 2), (0, 3), (1, 4), (1, 5), (0, 1), (1, 2)]
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import BatchEnvError, UsageError
-from batchenv.extras import require
+from batchenv.system.extras import require
 from batchenv.types import DictType, Discrete, Real, ScalarType, TensorType
 
 VERSION = 1

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.buffers import aligned_zeros
-from batchenv.env import Env
+from batchenv.core.env import Env
+from batchenv.core.layout import ActionCheck
+from batchenv.core.source import aligned_zeros
 from batchenv.envs.libenv import abi
 from batchenv.errors import ClosedError, NoMethodError, whole_number
-from batchenv.layout import ActionCheck
 from batchenv.types import DictType
 
 

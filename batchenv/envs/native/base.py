@@ -9,18 +9,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from batchenv.buffers import Buffers, Source, aligned_zeros
-from batchenv.concat import out_of_step
-from batchenv.env import Ending, Idling, idling_of, slice_arguments
+from batchenv.core.concat import out_of_step
+from batchenv.core.env import Ending, Idling, idling_of, slice_arguments
+from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.layout import Leaf
+from batchenv.core.seeds import Seed, row_seeds
+from batchenv.core.source import Buffers, Source, aligned_zeros
 from batchenv.envs.native import blueprint as words
 from batchenv.envs.native.blueprint import CHECK, OBSERVE, OUTPUTS, RESET, STATUS, STEP, Blueprint
 from batchenv.envs.native.jobs import Job, Team
 from batchenv.envs.native.machine_code import get_code
 from batchenv.envs.native.maths import scramble
 from batchenv.errors import EnvError, SpaceError, UsageError, whole_number
-from batchenv.info import LazyInfo, Moment
-from batchenv.layout import Leaf
-from batchenv.seeds import Seed, row_seeds
 from batchenv.types import Discrete, Real, TensorType
 
 # From this size, observations are written straight into the array that `observe` returns.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.layout import Leaf
 from batchenv.errors import UsageError
-from batchenv.layout import Leaf
 from batchenv.types import TensorType
 
 # Every state has these too: the steps taken in this episode, and the row's random stream.

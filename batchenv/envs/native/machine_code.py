@@ -18,7 +18,7 @@ from typing import Any
 
 from batchenv.envs.native.blueprint import Blueprint
 from batchenv.envs.native.fingerprint import Fingerprint
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 _PURPOSE = "compiling an env"
 _loaded: dict[str, Code] = {}

@@ -9,18 +9,18 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from batchenv.buffers import aligned_zeros
-from batchenv.env import Env
-from batchenv.layout import Layout
+from batchenv.core.env import Env
+from batchenv.core.layout import Layout
+from batchenv.core.source import aligned_zeros
 from batchenv.pool.channel import FATAL, STEP
 from batchenv.pool.cluster.transfer import Results, unpack_inputs
 from batchenv.pool.cores import usable_cores
-from batchenv.pool.crew import Crew, load_request
 from batchenv.pool.env import PoolEnv
-from batchenv.pool.host import Host
+from batchenv.pool.group import Crew, load_request
 from batchenv.pool.local import LocalSite
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
+from batchenv.pool.runner import Host
 from batchenv.pool.worker import FINISH_SECONDS
 
 _WRITING_CALLS = ("attach", "ending", "callmethod")

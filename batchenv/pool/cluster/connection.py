@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 from batchenv.errors import RemoteError, UsageError
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 ray: Any = require("ray", "stepping rows on a cluster")
 importlib.import_module("ray.util.scheduling_strategies")

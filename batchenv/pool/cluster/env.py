@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 
-from batchenv.env import Env
+from batchenv.core.env import Env
 from batchenv.errors import whole_number
 from batchenv.pool.cluster.actor import build_host
-from batchenv.pool.crew import Crew, check_limits, load_request
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
+from batchenv.pool.group import Crew, check_limits, load_request
 
 
 class RayEnv(PoolEnv):
@@ -51,7 +51,7 @@ class RayEnv(PoolEnv):
         workers = None if workers is None else whole_number("workers", workers, 0)
         check_limits(timeout, restarts)
         load_request(make)  # so that a bad one is refused before Ray starts
-        from batchenv.pool.cluster.site import RaySite  # which needs Ray
+        from batchenv.pool.cluster.launcher import RaySite  # which needs Ray
 
         site = RaySite(num, hosts, workers, address, resources, timeout, copy)
         try:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import ClosedError, UsageError, number, whole_number
 from batchenv.pictures.convert import Converter
 from batchenv.recorders.dashboards.sink import Dashboards, VideoFile
 from batchenv.recorders.dashboards.tensorboard import TensorBoardSink
 from batchenv.recorders.dashboards.visdom import visdom_sinks
-from batchenv.snapshot import snapshot
 
 KINDS = ("line", "stacked_line", "heatmap", "histogram", "image", "video", "text")
 MODES = ("train", "val", "test")

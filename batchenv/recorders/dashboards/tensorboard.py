@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.extras import require
-from batchenv.files import prepare_directory
 from batchenv.pictures.compose import enlarge
 from batchenv.pictures.convert import png
 from batchenv.recorders.dashboards.sink import Sink
 from batchenv.recorders.dashboards.visdom import BINS
+from batchenv.system.extras import require
+from batchenv.system.files import prepare_directory
 
 # TensorBoard plays only GIFs, which are large: so the start of a video, and small.
 _GIF = [

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import RemoteError
-from batchenv.files import prepare_directory, writing
-from batchenv.http_link import HttpLink
 from batchenv.pictures.convert import png
 from batchenv.recorders.dashboards.sink import Sink
+from batchenv.system.files import prepare_directory, writing
+from batchenv.system.http_link import HttpLink
 
 BINS = 20
 _SECONDS, _RETRY_SECONDS = 5.0, 5.0

@@ -9,15 +9,15 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from batchenv.env import Ending, Env, Idling, Observed, ask, layers
+from batchenv.core.env import Ending, Env, Idling, Observed, ask, layers
 from batchenv.interactive.defaults import default_tps
 from batchenv.interop.gym_api import GymRow
-from batchenv.interrupts import Uninterrupted
 from batchenv.pictures.camera import Camera
 from batchenv.recorders.dashboards.sink import Dashboards
 from batchenv.recorders.dashboards.visdom import visdom_sinks
 from batchenv.recorders.monitor.run import Run
 from batchenv.recorders.monitor.single import single_monitor
+from batchenv.system.interrupts import Uninterrupted
 from batchenv.wrappers.statistics import Episodes, EpisodeStatistics
 
 Schedule: TypeAlias = "Callable[[int], bool] | Literal[False] | None"

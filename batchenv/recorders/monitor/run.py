@@ -18,12 +18,12 @@ import numpy as np
 
 from batchenv import __version__
 from batchenv.errors import ClosedError, RecordingError, UsageError
-from batchenv.files import prepare_directory, replace_file, writing
-from batchenv.interrupts import Uninterrupted
 from batchenv.pictures.compose import pad
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
 from batchenv.recorders.monitor.results import PREFIX, VERSION, manifests_in, read_json
 from batchenv.recorders.monitor.stats_file import StatsFile
+from batchenv.system.files import prepare_directory, replace_file, writing
+from batchenv.system.interrupts import Uninterrupted
 from batchenv.wrappers.recording import is_cube
 from batchenv.wrappers.statistics import Episodes
 

@@ -12,7 +12,7 @@ import mmap
 import time
 from pathlib import Path
 
-from batchenv.files import replace_file, writing
+from batchenv.system.files import replace_file, writing
 
 # Timestamps stand first and are written last, so no reader finds one without the rest of its row.
 COLUMNS = ("timestamps", "episode_lengths", "episode_rewards", "episode_types")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.buffers import Source
+from batchenv.core.source import Source
 from batchenv.remote import controls
 from batchenv.remote.demo.playback import Demo, Episode
 from batchenv.remote.events import KeyEvent, PointerEvent

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from batchenv.errors import RecordingError
-from batchenv.files import writing
 from batchenv.remote.rfb.wire import pack
+from batchenv.system.files import writing
 
 _MAGIC = b"FBS 001.002\n"
 _LONGEST_LINE, _LARGEST_CHUNK = 4096, 1 << 28

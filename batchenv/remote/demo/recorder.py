@@ -16,16 +16,17 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import ProtocolError, RecordingError, UsageError
-from batchenv.files import prepare_directory
 from batchenv.remote.address import Address, expect_safe
 from batchenv.remote.connection import explain, open_websocket
 from batchenv.remote.demo.session import Session
 from batchenv.remote.demo.vnc_proxy import ProxiedViewer
 from batchenv.remote.env import VNCEnv
-from batchenv.remote.io_thread import IoThread, listen
+from batchenv.remote.io_thread import IoThread
 from batchenv.remote.rewarder import messages
 from batchenv.remote.rewarder.listener import is_observer, reject, serve_websockets
 from batchenv.remote.server.viewers import serve_viewers
+from batchenv.system.files import prepare_directory
+from batchenv.system.sockets import listen
 
 _log = logging.getLogger("batchenv.server")
 _CONNECT_SECONDS, _SILENT_SECONDS = 10.0, 40.0

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from batchenv.errors import RecordingError
-from batchenv.files import writing
 from batchenv.remote.rewarder import messages
+from batchenv.system.files import writing
 
 _VERSION = 1
 _LONGEST_LINE = 8 * messages.MOST_BYTES  # escaping can make a message six times as long

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from batchenv.files import replace_file, writing
 from batchenv.remote.demo.fbs import FbsWriter
 from batchenv.remote.demo.rewards_file import RewardsWriter
+from batchenv.system.files import replace_file, writing
 
 SERVER, CLIENT, REWARDS, ENV_ID = "server.fbs", "client.fbs", "rewards.demo", "env_id.txt"
 

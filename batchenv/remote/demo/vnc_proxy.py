@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from batchenv.errors import RecordingError, RemoteError
+from batchenv.remote.address import Address
 from batchenv.remote.connection import explain
 from batchenv.remote.demo.session import Session
 from batchenv.remote.rfb import client, wire
 from batchenv.remote.rfb.pixels import PixelFormat
 from batchenv.remote.rfb.server import Encodings, Request
 from batchenv.remote.server.viewers import Viewer
-
-if TYPE_CHECKING:
-    from batchenv.remote.demo.recorder import DemoRecorder
 
 _log = logging.getLogger("batchenv.server")
 _CONNECT_SECONDS = 10.0
@@ -36,10 +34,20 @@ _SERVER_HELLO = b"RFB 003.003\n" + wire.pack("I16xI", wire.VNC_SECURITY, 0)
 _CLIENT_HELLO = b"RFB 003.003\n"
 
 
+class SessionKeeper(Protocol):
+    """What a proxied viewer needs of the recorder that it belongs to."""
+
+    upstream: Address
+
+    def open_session(self, has_password: bool) -> Session: ...
+    def close_session(self, session: Session) -> None: ...
+    def fail(self, error: RecordingError) -> None: ...
+
+
 class ProxiedViewer(Viewer):
     highest_version = 3
 
-    def __init__(self, recorder: DemoRecorder, password: str, viewers: list[Any]) -> None:
+    def __init__(self, recorder: SessionKeeper, password: str, viewers: list[Any]) -> None:
         super().__init__(password, viewers)
         self._recorder, self._password = recorder, password
         self._session: Session | None = None

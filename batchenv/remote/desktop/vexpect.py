@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError, number, whole_number
-from batchenv.extras import require
 from batchenv.remote.events import Event, KeyEvent, PointerEvent, typed
 from batchenv.remote.server.controller import TryAgain
+from batchenv.system.extras import require
 
 _VERSION, _MOST_FILE_BYTES = 1, 1 << 20
 _AGAIN_SECONDS = 2.0  # after which an input that has changed nothing is given again

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchenv.errors import EnvError, MissingExtraError, UsageError
-from batchenv.extras import require
 from batchenv.remote.desktop import guard
-from batchenv.remote.io_thread import listen
 from batchenv.remote.rfb.wire import pack
+from batchenv.system.extras import require
+from batchenv.system.sockets import listen
 
 _START_SECONDS, _STOP_SECONDS = 30.0, 10.0
 _PASSWORD_FILE_KEY = bytes.fromhex("e84ad660c4721ae0")  # the same in every VNC server

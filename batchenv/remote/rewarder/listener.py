@@ -9,8 +9,8 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from batchenv.extras import require
 from batchenv.remote.rewarder import messages
+from batchenv.system.extras import require
 
 MOST_CONNECTIONS = 256
 _QUIET = logging.Logger("batchenv.websockets", logging.CRITICAL)  # probes come and go by design

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchenv.errors import ProtocolError
+from batchenv.system.nesting import nesting
 
 RESET, PING, ACTION = "v0.env.reset", "v0.control.ping", "v0.agent.action"
 DESCRIBE, REWARD, TEXT = "v0.env.describe", "v0.env.reward", "v0.env.text"
@@ -92,15 +93,6 @@ def _bounded_int(digits: str) -> int:
     if len(digits) > 60:  # beyond this, a sum with a float could overflow
         raise ValueError("a number has too many digits")
     return int(digits)
-
-
-def nesting(value: Any) -> int:
-    """How many lists and dicts lie inside each other, at most."""
-    depth, level = 0, [value]
-    while level := [v for v in level if isinstance(v, list | dict)]:
-        depth += 1
-        level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]
-    return depth
 
 
 def plain(value: Any) -> Any:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import ProtocolError
-from batchenv.extras import require
 from batchenv.remote.rfb import kernels, wire
 from batchenv.remote.rfb.pixels import PixelFormat
 from batchenv.remote.rfb.wire import Rect, Steps
+from batchenv.system.extras import require
 
 _BAND_BYTES = 1 << 17  # Raw is drawn as it arrives, in pieces that stay in the cache
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 _numba = require("numba", "VNC")
 _IN, _OUT = (_numba.types.Array(_numba.uint8, 1, "C", readonly=fixed) for fixed in (True, False))

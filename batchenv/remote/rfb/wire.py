@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from batchenv.errors import ProtocolError
-from batchenv.extras import require
+from batchenv.system.extras import require
 
 _T = TypeVar("_T")
 

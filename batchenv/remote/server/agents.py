@@ -12,13 +12,13 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from batchenv.errors import BatchEnvError
-from batchenv.extras import require
 from batchenv.remote.events import Event, read_event
 from batchenv.remote.io_thread import IoThread, call_soon
 from batchenv.remote.rewarder import messages
 from batchenv.remote.rewarder.listener import is_observer, reject, serve_websockets
 from batchenv.remote.rewarder.messages import Message
 from batchenv.remote.server.status import EnvStatus, Status
+from batchenv.system.extras import require
 
 _log = logging.getLogger("batchenv.server")
 _MOST_UNSENT_BYTES = 1 << 22  # to one client, which is then dropped

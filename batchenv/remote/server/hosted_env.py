@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchenv.env import Env, reset
+from batchenv.core.env import Env, reset
+from batchenv.core.info import without_unread_frame
+from batchenv.core.layout import Layout
 from batchenv.errors import EnvError, NoMethodError
-from batchenv.info import without_unread_frame
-from batchenv.layout import Layout
 from batchenv.remote import stamps
 from batchenv.remote.events import Event, KeyEvent
 from batchenv.remote.io_thread import IoThread
@@ -25,6 +25,7 @@ from batchenv.remote.server.controller import EnvController, Pace, Program
 from batchenv.remote.server.display import Display
 from batchenv.remote.server.keyboard import Keyboard
 from batchenv.remote.wrappers import STEP_KEY
+from batchenv.system.nesting import nesting
 
 _MOST_INFO_BYTES = 1 << 16
 
@@ -175,5 +176,5 @@ def _fitting(info: dict[str, Any]) -> dict[str, Any]:
         text = json.dumps(info, default=messages.plain, skipkeys=True) if info else "{}"
     except (ValueError, RecursionError):
         return {}
-    fits = len(text) <= _MOST_INFO_BYTES and messages.nesting(info) < messages.MOST_NESTING - 2
+    fits = len(text) <= _MOST_INFO_BYTES and nesting(info) < messages.MOST_NESTING - 2
     return info if fits else {}

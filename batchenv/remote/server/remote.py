@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from batchenv.errors import number
 from batchenv.remote.address import Address, expect_safe
-from batchenv.remote.io_thread import IoThread, listen
+from batchenv.remote.io_thread import IoThread
 from batchenv.remote.server.agents import AgentConn
 from batchenv.remote.server.controller import MOST_FPS, EnvController, Program
 from batchenv.remote.server.status import EnvStatus
+from batchenv.system.sockets import listen
 
 _log = logging.getLogger("batchenv.server")
 

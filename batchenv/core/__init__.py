@@ -1,0 +1,1 @@
+"""The interface, and the protocol between its layers."""

@@ -1,0 +1,152 @@
+"""Drives an ``Env`` by ``reset`` and ``step``, for adapters to libraries that think so."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchenv.core.env import EXTEND, Env, expect_env, is_real_time, reset, row_mask
+from batchenv.core.info import without_unread_frame
+from batchenv.core.layout import Layout
+from batchenv.core.seeds import Seed, row_seeds
+from batchenv.core.snapshot import snapshot
+from batchenv.errors import NoMethodError, UsageError
+
+
+class Step(NamedTuple):
+    """``ob`` already belongs to the next episode in the rows that ended. ``last_ob`` is a batch
+    that holds their last observations, or ``None`` if no row ended."""
+
+    ob: Any
+    rew: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    last_ob: Any
+    ended: np.ndarray
+    rows: list[int]  # those that ended
+
+
+class Stepper:
+    def __init__(self, env: Env) -> None:
+        expect_env(env, "env")
+        self.env = env
+        self.ob_layout = Layout(env.ob_space, "observation")
+        # The rows that stand at the start of an episode that has not been handed out yet.
+        self.unclaimed = np.array(env.observe()[2], bool)
+        self.unclaimed &= self.unclaimed.all()
+        self._is_blind = env.ending().ob is None
+        self._previous: Any = None
+        # Trainers keep an observation across the next step, which `copy=False` would overwrite.
+        twice = [self.ob_layout.flatten(env.observe()[1]) for _ in range(2)]
+        reuses = any(map(np.may_share_memory, *twice))
+        self._observe = (lambda: snapshot(env.observe())) if reuses else (lambda: env.observe())
+        self._has_started, self._is_real_time = False, is_real_time(env)
+        self._nobody = np.zeros(env.num, bool)
+
+    def reset(
+        self, seed: Seed = None, mask: Any = None, options: Any = None
+    ) -> tuple[Any, list[dict[str, Any]]]:
+        """Start episodes, and give the observation and each row's reset info. A row whose episode
+        is unclaimed keeps it, unless it gets a seed or options."""
+        env = self.env
+        seeds, asked = row_seeds(seed, env.num), row_mask(mask, env.num)
+        each = list(options) if isinstance(options, list) else [options] * env.num
+        is_plain = np.array([s is None and not o for s, o in zip(seeds, each, strict=True)])
+        due = asked & ~(self.unclaimed & is_plain)
+        if due.any():
+            try:
+                reset(env, seeds, due, options=[o or None for o in each] if any(each) else None)
+                if self._is_real_time:
+                    env.callmethod(EXTEND)
+            except NoMethodError:
+                if not is_plain.all() or not np.all(env.observe()[2]):
+                    warnings.warn(
+                        "reset is ignored, seed included: the env has no restart(seeds, mask)",
+                        stacklevel=3,
+                    )
+        self.unclaimed = self.unclaimed & ~asked
+        self._has_started = True
+        return self._observe()[1], [info.get("reset_info", {}) for info in env.get_info()]
+
+    def note_change(self) -> None:
+        """The env has been set up further, so the first reset must not hand out what came
+        before."""
+        if not self._has_started:
+            self.unclaimed = self._nobody
+
+    def start(self, ac: Any, held: np.ndarray | None = None) -> None:
+        """Act, in all rows but those of the mask ``held``."""
+        # Where the last observation cannot be known, the one before it stands in, as in gym3:
+        # it is at least of the same episode.
+        self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
+        if held is None:
+            self.env.act(ac)
+        else:
+            self.env._act_except(ac, held)
+        self.unclaimed = self._nobody
+
+    def finish(self, held: np.ndarray | None = None) -> Step:
+        rew, ob, first = self._observe()
+        self._has_started = True
+        first = np.array(first, bool) if held is None else np.asarray(first, bool) & ~held
+        rows = first.nonzero()[0].tolist()
+        if not rows:
+            return Step(ob, rew, first.copy(), first.copy(), None, first, rows)
+        truncated, last_ob = self.env.ending()
+        if held is not None:
+            truncated = truncated & first
+        last_ob = self._previous if last_ob is None else last_ob
+        return Step(ob, rew, first > truncated, truncated, last_ob, first, rows)
+
+    def step(self, ac: Any) -> Step:
+        self.start(ac)
+        return self.finish()
+
+    def where(self, mask: np.ndarray, chosen: Any, others: Any) -> Any:
+        """A batch of observations from ``chosen`` in the rows of ``mask``, and else ``others``."""
+        layout = self.ob_layout
+        leaves = [np.array(leaf) for leaf in layout.flatten(others)]
+        for leaf, source in zip(leaves, layout.flatten(chosen), strict=True):
+            leaf[mask] = source[mask]
+        return layout.build(leaves)
+
+    def infos(self) -> list[dict[str, Any]]:
+        """Each row's info, without rendering its frame."""
+        if self.env._has_no_infos():
+            return [{} for _ in range(self.env.num)]
+        return [
+            info.copy() if type(info) is dict else without_unread_frame(info)
+            for info in self.env.get_info()
+        ]
+
+    def frames(self) -> list[Any]:
+        return [info.get("rgb") for info in self.env.get_info()]
+
+    def render_mode(self) -> str | None:
+        return "rgb_array" if "rgb" in self.env.get_info()[0] else None
+
+
+class SingleStepper(Stepper):
+    """For a batch of one row, with values that have no batch axis."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        if env.num != 1:
+            raise UsageError(
+                f"a single env needs num=1; got num={env.num}. Use ToGymnasiumVectorEnv"
+            )
+        self._ac_layout = Layout(env.ac_space, "action")
+
+    def reset_one(self, seed: Seed, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        ob, infos = self.reset(seed, None, options)
+        return self.ob_layout.row(ob, 0), infos[0]
+
+    def step_one(self, ac: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        step = self.step(self._ac_layout.batch_of_one(ac))
+        info = self.infos()[0]
+        info.pop("reset_info", None)
+        self.unclaimed = step.ended
+        ob = self.ob_layout.row(step.ob if step.last_ob is None else step.last_ob, 0)
+        return ob, float(step.rew[0]), bool(step.terminated[0]), bool(step.truncated[0]), info

@@ -1,0 +1,164 @@
+"""Gathers the steps of a batch into each row's episodes."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.env import Env
+from batchenv.core.layout import Layout
+from batchenv.core.snapshot import same, snapshot
+from batchenv.recorders.columns import Column
+from batchenv.recorders.episode_file import VERSION, is_plain
+from batchenv.recorders.space_text import dump_space
+
+# Takes an episode, its size in bytes, and a function to call when it is no longer needed.
+Sink = Callable[[dict[str, Any], int, Callable[[], None]], None]
+
+
+@dataclass
+class Track:
+    """What is known of one row's current episode, besides its arrays."""
+
+    row: int
+    number: int = 0
+    is_wanted: bool = True
+    saw_start: bool = True
+    # The forced resets since the last step, as (seed, options); None once the thread is lost.
+    resets: list[tuple[Any, Any]] | None = field(default_factory=list)
+    infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
+
+
+class Journal:
+    """A row with ``lengths[i]`` steps has one more observation than that: the current one."""
+
+    def __init__(
+        self, env: Env, rows: list[int], schedule: Callable[[int], bool], sink: Sink
+    ) -> None:
+        self._schedule, self._sink = schedule, sink
+        self._ob_layout = Layout(env.ob_space, "observation")
+        self._ac_layout = Layout(env.ac_space, "action")
+        self._obs, self._acs = (
+            [Column(leaf.name, rows, env.num, leaf.is_object) for leaf in layout.leaves]
+            for layout in (self._ob_layout, self._ac_layout)
+        )
+        self._rews = Column("rew", rows, env.num, False)
+        self.tracks = [Track(row, is_wanted=bool(schedule(0))) for row in rows]
+        self.lengths = np.zeros(len(rows), np.intp)
+        # 1 where an episode is wanted. The others are kept at length 1 or 0, and take no memory.
+        self._strides = np.array([track.is_wanted for track in self.tracks], np.intp)
+        self._all_wanted = bool(self._strides.all())
+        self._latest = 0
+        recipe = env._recipe
+        self._seeds = None if recipe is None else recipe.seeds
+        self._start = 0 if recipe is None else recipe.start
+        self._origin = {
+            "run": secrets.token_hex(8),
+            "ob_space": dump_space(env.ob_space),
+            "ac_space": dump_space(env.ac_space),
+            "id": None if recipe is None else recipe.id,
+            "kwargs": recipe.kwargs if recipe is not None and is_plain(recipe.kwargs) else None,
+        }
+
+    def add_step(self, ac: Any, rew: np.ndarray) -> np.ndarray:
+        """Store a step, and give the lengths that will hold once ``commit`` has been called."""
+        for column, value in zip(self._acs, self._ac_layout.flatten(ac), strict=True):
+            column.put(self.lengths, self._latest, value)
+        self._rews.put(self.lengths, self._latest, rew)
+        self._latest += 1
+        if self._latest % 32 == 0:
+            self._latest = int(self.lengths.max()) + 1
+        return self.lengths + 1 if self._all_wanted else self.lengths * self._strides + 1
+
+    def commit(self, lengths: np.ndarray, ob: Any, infos: Sequence[dict[str, Any]] | None) -> None:
+        """Store the current observation, and each track's info. The last line makes it count."""
+        for column, value in zip(self._obs, self._ob_layout.flatten(ob), strict=True):
+            column.put(lengths, self._latest, value)
+        if infos is not None:
+            for track, time, info in zip(self.tracks, lengths.tolist(), infos, strict=True):
+                track.infos[time] = info
+        self.lengths = lengths
+
+    def ob_at(self, index: int, time: int) -> Any:
+        return self._ob_layout.build([column.at(index, time) for column in self._obs])
+
+    def row_of(self, index: int, ob: Any) -> Any:
+        return None if ob is None else self._ob_layout.row(ob, self.tracks[index].row)
+
+    def has_moved(self, index: int, ob: Any) -> bool:
+        return not same(self.row_of(index, ob), self.ob_at(index, self.lengths[index]))
+
+    def cut(self, index: int, length: int, *, truncated: bool) -> None:
+        """End an episode at an observation that it already holds. If it is not thereby
+        ``truncated``, it is unfinished."""
+        last = self.ob_at(index, length), self.tracks[index].infos.get(length, {})
+        self.end(index, length, *last, truncated=truncated, finished=truncated, by_env=False)
+
+    def end(
+        self,
+        index: int,
+        length: int,
+        last_ob: Any,
+        last_info: dict[str, Any],
+        *,
+        truncated: bool,
+        finished: bool = True,
+        by_env: bool = True,
+    ) -> None:
+        """Send a row's episode to the sink, unless it has no step, and open the next."""
+        track = self.tracks[index]
+        if length == 0:
+            track.infos = {}
+            return
+        if track.is_wanted:
+            columns = [*self._obs, *self._acs, self._rews]
+            arrays = [column.take(index, length) for column in columns]
+            infos = track.infos
+            episode = {
+                "ob": self._ob_layout.build(arrays[: len(self._obs)]),
+                "act": self._ac_layout.build(arrays[len(self._obs) : -1]),
+                "reward": arrays[-1],
+                "info": [infos.get(t) or {} for t in range(length)],
+                "version": VERSION,
+                "last_ob": last_ob,
+                "last_info": last_info,
+                "truncated": truncated,
+                "complete": finished and track.saw_start,
+                "origin": {
+                    **self._origin,
+                    "row": self._start + track.row,
+                    "seed": None if self._seeds is None else self._seeds[track.row],
+                    "episode": track.number,
+                    "resets": track.resets,
+                    "ended_by_env": by_env,
+                },
+            }
+            size = sum([array.nbytes for array in arrays]) + 100 * length
+            if infos:
+                size += length * sum(getattr(v, "nbytes", 100) for v in infos.get(0, {}).values())
+            self._sink(episode, size, functools.partial(_give_back, columns, arrays))
+        number = track.number + 1
+        is_wanted = bool(self._schedule(number))
+        self.tracks[index] = Track(track.row, number, is_wanted)
+        if is_wanted != track.is_wanted:
+            self._strides[index] = is_wanted
+            self._all_wanted = bool(self._strides.all())
+
+    def note_reset(self, index: int, seed: int | None, options: Any) -> None:
+        track = self.tracks[index]
+        track.saw_start = True
+        if not is_plain(options):
+            track.resets = None
+        elif track.resets is not None or seed is not None:
+            track.resets = [*(track.resets or ()), (seed, snapshot(options))]
+
+
+def _give_back(columns: list[Column], arrays: list[np.ndarray]) -> None:
+    for column, array in zip(columns, arrays, strict=True):
+        if array.base is not None:
+            column.give_back(array)

@@ -1,0 +1,165 @@
+"""Plays a recording back in a window."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import zlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.env import Env
+from batchenv.errors import RecordingError
+from batchenv.interactive.defaults import DEFAULT_TPS, default_tps
+from batchenv.interactive.screen import Screen
+from batchenv.pictures.camera import Camera
+from batchenv.recorders import replay
+from batchenv.recorders.loading import load_some
+from batchenv.recorders.show import stored_pictures
+
+_HELP = (
+    "SPACE: pause  LEFT/RIGHT: step  DOWN/UP: 10%\nPAGE_UP/PAGE_DOWN: episode  MINUS/EQUAL: speed"
+)
+_END_SECONDS = 1.0
+
+
+class Reel:
+    """The frames of a recording: those in its files, or else those of a replay, made on demand."""
+
+    def __init__(self, path: str | os.PathLike[str], trusted: bool) -> None:
+        self._episodes = episodes = load_some(path, True, trusted)
+        report = replay.Report()
+        self._places = [
+            (chain, i)
+            for chain in replay.chains(episodes, trusted, report)
+            for i in range(len(chain))
+        ]
+        replayable = {chain[i] for chain, i in self._places}
+        self._places += [
+            ([index], -1)
+            for index in range(len(episodes))
+            if index not in replayable
+            and (episode := episodes._readable(index)) is not None
+            and stored_pictures(episode) is not None
+        ]
+        if not self._places:
+            raise RecordingError(f"there are no frames, and nothing to replay: {report.skipped[0]}")
+        self._env: Env | None = None
+        self._done: tuple[list[int], int] = (
+            [],
+            0,
+        )  # a chain, and how much of it the env has played
+        self._run: Iterator[None] = iter(())
+        self.tps = DEFAULT_TPS
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def load(self, number: int) -> dict[str, Any]:
+        chain, place = self._places[number]
+        self.path, episode = self._episodes.paths[chain[place]], self._episodes[chain[place]]
+        self._stored, self._made = stored_pictures(episode), list[tuple[Any, bytes]]()
+        if place < 0:
+            return episode
+        if self._env is None or self._done[0] is not chain or self._done[1] > place:
+            self.close()
+            self._env = replay.make_again(episode["origin"], renders=True)
+            self._camera = Camera(self._env, or_text=True)
+            self._done, self._run, self.tps = (chain, 0), iter(()), default_tps(self._env)
+        if self._stored is None:
+            list(self._run)
+            for index in chain[self._done[1] : place]:
+                list(replay.play(self._env, self._episodes[index], self._episodes.paths[index]))
+            self._done, self._run = (chain, place + 1), replay.play(self._env, episode, self.path)
+        return episode
+
+    def picture(self, step: int) -> np.ndarray:
+        if self._stored is not None:
+            return self._stored(step)
+        while len(self._made) <= step:  # kept, since an env cannot step back
+            next(self._run)
+            (picture,) = self._camera.pictures([0])
+            self._made.append((picture.shape, zlib.compress(picture.tobytes(), 1)))
+        shape, data = self._made[step]
+        return np.frombuffer(zlib.decompress(data), np.uint8).reshape(shape)
+
+    def close(self) -> None:
+        if self._env is not None:
+            self._env.close()
+        self._env = None
+
+
+class Playback:
+    """Where in a reel the viewer is."""
+
+    def __init__(self, reel: Reel) -> None:
+        self._reel, self._speed, self._shows_overlay = reel, 1.0, True
+        self.is_paused = False
+        self._open(0)
+
+    def _open(self, number: int) -> None:
+        self.number = min(max(number, 0), len(self._reel) - 1)
+        self._rewards = np.asarray(self._reel.load(self.number)["reward"], float)
+        self._time = 0.0
+
+    @property
+    def step(self) -> int:
+        return min(int(self._time), len(self._rewards) - 1)
+
+    def update(self, dt: float, keys_clicked: Collection[str]) -> None:
+        length = len(self._rewards)
+        tenth = max(1, length // 10)
+        moves = {
+            "LEFT": -1,
+            "RIGHT": 1,
+            "DOWN": -tenth,
+            "UP": tenth,
+            "HOME": -length,
+            "END": length,
+        }
+        for key in keys_clicked:
+            if key in moves:
+                self._time = min(max(self.step + moves[key], 0), length - 1)
+                self.is_paused |= key in ("LEFT", "RIGHT")
+            elif key in ("PAGE_UP", "PAGE_DOWN"):
+                self._open(self.number + (1 if key == "PAGE_DOWN" else -1))
+            self.is_paused ^= key in ("SPACE", "P")
+            self._shows_overlay ^= key == "O"
+            self._speed = min(max(self._speed * {"MINUS": 0.5, "EQUAL": 2}.get(key, 1), 1 / 64), 64)
+        if not self.is_paused and not keys_clicked:
+            rate = self._reel.tps * self._speed
+            self._time += min(dt, 0.25) * rate
+            if self._time > length + _END_SECONDS * rate and self.number + 1 < len(self._reel):
+                self._open(self.number + 1)
+
+    def overlay(self) -> str:
+        state = "paused" if self.is_paused else f"{self._speed:g}x"
+        return self._shows_overlay * (
+            f"{self._reel.path.name}: episode {self.number + 1} of {len(self._reel)} ({state})\n"
+            f"step {self.step} of {len(self._rewards)}  "
+            f"reward {self._rewards[self.step]:.4g}  "
+            f"return {self._rewards[: self.step + 1].sum():.5g}"
+            f" of {self._rewards.sum():.5g}\n{_HELP}"
+        )
+
+
+def watch(path: str | os.PathLike[str], trusted: bool) -> None:
+    """Until the window is closed, or Escape is pressed."""
+    with (
+        contextlib.closing(Reel(path, trusted)) as reel,
+        contextlib.closing(Screen(f"batchenv: {path}")) as screen,
+    ):
+        playback, previous, shown = Playback(reel), time.monotonic(), None
+        while screen.is_open:
+            if shown != (view := (playback.number, playback.step, playback.overlay())):
+                screen.show(reel.picture(playback.step), view[2])
+                shown = view
+            clicked, _ = screen.poll(1 / 60 - (time.monotonic() - previous))
+            if "ESCAPE" in clicked:
+                return
+            now = time.monotonic()
+            playback.update(now - previous, clicked)
+            previous = now

@@ -1,0 +1,230 @@
+"""``make``: from an id to a running batch."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from batchenv.core.env import Env, Recipe, unwrap
+from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
+from batchenv.core.snapshot import snapshot
+from batchenv.envs import games, procgen
+from batchenv.envs.native.blueprint import can_render
+from batchenv.errors import MissingExtraError, UsageError, whole_number
+from batchenv.interop import from_envpool, gym_ids
+from batchenv.interop.vectorize import GymFactory
+from batchenv.pool.cluster.env import RayEnv
+from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
+from batchenv.pool.group import check_limits
+from batchenv.pool.registrations import portable
+from batchenv.registry.placement import Factory, place
+from batchenv.remote.address import parse_remotes, without_password
+from batchenv.system.import_paths import find_func
+
+NATIVE, PROCGEN, ENVPOOL = "native/", "procgen/", "envpool/"
+
+
+def make(
+    id: str,
+    num: int = 1,
+    seed: Seed = None,
+    workers: int | Literal["auto"] | None = "auto",
+    render_mode: str | None = None,
+    *,
+    copy: bool = True,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    restarts: int = 0,
+    start_method: str | None = None,
+    cluster: str | None = None,
+    **env_kwargs: Any,
+) -> Env:
+    """``num`` rows of the env that ``id`` names.
+
+    Args:
+        id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``;
+            a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; a
+            procgen game, such as ``"procgen/coinrun"``; EnvPool's, as ``"envpool/Pong-v5"``;
+            or remotes, as ``"vnc://host:5900+15900"``, with the options of ``VNCEnv``.
+        seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
+        workers: 0 steps the rows in this process, and ``None`` uses every core. ``"auto"`` times
+            one spare env and takes whichever is faster, unless a worker gives other results.
+        render_mode: ``"rgb_array"`` puts the current frame in each info, under ``"rgb"``.
+        copy, timeout, restarts, start_method: As for ``PoolEnv``. With ``restarts``, ``"auto"``
+            always uses one.
+        cluster: The address of a Ray cluster, ``"auto"`` or ``"local"``. The rows then go to a
+            ``RayEnv`` with a host on each node, and ``workers`` counts the workers of each.
+        env_kwargs: Passed to the env. An Atari game also takes ``atari=True``, or a dict of
+            options, for the standard preprocessing.
+
+    >>> with make("CartPole-v1", num=64, seed=0) as env:
+    ...     env.observe()[1].shape
+    (64, 4)
+    """
+    num = whole_number("num", num, 1)
+    if workers not in ("auto", None):
+        if isinstance(workers, str):
+            raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
+        workers = whole_number("workers", workers, 0)
+    check_limits(timeout, restarts, workers if cluster is None else None)
+    if cluster is not None and start_method is not None:
+        raise UsageError("start_method is for a local pool; drop it, or drop cluster")
+    if is_remote(id):
+        if workers not in ("auto", 0) or restarts or cluster is not None:
+            raise UsageError(
+                "remotes need no workers or cluster; for restarts, pass replace_on_crash=True"
+            )
+        limit = {} if timeout == DEFAULT_TIMEOUT else {"timeout": timeout}
+        return _make_remote(
+            id, num, seed=seed, render_mode=render_mode, copy=copy, **limit, **env_kwargs
+        )
+    seeds = row_seeds(seed, num)
+    if None in seeds:  # drawn here and not by the envs, so that a recording can keep them
+        seeds = [
+            new if s is None else s for s, new in zip(seeds, spawn_seeds(None, num), strict=True)
+        ]
+    factory = _factory(id, env_kwargs, render_mode, seeds, copy)
+
+    def pool(make_rows: Factory, count: int | None) -> Env:
+        return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method)
+
+    env: Env
+    if cluster is not None:
+        each = None if workers == "auto" else workers
+        env = RayEnv(
+            factory, num, None, each, address=cluster, copy=copy, timeout=timeout, restarts=restarts
+        )
+    elif workers != "auto":
+        env = factory(range(num)) if workers == 0 else pool(factory, workers)
+    elif restarts:
+        env = pool(factory, None)
+    elif render_mode == "human" or os.name != "posix" or id.startswith((NATIVE, ENVPOOL)):
+        env = factory(range(num))  # the last two have threads of their own
+    else:
+        spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
+        env = place(factory, functools.partial(spare, range(1)), num, pool)
+    env._recipe = recipe = Recipe(id, snapshot(env_kwargs), seeds)
+    for part in env.parts if isinstance(env, PoolEnv) else ():
+        start, stop = part.rows.start, part.rows.stop
+        part._recipe = recipe._replace(seeds=seeds[start:stop], start=start)
+    return env
+
+
+def is_remote(id: object) -> bool:
+    """Whether it is meant for an address, be it a mistaken one."""
+    return isinstance(id, str) and re.search(r":/|\?|:\d+(\+\d+)?(,|$)", id) is not None
+
+
+def _make_remote(id: str, num: int, **options: Any) -> Env:
+    count = len(parse_remotes(id)[0])
+    if num not in (1, count):
+        raise UsageError(f"num is {num}, but the address names {count}; each remote is one row")
+    build = find_func("batchenv.remote.env:VNCEnv")
+    try:
+        inspect.signature(build).bind(id, **options)
+    except TypeError as error:
+        raise UsageError(f"cannot make {without_password(id)}: {error}") from None
+    return build(id, **options)  # type: ignore[no-any-return]
+
+
+def _factory(
+    id: str, kwargs: dict[str, Any], render_mode: str | None, seeds: list[int | None], copy: bool
+) -> Factory:
+    if not isinstance(id, str):
+        raise UsageError(f"id must be a string like 'CartPole-v1'; got {id!r}. See vectorize_gym")
+    if render_mode is not None:
+        kwargs = {**kwargs, "render_mode": render_mode}
+    if is_gymnasium(id):
+        return GymFactory(gym_maker(id), kwargs, render_mode, seeds, copy)
+    build: Callable[..., Env]
+    if id.startswith(NATIVE):
+        build, kwargs = _native_class(id), {**kwargs, "copy": copy}
+    elif id.startswith(ENVPOOL):
+        build = functools.partial(from_envpool.make_envpool, id.removeprefix(ENVPOOL))
+        kwargs = {**kwargs, "copy": copy}
+    elif id.removeprefix(PROCGEN) in procgen.GAMES:
+        build = functools.partial(procgen.make_procgen, id.removeprefix(PROCGEN))
+    else:
+        raise _unknown(id)
+    try:
+        inspect.signature(build).bind(num=1, seed=None, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"cannot make {id}: {error}") from None
+    return lambda rows: build(num=len(rows), seed=seeds[rows.start : rows.stop], **kwargs)
+
+
+def render_mode_of(id: str) -> str | None:
+    """The best way in which the env can be shown: as pixels, as text, or not at all."""
+    if is_gymnasium(id):
+        return gym_ids.best_render_mode(gym_ids.find_spec(id))
+    has_frames = is_remote(id) or id.startswith((PROCGEN, ENVPOOL)) or can_render(_native_class(id))
+    return "rgb_array" if has_frames else None
+
+
+def is_gymnasium(id: str) -> bool:
+    return not id.startswith((NATIVE, PROCGEN, ENVPOOL)) and not is_remote(id)
+
+
+def _native_class(id: str) -> Callable[..., Env]:
+    name = id.removeprefix(NATIVE)
+    if name in games.CLASSES:
+        return find_func(f"batchenv.envs.games.{games.CLASSES[name]}")
+    if ":" not in name:
+        raise _unknown(id)
+    try:
+        found = find_func(name)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"cannot import the module that {id!r} names: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Env)):
+        raise UsageError(f"{name} must be a subclass of batchenv.native.NativeEnv")
+    return found
+
+
+def known_ids() -> list[str]:
+    """The ids of our own envs, and of those whose packages are installed."""
+    ids = [NATIVE + name for name in games.CLASSES]
+    ids += [PROCGEN + name for name in procgen.GAMES if procgen.is_installed()]
+    with contextlib.suppress(MissingExtraError):
+        ids += gym_ids.registered_ids()
+    return list(dict.fromkeys(ids))
+
+
+def gym_maker(id: str) -> Callable[..., Any]:
+    """A function that makes one Gymnasium env of ``id``, in any process."""
+    spec = gym_ids.find_spec(id)
+    if spec is None:
+        raise _unknown(id)
+    return functools.partial(gym_ids.make_gym_env, portable(spec))
+
+
+def _unknown(id: str) -> UsageError:
+    known = [*known_ids(), *(PROCGEN + name for name in procgen.GAMES)]
+    known = sorted(dict.fromkeys(known), key=lambda name: is_gymnasium(name) != is_gymnasium(id))
+    return UsageError(f"no env has the id {id!r}.{_suggest(id, known)}")
+
+
+def _suggest(id: str, known: list[str]) -> str:
+    def stem(name: str) -> str:
+        return name.rpartition("/")[2].rpartition(":")[2].partition("-v")[0].lower()
+
+    near = difflib.get_close_matches(stem(id), sorted({stem(name) for name in known}), 3, 0.7)
+    matches = [name for match in near for name in known if stem(name) == match]
+    if ":" in id and "-v" not in id and is_gymnasium(id):
+        matches.insert(0, NATIVE + id)
+    if matches:
+        return f" Did you mean {', '.join(matches[:5])}?"
+    return (
+        " See `batchenv list`. If a package registers it, import that first, or write "
+        "'package:Id-v0'"
+    )
+
+
+def workers_of(env: Env) -> int:
+    """How many worker processes ``make`` gave ``env``; or, on a cluster, how many hosts."""
+    source = unwrap(env)
+    return len(source.parts) if isinstance(source, PoolEnv) else 0

@@ -1,0 +1,185 @@
+"""A batch on another machine's ``batchenv serve``."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.concat import out_of_step
+from batchenv.core.env import Ending, Env, slice_arguments
+from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.layout import ActionCheck, Layout
+from batchenv.core.seeds import Seed, row_seeds
+from batchenv.core.snapshot import snapshot
+from batchenv.errors import (
+    BatchEnvError,
+    EnvError,
+    ProtocolError,
+    RemoteError,
+    SpaceError,
+    UsageError,
+    whole_number,
+)
+from batchenv.recorders.space_text import load_space
+from batchenv.service.http import binary
+from batchenv.system.http_link import HttpLink
+
+_CLOSE_SECONDS = 5.0
+
+
+class HttpEnv(Env):
+    """``num`` rows of ``env_id`` on the server at ``url``, with the results of ``batchenv.make``.
+
+    Args:
+        render_mode: ``"rgb_array"`` fetches ``info["rgb"]`` when it is read.
+        token: The server's; by default ``$BATCHENV_TOKEN``.
+        timeout: The seconds that a request may take.
+        env_kwargs: Those that the server allows, such as ``max_episode_steps``.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        env_id: str,
+        num: int = 1,
+        seed: Seed = None,
+        render_mode: str | None = None,
+        *,
+        token: str | None = None,
+        timeout: float | None = 150.0,
+        **env_kwargs: Any,
+    ) -> None:
+        num = whole_number("num", num, 1)
+        self.env_id = env_id
+        self._link, self.render_mode = HttpLink(url, timeout), render_mode
+        self._headers = {"Content-Type": binary.MEDIA_TYPE, "Accept": binary.MEDIA_TYPE}
+        if token := token or os.environ.get("BATCHENV_TOKEN"):
+            self._headers["Authorization"] = f"Bearer {token}"
+        self._path, self._wants_infos, self._moment = "/v1/envs/", False, Moment()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._link.close)
+            wanted = {
+                "env_id": env_id,
+                "num": num,
+                "seed": row_seeds(seed, num),
+                "kwargs": env_kwargs,
+            }
+            self.instance_id = str(self._ask("", wanted).get("instance_id"))
+            self._path += f"{self.instance_id}/"
+            self._leave = weakref.finalize(
+                self, _leave, url, self._path, self._headers, os.getpid()
+            )
+            undo.callback(self._leave)
+            spaces = self._ask("spaces/")
+            super().__init__(load_space(spaces["ob_space"]), load_space(spaces["ac_space"]), num)
+            self._layout = Layout(self.ob_space, "observation")
+            self._check = ActionCheck(self.ac_space, num)
+            self._state: dict[str, Any] | None = self._ask("observe/")
+            self._knows_last_ob = self._state.get("last_observation") is not None
+            undo.pop_all()
+
+    def _ask(self, route: str, body: Any = None) -> dict[str, Any]:
+        method, data = ("GET", None) if body is None else ("POST", binary.pack(body))
+        status, reply = self._link.request(method, self._path + route, data, self._headers)
+        try:
+            if status == 200 and isinstance(found := binary.unpack(reply), dict):
+                return found
+            error = json.loads(reply)
+            message = str(error["message"])
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ProtocolError(
+                f"{self._link} is no batchenv server: it gave status {status}"
+            ) from None
+        if status == 400 and "rows" in error:
+            refusal = SpaceError(
+                message.partition(": ")[2] if error["rows"] else message, error["rows"]
+            )
+            raise refusal
+        kind = {400: UsageError, 413: UsageError, 500: EnvError}.get(status, RemoteError)
+        raise kind(f"{self._link}: {message}")
+
+    def _move(self, route: str, body: dict[str, Any]) -> None:
+        before, self._state = self._state, None  # until it is known where the rows have got to
+        try:
+            self._state = self._ask(route, {**body, "info": self._wants_infos})
+        except UsageError:
+            self._state = before  # a refusal moves nothing
+            raise
+        finally:
+            if self._state is not before:
+                self._moment.over, self._moment = True, Moment()
+        self._wants_infos = self._is_as_made = False
+
+    def _now(self) -> dict[str, Any]:
+        if self._state is None:
+            raise out_of_step()
+        return self._state
+
+    def act(self, ac: Any) -> None:
+        self._now()
+        self._move("act/", {"action": self._check.layout.build(self._check(ac))})
+
+    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
+        state = self._now()
+        return state["reward"].copy(), snapshot(state["observation"]), state["first"].copy()
+
+    def ending(self) -> Ending:
+        state, layout = self._now(), self._layout
+        if not self._knows_last_ob:
+            return Ending(state["truncated"].copy(), None)
+        leaves = layout.flatten(snapshot(state["observation"]))
+        if state["first"].any():
+            for leaf, last in zip(
+                leaves, layout.flatten(snapshot(state["last_observation"])), strict=True
+            ):
+                leaf[state["first"]] = last
+        return Ending(state["truncated"].copy(), layout.build(leaves))
+
+    def get_info(self) -> list[dict[str, Any]]:
+        state, self._wants_infos = self._now(), True  # so the next step's come with it
+        if "info" not in state:
+            state["info"] = self._ask("observe/?info=true")["info"]
+        infos: list[dict[str, Any]] = snapshot(state["info"])
+        if self.render_mode != "rgb_array":
+            return infos
+        return [
+            LazyInfo(info, functools.partial(self._frame, row), self._moment)
+            for row, info in enumerate(infos)
+        ]
+
+    def _frame(self, row: int) -> np.ndarray:
+        return self._ask(f"frame/?row={row}")["frame"].copy()  # type: ignore[no-any-return]
+
+    def restart(
+        self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
+    ) -> list[None]:
+        """What ``batchenv.reset`` calls."""
+        slice_arguments([seeds, mask], {}, self.num, [])
+        if any(options):
+            raise UsageError("a reset over HTTP takes no options")
+        if not all(mask):
+            self._now()
+        self._move("restart/", {"seed": list(seeds), "mask": list(map(bool, mask))})
+        return [None] * self.num
+
+    def _release(self) -> None:
+        self._moment.over = True
+        self._link.close()
+        self._leave()
+
+
+def _leave(url: str, path: str, headers: dict[str, str], pid: int) -> None:
+    """A server that does not hear of it closes the instance once it has been idle."""
+    if os.getpid() == pid:
+        with (
+            contextlib.closing(HttpLink(url, _CLOSE_SECONDS)) as link,
+            contextlib.suppress(BatchEnvError),
+        ):
+            link.request("POST", path + "close/", b"", headers)

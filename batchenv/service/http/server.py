@@ -1,0 +1,288 @@
+"""The routes, the page and the files, on FastAPI and uvicorn."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import html
+import inspect
+import json
+import re
+import urllib.parse
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from batchenv import __version__
+from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError, WorkerTimeoutError
+from batchenv.service.http import binary, json_values, routes, storage
+from batchenv.service.http.auth import Gate
+from batchenv.service.http.instance_table import Desk
+from batchenv.service.http.lane import BusyError
+from batchenv.service.http.manager import EnvironmentManager
+from batchenv.service.http.routes import JSON, Call, Reply, Route
+from batchenv.system.extras import require
+from batchenv.system.sockets import is_loopback, listen
+
+LARGEST_BODY = 1 << 24
+_BODY_SECONDS, _GOODBYE_SECONDS = 60.0, 3
+_MOST_CONNECTIONS = 1000
+_GLANCE_SECONDS = 0.0004  # for which the loop waits for a step: waking it again takes half as long
+_STEPPING = re.compile(r"/v1/envs/([^/]+)/(step|act)/?")
+_PAGE = {"/": "page.html", "/page.js": "page.js", "/page.css": "page.css"}
+_SERVED = (".png", ".mp4", ".json", ".gz")
+_SAFETY = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+class _TooLargeError(UsageError):
+    pass
+
+
+_STATUSES = (
+    (_TooLargeError, 413),
+    (UsageError, 400),
+    (ClosedError, 400),
+    (BusyError, 429),
+    (WorkerTimeoutError, 504),
+)
+
+
+def _failure(error: BatchEnvError) -> Reply:
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+    body: dict[str, Any] = {"message": str(error).partition("\n\nIn the worker")[0]}
+    if isinstance(error, SpaceError):
+        body["rows"] = error.rows
+    return Reply(json.dumps(body).encode(), JSON, status)
+
+
+class _Endpoint:
+    """One route as an ASGI app. FastAPI's own handling of a request takes longer than a cheap
+    env's whole step, and cannot bound a body."""
+
+    def __init__(self, route: Route, desk: Desk, stop: Callable[[], None]) -> None:
+        self._route, self._desk, self._stop = route, desk, stop
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        try:
+            reply = await self._answer(scope, receive)
+        except BatchEnvError as error:
+            reply = _failure(error)
+        headers = [
+            (b"content-type", reply.media_type.encode()),
+            (b"content-length", b"%d" % len(reply.body)),
+        ]
+        await send(
+            {
+                "type": "http.response.start",
+                "status": reply.status,
+                "headers": headers * (reply.status != 204),
+            }
+        )
+        await send({"type": "http.response.body", "body": reply.body})
+
+    async def _answer(self, scope: Any, receive: Any) -> Reply:
+        headers, kind = dict(scope["headers"]), binary.MEDIA_TYPE.encode()
+        data = await _read_body(receive)
+        came_binary = bool(data) and headers.get(b"content-type", b"").startswith(kind)
+        body = binary.unpack(data) if came_binary else json_values.loads(data)
+        if not isinstance(body := {} if body is None else body, dict):
+            raise UsageError("the body must be a JSON object")
+        query = (
+            urllib.parse.parse_qsl(scope["query_string"].decode("latin-1"))
+            if self._route.method == "GET"
+            else ()
+        )
+        fields = {**(dict(query) if self._route.method == "GET" else body), **scope["path_params"]}
+        call = Call(
+            self._desk,
+            self._stop,
+            fields,
+            body,
+            came_binary,
+            kind in headers.get(b"accept", b""),
+        )
+        result = self._route.handle(call)
+        if not isinstance(result, Future):
+            return call.reply(result)
+        if self._route.handle is routes.step:
+            with contextlib.suppress(concurrent.futures.TimeoutError):
+                result.exception(_GLANCE_SECONDS)
+                return result.result()  # type: ignore[no-any-return]
+        waiting = asyncio.wrap_future(result)
+        alarm = asyncio.get_running_loop().call_later(
+            self._desk.timeout, _give_up, waiting, result, self._desk
+        )
+        try:
+            return await waiting  # type: ignore[no-any-return]
+        finally:
+            alarm.cancel()
+
+
+def _give_up(waiting: asyncio.Future[Any], work: Future[Any], desk: Desk) -> None:
+    if not waiting.done():
+        waiting.set_exception(desk.overdue())
+        work.cancel()
+
+
+async def _read_body(receive: Any) -> bytes:
+    pieces, size, task = [], 0, asyncio.current_task()
+    alarm = asyncio.get_running_loop().call_later(_BODY_SECONDS, task.cancel)  # type: ignore[union-attr]
+    try:
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise UsageError("the request was cut short")
+            pieces.append(message.get("body", b""))
+            if (size := size + len(pieces[-1])) > LARGEST_BODY:
+                raise _TooLargeError(f"the body is over the limit of {LARGEST_BODY:,} bytes")
+            if not message.get("more_body"):
+                return b"".join(pieces)
+    finally:
+        alarm.cancel()
+
+
+def _description(route: Route) -> dict[str, Any]:
+    """Its part of the OpenAPI document."""
+    names = re.findall(r"{(\w+)}", route.path)
+    found: dict[str, Any] = {
+        "parameters": [
+            {"name": n, "in": "path", "required": True, "schema": {"type": "string"}} for n in names
+        ],
+        "responses": {"4XX": {"description": "A mistake, which its message names"}},
+    }
+    if route.body:
+        fields = {
+            name: {"type": kind.strip("!")} if kind.strip("!") else {}
+            for name, kind in route.body.items()
+        }
+        schema = {
+            "type": "object",
+            "properties": fields,
+            "required": [n for n, kind in route.body.items() if "!" in kind],
+        }
+        found["requestBody"] = {"content": {JSON: {"schema": schema}, binary.MEDIA_TYPE: {}}}
+    return found
+
+
+def _reference() -> str:
+    """The routes as a page. FastAPI's own would load its scripts from elsewhere."""
+    rows = (
+        (
+            f"{r.method} {r.path}",
+            ", ".join(name + "?" * ("!" not in kind) for name, kind in r.body.items()),
+            inspect.getdoc(r.handle) or "",
+        )
+        for r in sorted(routes.ROUTES, key=lambda route: route.path)
+    )
+    table = "".join(
+        "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>" for row in rows
+    )
+    head = '<!doctype html><title>batchenv: routes</title><link rel="stylesheet" href="page.css">'
+    return (
+        f'{head}<h1>Routes</h1><p><a href="openapi.json">openapi.json</a></p><table>{table}</table>'
+    )
+
+
+def make_app(desk: Desk, token: str | None, stop: Callable[[], None]) -> Any:
+    fastapi = require("fastapi", "the HTTP service")
+    responses = require("fastapi.responses", "the HTTP service")
+    app = fastapi.FastAPI(title="batchenv", version=__version__, docs_url=None, redoc_url=None)
+    for route in routes.ROUTES:
+        doc = inspect.getdoc(route.handle)
+        app.add_api_route(
+            route.path,
+            lambda: None,
+            methods=[route.method],
+            name=route.handle.__name__,
+            description=doc,
+            openapi_extra=_description(route),
+        )
+    document = app.openapi()
+    app.openapi = lambda: document
+    for route in routes.ROUTES:
+        endpoint = _Endpoint(route, desk, stop)
+        # Clients differ in whether they end a path with a slash.
+        for path in {route.path.rstrip("/"), route.path.rstrip("/") + "/"}:
+            app.router.routes.insert(
+                0, fastapi.routing.routing.Route(path, endpoint, methods=[route.method])
+            )
+    steppers = {
+        route.handle.__name__: _Endpoint(route, desk, stop)
+        for route in routes.ROUTES
+        if route.handle in (routes.step, routes.act)
+    }
+
+    async def shortcut(scope: Any, receive: Any, send: Any) -> None:
+        """Steps go past FastAPI's middleware and router."""
+        if scope.get("method") == "POST" and (match := _STEPPING.fullmatch(scope["path"])):
+            scope["path_params"] = {"instance_id": match[1]}
+            await steppers[match[2]](scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    def page(request: Any) -> Any:
+        return responses.FileResponse(
+            Path(__file__).with_name(_PAGE[request.url.path]), headers=_SAFETY
+        )
+
+    def file(request: Any) -> Any:
+        with contextlib.suppress(UsageError, OSError):
+            path = storage.inside(desk.root, request.path_params["path"])
+            if path.suffix in _SERVED and path.is_file():
+                return responses.FileResponse(path, headers=_SAFETY)
+        raise fastapi.HTTPException(404, "there is no such file")
+
+    def explain(request: Any, error: Any) -> Any:
+        message = f"{request.method} {request.url.path[:200]}: {error.detail}; see /docs"
+        return responses.JSONResponse({"message": message}, error.status_code)
+
+    for path in _PAGE:
+        app.add_route(path, page, include_in_schema=False)
+    app.add_route("/files/{path:path}", file, include_in_schema=False)
+    app.add_route(
+        "/docs",
+        lambda request: responses.HTMLResponse(_reference(), headers=_SAFETY),
+        include_in_schema=False,
+    )
+    for status in (404, 405):
+        app.add_exception_handler(status, explain)
+    return Gate(shortcut, token)
+
+
+class Server:
+    """It listens once it is made. ``run`` serves until ``stop``, and then closes the manager."""
+
+    def __init__(
+        self, manager: EnvironmentManager, host: str, port: int, token: str | None
+    ) -> None:
+        if token == "" or (token is None and not is_loopback(host)):
+            raise UsageError(f"listening on {host} needs a token; set BATCHENV_TOKEN to a secret")
+        uvicorn = require("uvicorn", "the HTTP service")
+        config = uvicorn.Config(
+            make_app(manager._desk, token, self.stop),
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            limit_concurrency=_MOST_CONNECTIONS,
+            timeout_keep_alive=600,
+            timeout_graceful_shutdown=_GOODBYE_SECONDS,
+        )
+        self._manager, self._uvicorn = manager, uvicorn.Server(config)
+        self._listener = listen(host, port, "HTTP")
+        self.url = f"http://{host}:{self._listener.getsockname()[1]}"
+
+    def run(self) -> None:
+        with self._manager, self._listener:
+            self._uvicorn.run([self._listener])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True

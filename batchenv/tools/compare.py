@@ -1,0 +1,151 @@
+"""Times several ways of stepping the same envs against each other."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from batchenv.core.env import Env
+from batchenv.core.layout import Layout
+from batchenv.core.random_actions import random_actions
+from batchenv.envs.testing import TimingEnv
+from batchenv.errors import BatchEnvError
+from batchenv.interop.spaces import from_gym_space
+from batchenv.pool.env import SubprocEnv
+from batchenv.system.extras import require
+from batchenv.types import ValType, discrete_scalar
+
+# A contestant sets itself up, and gives a function that takes one step of its whole batch, and
+# the batch's size.
+Step: TypeAlias = Callable[[], object]
+Contestant: TypeAlias = Callable[[], contextlib.AbstractContextManager[tuple[Step, int]]]
+
+_ACTION_BATCHES = 251
+
+
+@dataclass
+class Result:
+    rates: list[float] = field(default_factory=list)  # env-steps per second, round by round
+    error: str | None = None
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+    def times(self, other: Result) -> float:
+        """How many times faster than ``other``. Rounds are paired, since speed drifts."""
+        return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
+
+
+def race(
+    contestants: Mapping[str, Contestant],
+    rounds: int,
+    round_seconds: float,
+    timeout: float = 120.0,
+    report: Callable[[], object] = lambda: None,
+) -> dict[str, Result]:
+    """Run each contestant in a process of its own, in turns. One that fails or takes more than
+    ``timeout`` over a turn drops out. ``report`` is called after each turn."""
+    results = {name: Result() for name in contestants}
+    lanes: dict[str, Env] = {}
+    with contextlib.ExitStack() as stack:
+        for turn, name in itertools.product(range(rounds + 1), contestants):
+            result = results[name]
+            try:
+                if turn == 0:
+                    lane = SubprocEnv(_Lane, {"contestant": contestants[name]}, timeout=timeout)
+                    stack.callback(_close_quietly, lane)
+                    lanes[name] = lane
+                if result.error is None:
+                    (rate,) = lanes[name].callmethod("run", [round_seconds])
+                    result.rates += [rate] if turn else []  # the first turn only warms up
+            except BatchEnvError as error:
+                result.error = error.message.partition("\n")[0].partition(" raised ")[2] or str(
+                    error
+                )
+            report()
+    return results
+
+
+def _close_quietly(lane: Env) -> None:
+    with contextlib.suppress(BatchEnvError):
+        lane.close()
+
+
+class _Lane(TimingEnv):
+    """Holds a contestant inside a worker, whose timeout and clean-up it thereby gets."""
+
+    def __init__(self, contestant: Contestant) -> None:
+        super().__init__(discrete_scalar(1))
+        self._stack = contextlib.ExitStack()
+        self._step, self._rows = self._stack.enter_context(contestant())
+
+    def run(self, seconds: list[float]) -> list[float]:
+        step, count, stride = self._step, 0, 1
+        step()  # wakes its workers
+        start = time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds[0] or not count:
+            for _ in range(stride):
+                step()
+            count += stride
+            stride *= 2 if elapsed < seconds[0] / 50 else 1  # to keep the clock's cost out
+        return [count * self._rows / elapsed]
+
+    def _release(self) -> None:
+        self._stack.close()
+
+
+def action_cycle(space: ValType, num: int) -> list[Any]:
+    """The same batches of actions for every contestant, drawn before the clock starts."""
+    return list(itertools.islice(random_actions(space, num, 0), _ACTION_BATCHES))
+
+
+@contextlib.contextmanager
+def batch_steps(build: Callable[[], Any]) -> Iterator[tuple[Step, int]]:
+    """``act`` and ``observe`` on the ``Env`` from ``build()``."""
+    with build() as env:
+        actions = itertools.cycle(action_cycle(env.ac_space, env.num))
+
+        def step() -> object:
+            env.act(next(actions))
+            return env.observe()
+
+        yield step, env.num
+
+
+@contextlib.contextmanager
+def loop_steps(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step, int]]:
+    """A bare Python loop over Gymnasium envs, which does not even collect their results."""
+    with contextlib.ExitStack() as stack:
+        envs = [stack.enter_context(make_one()) for _ in range(num)]
+        for seed, env in enumerate(envs):
+            env.reset(seed=seed)
+        space = from_gym_space(envs[0].action_space)
+        layout = Layout(space, "action")
+        actions = itertools.cycle(
+            [layout.rows(layout.flatten(batch), num) for batch in action_cycle(space, num)]
+        )
+
+        def step() -> None:
+            for env, ac in zip(envs, next(actions), strict=False):
+                _, _, terminated, truncated, _ = env.step(ac)
+                if terminated or truncated:
+                    env.reset()
+
+        yield step, num
+
+
+@contextlib.contextmanager
+def vector_steps(make_one: Callable[[], Any], num: int, kind: str) -> Iterator[tuple[Step, int]]:
+    """Gymnasium's ``SyncVectorEnv`` or ``AsyncVectorEnv``, resetting in the same step as we do."""
+    vector = require("gymnasium.vector", "timing Gymnasium's vector envs")
+    envs = getattr(vector, kind)([make_one] * num, autoreset_mode=vector.AutoresetMode.SAME_STEP)
+    with contextlib.closing(envs):
+        envs.reset(seed=0)
+        actions = itertools.cycle(action_cycle(from_gym_space(envs.single_action_space), num))
+        yield (lambda: envs.step(next(actions))), num
