@@ -25,14 +25,14 @@ def _class(game: str) -> Any:
     return find_func(f"batchenv.envs.games.{games.CLASSES[game]}")
 
 
-class _Single(ToGymnasiumEnv):
+class _SingleEnv(ToGymnasiumEnv):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
 
     def __init__(self, game: str, render_mode: str | None = None) -> None:
         # `gymnasium.make` adds the time limit, as it does to any env.
         batch = _class(game)(1, None, render_mode, max_episode_steps=_NO_LIMIT)
         super().__init__(batch)
-        self.metadata = {**_Single.metadata, "render_fps": batch.tps or 30}
+        self.metadata = {**_SingleEnv.metadata, "render_fps": batch.tps or 30}
 
 
 def _vector(game: str, num_envs: int, autoreset_mode: Any = "NextStep", **options: Any) -> Any:
@@ -43,7 +43,7 @@ for _game in games.CLASSES:
     if NATIVE + _game not in _gymnasium.registry:
         _gymnasium.register(
             NATIVE + _game,
-            entry_point=f"{__name__}:_Single",
+            entry_point=f"{__name__}:_SingleEnv",
             vector_entry_point=f"{__name__}:_vector",
             max_episode_steps=_class(_game).max_episode_steps,
             kwargs={"game": _game},

@@ -17,7 +17,7 @@ from batchenv.pool.pacer import Pacer
 from batchenv.registry.make import gym_maker
 from batchenv.testing import TimingEnv
 from batchenv.tools import compare
-from batchenv.tools.compare import Step
+from batchenv.tools.compare import StepFunction
 from batchenv.types import discrete_scalar
 from benchmarks.case import Case, Target
 from benchmarks.stepping import PONG, POOL, ours
@@ -26,8 +26,9 @@ RAY, ACTORS, BARE = "on Ray", "one Ray actor per env", "an empty Ray call around
 
 
 @contextlib.contextmanager
-def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step, int]]:
-    from batchenv.pool.cluster.connection import Connection, ray
+def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[StepFunction, int]]:
+    from batchenv.pool.cluster.connection import ray
+    from batchenv.remote.connection import Connection
 
     @ray.remote(num_cpus=0, enable_task_events=False)
     class One:
@@ -53,15 +54,16 @@ def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step,
 
 
 @contextlib.contextmanager
-def bare_call(num: int) -> Iterator[tuple[Step, int]]:
+def bare_call(num: int) -> Iterator[tuple[StepFunction, int]]:
     """The limit on Ray: an actor steps the pool, and neither actions nor results travel."""
-    from batchenv.pool.cluster.connection import Connection, ray
+    from batchenv.pool.cluster.connection import ray
+    from batchenv.remote.connection import Connection
 
     @ray.remote(num_cpus=0, enable_task_events=False)
     class Host:
         def __init__(self) -> None:
             self.env = batchenv.make(PONG, num, 0, None, copy=False)
-            self.env._crew.pacer = Pacer(may_spin=False)
+            self.env._group.pacer = Pacer(may_spin=False)
             self.actions = itertools.cycle(compare.action_cycle(self.env.ac_space, num))
 
         def step(self) -> None:
@@ -90,7 +92,7 @@ class Uneven(TimingEnv):
 
 
 @contextlib.contextmanager
-def whichever_is_ready(build: Callable[[], Any]) -> Iterator[tuple[Step, int]]:
+def whichever_is_ready(build: Callable[[], Any]) -> Iterator[tuple[StepFunction, int]]:
     with build() as env:
         ac, queue = np.zeros(1, np.int64), []
 
@@ -113,7 +115,7 @@ def uneven(build: Callable[[], Any]) -> Case:
 
 
 @contextlib.contextmanager
-def buffered(num: int, count: int, cluster: str | None) -> Iterator[tuple[Step, int]]:
+def buffered(num: int, count: int, cluster: str | None) -> Iterator[tuple[StepFunction, int]]:
     """``count`` batches in turn, under a policy that sleeps as long as one whole batch steps."""
 
     def make(rows: int, seed: int) -> batchenv.Env:

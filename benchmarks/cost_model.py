@@ -87,7 +87,7 @@ def _fit(build: Callable[..., batchenv.Env], counts: tuple[int, ...]) -> tuple[M
 
 
 def fit_and_predict() -> str:
-    from batchenv.pool.cluster.connection import Connection
+    from batchenv.remote.connection import Connection
 
     fits = {"pool": _fit(batchenv.PoolEnv, (1, 2, 4, 8))}
     with contextlib.closing(Connection("local")):

@@ -16,10 +16,10 @@ import numpy as np
 from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.pool.cores import allowed_cores, split_rows
 from batchenv.tools import compare
-from batchenv.tools.compare import Step
+from batchenv.tools.compare import StepFunction
 from batchenv.types import discrete_scalar
 
-Entry = Iterator[tuple[Step, int]]
+Entry = Iterator[tuple[StepFunction, int]]
 
 
 @contextlib.contextmanager
@@ -120,7 +120,7 @@ def thousand_acts(library: str, kind: str) -> Entry:
 
 
 @contextlib.contextmanager
-def _forked(work: Callable[[int, range], Callable[[], object]], num: int) -> Iterator[Step]:
+def _forked(work: Callable[[int, range], Callable[[], object]], num: int) -> Iterator[StepFunction]:
     """A process for each core, woken and awaited by a byte on a pipe."""
     children = []
     for index, rows in enumerate(split_rows(num, len(allowed_cores()))):
@@ -168,7 +168,7 @@ def blocking_pipes(make_one: Callable[[], Any], num: int) -> Entry:
     obs, acs = shared((num, *space.shape), space.dtype), shared((num,), np.int64)
     rews, firsts = shared((num,), np.float32), shared((num,), bool)
 
-    def work(index: int, rows: range) -> Step:
+    def work(index: int, rows: range) -> StepFunction:
         envs = {row: make_one() for row in rows}
         for row, env in envs.items():
             env.reset(seed=row)
@@ -196,7 +196,7 @@ def blocking_pipes(make_one: Callable[[], Any], num: int) -> Entry:
 def ceiling(make_one: Callable[[], Any], num: int, stride: int) -> Entry:
     """A bare loop on every core, meeting only once in ``stride`` steps: what no pool can beat."""
 
-    def work(index: int, rows: range) -> Step:
+    def work(index: int, rows: range) -> StepFunction:
         os.sched_setaffinity(0, {allowed_cores()[index]})
         loop = compare.loop_steps(make_one, len(rows))
         step, _ = loop.__enter__()

@@ -24,7 +24,7 @@ def ours(id: str, num: int, workers: int | None) -> Contestant:
 
 def _blocking_pool(id: str, num: int) -> batchenv.Env:
     pool = batchenv.make(id, num, 0, None)
-    pool._crew.pacer = Pacer(may_spin=False)
+    pool._group.pacer = Pacer(may_spin=False)
     return pool
 
 

@@ -12,7 +12,7 @@ from batchenv.recorders.loading import load_trajectories
 from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
 from batchenv.recorders.video import VideoRecorderWrapper
 from batchenv.registry.make import is_remote
-from batchenv.wrappers.split_episodes import Chapters
+from batchenv.wrappers.split_episodes import SplitLongEpisodes
 
 
 def add_arguments(parser: argparse.ArgumentParser, video_help: str) -> None:
@@ -27,7 +27,7 @@ def wrap(
     timed: Callable[[Env, str], Env] = lambda env, name: env,
 ) -> Env:
     if args.record:
-        env = Chapters(env) if is_remote(args.id) else env  # whose episodes may never end
+        env = SplitLongEpisodes(env) if is_remote(args.id) else env  # whose episodes may never end
         env = TrajectoryRecorderWrapper(env, args.record, drop_info=["rgb"], background=True)
         env = timed(stack.enter_context(env), "the trajectory recorder")
     if args.video:

@@ -12,7 +12,7 @@ class StaleFrameError(BatchEnvError, KeyError):
     """``info["rgb"]`` was first read after the env had moved on."""
 
 
-class Moment:
+class FrameLease:
     """The time that an env spends in one state. The env sets ``over`` when the state changes."""
 
     over = False
@@ -25,7 +25,9 @@ class LazyInfo(dict[str, Any]):
     then would show a different state.
     """
 
-    def __init__(self, items: dict[str, Any], render: Callable[[], Any], moment: Moment) -> None:
+    def __init__(
+        self, items: dict[str, Any], render: Callable[[], Any], moment: FrameLease
+    ) -> None:
         super().__init__(items)
         super().pop("rgb", None)
         self._render: Callable[[], Any] | None = render

@@ -15,7 +15,7 @@ from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, UsageError
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """``ob`` already belongs to the next episode in the rows that ended. ``last_ob`` is a batch
     that holds their last observations, or ``None`` if no row ended."""
 
@@ -87,20 +87,20 @@ class Stepper:
             self.env._act_except(ac, held)
         self.unclaimed = self._nobody
 
-    def finish(self, held: np.ndarray | None = None) -> Step:
+    def finish(self, held: np.ndarray | None = None) -> StepResult:
         rew, ob, first = self._observe()
         self._has_started = True
         first = np.array(first, bool) if held is None else np.asarray(first, bool) & ~held
         rows = first.nonzero()[0].tolist()
         if not rows:
-            return Step(ob, rew, first.copy(), first.copy(), None, first, rows)
+            return StepResult(ob, rew, first.copy(), first.copy(), None, first, rows)
         truncated, last_ob = self.env.ending()
         if held is not None:
             truncated = truncated & first
         last_ob = self._previous if last_ob is None else last_ob
-        return Step(ob, rew, first > truncated, truncated, last_ob, first, rows)
+        return StepResult(ob, rew, first > truncated, truncated, last_ob, first, rows)
 
-    def step(self, ac: Any) -> Step:
+    def step(self, ac: Any) -> StepResult:
         self.start(ac)
         return self.finish()
 

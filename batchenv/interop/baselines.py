@@ -10,7 +10,7 @@ import numpy as np
 
 from batchenv.core.env import Ending, Env
 from batchenv.core.seeds import row_seeds
-from batchenv.core.stepper import Step, Stepper
+from batchenv.core.stepper import Stepper, StepResult
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.from_gym import refuse_stepping
@@ -94,7 +94,7 @@ class FromBaselinesVecEnv(ForeignBatch):
 
 
 class VecStepper(Stepper):
-    def finish_vec(self, always: dict[str, Any]) -> tuple[Step, list[dict[str, Any]]]:
+    def finish_vec(self, always: dict[str, Any]) -> tuple[StepResult, list[dict[str, Any]]]:
         """The step, and infos as a VecEnv has them, each with the items of ``always``."""
         step = self.finish()
         if self.env._has_no_infos():

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.core.concat import out_of_step
 from batchenv.core.env import slice_arguments
-from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.info import FrameLease, LazyInfo
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.source import Buffers, Source
 from batchenv.errors import BatchEnvError, EnvError, NoMethodError, UsageError
@@ -28,7 +28,7 @@ class ForeignBatch(Source):
         super().__init__(ob_space, ac_space, num, copy)
         self._infos: Callable[[int], dict[str, Any]] = lambda row: {}
         self._reset_infos: dict[int, Callable[[], dict[str, Any]]] = {}
-        self._moment: Moment | None = None
+        self._moment: FrameLease | None = None
 
     def _step(self, ac: Any) -> None:
         """Step, and fill in the buffers and the infos."""
@@ -123,7 +123,7 @@ class ForeignBatch(Source):
         if not self._has_frames:
             return infos
         if self._moment is None:
-            self._moment, self._cached_frames = Moment(), functools.cache(self._frames)
+            self._moment, self._cached_frames = FrameLease(), functools.cache(self._frames)
         frames = self._cached_frames
         return [
             LazyInfo(info, lambda row=row: snapshot(frames()[row]), self._moment)  # type: ignore[misc]

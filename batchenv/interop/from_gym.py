@@ -13,7 +13,7 @@ import numpy as np
 
 from batchenv.core.concat import expect_same_spaces, out_of_step
 from batchenv.core.env import Idling, idling_of, slice_arguments
-from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.info import FrameLease, LazyInfo
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import Buffers, Source
@@ -47,7 +47,7 @@ class GymBatch(Source):
         self._ac_dtypes = [leaf.dtype for leaf in self._check.layout.leaves]
         self._infos: list[Any] = [{}] * self.num
         self._reset_infos: dict[int, dict[str, Any]] = {}  # of the rows that are flagged `first`
-        self._moment: Moment | None = None
+        self._moment: FrameLease | None = None
         for row, row_seed in enumerate(row_seeds(seed, self.num)):
             self._reset_row(row, row_seed, None)
         self._steps = [row.direct_step() for row in self._rows]
@@ -163,7 +163,7 @@ class GymBatch(Source):
             infos[row]["reset_info"] = snapshot(reset_info)
         if self._rows[0].render_mode != "rgb_array":
             return infos
-        self._moment = moment = self._moment or Moment()
+        self._moment = moment = self._moment or FrameLease()
         return [
             LazyInfo(info, functools.partial(self._render, row), moment)
             for row, info in enumerate(infos)

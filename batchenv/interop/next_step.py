@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Env, Idling, can_restart, reset
-from batchenv.core.stepper import Step, Stepper
+from batchenv.core.stepper import Stepper, StepResult
 from batchenv.errors import UsageError
 
 
@@ -33,7 +33,7 @@ class NextStepper(Stepper):
             f"next-step mode has a filler step after each episode, and {why}. {advice}"
         )
 
-    def step_except(self, ac: Any, held: np.ndarray) -> Step:
+    def step_except(self, ac: Any, held: np.ndarray) -> StepResult:
         """Step all but the rows of ``held``, which give a first observation and a reward of 0."""
         self.start_except(ac, held)
         return self.finish_except(held)
@@ -49,10 +49,10 @@ class NextStepper(Stepper):
             self.start(ac)
             self._must_restart = any(flags)
 
-    def finish_except(self, held: np.ndarray) -> Step:
+    def finish_except(self, held: np.ndarray) -> StepResult:
         if self._must_restart:
             reset(self.env, mask=held)
         step = self.finish(held)
         rew = np.array(step.rew)
         rew[held] = 0
-        return Step(step.ob, rew, *step[2:])
+        return StepResult(step.ob, rew, *step[2:])

@@ -24,7 +24,7 @@ from batchenv.system.interrupts import Uninterrupted
 _Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
-class _Lane:
+class _PartState:
     """One part, and where it stands between ``send`` and ``recv``."""
 
     def __init__(self, env: Env, start: int) -> None:
@@ -88,10 +88,10 @@ class ToEnvPool:
         self._parts_per_batch = _parts_per_batch(
             whole_number("batch_size", self.batch_size, 1), parts
         )
-        self._lanes = [_Lane(part, start) for part, start in zip(parts, starts, strict=True)]
-        self._lane_of_row = [lane for lane in self._lanes for _ in lane.ids]
-        self._sent: dict[Env, _Lane] = {}
-        self._received: list[_Lane] = []
+        self._states = [_PartState(part, start) for part, start in zip(parts, starts, strict=True)]
+        self._state_of_row = [state for state in self._states for _ in state.ids]
+        self._sent: dict[Env, _PartState] = {}
+        self._received: list[_PartState] = []
         self._taken: _Batch | None = None  # kept until it is handed over, in case of Ctrl-C
         self._has_started = False
         self._checks: dict[int, ActionCheck] = {}
@@ -110,43 +110,43 @@ class ToEnvPool:
 
     def async_reset(self) -> None:
         """Have every row start an episode, which ``recv`` then gives."""
-        for lane in self._lanes:
-            lane.is_fresh, self._sent[lane.env] = True, lane
+        for state in self._states:
+            state.is_fresh, self._sent[state.env] = True, state
         self._has_started, self._taken = True, None
 
     def recv(self) -> _Batch:
         """The ``batch_size`` finished rows that have waited longest, as ``(ob, rew, terminated,
         truncated, info)``. The step after an episode's last gives the next one's first."""
         if self._taken is None:
-            lanes = self._finished()
+            states = self._finished()
             with Uninterrupted():
-                self._taken = self._take(lanes)
+                self._taken = self._take(states)
         batch, self._taken = self._taken, None
         return batch
 
-    def _finished(self) -> list[_Lane]:
+    def _finished(self) -> list[_PartState]:
         if len(self._sent) < self._parts_per_batch:
             fix = "send actions for the rows received" if self._has_started else "call async_reset"
             raise UsageError(f"recv would wait for ever, since too few rows are stepping; {fix}")
         # `_sent` is in the order of sending, and so of waiting.
         finished = set(ready(self._sent, self._parts_per_batch))
-        lanes = [lane for env, lane in self._sent.items() if env in finished]
-        return sorted(lanes[: self._parts_per_batch], key=lambda lane: int(lane.ids[0]))
+        states = [state for env, state in self._sent.items() if env in finished]
+        return sorted(states[: self._parts_per_batch], key=lambda state: int(state.ids[0]))
 
-    def _take(self, lanes: list[_Lane]) -> _Batch:
-        obs, *others = zip(*(lane.recv() for lane in lanes), strict=True)
+    def _take(self, states: list[_PartState]) -> _Batch:
+        obs, *others = zip(*(state.recv() for state in states), strict=True)
         rew, terminated, truncated, ids, elapsed = map(np.concatenate, others)
-        for lane in lanes:
-            del self._sent[lane.env]
-        self._received = lanes
+        for state in states:
+            del self._sent[state.env]
+        self._received = states
         info = {"env_id": ids, "elapsed_step": elapsed}
         return types_np.concat(obs), rew, terminated, truncated, info
 
     def get_info(self) -> list[dict[str, Any]]:
         """The envs' own infos for the rows that ``recv`` has just given. Ask before ``send``."""
-        if not self._received or any(lane.env in self._sent for lane in self._received):
+        if not self._received or any(state.env in self._sent for state in self._received):
             raise UsageError("get_info belongs between recv and send")
-        return [info for lane in self._received for info in lane.infos()]
+        return [info for state in self._received for info in state.infos()]
 
     def send(self, action: Any, env_id: Any = None) -> None:
         """Start a step of the rows ``env_id``, or of all, and return at once. They must be whole
@@ -164,11 +164,11 @@ class ToEnvPool:
             error.rows = tuple(int(ids[row]) for row in error.rows)
             raise
         with Uninterrupted():
-            for lane, where in places.items():
-                lane.send(check.layout.build([leaf[where] for leaf in leaves]))
-                self._sent[lane.env] = lane
+            for state, where in places.items():
+                state.send(check.layout.build([leaf[where] for leaf in leaves]))
+                self._sent[state.env] = state
 
-    def _places(self, ids: np.ndarray) -> dict[_Lane, list[int]]:
+    def _places(self, ids: np.ndarray) -> dict[_PartState, list[int]]:
         """For each part in ``ids``, where its rows stand there."""
         is_list = ids.ndim == 1 and ids.dtype.kind in "iu"
         place = {row: index for index, row in enumerate(ids.tolist() if is_list else [])}
@@ -177,10 +177,10 @@ class ToEnvPool:
                 f"env_id must list different rows from 0 to {self.num_envs - 1}; got {ids!r}"
             )
         places = {}
-        for lane in dict.fromkeys(self._lane_of_row[row] for row in place):
-            rows = lane.ids.tolist()
-            is_kept = self._taken is not None and lane in self._received
-            if lane.env in self._sent or is_kept or not self._has_started:
+        for state in dict.fromkeys(self._state_of_row[row] for row in place):
+            rows = state.ids.tolist()
+            is_kept = self._taken is not None and state in self._received
+            if state.env in self._sent or is_kept or not self._has_started:
                 raise UsageError(
                     "these have not been received; call recv, and pass the env_id that it gives",
                     rows,
@@ -190,7 +190,7 @@ class ToEnvPool:
                     f"{name_rows(rows)} step together, but env_id lacks {name_rows(missing)}; "
                     "pass the env_id that recv gave"
                 )
-            places[lane] = [place[row] for row in rows]
+            places[state] = [place[row] for row in rows]
         return places
 
     def step(self, action: Any, env_id: Any = None) -> _Batch:

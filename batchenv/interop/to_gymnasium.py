@@ -10,7 +10,7 @@ import numpy as np
 
 from batchenv.core.env import Env, ask
 from batchenv.core.seeds import Seed
-from batchenv.core.stepper import SingleStepper, Step, Stepper
+from batchenv.core.stepper import SingleStepper, Stepper, StepResult
 from batchenv.errors import UsageError
 from batchenv.interop.next_step import NextStepper
 from batchenv.interop.spaces import to_gym_space
@@ -107,7 +107,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         rewards = np.array(step.rew, np.float64)
         return self._observation(ob), rewards, step.terminated, step.truncated, infos
 
-    def _final_infos(self, step: Step) -> dict[str, Any]:
+    def _final_infos(self, step: StepResult) -> dict[str, Any]:
         final_obs, row_of = np.empty(self.num_envs, object), self._stepper.ob_layout.row
         for row in step.rows:
             final_obs[row] = row_of(step.last_ob, row)
@@ -119,7 +119,9 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
             "_final_info": ended.copy(),
         }
 
-    def _add_row_infos(self, infos: dict[str, Any], step: Step, held: np.ndarray | None) -> None:
+    def _add_row_infos(
+        self, infos: dict[str, Any], step: StepResult, held: np.ndarray | None
+    ) -> None:
         each = self._stepper.infos()
         for row in step.rows:
             reset_info = each[row].pop("reset_info", {})

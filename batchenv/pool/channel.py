@@ -24,10 +24,10 @@ STEP = 2  # request: take the actions in shared memory
 SPIN = 4  # request: the cores are ours; spin a moment before sleeping
 INFOS = 8  # request: send the infos with the reply
 ENDING = 16  # request: write the ending too. Reply: it is written
-BLIND = 32  # reply: the env does not know its last observations
+NO_LAST_OB = 32  # reply: the env does not know its last observations
 BROKEN = 64  # reply: the call failed half way, and the env has no state to show
 HOLD = 128  # request: the rows that are marked as held sit this step out
-QUIET = 256  # request: say if the infos of a step are all empty. Reply: they are
+NO_INFOS = 256  # request: say if the infos of a step are all empty. Reply: they are
 FATAL = 512  # reply: the env is itself a pool, and has no restarts left
 
 # A worker's stages, by which the caller knows how long to wait for its exit.

@@ -13,13 +13,13 @@ import numpy as np
 
 from batchenv.core.concat import per_row_results, resets_a_row, resets_every_row
 from batchenv.core.env import CHANGES_STATE, Ending, Env, Idling, idling_of, slice_arguments
-from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.info import FrameLease, LazyInfo
 from batchenv.core.source import BufferedEnv
 from batchenv.errors import UsageError, whole_number
-from batchenv.pool.channel import BLIND, BROKEN, ENDING, HOLD, MESSAGE, QUIET, SPIN, STEP
-from batchenv.pool.group import Crew, check_limits, load_request
-from batchenv.pool.handle import OUT_OF_STEP, Handle, request
-from batchenv.pool.local import LocalSite
+from batchenv.pool.channel import BROKEN, ENDING, HOLD, MESSAGE, NO_INFOS, NO_LAST_OB, SPIN, STEP
+from batchenv.pool.group import WorkerGroup, check_limits, load_request
+from batchenv.pool.handle import OUT_OF_STEP, WorkerHandle, request
+from batchenv.pool.local import LocalLauncher
 from batchenv.pool.memory import objects_in
 from batchenv.system.import_paths import find_func
 
@@ -28,34 +28,34 @@ DEFAULT_TIMEOUT = 120.0
 _GET_INFO = request("get_info")
 
 
-class _Span(BufferedEnv):
+class _WorkerRows(BufferedEnv):
     """The rows of some neighbouring workers."""
 
-    def __init__(self, crew: Crew, handles: list[Handle], copy: bool) -> None:
+    def __init__(self, group: WorkerGroup, handles: list[WorkerHandle], copy: bool) -> None:
         start, stop = handles[0].rows.start, handles[-1].rows.stop
-        self._strict_actions = crew.spaces.strict_actions
-        super().__init__(crew.spaces.ob_space, crew.spaces.ac_space, stop - start, copy)
-        self._crew, self._handles = crew, handles
+        self._strict_actions = group.spaces.strict_actions
+        super().__init__(group.spaces.ob_space, group.spaces.ac_space, stop - start, copy)
+        self._group, self._handles = group, handles
         self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]
-        shared = crew.shared[start:stop]
+        shared = group.shared[start:stop]
         self._buffers, self._actions, self._held = shared.buffers, shared.actions, shared.held
         self._step_flags, self._ticket = STEP, 0
-        self._is_plain = not crew.restarts and not objects_in(shared.actions)
+        self._is_plain = not group.restarts and not objects_in(shared.actions)
         self._unsettled = True  # always: the pool and its parts step the same workers
-        self._settle = functools.partial(crew.settle, handles)  # type: ignore[method-assign]
-        crew.on_close.append(weakref.WeakMethod(self._drop_memory))
+        self._settle = functools.partial(group.settle, handles)  # type: ignore[method-assign]
+        group.on_close.append(weakref.WeakMethod(self._drop_memory))
 
     def act(self, ac: Any) -> None:
         arrays = self._check(ac)
-        crew, handles = self._crew, self._handles
+        group, handles = self._group, self._handles
         for handle in handles:
             if handle.pending is not None:
-                crew.settle(handles)
+                group.settle(handles)
         for target in self._actions:
             target[...] = arrays.pop(0)
         now = time.monotonic()
-        crew.flags = crew.flags | SPIN if crew.pacer.tick(now) else crew.flags & ~SPIN
-        word = next(crew.tickets) | crew.flags | self._step_flags
+        group.flags = group.flags | SPIN if group.pacer.tick(now) else group.flags & ~SPIN
+        word = next(group.tickets) | group.flags | self._step_flags
         if not self._is_plain:
             word |= self._prepare_step()
         try:
@@ -73,7 +73,7 @@ class _Span(BufferedEnv):
         return not any(handle.stepped or handle.was_set for handle in self._handles)
 
     def _idling(self) -> Idling:
-        return idling_of(self, self._crew.spaces.idling)
+        return idling_of(self, self._group.spaces.idling)
 
     def _act_except(self, ac: Any, held: np.ndarray) -> None:
         self._settle()
@@ -96,9 +96,9 @@ class _Span(BufferedEnv):
 
     def ending(self) -> Ending:
         self._settle()
-        self._crew.flags |= ENDING  # asked once, it will be asked again: have it come with steps
+        self._group.flags |= ENDING  # asked once, it will be asked again: have it come with steps
         for handle in self._handles:
-            if handle.flags & (ENDING | BLIND) != ENDING:
+            if handle.flags & (ENDING | NO_LAST_OB) != ENDING:
                 return self._unusual_ending()
         return super().ending()
 
@@ -106,13 +106,15 @@ class _Span(BufferedEnv):
         """Some worker has not written its ending yet, or does not know its last observations."""
         self._call("ending", {h: request("ending") for h in self._handles if not h.flags & ENDING})
         ending = super().ending()
-        return ending._replace(ob=None) if any(h.flags & BLIND for h in self._handles) else ending
+        return (
+            ending._replace(ob=None) if any(h.flags & NO_LAST_OB for h in self._handles) else ending
+        )
 
     def _has_no_infos(self) -> bool:
         self._settle()
-        self._crew.flags |= QUIET
+        self._group.flags |= NO_INFOS
         for handle in self._handles:
-            if not handle.flags & QUIET or handle.cut or handle.lost is not None:
+            if not handle.flags & NO_INFOS or handle.cut or handle.lost is not None:
                 return False
         return True
 
@@ -124,11 +126,11 @@ class _Span(BufferedEnv):
         infos: list[dict[str, Any]] = []
         for handle, data in packed.items():
             handle.infos = data
-            handle.moment = moment = handle.moment or Moment()
+            handle.moment = moment = handle.moment or FrameLease()
             if data is None:
                 assert handle.lost is not None
-                dicts = [{"worker_error": self._crew.headline(handle.lost)} for _ in handle.rows]
-                has_frame = [self._crew.frame_kind is not None] * len(dicts)
+                dicts = [{"worker_error": self._group.headline(handle.lost)} for _ in handle.rows]
+                has_frame = [self._group.frame_kind is not None] * len(dicts)
             else:
                 dicts, has_frame = pickle.loads(data)
             for row, reason in handle.cut.items():
@@ -140,16 +142,18 @@ class _Span(BufferedEnv):
             infos += dicts
         return infos
 
-    def _render(self, handle: Handle, row: int) -> Any:
-        self._crew.settle([handle])
+    def _render(self, handle: WorkerHandle, row: int) -> Any:
+        self._group.settle([handle])
         frames = {} if handle.lost else self._call("render", {handle: request("render", row)})
         if handle.lost is None:
             if isinstance(frame := frames[handle], np.ndarray):
-                self._crew.frame_kind = frame.shape, frame.dtype
+                self._group.frame_kind = frame.shape, frame.dtype
             return frame
-        if self._crew.frame_kind is None:
+        if self._group.frame_kind is None:
             raise handle.lost
-        return np.zeros(*self._crew.frame_kind)  # a run that has restarts must go on, filmed or not
+        return np.zeros(
+            *self._group.frame_kind
+        )  # a run that has restarts must go on, filmed or not
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = slice_arguments(args, kwargs, self.num, self._slices)
@@ -165,13 +169,13 @@ class _Span(BufferedEnv):
         }
         pairs = zip(self._handles, shares, strict=True)
         resetting = [handle for handle, share in pairs if resets_a_row(method, share[0])]
-        results: dict[Handle, bytes] = {}
+        results: dict[WorkerHandle, bytes] = {}
         while asks:
             for handle in asks:
                 if handle.lost is not None and method != "restart":
                     raise handle.lost
             for handle in asks:
-                self._crew.replace(handle)
+                self._group.replace(handle)
                 handle.keep_ob()
                 handle.infos = None
                 if method == "restart":
@@ -190,13 +194,13 @@ class _Span(BufferedEnv):
         return [item for value, h in each for item in per_row_results(method, value, len(h.rows))]
 
     def _call(
-        self, call: str, asks: dict[Handle, bytes], resetting: Sequence[Handle] = ()
-    ) -> dict[Handle, Any]:
+        self, call: str, asks: dict[WorkerHandle, bytes], resetting: Sequence[WorkerHandle] = ()
+    ) -> dict[WorkerHandle, Any]:
         """Send each worker its message, and give the results of those that were not lost."""
-        crew = self._crew
+        group = self._group
         for handle, message in asks.items():
-            handle.ask(next(crew.tickets) | crew.flags, call, message)
-        crew.settle(list(asks))
+            handle.ask(next(group.tickets) | group.flags, call, message)
+        group.settle(list(asks))
         failed = [handle for handle in asks if handle.lost is None and handle.reply.failure]
         for handle in asks:
             # No layer above hears of a reset that raises, though these rows have had theirs.
@@ -209,20 +213,20 @@ class _Span(BufferedEnv):
         del self._buffers, self._actions, self._held
 
 
-class _Part(_Span):
+class _Part(_WorkerRows):
     """One worker's rows."""
 
     _steps_apart = True
 
-    def __init__(self, crew: Crew, handle: Handle, copy: bool) -> None:
-        super().__init__(crew, [handle], copy)
+    def __init__(self, group: WorkerGroup, handle: WorkerHandle, copy: bool) -> None:
+        super().__init__(group, [handle], copy)
         self.rows = handle.rows
 
     def _release(self) -> None:
-        self._crew.close_one(self._handles[0])
+        self._group.close_one(self._handles[0])
 
 
-class PoolEnv(_Span):
+class PoolEnv(_WorkerRows):
     """``num`` rows shared among worker processes.
 
     Args:
@@ -257,14 +261,14 @@ class PoolEnv(_Span):
     ) -> None:
         if num is None:
             raise UsageError("num must be the number of rows; got None")
-        self._open(_local_crew(make, num, workers, timeout, restarts, start_method), copy)
+        self._open(_local_group(make, num, workers, timeout, restarts, start_method), copy)
 
-    def _open(self, crew: Crew, copy: bool) -> None:
-        super().__init__(crew, crew.handles, copy)
-        self.parts = [_Part(crew, handle, copy) for handle in crew.handles]
+    def _open(self, group: WorkerGroup, copy: bool) -> None:
+        super().__init__(group, group.handles, copy)
+        self.parts = [_Part(group, handle, copy) for handle in group.handles]
 
     def _release(self) -> None:
-        self._crew.close("close() was called")
+        self._group.close("close() was called")
 
 
 class SubprocEnv(PoolEnv):
@@ -287,25 +291,25 @@ class SubprocEnv(PoolEnv):
     ) -> None:
         build = functools.partial(find_func(env_fn), **(env_kwargs or {}))
         self._open(
-            _local_crew(lambda rows: build(), None, 1, timeout, restarts, start_method), copy
+            _local_group(lambda rows: build(), None, 1, timeout, restarts, start_method), copy
         )
 
 
-def _local_crew(
+def _local_group(
     make: Callable[[range], Env],
     num: int | None,
     workers: int | None,
     timeout: float | None,
     restarts: int,
     start_method: str | None,
-) -> Crew:
+) -> WorkerGroup:
     if start_method not in (None, "spawn", "fork"):
         raise UsageError(f"start_method must be 'spawn' or 'fork'; got {start_method!r}")
     check_limits(timeout, restarts)
     num = None if num is None else whole_number("num", num, 1)
     fork = make if start_method == "fork" else None
     load = load_request(make, is_forked=fork is not None)
-    return Crew(LocalSite(num or 1, workers, timeout, fork), load, num, restarts)
+    return WorkerGroup(LocalLauncher(num or 1, workers, timeout, fork), load, num, restarts)
 
 
 def _request(method: str, *args: Any) -> bytes:

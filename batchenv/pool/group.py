@@ -18,8 +18,8 @@ from batchenv.core.seeds import spawn_seeds
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.pool import registrations
 from batchenv.pool.channel import ENDING, FLAG_BITS, SPIN
-from batchenv.pool.handle import CHECK_SECONDS, OUT_OF_STEP, STEPPING, Handle, request
-from batchenv.pool.launcher import BUILDING, IMPORTING, Site
+from batchenv.pool.handle import CHECK_SECONDS, OUT_OF_STEP, STEPPING, WorkerHandle, request
+from batchenv.pool.launcher import BUILDING, IMPORTING, Launcher
 from batchenv.pool.messages import Description
 from batchenv.pool.pacer import Pacer
 
@@ -30,22 +30,22 @@ class UnpicklableFactoryError(UsageError):
     """The function that builds the envs cannot be sent to a worker."""
 
 
-class Crew:
+class WorkerGroup:
     """``load`` is a ``load_request``. ``num=None`` takes the number of rows from a single worker's
-    env. The crew releases ``site``."""
+    env. The group releases ``launcher``."""
 
-    def __init__(self, site: Site, load: bytes, num: int | None, restarts: int) -> None:
-        self.site, self._load, self.restarts = site, load, restarts
-        self._stop = weakref.finalize(self, site.release)
-        self.pacer = Pacer(site.may_spin)
+    def __init__(self, launcher: Launcher, load: bytes, num: int | None, restarts: int) -> None:
+        self.launcher, self._load, self.restarts = launcher, load, restarts
+        self._stop = weakref.finalize(self, launcher.release)
+        self.pacer = Pacer(launcher.may_spin)
         self.tickets = itertools.count(1 << FLAG_BITS, 1 << FLAG_BITS)
         # What every request asks for. A worker that may die must write its ending while it can.
         self.flags = ENDING if restarts else 0
         self.on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.frame_kind: tuple[Any, Any] | None = None  # the shape and dtype of the last one
         self.is_wanted = True  # another thread may clear this, to end a wait
-        self.handles = [Handle(rows, restarts) for rows in site.shares]
-        _crews.add(self)
+        self.handles = [WorkerHandle(rows, restarts) for rows in launcher.shares]
+        _groups.add(self)
         try:
             self._start(num)
         except BaseException:
@@ -62,38 +62,38 @@ class Crew:
         )
         self._expect_alike(self.handles, built)
         ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
-        self.shared = self.site.share(ob, ac, num)
+        self.shared = self.launcher.share(ob, ac, num)
         for handle in self.handles:
             handle.shared = self.shared[handle.rows.start : handle.rows.stop]
             if self.restarts:
                 handle.previous_ob = [array.copy() for array in handle.shared.buffers.ob]
         self._attach(self.handles)
 
-    def _build(self, handles: list[Handle], seeds: list[int] | None) -> list[Description]:
+    def _build(self, handles: list[WorkerHandle], seeds: list[int] | None) -> list[Description]:
         for handle in handles:
-            handle.adopt(self.site.start(handle.rows))
+            handle.adopt(self.launcher.start(handle.rows))
         try:
             self._set_up(handles, IMPORTING, lambda handle: self._load)
         except BatchEnvError as error:
-            raise self.site.explain(error) from error.__cause__
+            raise self.launcher.explain(error) from error.__cause__
         return self._set_up(handles, BUILDING, lambda handle: request("build", handle.rows, seeds))
 
-    def _attach(self, handles: list[Handle]) -> None:
+    def _attach(self, handles: list[WorkerHandle]) -> None:
         self._set_up(handles, "observe", lambda handle: request("attach", self.spaces, handle.rows))
 
     def _set_up(
-        self, handles: list[Handle], call: str, ask: Callable[[Handle], bytes]
+        self, handles: list[WorkerHandle], call: str, ask: Callable[[WorkerHandle], bytes]
     ) -> list[Any]:
         """Make a call that must succeed in each of ``handles``."""
         for handle in handles:
             handle.ask(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
-        results: dict[Handle, Any] = {}
+        results: dict[WorkerHandle, Any] = {}
         while waiting := [handle for handle in handles if handle not in results]:
             waiting[0].channel.wait(waiting[0].seen, 0, CHECK_SECONDS)
             results.update((h, h.result()) for h in waiting if self._look(h))
         return [results[handle] for handle in handles]
 
-    def _expect_alike(self, handles: list[Handle], built: list[Description]) -> None:
+    def _expect_alike(self, handles: list[WorkerHandle], built: list[Description]) -> None:
         for handle, found in zip(handles, built, strict=True):
             if found.num != len(handle.rows):
                 raise UsageError(
@@ -103,7 +103,7 @@ class Crew:
                 )
             expect_same_spaces(self.spaces, found, handle.rows)
 
-    def settle(self, handles: Sequence[Handle]) -> None:
+    def settle(self, handles: Sequence[WorkerHandle]) -> None:
         """Wait until none of ``handles`` owes a reply."""
         for handle in handles:
             while handle.pending is not None:
@@ -119,7 +119,7 @@ class Crew:
                 for other in handles:
                     self.check(other)
 
-    def check(self, handle: Handle) -> None:
+    def check(self, handle: WorkerHandle) -> None:
         """Collect a reply if it is there, and deal with a failure if there is one."""
         if handle.retired is not None:
             raise ClosedError(f"this pool is closed: {handle.retired}. Make a new one")
@@ -140,16 +140,16 @@ class Crew:
             # show their new episodes with the next step, as if that action had ended the old ones.
             handle.pending = None
 
-    def _look(self, handle: Handle) -> bool:
+    def _look(self, handle: WorkerHandle) -> bool:
         if not self.is_wanted:
             raise ClosedError("this pool is being closed")
-        handle.expect_progress(self.site.limit(handle.pending))
+        handle.expect_progress(self.launcher.limit(handle.pending))
         word = handle.channel.peek()
         if word != handle.seen:
             handle.collect(word)
         return handle.pending is None
 
-    def _lose(self, handle: Handle, error: BatchEnvError) -> None:
+    def _lose(self, handle: WorkerHandle, error: BatchEnvError) -> None:
         if handle.lost is not None:
             return
         if handle.restarts_left == 0 or not self.is_wanted:
@@ -166,7 +166,7 @@ class Crew:
         )
         self._stop_one(handle)
 
-    def replace(self, handle: Handle) -> None:
+    def replace(self, handle: WorkerHandle) -> None:
         """Give a lost worker's rows a new process and new episodes."""
         while handle.lost is not None:
             lost, pending = handle.lost, handle.pending
@@ -188,24 +188,26 @@ class Crew:
 
     def _placed(self, rows: range) -> range:
         """As the user numbers them. The rows of an error are shifted on their way up instead."""
-        return range(rows.start + self.site.first_row, rows.stop + self.site.first_row)
+        return range(rows.start + self.launcher.first_row, rows.stop + self.launcher.first_row)
 
     def _told(self, error: BatchEnvError) -> str:
-        return str(BatchEnvError(error.message, [row + self.site.first_row for row in error.rows]))
+        return str(
+            BatchEnvError(error.message, [row + self.launcher.first_row for row in error.rows])
+        )
 
     def headline(self, error: BatchEnvError) -> str:
         return self._told(error).partition("\n")[0]
 
-    def _stop_one(self, handle: Handle) -> None:
-        if handle.process in self.site.members:
-            self.site.stop([handle.process])
-            self.site.members.remove(handle.process)
+    def _stop_one(self, handle: WorkerHandle) -> None:
+        if handle.process in self.launcher.workers:
+            self.launcher.stop([handle.process])
+            self.launcher.workers.remove(handle.process)
 
     @property
     def is_closed(self) -> bool:
         return not self._stop.alive
 
-    def close_one(self, handle: Handle) -> None:
+    def close_one(self, handle: WorkerHandle) -> None:
         if handle.retired is None:
             _retire(handle, f"the part with {name_rows(handle.rows)} was closed")
             self._stop_one(handle)
@@ -231,12 +233,12 @@ class Crew:
             _report_close(open_handles)
 
 
-def _retire(handle: Handle, reason: str) -> None:
+def _retire(handle: WorkerHandle, reason: str) -> None:
     handle.retired, handle.pending = reason, "close"  # pending, so that every use reaches `check`
     handle.forget_state()
 
 
-def _report_close(handles: list[Handle]) -> None:
+def _report_close(handles: list[WorkerHandle]) -> None:
     for handle in handles:
         if handle.process.close_failure is not None:
             raise handle.process.close_failure.to_error(handle.rows)
@@ -265,12 +267,12 @@ def load_request(make: Callable[[range], Env], *, is_forked: bool = False) -> by
         ) from error
 
 
-_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+_groups: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
 
 
 def _retire_all() -> None:
-    for crew in _crews:
-        for handle in crew.handles:
+    for group in _groups:
+        for handle in group.handles:
             _retire(handle, "it belongs to the process that this one was forked from")
 
 

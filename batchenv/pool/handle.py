@@ -11,10 +11,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from batchenv.core.info import Moment
+from batchenv.core.info import FrameLease
 from batchenv.errors import BatchEnvError, SubprocError, WorkerTimeoutError
 from batchenv.pool.channel import FATAL, FLAG_BITS, INFOS, MESSAGE
-from batchenv.pool.launcher import Member
+from batchenv.pool.launcher import Worker
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Reply
 
@@ -24,10 +24,10 @@ STEPPING = "act"
 OUT_OF_STEP = "reset"  # pending, so that every use is refused until that call is made
 
 
-class Handle:
+class WorkerHandle:
     """One run of rows. Its process may be replaced after a failure."""
 
-    process: Member
+    process: Worker
     shared: Shared
 
     def __init__(self, rows: range, restarts: int) -> None:
@@ -40,14 +40,14 @@ class Handle:
         self.flags = 0  # of the last reply
         self.reply = Reply()
         self.infos: bytes | None = None  # sent ahead with the last step
-        self.moment: Moment | None = None  # set while infos of the current state are out there
+        self.moment: FrameLease | None = None  # set while infos of the current state are out there
         self.retired: str | None = None  # why it can no longer be used
         self.lost: BatchEnvError | None = None  # why it must be replaced before its next step
         self.previous_ob: list[np.ndarray] = []  # kept only if there are restarts
         self.cut: dict[int, str] = {}  # rows whose episode a restart has just ended, and why
         self._cut_ob: list[np.ndarray] = []
 
-    def adopt(self, process: Member) -> None:
+    def adopt(self, process: Worker) -> None:
         self.process, self.channel = process, process.channel
         self.word = self.seen = 0
 
@@ -150,5 +150,5 @@ class Handle:
 
 
 def request(method: str, *args: Any) -> bytes:
-    """A message that calls ``method`` on the worker's ``Host``."""
+    """A message that calls ``method`` on the worker's ``EnvRunner``."""
     return cloudpickle.dumps((method, args))  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Where a crew's workers run, and what the crew needs of each."""
+"""Where a group's workers run, and what the group needs of each."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ IMPORT_SECONDS = 120.0
 IMPORTING, BUILDING = "start-up", "make"
 
 
-class Line(Protocol):
+class Transport(Protocol):
     """The caller's end of the exchange with one worker. ``Channel`` says what each call does."""
 
     hung_up: bool
@@ -28,25 +28,25 @@ class Line(Protocol):
     def write_message(self, data: bytes) -> None: ...
     def read_message(self) -> bytes: ...
     @staticmethod
-    def refresh(lines: Sequence[Any]) -> None: ...
+    def refresh(transports: Sequence[Any]) -> None: ...
     @staticmethod
     def wait_for_any(waits: Sequence[tuple[Any, int]], seconds: float) -> None: ...
 
 
-class Member(Protocol):
+class Worker(Protocol):
     """One worker, for as long as it lives."""
 
     close_failure: Failure | None
     last_reply: tuple[int, bytes]  # its word and message, once it has stopped
 
     @property
-    def channel(self) -> Line: ...
+    def channel(self) -> Transport: ...
     def has_exited(self) -> bool: ...
     def fate(self) -> str: ...
 
 
-class Site(abc.ABC):
-    """It must not refer to its crew, since it cleans up after one that is garbage."""
+class Launcher(abc.ABC):
+    """It must not refer to its group, since it cleans up after one that is garbage."""
 
     may_spin = False
     first_row = 0  # where its rows stand in the user's batch, if that is larger
@@ -54,19 +54,19 @@ class Site(abc.ABC):
     def __init__(self, shares: list[range], timeout: float | None) -> None:
         self.shares = shares
         self.timeout = timeout
-        self.members: list[Any] = []
+        self.workers: list[Any] = []
 
     @abc.abstractmethod
-    def start(self, rows: range) -> Member:
-        """A new worker for one of ``shares``, added to ``members``."""
+    def start(self, rows: range) -> Worker:
+        """A new worker for one of ``shares``, added to ``workers``."""
 
     @abc.abstractmethod
     def share(self, ob: Layout, ac: Layout, num: int) -> Shared:
         """The arrays from which the workers get actions, and in which their results appear."""
 
     @abc.abstractmethod
-    def stop(self, members: Sequence[Any]) -> None:
-        """End ``members``, letting each close its env if it can. It always returns."""
+    def stop(self, workers: Sequence[Any]) -> None:
+        """End ``workers``, letting each close its env if it can. It always returns."""
 
     @abc.abstractmethod
     def release(self) -> None:

@@ -10,11 +10,11 @@ from batchenv.core.layout import Layout
 from batchenv.errors import BatchEnvError, UsageError, whole_number
 from batchenv.pool import memory
 from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
-from batchenv.pool.launcher import Site
+from batchenv.pool.launcher import Launcher
 from batchenv.pool.process import Process, stop
 
 
-class LocalSite(Site):
+class LocalLauncher(Launcher):
     """``fork``, if given, is the function that forked workers build their envs with."""
 
     def __init__(
@@ -45,17 +45,17 @@ class LocalSite(Site):
                 "processes and open files (ulimit)",
                 rows,
             ) from error
-        self.members.append(process)
+        self.workers.append(process)
         return process
 
     def share(self, ob: Layout, ac: Layout, num: int) -> memory.Shared:
         return memory.Shared.in_file(self._file, ob, ac, num, create=True)
 
-    def stop(self, members: Sequence[Process]) -> None:
-        stop(members, self.timeout)
+    def stop(self, workers: Sequence[Process]) -> None:
+        stop(workers, self.timeout)
 
     def release(self) -> None:
         try:
-            self.stop(self.members)
+            self.stop(self.workers)
         finally:
             os.close(self._file)

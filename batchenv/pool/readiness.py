@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Env, Wrapper, expect_env
 from batchenv.errors import UsageError, number, whole_number
-from batchenv.pool.env import _Span
-from batchenv.pool.group import Crew
-from batchenv.pool.handle import CHECK_SECONDS, Handle
+from batchenv.pool.env import _WorkerRows
+from batchenv.pool.group import WorkerGroup
+from batchenv.pool.handle import CHECK_SECONDS, WorkerHandle
 from batchenv.wrappers import AsynchronousWrapper
 
 _E = TypeVar("_E", bound=Env)
@@ -44,7 +44,7 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
     workers = [_workers(part) for part in parts]
     deadline = float("inf") if timeout is None else time.monotonic() + timeout
     while True:
-        kinds: dict[Any, list[Handle]] = {}
+        kinds: dict[Any, list[WorkerHandle]] = {}
         for pairs in workers:
             for _, handle in pairs:
                 if handle.pending:
@@ -53,9 +53,9 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
             kind.refresh([handle.channel for handle in handles])
         now, finished = time.monotonic(), []
         for index, pairs in enumerate(workers):
-            for crew, handle in pairs:
+            for group, handle in pairs:
                 if handle.pending and handle.needs_check(now):
-                    crew.check(handle)  # which also holds each worker to its pool's timeout
+                    group.check(handle)  # which also holds each worker to its pool's timeout
             if not any(handle.pending for _, handle in pairs):
                 finished.append((pairs[0][1].stepped if pairs else 0.0, index))
         if len(finished) >= n or now >= deadline:
@@ -66,7 +66,7 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
                 kind.wait_for_any(waits, seconds)
 
 
-def _workers(part: Env) -> list[tuple[Crew, Handle]]:
+def _workers(part: Env) -> list[tuple[WorkerGroup, WorkerHandle]]:
     """Those that ``part`` has to wait for."""
     expect_env(part, "each of parts")
     while isinstance(part, Wrapper):
@@ -78,4 +78,6 @@ def _workers(part: Env) -> list[tuple[Crew, Handle]]:
         part = part.env
     if isinstance(part, ConcatEnv):
         return [pair for env in part.envs for pair in _workers(env)]
-    return [(part._crew, handle) for handle in part._handles] if isinstance(part, _Span) else []
+    return (
+        [(part._group, handle) for handle in part._handles] if isinstance(part, _WorkerRows) else []
+    )

@@ -18,14 +18,14 @@ from batchenv.core.source import move_into
 from batchenv.errors import NoMethodError, SpaceError
 from batchenv.pool import registrations
 from batchenv.pool.channel import (
-    BLIND,
     BROKEN,
     ENDING,
     FLAG_BITS,
     HOLD,
     INFOS,
     MESSAGE,
-    QUIET,
+    NO_INFOS,
+    NO_LAST_OB,
     STEP,
 )
 from batchenv.pool.memory import Shared, objects_in
@@ -38,7 +38,7 @@ FindArrays = Callable[[Layout, Layout, int, range], Shared]
 _CALL_NAMES = {"build": "make", "load": "unpickling make"}
 
 
-class Host:
+class EnvRunner:
     """The caller's requests name these methods. ``flags`` go with every reply."""
 
     env: Env
@@ -65,7 +65,7 @@ class Host:
                 self.last_call = call
                 value = getattr(self, call)(*args)
             if word & STEP:
-                quiet = word & QUIET and self.env._has_no_infos() and QUIET
+                quiet = word & NO_INFOS and self.env._has_no_infos() and NO_INFOS
                 if not word & INFOS and not self.objects:
                     return ticket | self.flags | quiet, None
             infos = None
@@ -136,7 +136,7 @@ class Host:
         self._buffers.truncated[...] = truncated
         if ob is not None and self._buffers.first.any():
             self._write_last_ob(ob)
-        self.flags = ENDING | (BLIND if ob is None else 0)
+        self.flags = ENDING | (NO_LAST_OB if ob is None else 0)
 
     def get_info(self) -> bytes:
         infos = self.env.get_info()

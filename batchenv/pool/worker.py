@@ -25,7 +25,7 @@ from batchenv.pool.channel import (
 )
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
-from batchenv.pool.runner import Host
+from batchenv.pool.runner import EnvRunner
 
 # How long a worker that was told to stop may take to finish its call, and then to close its env.
 FINISH_SECONDS = 1.0
@@ -45,7 +45,7 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     def find_arrays(ob: Layout, ac: Layout, num: int, rows: range) -> Shared:
         return Shared.in_file(shared_file, ob, ac, num, create=False)[rows.start : rows.stop]
 
-    channel, host = Channel(ends, is_worker=True), Host(find_arrays, make)
+    channel, runner = Channel(ends, is_worker=True), EnvRunner(find_arrays, make)
     closing = threading.Event()
 
     def terminate(*_: Any) -> None:
@@ -68,12 +68,12 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     lifeline.register(channel.lifeline, select.POLLIN)
     terminated = False
     try:
-        _serve(channel, host, core)
+        _serve(channel, runner, core)
     except _Terminated:
         terminated = True
     finally:
         closing.set()
-        _close(channel, host)
+        _close(channel, runner)
         # With the caller gone, nobody else will end what the env has started. Its pipes close one
         # by one, so allow it a few milliseconds.
         if lifeline.poll(5):
@@ -83,10 +83,10 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
         signal.raise_signal(signal.SIGTERM)
 
 
-def _serve(channel: Channel, host: Host, core: int) -> None:
+def _serve(channel: Channel, runner: EnvRunner, core: int) -> None:
     seen = spin = 0
     everywhere = os.sched_getaffinity(0) if core >= 0 else set()
-    wait, post, answer = channel.wait, channel.post, host.answer
+    wait, post, answer = channel.wait, channel.post, runner.answer
     while True:
         word = wait(seen, spin, None)
         if word == seen:
@@ -107,10 +107,10 @@ def _serve(channel: Channel, host: Host, core: int) -> None:
         post(word)
 
 
-def _close(channel: Channel, host: Host) -> None:
+def _close(channel: Channel, runner: EnvRunner) -> None:
     channel.set_stage(line.CLOSING)
     try:
-        host.close()
+        runner.close()
     except Exception as error:
         channel.write_message(pickle.dumps(Failure.of(error, "close")))
         channel.set_stage(line.CLOSE_FAILED)

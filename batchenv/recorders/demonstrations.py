@@ -17,7 +17,7 @@ from batchenv.remote.demo.env import DemoEnv
 from batchenv.remote.demo.playback import Demo
 from batchenv.remote.events import KeyEvent
 from batchenv.remote.stamps import PROBE_KEY
-from batchenv.wrappers.split_episodes import Chapters
+from batchenv.wrappers.split_episodes import SplitLongEpisodes
 
 _log = logging.getLogger("batchenv.demo")
 _LATE_SECONDS = 2.0
@@ -68,7 +68,9 @@ def export_demos(
     for place in usable:
         source_env = DemoEnv(Demo(place), fps, codes, size)
         with contextlib.ExitStack() as stack:
-            recorded = stack.enter_context(TrajectoryRecorderWrapper(Chapters(source_env), target))
+            recorded = stack.enter_context(
+                TrajectoryRecorderWrapper(SplitLongEpisodes(source_env), target)
+            )
             env = stack.enter_context(wrap(recorded))
             try:
                 for ac in source_env.actions():

@@ -34,7 +34,7 @@ class Track:
     infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
 
 
-class Journal:
+class EpisodeBuilder:
     """A row with ``lengths[i]`` steps has one more observation than that: the current one."""
 
     def __init__(

@@ -14,7 +14,7 @@ from batchenv.core.info import without_unread_frame
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError, chosen_rows, whole_number
 from batchenv.recorders import episode_file
-from batchenv.recorders.episode_builder import Journal
+from batchenv.recorders.episode_builder import EpisodeBuilder
 from batchenv.recorders.watcher import (
     Schedule,
     Watcher,
@@ -22,7 +22,7 @@ from batchenv.recorders.watcher import (
 )
 from batchenv.system.files import Series, prepare_directory
 from batchenv.system.interrupts import Uninterrupted
-from batchenv.system.write_queue import Outbox
+from batchenv.system.write_queue import WriteQueue
 
 
 class TrajectoryRecorderWrapper(Watcher):
@@ -78,20 +78,20 @@ class TrajectoryRecorderWrapper(Watcher):
                 series.publish(functools.partial(episode_file.write_episode, episode))
                 done()
 
-            outbox.add(write, size)
+            writes.add(write, size)
 
-        self._journal = Journal(env, self._rows, schedule, send)
+        self._builder = EpisodeBuilder(env, self._rows, schedule, send)
         self._pick_up(resets_known=unwrap(env)._is_as_made)
-        self._outbox = outbox = Outbox(path, limit if background else None)
+        self._writes = writes = WriteQueue(path, limit if background else None)
         self._start_watching()
 
     def _pick_up(self, resets_known: bool) -> None:
         """Begin at wherever the env now is."""
         _, ob, first = self.env.observe()
-        for track in self._journal.tracks:
+        for track in self._builder.tracks:
             track.saw_start = bool(first[track.row])
             track.resets = [] if resets_known and track.saw_start else None
-        self._journal.commit(np.zeros(len(self._rows), np.intp), ob, self._infos(first))
+        self._builder.commit(np.zeros(len(self._rows), np.intp), ob, self._infos(first))
 
     def _infos(
         self, first: np.ndarray, raw: list[dict[str, Any]] | None = None
@@ -104,7 +104,7 @@ class TrajectoryRecorderWrapper(Watcher):
             return None
         return [
             self._keep(raw[track.row], bool(first[track.row])) if track.is_wanted else None
-            for track in self._journal.tracks
+            for track in self._builder.tracks
         ]
 
     def _keep(self, info: dict[str, Any], opens: bool) -> dict[str, Any]:
@@ -121,19 +121,19 @@ class TrajectoryRecorderWrapper(Watcher):
         return snapshot(info) if info and self._keeps_info else {}
 
     def _before_step(self) -> None:
-        if self._outbox.waiting:  # after a failed write, no step until there is room for it
+        if self._writes.waiting:  # after a failed write, no step until there is room for it
             self._drain()
 
     def _drain(self) -> None:
         if self._in_background:
-            self._outbox.drain()
+            self._writes.drain()
             return
         with Uninterrupted():  # or a file could be written, and stay in line to be written again
-            self._outbox.drain()
+            self._writes.drain()
 
     def _catch_up(self) -> None:
         super()._catch_up()
-        if self._outbox.waiting and not self._in_background:
+        if self._writes.waiting and not self._in_background:
             self._drain()
 
     def _fetch(self, observed: Observed) -> None:
@@ -141,67 +141,67 @@ class TrajectoryRecorderWrapper(Watcher):
         ended = np.asarray(first)[self._places].nonzero()[0].tolist()
         raw = self.env.get_info() if ended or self._keeps_info else []
         if self._keeps_info and "rgb" not in self._dropped and any(raw):
-            for track in self._journal.tracks:
+            for track in self._builder.tracks:
                 if track.is_wanted:
                     raw[track.row].get("rgb")  # which renders it, and keeps it
         self._fetched = ended, raw, self.env.ending() if ended else None
 
     def _on_step(self, ac: Any, observed: Observed) -> None:
         rew, ob, first = observed
-        journal = self._journal
+        builder = self._builder
         ended, raw, ending = self._fetched
         if ending is None:
-            journal.commit(journal.add_step(ac, rew), ob, self._infos(first, raw))
+            builder.commit(builder.add_step(ac, rew), ob, self._infos(first, raw))
             return
         truncated, last_ob = ending
-        lengths = journal.add_step(ac, rew)
+        lengths = builder.add_step(ac, rew)
         for index in ended:
             row, length = self._rows[index], int(lengths[index])
             if "worker_error" in raw[row]:  # the worker died, and this action had no result
-                journal.cut(index, length - 1, truncated=True)
-                journal.tracks[index].resets = None
+                builder.cut(index, length - 1, truncated=True)
+                builder.tracks[index].resets = None
             else:
                 info = raw[row] and self._own(without_unread_frame(raw[row]), "reset_info", "rgb")
-                last = journal.row_of(index, last_ob)
-                journal.end(index, length, last, info or {}, truncated=bool(truncated[row]))
-            lengths[index] = journal.lengths[index] = 0
-        journal.commit(lengths, ob, self._infos(first, raw))
+                last = builder.row_of(index, last_ob)
+                builder.end(index, length, last, info or {}, truncated=bool(truncated[row]))
+            lengths[index] = builder.lengths[index] = 0
+        builder.commit(lengths, ob, self._infos(first, raw))
 
     def _on_restart(
         self, seeds: Sequence[Any], mask: Sequence[bool], options: Sequence[Any]
     ) -> None:
-        journal = self._journal
+        builder = self._builder
         for index, row in enumerate(self._rows):
             if mask[row]:
-                journal.cut(index, int(journal.lengths[index]), truncated=True)
-                journal.lengths[index] = 0
-                journal.note_reset(index, seeds[row], options[row])
+                builder.cut(index, int(builder.lengths[index]), truncated=True)
+                builder.lengths[index] = 0
+                builder.note_reset(index, seeds[row], options[row])
         _, ob, first = self.env.observe()
-        journal.commit(journal.lengths, ob, self._infos(first))
-        self._outbox.drain()
+        builder.commit(builder.lengths, ob, self._infos(first))
+        self._writes.drain()
 
     def _on_call(self) -> None:
-        journal = self._journal
+        builder = self._builder
         _, ob, first = self.env.observe()
-        moved = [index for index in range(len(self._rows)) if journal.has_moved(index, ob)]
+        moved = [index for index in range(len(self._rows)) if builder.has_moved(index, ob)]
         for index in moved:  # no transition may span the jump
-            journal.cut(index, int(journal.lengths[index]), truncated=False)
-            journal.lengths[index] = 0
-            track = journal.tracks[index]
+            builder.cut(index, int(builder.lengths[index]), truncated=False)
+            builder.lengths[index] = 0
+            track = builder.tracks[index]
             track.saw_start, track.resets = bool(first[track.row]), None
         if moved:
-            journal.commit(journal.lengths, ob, self._infos(first))
+            builder.commit(builder.lengths, ob, self._infos(first))
 
     def _on_gap(self) -> None:
         self._save_unfinished()
         self._pick_up(resets_known=False)
 
     def _save_unfinished(self) -> None:
-        journal = self._journal
-        for index in journal.lengths.nonzero()[0].tolist():
-            journal.cut(index, int(journal.lengths[index]), truncated=False)
-            journal.lengths[index] = 0
+        builder = self._builder
+        for index in builder.lengths.nonzero()[0].tolist():
+            builder.cut(index, int(builder.lengths[index]), truncated=False)
+            builder.lengths[index] = 0
 
     def _finish(self) -> None:
         self._save_unfinished()
-        self._outbox.close()
+        self._writes.close()

@@ -43,7 +43,7 @@ class _DiffersInWorkerError(BatchEnvError):
     pass
 
 
-class _Trial(NamedTuple):
+class _Timing(NamedTuple):
     seconds: float  # of one step
     transfer_seconds: float
     steps: int
@@ -71,7 +71,7 @@ def place(make: Factory, make_spare: Callable[[], Env], num: int, pool: Pool) ->
     return make(range(num))
 
 
-def _make_if_same(make: Factory, make_spare: Callable[[], Env], trial: _Trial, rows: range) -> Env:
+def _make_if_same(make: Factory, make_spare: Callable[[], Env], trial: _Timing, rows: range) -> Env:
     if rows.start == 0 and not _repeats(make_spare, trial):
         raise _DiffersInWorkerError(
             "it gives other results. It seems to depend on state of this process, such as a "
@@ -92,12 +92,12 @@ def best_workers(step_seconds: float, transfer_seconds: float, num: int, cores: 
     return min([0, *range(2, cores + 1)], key=cost)
 
 
-def _repeats(make_spare: Callable[[], Env], trial: _Trial) -> bool:
+def _repeats(make_spare: Callable[[], Env], trial: _Timing) -> bool:
     again = _try_out(make_spare, trial.steps)
     return again is not None and again.checksum == trial.checksum
 
 
-def _try_out(make_spare: Callable[[], Env], steps: int | None = None) -> _Trial | None:
+def _try_out(make_spare: Callable[[], Env], steps: int | None = None) -> _Timing | None:
     """Take ``steps`` random steps, or what fits the time allowed. ``None`` if the env refuses."""
     states = random.getstate(), np.random.get_state()  # some envs draw from these
     try:
@@ -111,7 +111,7 @@ def _try_out(make_spare: Callable[[], Env], steps: int | None = None) -> _Trial 
         np.random.set_state(states[1])
 
 
-def _walk(env: Env, steps: int | None) -> _Trial:
+def _walk(env: Env, steps: int | None) -> _Timing:
     layout, checksum, times = Layout(env.ob_space, "observation"), 0, []
     for ac in itertools.islice(random_actions(env.ac_space, 1, 0), steps or _PROBE_STEPS):
         start = time.perf_counter()
@@ -123,7 +123,7 @@ def _walk(env: Env, steps: int | None) -> _Trial:
         if steps is None and sum(times[1:]) > _PROBE_SECONDS:  # the first step warms up
             break
     seconds = float(np.median(times[1:])) - _BATCH_SECONDS
-    return _Trial(seconds, _transfer_seconds(env), len(times), checksum)
+    return _Timing(seconds, _transfer_seconds(env), len(times), checksum)
 
 
 def _transfer_seconds(env: Env) -> float:

@@ -17,7 +17,7 @@ from batchenv.remote.io_thread import call_soon
 from batchenv.remote.rewarder import messages
 from batchenv.remote.rewarder.client import RewarderClient
 from batchenv.remote.rfb.client import HEARTBEAT, Desktop, RfbClient, Updated, input_messages
-from batchenv.remote.screen import Screen
+from batchenv.remote.screen import FrameBuffer
 from batchenv.remote.stamps import reader_for
 from batchenv.system.extras import require
 
@@ -27,7 +27,7 @@ _MOST_UNSENT_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConnectionSettings:
     password: str = field(repr=False)
     encodings: Sequence[int]
     env_id: str | None = None
@@ -69,7 +69,7 @@ async def open_websocket(host: str, port: int, headers: dict[str, str], timeout:
 
 
 class _VncSocket(asyncio.Protocol):
-    def __init__(self, connection: Connection, settings: Settings) -> None:
+    def __init__(self, connection: Connection, settings: ConnectionSettings) -> None:
         self._connection, self._clock = connection, settings.clock
         self._client = RfbClient(settings.password, settings.encodings)
         self._counted = 0
@@ -115,16 +115,18 @@ class _VncSocket(asyncio.Protocol):
 class Connection:
     """Made on the I/O thread, which also calls ``on_news``. ``send`` and ``reset`` are for any."""
 
-    def __init__(self, address: Address, settings: Settings, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, address: Address, settings: ConnectionSettings, on_news: Callable[[], None]
+    ) -> None:
         self.address, self._settings, self.on_news = address, settings, on_news
         self.failure: RemoteError | None = None
-        self.screen = Screen(reader_for(settings.metadata_encoding))
+        self.screen = FrameBuffer(reader_for(settings.metadata_encoding))
         self.rewarder: RewarderClient | None = None
         self.progress, self._failed = asyncio.Event(), asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._vnc: _VncSocket | None = None
         self._websocket: Any = None
-        self._outbox: asyncio.Queue[str] = asyncio.Queue()
+        self._writes: asyncio.Queue[str] = asyncio.Queue()
         self._unsent = 0
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -204,12 +206,12 @@ class Connection:
         if self._unsent > _MOST_UNSENT_BYTES:
             self.fail(RemoteError("its rewarder has stopped reading"))
         else:
-            self._outbox.put_nowait(text)
+            self._writes.put_nowait(text)
 
     async def _talk(self) -> None:
         with contextlib.suppress(Exception):  # `_listen` hears why
             while True:
-                await self._websocket.send(text := await self._outbox.get())
+                await self._websocket.send(text := await self._writes.get())
                 self._unsent -= len(text)
 
     async def _listen(self, rewarder: RewarderClient) -> None:
@@ -264,8 +266,8 @@ class Connection:
                     await asyncio.wait_for(vnc.ended.wait(), _GOODBYE_SECONDS)
             if self._websocket is not None and is_healthy:
                 with contextlib.suppress(Exception):
-                    while not self._outbox.empty():
-                        await self._websocket.send(self._outbox.get_nowait())
+                    while not self._writes.empty():
+                        await self._websocket.send(self._writes.get_nowait())
                     await self._websocket.close()
         finally:
             for task in self._tasks:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, slice_arguments
-from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.info import FrameLease, LazyInfo
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import Source
@@ -30,12 +30,12 @@ from batchenv.errors import (
 )
 from batchenv.remote import controls, events, stamps
 from batchenv.remote.address import DEFAULT_PASSWORD, MOST_REMOTES, Address, parse_remotes
-from batchenv.remote.connection import Settings
+from batchenv.remote.connection import ConnectionSettings
 from batchenv.remote.diagnostics import Diagnostics
 from batchenv.remote.io_thread import IoThread
 from batchenv.remote.keysyms import keysym
 from batchenv.remote.local import LocalRemotes
-from batchenv.remote.reconnector import Line
+from batchenv.remote.reconnector import Reconnector
 from batchenv.remote.rfb.preferences import encodings_for
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 from batchenv.remote.row import Row
@@ -119,7 +119,7 @@ class VNCEnv(Source):
         size = None if size is None else check_size(size)
         self.render_mode, self._fps, self._observer = render_mode, per_second("fps", fps), observer
         self._replaces, self._news = replace_on_crash, threading.Event()
-        self._moment = Moment()
+        self._moment = FrameLease()
         self._rows: list[Row] = []
         probe = None if disable_action_probes or observer else keysym(probe_key)
         diagnostics = functools.partial(Diagnostics, probe, ignore_clock_skew)
@@ -139,7 +139,7 @@ class VNCEnv(Source):
                 what = "env_id" if env_id else "actions_via='websocket'"
                 raise UsageError(f"{what} needs a rewarder's port, as in +15900")
             settings = functools.partial(
-                Settings,
+                ConnectionSettings,
                 self.password,
                 env_id=env_id,
                 fps=fps,
@@ -149,8 +149,8 @@ class VNCEnv(Source):
                 metadata_encoding=metadata_encoding,
                 clock=clock,
             )
-            lines = [
-                Line(
+            reconnectors = [
+                Reconnector(
                     a,
                     settings(encodings_for(vnc_kwargs or {}, is_loopback(a.host))),
                     self._news.set,
@@ -159,16 +159,20 @@ class VNCEnv(Source):
             ]
             self._io = IoThread()
             undo.callback(self._io.close)
-            self._connect(lines, seed, start_timeout)
-            self._size = width, height = size or _common_size(lines)
+            self._connect(reconnectors, seed, start_timeout)
+            self._size = width, height = size or _common_size(reconnectors)
             if pointer and not width:
                 raise UsageError("with no VNC port, a pointer needs size=(width, height)")
             shape = (height, width, 3) if self.addresses[0].vnc_port else (0, 0, 3)
             ac_space = controls.action_space(
                 len(self._codes), (width, height) if pointer else None, buttons
             )
-            super().__init__(TensorType(Discrete(256, "uint8"), shape), ac_space, len(lines), copy)
-            self._rows = [Row(line, self._codes, diagnostics, clock) for line in lines]
+            super().__init__(
+                TensorType(Discrete(256, "uint8"), shape), ac_space, len(reconnectors), copy
+            )
+            self._rows = [
+                Row(reconnector, self._codes, diagnostics, clock) for reconnector in reconnectors
+            ]
             self._buffers.first[:] = True
             self._held = undo.pop_all()
 
@@ -190,26 +194,30 @@ class VNCEnv(Source):
             raise UsageError("to start remotes here, give env_id; to reach one, give its address")
         return functools.partial(call_func, PROVIDERS["vnc server"], id=env_id, **options)
 
-    def _connect(self, lines: list[Line], seed: Seed, start_timeout: float | None) -> None:
-        seconds = 2 * len(lines) + 5 if start_timeout is None else start_timeout
+    def _connect(
+        self, reconnectors: list[Reconnector], seed: Seed, start_timeout: float | None
+    ) -> None:
+        seconds = 2 * len(reconnectors) + 5 if start_timeout is None else start_timeout
         seconds = number("start_timeout", seconds, 0.01)
-        seeds = row_seeds(seed, len(lines))
-        for line, row_seed in zip(lines, seeds, strict=True):
-            self._io.start(line.run(row_seed, seconds, self._replaces))
-        opened = [line.opened for line in lines]
+        seeds = row_seeds(seed, len(reconnectors))
+        for reconnector, row_seed in zip(reconnectors, seeds, strict=True):
+            self._io.start(reconnector.run(row_seed, seconds, self._replaces))
+        opened = [reconnector.opened for reconnector in reconnectors]
         concurrent.futures.wait(opened, seconds + 5, concurrent.futures.FIRST_EXCEPTION)
         for row, future in sorted(enumerate(opened), key=lambda pair: not pair[1].done()):
             error = (
                 future.exception()
                 if future.done()
-                else RemoteError(f"{lines[row].address} is stuck")
+                else RemoteError(f"{reconnectors[row].address} is stuck")
             )
             if isinstance(error, RemoteError):
                 raise type(error)(
                     error.message + (self._local.why_it_stopped(row) if self._local else ""), [row]
                 )
         deadline = time.monotonic() + _FIRST_FRAME_SECONDS
-        for connection in (line.connection for line in lines if line.address.vnc_port):
+        for connection in (
+            reconnector.connection for reconnector in reconnectors if reconnector.address.vnc_port
+        ):
             while not (connection.screen.is_complete or connection.failure):
                 if not self._wait(deadline - time.monotonic()):
                     return
@@ -221,7 +229,7 @@ class VNCEnv(Source):
 
     def _expect_alive(self, is_new_step: bool = False) -> None:
         for index, row in enumerate(self._rows):
-            failure = row.line.failure if self._replaces else row.connection.failure
+            failure = row.reconnector.failure if self._replaces else row.connection.failure
             is_owed = row.has_rewards or (not is_new_step and "error" in row.info and row.first)
             if failure is not None and not is_owed:
                 row.info["error"] = failure.message
@@ -241,7 +249,7 @@ class VNCEnv(Source):
         self._publish()
 
     def _publish(self) -> None:
-        self._moment.over, self._moment = True, Moment()
+        self._moment.over, self._moment = True, FrameLease()
         buffers, rows = self._buffers, self._rows
         buffers.rew[:] = [row.rew for row in rows]
         buffers.first[:] = [row.first for row in rows]
@@ -344,12 +352,12 @@ def check_size(size: Any) -> tuple[int, int]:
     return width, height
 
 
-def _common_size(lines: list[Line]) -> tuple[int, int]:
-    sizes = [line.connection.size for line in lines]
+def _common_size(reconnectors: list[Reconnector]) -> tuple[int, int]:
+    sizes = [reconnector.connection.size for reconnector in reconnectors]
     for row, size in enumerate(sizes):
         if size != sizes[0]:
             raise SpaceError(
-                f"{lines[row].address} is {size[0]}x{size[1]}, but the first remote is "
+                f"{reconnectors[row].address} is {size[0]}x{size[1]}, but the first remote is "
                 f"{sizes[0][0]}x{sizes[0][1]}; give size=(width, height) to cut or pad them all",
                 [row],
             )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from batchenv.errors import ProtocolError, RefusedError, RemoteError
 from batchenv.remote.address import Address
-from batchenv.remote.connection import Connection, Settings
+from batchenv.remote.connection import Connection, ConnectionSettings
 
 _log = logging.getLogger("batchenv")
 
@@ -20,12 +20,14 @@ def _pause(tries: int) -> float:
     return min(2 * tries + 1, 10)
 
 
-class Line:
+class Reconnector:
     """``connection`` is the newest that was opened. ``failure`` is set once none will follow."""
 
     connection: Connection
 
-    def __init__(self, address: Address, settings: Settings, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, address: Address, settings: ConnectionSettings, on_news: Callable[[], None]
+    ) -> None:
         self.address, self._settings, self._on_news = address, settings, on_news
         self.opened: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.failure: RemoteError | None = None

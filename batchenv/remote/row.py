@@ -14,7 +14,7 @@ from batchenv.remote.controls import Controls
 from batchenv.remote.diagnostics import Diagnostics
 from batchenv.remote.events import Event
 from batchenv.remote.merge import TEXT, merge_info
-from batchenv.remote.reconnector import Line
+from batchenv.remote.reconnector import Reconnector
 from batchenv.remote.rewarder.buffer import ARTIFICIAL, MOST_BYTES, Popped
 from batchenv.remote.rewarder.messages import RUNNING
 
@@ -30,12 +30,17 @@ class Row:
 
     def __init__(
         self,
-        line: Line,
+        reconnector: Reconnector,
         codes: Sequence[int],
         diagnostics: Callable[[], Diagnostics],
         clock: Callable[[], float],
     ) -> None:
-        self.line, self._codes, self._new_diagnostics, self._clock = line, codes, diagnostics, clock
+        self.reconnector, self._codes, self._new_diagnostics, self._clock = (
+            reconnector,
+            codes,
+            diagnostics,
+            clock,
+        )
         self.queued: list[Event] = []
         self.peeks_next = self._peeks = False
         self.rew, self.first, self.truncated = 0.0, True, False
@@ -44,7 +49,7 @@ class Row:
         self._held_bytes = 0
         self._was_dropped: bool | None = None  # the step's action, if it had one
         self.is_masked = self._is_blank = True
-        self._adopt(line.connection)
+        self._adopt(reconnector.connection)
 
     def _adopt(self, connection: Connection) -> None:
         self.connection, self._has_ended = connection, False
@@ -100,8 +105,8 @@ class Row:
             self.connection.send(events)
 
     def _collect(self, peeks: bool) -> None:
-        if self._has_ended and self.line.connection is not self.connection:
-            self._adopt(self.line.connection)
+        if self._has_ended and self.reconnector.connection is not self.connection:
+            self._adopt(self.reconnector.connection)
         connection = self.connection
         with profile.push("vnc_env.VNCEnv.rewarder_session.pop"):
             popped = self._pop(connection, peeks)

@@ -25,7 +25,7 @@ class Taken(NamedTuple):
     stamp: Stamp | None
 
 
-class Screen:
+class FrameBuffer:
     """Updates are decoded elsewhere, and copied here only when they are whole."""
 
     def __init__(self, stamps: StampReader) -> None:

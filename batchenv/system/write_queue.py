@@ -12,7 +12,7 @@ from batchenv.errors import RecordingError
 _STALL_SECONDS = 300.0  # for one file
 
 
-class Outbox:
+class WriteQueue:
     """Runs writes in order: at once, or with ``limit`` on a thread, behind that many bytes at most.
 
     A write that fails stays first in line. Its error is raised by ``drain``, and the next ``drain``

@@ -22,8 +22,8 @@ from batchenv.types import ValType, discrete_scalar
 
 # A contestant sets itself up, and gives a function that takes one step of its whole batch, and
 # the batch's size.
-Step: TypeAlias = Callable[[], object]
-Contestant: TypeAlias = Callable[[], contextlib.AbstractContextManager[tuple[Step, int]]]
+StepFunction: TypeAlias = Callable[[], object]
+Contestant: TypeAlias = Callable[[], contextlib.AbstractContextManager[tuple[StepFunction, int]]]
 
 _ACTION_BATCHES = 251
 
@@ -106,7 +106,7 @@ def action_cycle(space: ValType, num: int) -> list[Any]:
 
 
 @contextlib.contextmanager
-def batch_steps(build: Callable[[], Any]) -> Iterator[tuple[Step, int]]:
+def batch_steps(build: Callable[[], Any]) -> Iterator[tuple[StepFunction, int]]:
     """``act`` and ``observe`` on the ``Env`` from ``build()``."""
     with build() as env:
         actions = itertools.cycle(action_cycle(env.ac_space, env.num))
@@ -119,7 +119,7 @@ def batch_steps(build: Callable[[], Any]) -> Iterator[tuple[Step, int]]:
 
 
 @contextlib.contextmanager
-def loop_steps(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step, int]]:
+def loop_steps(make_one: Callable[[], Any], num: int) -> Iterator[tuple[StepFunction, int]]:
     """A bare Python loop over Gymnasium envs, which does not even collect their results."""
     with contextlib.ExitStack() as stack:
         envs = [stack.enter_context(make_one()) for _ in range(num)]
@@ -141,7 +141,9 @@ def loop_steps(make_one: Callable[[], Any], num: int) -> Iterator[tuple[Step, in
 
 
 @contextlib.contextmanager
-def vector_steps(make_one: Callable[[], Any], num: int, kind: str) -> Iterator[tuple[Step, int]]:
+def vector_steps(
+    make_one: Callable[[], Any], num: int, kind: str
+) -> Iterator[tuple[StepFunction, int]]:
     """Gymnasium's ``SyncVectorEnv`` or ``AsyncVectorEnv``, resetting in the same step as we do."""
     vector = require("gymnasium.vector", "timing Gymnasium's vector envs")
     envs = getattr(vector, kind)([make_one] * num, autoreset_mode=vector.AutoresetMode.SAME_STEP)

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.random_actions import random_actions
-from batchenv.wrappers.statistics import Ledger
+from batchenv.wrappers.statistics import EpisodeTotals
 
 
 @dataclass
@@ -37,16 +37,16 @@ def play_randomly(
     env: Env, steps: int, seed: int | None, tally: Tally, report: Callable[[], None]
 ) -> None:
     """Take ``steps`` random actions in every row. ``report`` is called ten times a second."""
-    ledger = Ledger(env.num)
+    totals = EpisodeTotals(env.num)
     start = reported = time.perf_counter()
     actions = random_actions(env.ac_space, env.num, seed)
     for step in range(1, steps + 1):
         env.act(next(actions))
         rew, _, first = env.observe()
-        ledger.add(rew)
+        totals.add(rew)
         ended = first.nonzero()[0]
         if len(ended):
-            tally.add(*ledger.end(ended)[1:3])
+            tally.add(*totals.end(ended)[1:3])
         now = time.perf_counter()
         tally.steps, tally.seconds = step, now - start
         if now - reported > 0.1 or step == steps:

@@ -22,7 +22,7 @@ from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import RecordingError, UsageError
 from batchenv.system.files import prepare_directory, writing
-from batchenv.system.write_queue import Outbox
+from batchenv.system.write_queue import WriteQueue
 from batchenv.wrappers.tracker import Tracker
 
 _VERSION = 1
@@ -122,8 +122,8 @@ class Recording(Tracker):
         self._episodes = 0
         self._places: list[dict[str, int] | None] = [None] * self.num  # of each row's next step
         self._annotated = list(self._places)
-        self._outbox = Outbox(self.directory, _QUEUE_BYTES)
-        self._flush = weakref.finalize(self, self._outbox.close)
+        self._writes = WriteQueue(self.directory, _QUEUE_BYTES)
+        self._flush = weakref.finalize(self, self._writes.close)
         self._on_restart(np.ones(self.num, bool))
 
     def _idling(self) -> Idling:
@@ -134,7 +134,7 @@ class Recording(Tracker):
             self._logs[row] = _Log(self.directory / f"{self._stem}.{row}")
             self._add(row, self._notes)
         write = functools.partial(self._logs[row].write, line)
-        self._outbox.add(write, max(size, _QUEUE_BYTES // _QUEUE_LINES))
+        self._writes.add(write, max(size, _QUEUE_BYTES // _QUEUE_LINES))
 
     def _add_observed(self, row: int, line: dict[str, Any], batch: Any) -> None:
         ob = self._ob_layout.row(batch, row)
@@ -149,8 +149,8 @@ class Recording(Tracker):
 
     def act(self, ac: Any) -> None:
         self._catch_up()
-        profile.gauge("recording.qsize", len(self._outbox.waiting))
-        self._outbox.drain()
+        profile.gauge("recording.qsize", len(self._writes.waiting))
+        self._writes.drain()
         leaves = [array.copy() for array in self._check(ac)]
         self._ac = self._check.layout.build(leaves)
         super().act(ac)
@@ -197,7 +197,7 @@ class Recording(Tracker):
         try:
             super()._release()
         finally:
-            self._outbox.close()
+            self._writes.close()
             self._flush.detach()
 
 

@@ -13,7 +13,7 @@ from batchenv.wrappers.tracker import Tracker
 _MOST_BYTES = 1 << 30  # of observations, over all rows
 
 
-class Chapters(Tracker):
+class SplitLongEpisodes(Tracker):
     """Flags a truncated boundary whenever an episode has grown too large. Nothing is reset."""
 
     def __init__(self, env: Env) -> None:

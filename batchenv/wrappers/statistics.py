@@ -25,7 +25,7 @@ class Episodes(NamedTuple):
     seconds: np.ndarray
 
 
-class Ledger:
+class EpisodeTotals:
     """Adds up the episode that is under way in each row."""
 
     def __init__(self, num: int, clock: Callable[[], float] = time.perf_counter) -> None:
@@ -70,7 +70,7 @@ class EpisodeStatistics(Tracker):
         super().__init__(env)
         self._window = whole_number("window", window, 1)
         self._strict_actions, self._recipe = env._strict_actions, env._recipe
-        self._ledger = Ledger(self.num)
+        self._totals = EpisodeTotals(self.num)
         self._count = 0
         self._recent: collections.deque[Episodes] = collections.deque(maxlen=self._window)
         self._shown: list[Episodes] = []  # those whose boundaries the rows are on
@@ -108,7 +108,7 @@ class EpisodeStatistics(Tracker):
             first = first & moved
         if self._present is not None:
             moved = self._present if moved is None else moved & self._present
-        self._ledger.add(rew, moved)
+        self._totals.add(rew, moved)
         rows = first.nonzero()[0]
         if len(rows):
             self._end(rows, may_be_empty=self._present is not None)
@@ -123,7 +123,7 @@ class EpisodeStatistics(Tracker):
         self._shown = [episodes for episodes in kept if len(episodes.rows)]
 
     def _end(self, rows: np.ndarray, may_be_empty: bool) -> None:
-        ended = self._ledger.end(rows)
+        ended = self._totals.end(rows)
         if may_be_empty:
             ended = _only(ended, ended.lengths > 0)
         if self._present is not None:

@@ -281,7 +281,7 @@ def test_the_background_queue_is_bounded(tmp_path, monkeypatch):
     agent = threading.Thread(target=step, args=(env, 100))
     agent.start()
     agent.join(0.5)
-    assert agent.is_alive() and len(env._outbox.waiting) <= 5
+    assert agent.is_alive() and len(env._writes.waiting) <= 5
     gate.set()
     agent.join(60)
     env.close()

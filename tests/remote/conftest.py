@@ -1,7 +1,7 @@
 import pytest
 
 from batchenv import types_np
-from tests.remote.servers import Rewarder, Screen
+from tests.remote.servers import FrameBuffer, Rewarder
 from tests.scripts import eventually
 
 
@@ -18,6 +18,6 @@ def step_until(env, holds, **held):
 @pytest.fixture
 def remote():
     """A scripted screen and rewarder."""
-    with Screen() as screen, Rewarder() as rewarder:
+    with FrameBuffer() as screen, Rewarder() as rewarder:
         rewarder.screen, rewarder.url = screen, f"{screen.url}+{rewarder.port}"
         yield rewarder

@@ -170,7 +170,7 @@ def raw_update(frame, x=0, y=0):
     return header + np.pad(frame, [(0, 0), (0, 0), (0, 1)]).tobytes()
 
 
-class Screen(TcpServer):
+class FrameBuffer(TcpServer):
     """Shows ``frame``, sends what it is told to, and lists the input that it gets."""
 
     def __init__(self, size=(32, 24), shows=True):

@@ -10,7 +10,7 @@ import segno
 from batchenv import VNCEnv
 from batchenv.wrappers import Logger, Throttle
 from tests.remote.conftest import idle, step_until
-from tests.remote.servers import Delay, Rewarder, Screen, raw_update
+from tests.remote.servers import Delay, FrameBuffer, Rewarder, raw_update
 
 SKEW, UP, DOWN = -3600.25, 0.05, 0.02
 GAUGES = "stats.gauges.diagnostics."
@@ -33,7 +33,7 @@ def test_each_true_lag_lies_within_its_bounds(draw, encoding):
         return math.floor((time.time() + SKEW) * 1000)
 
     with (
-        Screen((128, 128)) as screen,
+        FrameBuffer((128, 128)) as screen,
         Rewarder(SKEW) as rewarder,
         Delay(screen.port, UP, DOWN) as vnc,
         Delay(rewarder.port, UP, DOWN) as websocket,
@@ -93,7 +93,7 @@ def test_each_true_lag_lies_within_its_bounds(draw, encoding):
 
 def test_without_a_rewarder_lags_need_the_skew_to_be_ignored():
     with (
-        Screen(shows=False) as screen,
+        FrameBuffer(shows=False) as screen,
         VNCEnv(screen.url, ignore_clock_skew=True, disable_action_probes=True) as env,
     ):
         screen.send(

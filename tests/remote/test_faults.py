@@ -20,7 +20,7 @@ from batchenv.remote.rewarder.client import RewarderClient
 from batchenv.remote.rfb import kernels
 from batchenv.remote.rfb.client import RfbClient
 from tests.remote.conftest import step_until
-from tests.remote.servers import Screen, TcpServer, free_port, greeting, hang_up, raw_update
+from tests.remote.servers import FrameBuffer, TcpServer, free_port, greeting, hang_up, raw_update
 
 
 def test_addresses_are_read_with_one_password_for_all():
@@ -80,12 +80,12 @@ def test_keys_have_the_numbers_of_x11():
     ],
 )
 def test_mistakes_are_named(use, words):
-    with Screen() as screen, pytest.raises(BatchEnvError, match=words):
+    with FrameBuffer() as screen, pytest.raises(BatchEnvError, match=words):
         use(screen.url)
 
 
 def test_desktops_of_two_sizes_need_a_size():
-    with Screen((8, 4)) as wide, Screen((4, 8)) as tall:
+    with FrameBuffer((8, 4)) as wide, FrameBuffer((4, 8)) as tall:
         with pytest.raises(BatchEnvError, match="row 1.*is 4x8.*size="):
             VNCEnv(f"{wide.url},{tall.url}")
         with VNCEnv(f"{wide.url},{tall.url}", size=(6, 6)) as env:
@@ -143,7 +143,10 @@ def test_a_broken_server_is_an_error_that_names_it(name, no_leaks):
 
 
 def test_a_refused_port_and_a_port_that_is_no_rewarder_are_named(no_leaks):
-    with Screen() as screen, pytest.raises(RemoteError, match="row 1: .*port .connection refused"):
+    with (
+        FrameBuffer() as screen,
+        pytest.raises(RemoteError, match="row 1: .*port .connection refused"),
+    ):
         VNCEnv(f"{screen.url},127.0.0.1:{free_port()}", start_timeout=0.9)
     other = TcpServer(lambda peer: (peer.recv(4096), peer.sendall(b"SSH-2.0\r\n"), peer.close()))
     with other, pytest.raises(RemoteError, match="rewarder port does not speak"):

@@ -14,7 +14,7 @@ from batchenv.remote.rewarder.messages import Message
 from batchenv.testing import check_conformance
 from batchenv.wrappers import EpisodeStatistics, Throttle, TimeLimit, Unvectorize
 from tests.remote.conftest import idle, step_until
-from tests.remote.servers import Rewarder, Screen, raw_update
+from tests.remote.servers import FrameBuffer, Rewarder, raw_update
 from tests.scripts import eventually
 
 A, NONE, PEEK = "a", "none", "peek"
@@ -220,7 +220,7 @@ def test_actions_can_go_by_websocket(has_screen, remote):
 
 
 def test_a_row_is_masked_until_a_whole_frame_has_come_and_sees_only_whole_updates():
-    with Screen(shows=False) as screen, VNCEnv(screen.url) as env:
+    with FrameBuffer(shows=False) as screen, VNCEnv(screen.url) as env:
         screen.send(raw_update(screen.frame[:12]))
         step_until(env, lambda info: info["stats.vnc.updates.pixels"] == 12 * 32)
         assert not env.observe()[1].any()

@@ -29,7 +29,7 @@ from batchenv.remote import BlockingReset, Synchronous
 from batchenv.remote.rfb import wire
 from batchenv.remote.rfb.client import RfbClient, Updated, read_message
 from batchenv.remote.rfb.decoders import Canvas
-from batchenv.remote.rfb.encoders import Encoder, changes
+from batchenv.remote.rfb.encoders import UpdateEncoder, changes
 from batchenv.remote.rfb.pixels import PixelFormat
 from batchenv.remote.rfb.server import RfbServer, read_messages
 from batchenv.remote.rfb.wire import Rect
@@ -325,7 +325,7 @@ FORMATS = [
 @pytest.mark.parametrize("pixel_format", FORMATS)
 @pytest.mark.parametrize("encoding", [wire.RAW, wire.ZLIB, wire.TIGHT])
 def test_changes_arrive_in_any_pixel_format(pixel_format, encoding):
-    rng, encoder, canvas = np.random.default_rng(0), Encoder(), Canvas(2100, 40, pixel_format)
+    rng, encoder, canvas = np.random.default_rng(0), UpdateEncoder(), Canvas(2100, 40, pixel_format)
     encoder.format, old = pixel_format, canvas.frame.copy()
     encoder.choose([5, encoding])
 

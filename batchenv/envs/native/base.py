@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.core.concat import out_of_step
 from batchenv.core.env import Ending, Idling, idling_of, slice_arguments
-from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.info import FrameLease, LazyInfo
 from batchenv.core.layout import Leaf
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.source import Buffers, Source, aligned_zeros
@@ -84,7 +84,7 @@ class NativeEnv(Source):
         self._blocks = aligned_zeros((-(-num // blueprint.lanes),), blueprint.block)
         self._ac = np.zeros((num, *blueprint.ac_space.shape), blueprint.ac_space.eltype.dtype_name)
         self._ac_dtype, self._ac_shape = self._ac.dtype, self._ac.shape
-        self._moment: Moment | None = None
+        self._moment: FrameLease | None = None
         self._is_direct = False
         self._teams: list[Team] = []
         super().__init__(blueprint.ob_space, blueprint.ac_space, num, copy)
@@ -206,7 +206,7 @@ class NativeEnv(Source):
             self._settle()
         if self.render_mode is None:
             return super().get_info()
-        self._moment = moment = self._moment or Moment()
+        self._moment = moment = self._moment or FrameLease()
         self._run = None  # the next step has a moment to end
         return [LazyInfo({}, functools.partial(self._frame, i), moment) for i in range(self.num)]
 

@@ -1,4 +1,4 @@
-"""What runs on a node: a ``Host`` whose env is a pool, and whose arrays travel in messages."""
+"""What runs on a node: a ``EnvRunner`` whose env is a pool, and whose arrays travel in messages."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from batchenv.pool.channel import FATAL, STEP
 from batchenv.pool.cluster.transfer import Results, unpack_inputs
 from batchenv.pool.cores import usable_cores
 from batchenv.pool.env import PoolEnv
-from batchenv.pool.group import Crew, load_request
-from batchenv.pool.local import LocalSite
+from batchenv.pool.group import WorkerGroup, load_request
+from batchenv.pool.local import LocalLauncher
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
-from batchenv.pool.runner import Host
+from batchenv.pool.runner import EnvRunner
 from batchenv.pool.worker import FINISH_SECONDS
 
 _WRITING_CALLS = ("attach", "ending", "callmethod")
@@ -38,10 +38,10 @@ class _HostPool(PoolEnv):
         restarts: int,
     ) -> None:
         load = load_request(lambda some: make(rows[some.start : some.stop]))
-        site = LocalSite(len(rows), workers, timeout, None)
+        launcher = LocalLauncher(len(rows), workers, timeout, None)
         # The next step is a round trip away, and Ray's threads need the cores meanwhile.
-        site.may_spin, site.first_row = False, rows.start
-        self._open(Crew(site, load, len(rows), restarts), copy=False)
+        launcher.may_spin, launcher.first_row = False, rows.start
+        self._open(WorkerGroup(launcher, load, len(rows), restarts), copy=False)
 
 
 def build_host(
@@ -63,7 +63,7 @@ class Actor:
 
     def __init__(self, path: list[str]) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
-        self._host = Host(self._allocate, None)
+        self._runner = EnvRunner(self._allocate, None)
         self._word = 0
         self._reply: list[Any] = []
         self._results: Results | None = None
@@ -71,7 +71,7 @@ class Actor:
 
     @property
     def _pool(self) -> _HostPool | None:
-        env = getattr(self._host, "env", None)
+        env = getattr(self._runner, "env", None)
         return env if isinstance(env, _HostPool) else None
 
     def _allocate(self, ob: Layout, ac: Layout, num: int, rows: range) -> Shared:
@@ -90,11 +90,11 @@ class Actor:
             return self._reply
         if word & STEP:
             unpack_inputs(inputs, self._shared, word)
-        reply, message = self._host.answer(word, message)
+        reply, message = self._runner.answer(word, message)
         results = None
-        if (pool := self._pool) is not None and pool._crew.is_closed:
+        if (pool := self._pool) is not None and pool._group.is_closed:
             reply |= FATAL
-        elif self._results and (word & STEP or self._host.last_call in _WRITING_CALLS):
+        elif self._results and (word & STEP or self._runner.last_call in _WRITING_CALLS):
             results = self._results.pack()
         self._word, self._reply = word, [reply, message, results]
         return self._reply
@@ -102,14 +102,14 @@ class Actor:
     def interrupt(self) -> bool:
         """Cut the running call short, and tell whether ``close`` will now get its turn."""
         if (pool := self._pool) is not None:
-            pool._crew.is_wanted = False
+            pool._group.is_wanted = False
         return pool is not None or self._closing.wait(FINISH_SECONDS)
 
     def close(self) -> bytes:
         """Close the env, and give how that failed, if it did."""
         self._closing.set()
         try:
-            self._host.close()
+            self._runner.close()
         except Exception as error:
             return pickle.dumps(Failure.of(error, "close"))
         return b""

@@ -22,11 +22,11 @@ _CONNECT_SECONDS = 5.0
 _AUTO, _LOCAL = "auto", "local"
 
 
-class Connection:
+class RayLease:
     """One user's hold on this process's Ray."""
 
     _ours: tuple[object, ...] | None = None  # the session that was opened here
-    _holders: list[Connection] = []
+    _holders: list[RayLease] = []
     _is_inherited = False
 
     def __init__(self, address: str | None) -> None:
@@ -37,7 +37,7 @@ class Connection:
             _expect_joined(address)
         else:
             _open(address)
-            Connection._ours = _session()
+            RayLease._ours = _session()
         self._session = _session()
         self._holders.append(self)
 
@@ -50,15 +50,15 @@ class Connection:
             was_open = self.is_open
             self._holders.remove(self)
             is_last = not any(other.is_open for other in self._holders)
-            if was_open and is_last and self._session == Connection._ours:
+            if was_open and is_last and self._session == RayLease._ours:
                 ray.shutdown()
 
 
 def _disown() -> None:
     # In a forked child, any call into Ray would hang, its exit handler's too.
-    Connection._is_inherited = ray.is_initialized()
-    if Connection._holders:
-        Connection._holders.clear()
+    RayLease._is_inherited = ray.is_initialized()
+    if RayLease._holders:
+        RayLease._holders.clear()
         atexit.unregister(ray.shutdown)
 
 

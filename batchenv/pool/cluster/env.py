@@ -9,7 +9,7 @@ from batchenv.core.env import Env
 from batchenv.errors import whole_number
 from batchenv.pool.cluster.actor import build_host
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
-from batchenv.pool.group import Crew, check_limits, load_request
+from batchenv.pool.group import WorkerGroup, check_limits, load_request
 
 
 class RayEnv(PoolEnv):
@@ -51,13 +51,13 @@ class RayEnv(PoolEnv):
         workers = None if workers is None else whole_number("workers", workers, 0)
         check_limits(timeout, restarts)
         load_request(make)  # so that a bad one is refused before Ray starts
-        from batchenv.pool.cluster.launcher import RaySite  # which needs Ray
+        from batchenv.pool.cluster.launcher import RayLauncher  # which needs Ray
 
-        site = RaySite(num, hosts, workers, address, resources, timeout, copy)
+        launcher = RayLauncher(num, hosts, workers, address, resources, timeout, copy)
         try:
-            host = functools.partial(build_host, make, workers, site.cores, timeout, restarts)
-            crew = Crew(site, load_request(host), num, restarts)
+            host = functools.partial(build_host, make, workers, launcher.cores, timeout, restarts)
+            group = WorkerGroup(launcher, load_request(host), num, restarts)
         except BaseException:
-            site.release()
+            launcher.release()
             raise
-        self._open(crew, copy)
+        self._open(group, copy)

@@ -15,10 +15,10 @@ from batchenv.core.layout import Layout
 from batchenv.core.source import aligned_zeros
 from batchenv.errors import BatchEnvError, UsageError, WorkerTimeoutError, number
 from batchenv.pool.cluster.actor import Actor
-from batchenv.pool.cluster.connection import Connection, ray
-from batchenv.pool.cluster.transport import ActorLine, stop
+from batchenv.pool.cluster.connection import RayLease, ray
+from batchenv.pool.cluster.transport import ActorTransport, stop
 from batchenv.pool.cores import split_rows
-from batchenv.pool.launcher import BUILDING, IMPORT_SECONDS, IMPORTING, Site
+from batchenv.pool.launcher import BUILDING, IMPORT_SECONDS, IMPORTING, Launcher
 from batchenv.pool.memory import Shared
 from batchenv.pool.process import close_seconds
 
@@ -31,7 +31,7 @@ _MOST_WAIT_SECONDS = 86_400.0
 _LEAST_WAIT_SECONDS = 2.0  # Ray takes a moment even when there is room
 
 
-class RaySite(Site):
+class RayLauncher(Launcher):
     def __init__(
         self,
         num: int,
@@ -52,7 +52,7 @@ class RaySite(Site):
         wait = IMPORT_SECONDS if timeout is None or timeout == math.inf else timeout
         self._room_seconds = min(max(wait, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
         self._had_room = 0.0  # when it was last seen that every host has a place
-        self._connection = Connection(address)
+        self._connection = RayLease(address)
         _close_at_exit(self)
         try:
             self.shares = split_rows(num, hosts or max(1, len(self._fitting_nodes())))
@@ -107,7 +107,7 @@ class RaySite(Site):
             "hosts or resources, add nodes, or raise timeout= if they are on their way"
         )
 
-    def start(self, rows: range) -> ActorLine:
+    def start(self, rows: range) -> ActorTransport:
         if not self._connection.is_open:
             raise BatchEnvError("cannot start a host, since Ray was shut down", rows)
         self._had_room = time.monotonic()
@@ -120,15 +120,15 @@ class RaySite(Site):
             resources=others,
             scheduling_strategy=place(self._group, self.shares.index(rows)),
         )
-        line = ActorLine(actor.remote(list(map(str, sys.path))), rows, self._connection)
-        self.members.append(line)
+        line = ActorTransport(actor.remote(list(map(str, sys.path))), rows, self._connection)
+        self.workers.append(line)
         if self._shared is not None:
             line.attach(self._shared[rows.start : rows.stop], self._copy)
         return line
 
     def share(self, ob: Layout, ac: Layout, num: int) -> Shared:
         self._shared = Shared.allocate(ob, ac, num, aligned_zeros)
-        for line in self.members:
+        for line in self.workers:
             line.attach(self._shared[line.rows.start : line.rows.stop], self._copy)
         return self._shared
 
@@ -152,13 +152,13 @@ class RaySite(Site):
             return WorkerTimeoutError(self._shortfall(1), error.rows)
         return error
 
-    def stop(self, members: Sequence[ActorLine]) -> None:
-        stop(members, close_seconds(self.timeout) + self._grace)
+    def stop(self, workers: Sequence[ActorTransport]) -> None:
+        stop(workers, close_seconds(self.timeout) + self._grace)
 
     def release(self) -> None:
         group, self._group, self._shared = self._group, None, None
         try:
-            self.stop(self.members)
+            self.stop(self.workers)
             if group is not None and self._connection.is_open:
                 ray.util.remove_placement_group(group)
         finally:
@@ -191,16 +191,16 @@ def _actor_class() -> Any:
     return ray.remote(concurrency_groups={"aside": 1}, enable_task_events=False)(BatchEnvHost)
 
 
-_sites: weakref.WeakSet[RaySite] = weakref.WeakSet()
+_sites: weakref.WeakSet[RayLauncher] = weakref.WeakSet()
 
 
 def _release_all() -> None:
-    for site in list(_sites):
-        site.release()
+    for launcher in list(_sites):
+        launcher.release()
 
 
-def _close_at_exit(site: RaySite) -> None:
+def _close_at_exit(launcher: RayLauncher) -> None:
     # Registered anew, so that it runs before Ray's own handler takes the actors away.
-    _sites.add(site)
+    _sites.add(launcher)
     atexit.unregister(_release_all)
     atexit.register(_release_all)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchenv.pool.channel import MESSAGE, STEP
-from batchenv.pool.cluster.connection import Connection, ray
+from batchenv.pool.cluster.connection import RayLease, ray
 from batchenv.pool.cluster.transfer import Results, pack_inputs
 from batchenv.pool.handle import CHECK_SECONDS
 from batchenv.pool.memory import Shared
@@ -19,10 +19,10 @@ from batchenv.pool.worker import FINISH_SECONDS
 _ANSWER_SECONDS = 2.0  # for a call that waits for nothing
 
 
-class ActorLine:
-    """Both the ``Member`` and its ``Line``. As with a ``Channel``, every call can be repeated."""
+class ActorTransport:
+    """Both the ``Worker`` and its ``Transport``. Every call can be repeated, as a channel's can."""
 
-    def __init__(self, actor: Any, rows: range, connection: Connection) -> None:
+    def __init__(self, actor: Any, rows: range, connection: RayLease) -> None:
         self.rows = rows
         self.hung_up = False
         self.close_failure: Failure | None = None
@@ -33,7 +33,7 @@ class ActorLine:
         self._fate = "was stopped"
 
     @property
-    def channel(self) -> ActorLine:
+    def channel(self) -> ActorTransport:
         return self
 
     def attach(self, shared: Shared, is_private: bool) -> None:
@@ -76,15 +76,17 @@ class ActorLine:
         return self.last_reply[0]
 
     @staticmethod
-    def refresh(lines: Sequence[ActorLine]) -> None:
-        if due := {line._posted[1]: line for line in lines if line._awaits_reply()}:
+    def refresh(transports: Sequence[ActorTransport]) -> None:
+        if due := {
+            transport._posted[1]: transport for transport in transports if transport._awaits_reply()
+        }:
             for reference in ray.wait(list(due), num_returns=len(due), timeout=0)[0]:
                 due[reference].wait(0, 0, CHECK_SECONDS)
 
     @staticmethod
-    def wait_for_any(waits: Sequence[tuple[ActorLine, int]], seconds: float) -> None:
-        if all(line._awaits_reply() for line, _ in waits):
-            ray.wait([line._posted[1] for line, _ in waits], timeout=seconds)
+    def wait_for_any(waits: Sequence[tuple[ActorTransport, int]], seconds: float) -> None:
+        if all(transport._awaits_reply() for transport, _ in waits):
+            ray.wait([transport._posted[1] for transport, _ in waits], timeout=seconds)
 
     def _awaits_reply(self) -> bool:
         return self._posted[1] is not None and self._is_up()
@@ -108,35 +110,39 @@ class ActorLine:
         return self._fate
 
 
-def stop(lines: Sequence[ActorLine], close_seconds: float) -> None:
+def stop(transports: Sequence[ActorTransport], close_seconds: float) -> None:
     """End the actors side by side, letting each close its env if it can. It always returns."""
-    lines = [line for line in lines if line._connection.is_open]
+    transports = [transport for transport in transports if transport._connection.is_open]
     try:
-        closes = {line: line._actor.close.remote() for line in lines if not line.hung_up}
+        closes = {
+            transport: transport._actor.close.remote()
+            for transport in transports
+            if not transport.hung_up
+        }
         late = _unfinished(closes, FINISH_SECONDS)
-        asks = {line: line._actor.interrupt.remote() for line in late}
+        asks = {transport: transport._actor.interrupt.remote() for transport in late}
         _unfinished(asks, FINISH_SECONDS + _ANSWER_SECONDS)
-        willing = {line: closes[line] for line in late if _result(asks[line])}
-        for line in _unfinished(willing, close_seconds):
-            line.close_failure = Failure.of(TimeoutError("it did not finish"), "close")
-        for line, reference in closes.items():
-            if line not in late:
-                line.refresh([line])
+        willing = {transport: closes[transport] for transport in late if _result(asks[transport])}
+        for transport in _unfinished(willing, close_seconds):
+            transport.close_failure = Failure.of(TimeoutError("it did not finish"), "close")
+        for transport, reference in closes.items():
+            if transport not in late:
+                transport.refresh([transport])
             if failure := _result(reference):
-                line.close_failure = pickle.loads(failure)
+                transport.close_failure = pickle.loads(failure)
     finally:
-        for line in lines:
-            line.hung_up, line._posted = True, (0, None)
+        for transport in transports:
+            transport.hung_up, transport._posted = True, (0, None)
             for name in ("_shared", "_results"):
-                vars(line).pop(name, None)
-            ray.kill(line._actor)
+                vars(transport).pop(name, None)
+            ray.kill(transport._actor)
 
 
-def _unfinished(references: dict[ActorLine, Any], seconds: float) -> list[ActorLine]:
+def _unfinished(references: dict[ActorTransport, Any], seconds: float) -> list[ActorTransport]:
     deadline = time.monotonic() + seconds
     return [
-        line
-        for line, reference in references.items()
+        transport
+        for transport, reference in references.items()
         if ray.wait([reference], timeout=max(0, deadline - time.monotonic()))[1]
     ]
 

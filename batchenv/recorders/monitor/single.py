@@ -15,7 +15,7 @@ from batchenv.interop.gym_api import GymRow, takes
 from batchenv.pictures.convert import Converter
 from batchenv.pictures.text import draw_text
 from batchenv.recorders.monitor.run import Run
-from batchenv.wrappers.statistics import Ledger
+from batchenv.wrappers.statistics import EpisodeTotals
 
 _ROW = np.zeros(1, int)
 _REPLAY_PATH = "save_replay_file_path"
@@ -51,7 +51,7 @@ class SingleMonitor:
         if type(self).__mro__[-2] is not SingleMonitor:  # it is a library's wrapper too
             super().__init__(env)  # type: ignore[call-arg]
         self.env, self._run, self._row = env, run, GymRow(env, None)
-        self._ledger, self._is_playing, self._episode = Ledger(1), False, 0
+        self._totals, self._is_playing, self._episode = EpisodeTotals(1), False, 0
         metadata = getattr(env, "metadata", None) or {}
         fps = metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30
 
@@ -114,7 +114,7 @@ class SingleMonitor:
         if not self._is_playing:
             raise UsageError("no episode is under way; call reset first")
         result = step(action)
-        self._ledger.add(np.asarray(result[1], float).reshape(1))
+        self._totals.add(np.asarray(result[1], float).reshape(1))
         self._film()
         if any(result[2:-1]):
             self._end_episode()
@@ -125,7 +125,7 @@ class SingleMonitor:
             self._run.add_frame(0, self._picture())
 
     def _end_episode(self) -> None:
-        ended, self._is_playing = self._ledger.end(_ROW), False
+        ended, self._is_playing = self._totals.end(_ROW), False
         if ended.lengths[0]:
             self._run.add(ended)
         self._run.end_film(0)

@@ -21,7 +21,7 @@ from batchenv.remote.rewarder import messages
 from batchenv.remote.rfb import client, server, wire
 from batchenv.remote.rfb.decoders import Canvas
 from batchenv.remote.rfb.pixels import PixelFormat
-from batchenv.remote.screen import Screen
+from batchenv.remote.screen import FrameBuffer
 from batchenv.remote.stamps import StampReader
 
 
@@ -100,7 +100,7 @@ class Demo:
             raise RecordingError(f"{viewer.path} is damaged: {fault}")
         self.inputs = [pair for pair in said if isinstance(pair[1], KeyEvent | PointerEvent)]
         self._formats = [pair for pair in said if isinstance(pair[1], PixelFormat)]
-        self._screen = Screen(StampReader())
+        self._screen = FrameBuffer(StampReader())
         self._updates = self._decode()
         self.start, self._next = math.inf, next(self._updates, math.inf)
         while not self._screen.is_complete and self._next < math.inf:

@@ -31,7 +31,7 @@ def changes(old: np.ndarray, new: np.ndarray, within: Rect) -> list[Rect]:
     return rects
 
 
-class Encoder:
+class UpdateEncoder:
     """Raw, Zlib or Tight, whichever the viewer lists first. All are lossless."""
 
     def __init__(self) -> None:

@@ -54,7 +54,7 @@ class Display:
 class _Watcher(Viewer):
     def __init__(self, display: Display, password: str, viewers: list[Any]) -> None:
         super().__init__(password, viewers)
-        self._display, self._encoder = display, encoders.Encoder()
+        self._display, self._encoder = display, encoders.UpdateEncoder()
         self._wanted: Rect | None = None
         self._owed: Rect | None = None  # to be sent whether it has changed or not
         self._has: np.ndarray | None = None  # what the viewer shows

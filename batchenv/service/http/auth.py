@@ -12,7 +12,7 @@ from typing import Any
 from batchenv.system.sockets import is_loopback
 
 
-class Gate:
+class AuthMiddleware:
     """ASGI middleware. Without a token, the server is on loopback, so a request for any other
     host comes from a page whose name has been pointed here."""
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from batchenv.core.concat import out_of_step
 from batchenv.core.env import Ending, Env, slice_arguments
-from batchenv.core.info import LazyInfo, Moment
+from batchenv.core.info import FrameLease, LazyInfo
 from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
@@ -62,7 +62,7 @@ class HttpEnv(Env):
         self._headers = {"Content-Type": binary.MEDIA_TYPE, "Accept": binary.MEDIA_TYPE}
         if token := token or os.environ.get("BATCHENV_TOKEN"):
             self._headers["Authorization"] = f"Bearer {token}"
-        self._path, self._wants_infos, self._moment = "/v1/envs/", False, Moment()
+        self._path, self._wants_infos, self._moment = "/v1/envs/", False, FrameLease()
         with contextlib.ExitStack() as undo:
             undo.callback(self._link.close)
             wanted = {
@@ -114,7 +114,7 @@ class HttpEnv(Env):
             raise
         finally:
             if self._state is not before:
-                self._moment.over, self._moment = True, Moment()
+                self._moment.over, self._moment = True, FrameLease()
         self._wants_infos = self._is_as_made = False
 
     def _now(self) -> dict[str, Any]:

@@ -55,8 +55,9 @@ class _Entry:
     instance: Instance | None = None  # until it has been made
 
 
-class Desk:
-    """Its arguments are ``EnvironmentManager``'s. Nothing here waits for an env."""
+class InstanceTable:
+    """The server's open envs, by id. It takes the arguments of ``EnvironmentManager``, and none of
+    its methods waits for an env."""
 
     def __init__(
         self,

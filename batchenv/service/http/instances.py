@@ -27,7 +27,7 @@ from batchenv.service.http.storage import inside
 from batchenv.system.extras import require
 from batchenv.system.files import replace_file
 from batchenv.types import ValType
-from batchenv.wrappers.statistics import Ledger
+from batchenv.wrappers.statistics import EpisodeTotals
 
 _MOST_PICTURES, _RECENT_EPISODES = 100_000, 200
 
@@ -45,17 +45,17 @@ class Instance:
         self.returns: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
         self.last_info: Any = {}
         self.run: Run | None = None  # of its latest monitor
-        self._ledger = Ledger(num)
+        self._totals = EpisodeTotals(num)
         self._spaces: dict[str, Any] = {}
 
     def _count(self, rew: Any, ended: np.ndarray) -> None:
         self.steps += self.num
-        self._ledger.add(rew)
+        self._totals.add(rew)
         self._end(ended)
 
     def _end(self, rows: np.ndarray) -> None:
         if len(rows):
-            episodes = self._ledger.end(rows)
+            episodes = self._totals.end(rows)
             returns = episodes.returns[episodes.lengths > 0].tolist()
             self.episodes += len(returns)
             self.returns += returns
@@ -244,7 +244,7 @@ class Batch(Instance):
 
     def monitor_start(self, *args: Any) -> None:  # type: ignore[override]
         super().monitor_start(*args)
-        self.env._ledger = copy.deepcopy(self._ledger)  # the episodes under way count whole
+        self.env._totals = copy.deepcopy(self._totals)  # the episodes under way count whole
 
     def _picture(self, row: int) -> np.ndarray:
         if "rgb" in (info := self.env.get_info()[row]) and getattr(info["rgb"], "ndim", 0) == 3:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from batchenv.service.http.instance_table import Desk
+from batchenv.service.http.instance_table import InstanceTable
 from batchenv.service.http.instances import Instance
 from batchenv.service.http.json_values import plain
 
@@ -45,7 +45,7 @@ class EnvironmentManager:
         allow_arguments: Collection[str] = (),
         upload_url: str | None = None,
     ) -> None:
-        self._desk = Desk(
+        self._instances = InstanceTable(
             root,
             max_instances,
             max_num,
@@ -55,24 +55,24 @@ class EnvironmentManager:
             allow_arguments,
             upload_url,
         )
-        self.root = self._desk.root
+        self.root = self._instances.root
 
     def _wait(self, future: Future[Any]) -> Any:
-        if not concurrent.futures.wait([future], self._desk.timeout).done:
+        if not concurrent.futures.wait([future], self._instances.timeout).done:
             future.cancel()
-            raise self._desk.overdue()
+            raise self._instances.overdue()
         return future.result()
 
     def _call(self, id: str, function: Callable[[Any], Any]) -> Any:
-        return self._wait(self._desk.submit(id, function))
+        return self._wait(self._instances.submit(id, function))
 
     def create(self, env_id: str, seed: int | None = None, **kwargs: Any) -> str:
         """The id of a new instance: 8 hex digits. ``seed`` goes to its first reset."""
-        return self._wait(self._desk.start_creating(env_id, seed, None, kwargs))  # type: ignore[no-any-return]
+        return self._wait(self._instances.start_creating(env_id, seed, None, kwargs))  # type: ignore[no-any-return]
 
     def list_all(self) -> dict[str, str]:
         """Each instance's ``env_id``, by its id."""
-        return self._desk.list_all()
+        return self._instances.list_all()
 
     def reset(self, id: str, render: bool = False) -> dict[str, Any]:
         """Start an episode, and give its ``observation``."""
@@ -112,7 +112,9 @@ class EnvironmentManager:
         video_callable: Any = None,
     ) -> None:
         """A ``Monitor`` in ``monitor/{id}/simulation``, or in ``directory`` within the root."""
-        self._call(id, self._desk.starting_monitor(id, force, resume, directory, video_callable))
+        self._call(
+            id, self._instances.starting_monitor(id, force, resume, directory, video_callable)
+        )
 
     def monitor_close(self, id: str) -> None:
         """Finish the monitor's files."""
@@ -127,17 +129,17 @@ class EnvironmentManager:
         ignore_open_monitors: bool = False,
     ) -> Path | None:
         """Pack an instance's results into an archive. Gives its path, unless it was posted."""
-        place = self._desk.results_of(id)
-        return self._desk.upload_directory(
+        place = self._instances.results_of(id)
+        return self._instances.upload_directory(
             place, algorithm_id, writeup, api_key, ignore_open_monitors
         )
 
     def close(self, id: str | None = None) -> None:
         """Close one instance; or with no id, all of them and the manager. Monitors are flushed."""
         if id is None:
-            self._desk.close()
+            self._instances.close()
         else:
-            self._wait(self._desk.start_closing(id))
+            self._wait(self._instances.start_closing(id))
 
     def __enter__(self) -> EnvironmentManager:
         return self

@@ -13,7 +13,7 @@ from batchenv.errors import UsageError, whole_number
 from batchenv.pictures.convert import png
 from batchenv.recorders.watcher import as_schedule
 from batchenv.service.http import binary, json_values
-from batchenv.service.http.instance_table import Desk
+from batchenv.service.http.instance_table import InstanceTable
 from batchenv.service.http.instances import Instance
 from batchenv.service.http.lane import Lane
 
@@ -22,20 +22,20 @@ _NO, _YES = (None, "", 0, "0", "false"), (1, "1", "true")
 _to_json = json.JSONEncoder(allow_nan=False).encode  # `dumps` would build one each time
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     body: bytes = b""
     media_type: str = JSON
     status: int = 200
 
 
-NOTHING = Reply(status=204)
+NOTHING = Response(status=204)
 
 
 @dataclass
 class Call:
     """A request. ``fields`` are those of its body, its query and its path."""
 
-    desk: Desk
+    instances: InstanceTable
     stop: Callable[[], None]
     fields: dict[str, Any]
     body: dict[str, Any]
@@ -53,18 +53,18 @@ class Call:
             raise UsageError(f"{name} must be true or false; got {value!r:.40}")
         return value in _YES
 
-    def reply(self, value: Any, is_plain: bool = False) -> Reply:
-        if isinstance(value, Reply) or value is None:
+    def reply(self, value: Any, is_plain: bool = False) -> Response:
+        if isinstance(value, Response) or value is None:
             return value or NOTHING
         if self.wants_binary:
-            return Reply(binary.pack(value), binary.MEDIA_TYPE)
-        return Reply(_to_json(value if is_plain else json_values.plain(value)).encode())
+            return Response(binary.pack(value), binary.MEDIA_TYPE)
+        return Response(_to_json(value if is_plain else json_values.plain(value)).encode())
 
     def on_instance(
         self, work: Callable[[Any], Any], is_use: bool = True, is_plain: bool = False
-    ) -> Future[Reply]:
+    ) -> Future[Response]:
         """The reply is encoded on the instance's thread too, while its arrays still hold."""
-        return self.desk.submit(
+        return self.instances.submit(
             self.fields["instance_id"], lambda it: self.reply(work(it), is_plain), is_use
         )
 
@@ -129,7 +129,7 @@ def act(call: Call) -> Any:
 def create(call: Call) -> Any:
     """Make an instance, and give its instance_id. With num, it is a batch of that many rows."""
     seed, num, kwargs = map(call.fields.get, ("seed", "num", "kwargs"))
-    made = call.desk.start_creating(
+    made = call.instances.start_creating(
         call.need("env_id"),
         None if isinstance(seed, str) and not seed else seed,
         num,
@@ -141,7 +141,7 @@ def create(call: Call) -> Any:
 @_route("GET", "/v1/envs/")
 def list_all(call: Call) -> Any:
     """Gives all_envs: each instance's env_id, by its id."""
-    return {"all_envs": call.desk.list_all()}
+    return {"all_envs": call.instances.list_all()}
 
 
 @_route("POST", _ONE + "reset/", render="boolean", seed="integer")
@@ -224,7 +224,7 @@ def frame(call: Call) -> Any:
         lambda it: (
             {"frame": it.picture(row)}
             if call.wants_binary
-            else Reply(png(it.picture(row)), "image/png")
+            else Response(png(it.picture(row)), "image/png")
         ),
         is_use=False,
     )
@@ -249,7 +249,7 @@ def monitor_start(call: Call) -> Any:
         else as_schedule(whole_number("video_callable", 1 if every is True else every, 1))
     )
     options = call.flag("force"), call.flag("resume"), call.need("directory"), schedule
-    return call.on_instance(call.desk.starting_monitor(call.fields["instance_id"], *options))
+    return call.on_instance(call.instances.starting_monitor(call.fields["instance_id"], *options))
 
 
 @_route("POST", _ONE + "monitor/close/")
@@ -261,7 +261,7 @@ def monitor_close(call: Call) -> Any:
 @_route("POST", _ONE + "close/")
 def close(call: Call) -> Any:
     """Close the instance, and its monitor."""
-    return _then(call.desk.start_closing(call.fields["instance_id"]), lambda _: NOTHING)
+    return _then(call.instances.start_closing(call.fields["instance_id"]), lambda _: NOTHING)
 
 
 @_route(
@@ -281,7 +281,7 @@ def upload(call: Call) -> Any:
         call.need("api_key")
     about = [call.fields.get(name) for name in ("algorithm_id", "writeup", "api_key")]
     packing = Lane().submit(
-        lambda: call.desk.upload_directory(directory, about[0], about[1], about[2], ignores),
+        lambda: call.instances.upload_directory(directory, about[0], about[1], about[2], ignores),
         is_last=True,
     )
     return _then(packing, lambda _: NOTHING)
@@ -290,7 +290,7 @@ def upload(call: Call) -> Any:
 @_route("GET", "/v1/overview/")
 def overview(call: Call) -> Any:
     """What the page shows: each instance's counts, returns and videos, and the uploads."""
-    return call.desk.overview()
+    return call.instances.overview()
 
 
 @_route("POST", "/v1/shutdown/")

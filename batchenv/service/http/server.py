@@ -18,11 +18,11 @@ from typing import Any
 from batchenv import __version__
 from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError, WorkerTimeoutError
 from batchenv.service.http import binary, json_values, routes, storage
-from batchenv.service.http.auth import Gate
-from batchenv.service.http.instance_table import Desk
+from batchenv.service.http.auth import AuthMiddleware
+from batchenv.service.http.instance_table import InstanceTable
 from batchenv.service.http.lane import BusyError
 from batchenv.service.http.manager import EnvironmentManager
-from batchenv.service.http.routes import JSON, Call, Reply, Route
+from batchenv.service.http.routes import JSON, Call, Response, Route
 from batchenv.system.extras import require
 from batchenv.system.sockets import is_loopback, listen
 
@@ -53,20 +53,20 @@ _STATUSES = (
 )
 
 
-def _failure(error: BatchEnvError) -> Reply:
+def _failure(error: BatchEnvError) -> Response:
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     body: dict[str, Any] = {"message": str(error).partition("\n\nIn the worker")[0]}
     if isinstance(error, SpaceError):
         body["rows"] = error.rows
-    return Reply(json.dumps(body).encode(), JSON, status)
+    return Response(json.dumps(body).encode(), JSON, status)
 
 
 class _Endpoint:
     """One route as an ASGI app. FastAPI's own handling of a request takes longer than a cheap
     env's whole step, and cannot bound a body."""
 
-    def __init__(self, route: Route, desk: Desk, stop: Callable[[], None]) -> None:
-        self._route, self._desk, self._stop = route, desk, stop
+    def __init__(self, route: Route, instances: InstanceTable, stop: Callable[[], None]) -> None:
+        self._route, self._instances, self._stop = route, instances, stop
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         try:
@@ -86,7 +86,7 @@ class _Endpoint:
         )
         await send({"type": "http.response.body", "body": reply.body})
 
-    async def _answer(self, scope: Any, receive: Any) -> Reply:
+    async def _answer(self, scope: Any, receive: Any) -> Response:
         headers, kind = dict(scope["headers"]), binary.MEDIA_TYPE.encode()
         data = await _read_body(receive)
         came_binary = bool(data) and headers.get(b"content-type", b"").startswith(kind)
@@ -100,7 +100,7 @@ class _Endpoint:
         )
         fields = {**(dict(query) if self._route.method == "GET" else body), **scope["path_params"]}
         call = Call(
-            self._desk,
+            self._instances,
             self._stop,
             fields,
             body,
@@ -116,7 +116,7 @@ class _Endpoint:
                 return result.result()  # type: ignore[no-any-return]
         waiting = asyncio.wrap_future(result)
         alarm = asyncio.get_running_loop().call_later(
-            self._desk.timeout, _give_up, waiting, result, self._desk
+            self._instances.timeout, _give_up, waiting, result, self._instances
         )
         try:
             return await waiting  # type: ignore[no-any-return]
@@ -124,9 +124,9 @@ class _Endpoint:
             alarm.cancel()
 
 
-def _give_up(waiting: asyncio.Future[Any], work: Future[Any], desk: Desk) -> None:
+def _give_up(waiting: asyncio.Future[Any], work: Future[Any], instances: InstanceTable) -> None:
     if not waiting.done():
-        waiting.set_exception(desk.overdue())
+        waiting.set_exception(instances.overdue())
         work.cancel()
 
 
@@ -189,7 +189,7 @@ def _reference() -> str:
     )
 
 
-def make_app(desk: Desk, token: str | None, stop: Callable[[], None]) -> Any:
+def make_app(instances: InstanceTable, token: str | None, stop: Callable[[], None]) -> Any:
     fastapi = require("fastapi", "the HTTP service")
     responses = require("fastapi.responses", "the HTTP service")
     app = fastapi.FastAPI(title="batchenv", version=__version__, docs_url=None, redoc_url=None)
@@ -206,14 +206,14 @@ def make_app(desk: Desk, token: str | None, stop: Callable[[], None]) -> Any:
     document = app.openapi()
     app.openapi = lambda: document
     for route in routes.ROUTES:
-        endpoint = _Endpoint(route, desk, stop)
+        endpoint = _Endpoint(route, instances, stop)
         # Clients differ in whether they end a path with a slash.
         for path in {route.path.rstrip("/"), route.path.rstrip("/") + "/"}:
             app.router.routes.insert(
                 0, fastapi.routing.routing.Route(path, endpoint, methods=[route.method])
             )
     steppers = {
-        route.handle.__name__: _Endpoint(route, desk, stop)
+        route.handle.__name__: _Endpoint(route, instances, stop)
         for route in routes.ROUTES
         if route.handle in (routes.step, routes.act)
     }
@@ -233,7 +233,7 @@ def make_app(desk: Desk, token: str | None, stop: Callable[[], None]) -> Any:
 
     def file(request: Any) -> Any:
         with contextlib.suppress(UsageError, OSError):
-            path = storage.inside(desk.root, request.path_params["path"])
+            path = storage.inside(instances.root, request.path_params["path"])
             if path.suffix in _SERVED and path.is_file():
                 return responses.FileResponse(path, headers=_SAFETY)
         raise fastapi.HTTPException(404, "there is no such file")
@@ -252,7 +252,7 @@ def make_app(desk: Desk, token: str | None, stop: Callable[[], None]) -> Any:
     )
     for status in (404, 405):
         app.add_exception_handler(status, explain)
-    return Gate(shortcut, token)
+    return AuthMiddleware(shortcut, token)
 
 
 class Server:
@@ -265,7 +265,7 @@ class Server:
             raise UsageError(f"listening on {host} needs a token; set BATCHENV_TOKEN to a secret")
         uvicorn = require("uvicorn", "the HTTP service")
         config = uvicorn.Config(
-            make_app(manager._desk, token, self.stop),
+            make_app(manager._instances, token, self.stop),
             log_level="warning",
             access_log=False,
             lifespan="off",

@@ -16,7 +16,7 @@ from batchenv.types import ValType
 from batchenv.wrappers.statistics import AGENT_MASK
 
 
-class Result(NamedTuple):
+class CallResult(NamedTuple):
     call: str
     ob: Any
     rew: Any
@@ -35,10 +35,10 @@ class Subject:
         self.env, self.ac_space = env, ac_space
         self.ob_layout, self.ac_layout = Layout(ob_space, "observation"), Layout(ac_space, "action")
 
-    def reset(self, seed: int) -> Result:
+    def reset(self, seed: int) -> CallResult:
         raise NotImplementedError
 
-    def step(self, ac: Any) -> Result:
+    def step(self, ac: Any) -> CallResult:
         """Take a batch of actions."""
         raise NotImplementedError
 
@@ -67,14 +67,14 @@ class _Single(Subject):
             env, from_gym_space(env.observation_space), from_gym_space(env.action_space)
         )
 
-    def reset(self, seed: int | None) -> Result:
+    def reset(self, seed: int | None) -> CallResult:
         if seed is not None and not self._is_old:
             self._expect_modern_reset()
         ob, info = self._row.reset(seed, None)
         if seed is not None:
             self._step = self._row.direct_step()
         self._is_over = False
-        return Result("reset", ob, 0.0, (), [info])
+        return CallResult("reset", ob, 0.0, (), [info])
 
     def _expect_modern_reset(self) -> None:
         core = self.env.unwrapped
@@ -87,7 +87,7 @@ class _Single(Subject):
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise UsageError("reset gives the observation alone; return (observation, info)")
 
-    def step(self, ac: Any) -> Result:
+    def step(self, ac: Any) -> CallResult:
         if self._is_over:
             return self.reset(None)
         result = self._step(self.ac_layout.row(ac, 0))
@@ -95,7 +95,7 @@ class _Single(Subject):
             raise UsageError("step must return (observation, reward, terminated, truncated, info)")
         ob, rew, *flags, info = result if len(result) == 5 else from_four_values(result)
         self._is_over = bool(np.any(flags[0]) or np.any(flags[1]))
-        return Result("step", ob, rew, tuple(flags), [info])
+        return CallResult("step", ob, rew, tuple(flags), [info])
 
     def frames(self) -> list[Any]:
         return [self.env.render()] if getattr(self.env, "render_mode", None) == "rgb_array" else []
@@ -107,17 +107,17 @@ class _Batch(Subject):
         self.num, self.can_seed = env.num, can_restart(env, one_by_one=False)
         self.rows_are_apart = env.num > 1 and ask(env, AGENT_MASK) is None
 
-    def _look(self, call: str) -> Result:
+    def _look(self, call: str) -> CallResult:
         rew, ob, first = self.env.observe()
         infos = [without_unread_frame(i) if isinstance(i, dict) else i for i in self.env.get_info()]
-        return Result(call, ob, rew, (first,), infos)
+        return CallResult(call, ob, rew, (first,), infos)
 
-    def reset(self, seed: int) -> Result:
+    def reset(self, seed: int) -> CallResult:
         if self.can_seed:
             reset(self.env, seed)
         return self._look("observe")
 
-    def step(self, ac: Any) -> Result:
+    def step(self, ac: Any) -> CallResult:
         self.env.act(ac)
         return self._look("observe")
 

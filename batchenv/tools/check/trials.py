@@ -16,7 +16,7 @@ from batchenv.envs.conformance import check_conformance
 from batchenv.errors import MissingExtraError, UsageError, raised_at
 from batchenv.tools.check import leaks
 from batchenv.tools.check.problems import Problem
-from batchenv.tools.check.subjects import Result, Subject, subject_of
+from batchenv.tools.check.subjects import CallResult, Subject, subject_of
 from batchenv.tools.check.values import check_result
 from batchenv.wrappers.assert_spaces import ContractError
 
@@ -55,13 +55,13 @@ class _Trials:
 
     def _play(
         self, subject: Subject, seed: int = _SEED, mix: Callable[[Any], Any] = lambda ac: ac
-    ) -> Iterator[Result]:
+    ) -> Iterator[CallResult]:
         yield subject.reset(seed)
         actions = random_actions(subject.ac_space, subject.num or 1, seed)
         for ac in itertools.islice(actions, self._steps):
             yield subject.step(mix(ac))
 
-    def _trace(self, results: Iterator[Result]) -> list[Any]:
+    def _trace(self, results: Iterator[CallResult]) -> list[Any]:
         return [snapshot((result.ob, result.rew, result.flags)) for result in results]
 
     def values(self) -> Iterator[Problem]:

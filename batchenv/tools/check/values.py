@@ -12,14 +12,14 @@ import numpy as np
 from batchenv.core.layout import Leaf
 from batchenv.errors import SpaceError
 from batchenv.tools.check.problems import Problem
-from batchenv.tools.check.subjects import Result, Subject
+from batchenv.tools.check.subjects import CallResult, Subject
 from batchenv.types import ObjectType
 
 # Each problem comes with the name of the value at fault, so that one is reported for each.
 Findings = Iterator[tuple[str, Problem]]
 
 
-def check_result(subject: Subject, result: Result) -> Findings:
+def check_result(subject: Subject, result: CallResult) -> Findings:
     try:
         values = subject.ob_layout.flatten(result.ob)
     except SpaceError as error:
@@ -89,7 +89,7 @@ def _not_finite(name: str, array: np.ndarray) -> Problem:
     )
 
 
-def _check_outcome(result: Result, num: int | None) -> Findings:
+def _check_outcome(result: CallResult, num: int | None) -> Findings:
     shape, rew = () if num is None else (num,), np.asarray(result.rew)
     if rew.shape != shape or rew.dtype.kind not in "biuf":
         fix = "one number: return float(reward)" if num is None else f"float32 of shape {shape}"
