@@ -4,14 +4,12 @@ from typing import TYPE_CHECKING
 
 from batchenv import types as types, types_np as types_np
 from batchenv.core.concat import ConcatEnv as ConcatEnv
-from batchenv.core.env import (
-    Ending as Ending,
-    Env as Env,
-    Wrapper as Wrapper,
-    reset as reset,
-    unwrap as unwrap,
-)
+from batchenv.core.env import Ending as Ending, Env as Env
+from batchenv.core.events import Jump as Jump, Reset as Reset, Step as Step
+from batchenv.core.reset import reset as reset
 from batchenv.core.seeds import spawn_seeds as spawn_seeds
+from batchenv.core.step_wrapper import StepWrapper as StepWrapper
+from batchenv.core.wrapper import Wrapper as Wrapper, unwrap as unwrap
 from batchenv.errors import (
     BatchEnvError as BatchEnvError,
     ClosedError as ClosedError,

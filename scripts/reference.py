@@ -14,6 +14,7 @@ from typing import Any
 import gymnasium
 
 from batchenv import cli
+from batchenv.core.events import Event
 from batchenv.service.http.routes import ROUTES
 
 ROOT = Path(__file__).parent.parent
@@ -29,8 +30,11 @@ ATTRIBUTES = {
     "batchenv.BatchEnvError": ["rows"],
     "batchenv.ConcatEnv": ["envs"],
     "batchenv.Env": ["_release", "ac_space", "num", "ob_space"],
+    "batchenv.Jump": ["after_failure", "first", "mask", "ob"],
     "batchenv.Monitor": ["directory"],
     "batchenv.PoolEnv": ["parts", "parts[0].rows"],
+    "batchenv.Reset": ["after_failure", "is_restart", "mask", "ob", "options", "seeds"],
+    "batchenv.Step": ["ac", "all_moved", "ended", "moved", "ob", "rew"],
     "batchenv.VideoRecorderWrapper": ["videopath"],
     "batchenv.VNCEnv": ["addresses", "password"],
     "batchenv.Wrapper": ["env"],
@@ -59,6 +63,8 @@ class _Written(str):
 
 def _signature(thing: Any) -> str:
     """Without annotations, and the same on every Python."""
+    if inspect.isclass(thing) and issubclass(thing, Event):
+        return ""  # users are given these, and make none
     if inspect.isclass(thing) and _is_ours(thing.__init__):
         thing = thing.__init__
     elif not callable(thing) or (inspect.isclass(thing) and not issubclass(thing, tuple)):

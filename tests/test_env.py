@@ -7,7 +7,8 @@ import pytest
 
 import batchenv
 from batchenv import BatchEnvError, ClosedError, ConcatEnv, Env, MapOb, SpaceError, Wrapper, types
-from batchenv.core.info import FrameLease, LazyInfo
+from batchenv.core.info import LazyInfo
+from batchenv.core.progress import FrameLease, Progress
 from batchenv.core.seeds import row_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.testing import CountingEnv, TimingEnv
@@ -139,7 +140,7 @@ def test_seeds():
 
 def test_a_lazy_frame_is_rendered_once_and_only_when_read():
     renders = []
-    info = LazyInfo({"a": 1}, lambda: renders.append(1) or 7, FrameLease())
+    info = LazyInfo({"a": 1}, lambda: renders.append(1) or 7, FrameLease(Progress()))
     assert "rgb" in info and len(info) == 2 and list(info) == ["a", "rgb"] and "rgb" in repr(info)
     assert info.copy().keys() == info.keys() and info.get("b") is None and not renders
     whole = {"a": 1, "rgb": 7}
@@ -151,9 +152,9 @@ def test_a_lazy_frame_is_rendered_once_and_only_when_read():
 
 
 def test_a_frame_that_was_not_read_in_time_is_gone_rather_than_wrong():
-    moment = FrameLease()
-    info = LazyInfo({"a": 1}, lambda: 7, moment)
-    moment.over = True
+    progress = Progress()
+    info = LazyInfo({"a": 1}, lambda: 7, FrameLease(progress))
+    progress.begin_move()
     assert dict(info) == {"a": 1}
     with pytest.raises(KeyError, match="before the next act"):
         info["rgb"]

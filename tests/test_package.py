@@ -93,7 +93,17 @@ def test_the_attributes_that_the_guides_name_are_on_real_objects(tmp_path):
     def counting():
         return batchenv.testing.CountingEnv()
 
+    class Keeper(batchenv.StepWrapper):
+        def prepare(self, event):
+            events[type(event).__name__] = lambda: event
+
+    events = {}
+    keeper = Keeper(batchenv.make("native/CartPole-v1"))
+    keeper.act([0])
+    batchenv.reset(keeper)
+    keeper.callmethod("set_state", [{}])
     builders = {
+        **events,
         "BatchEnvError": batchenv.BatchEnvError,
         "ConcatEnv": lambda: batchenv.ConcatEnv([counting()]),
         "Env": counting,

@@ -15,7 +15,7 @@ from hypothesis import Phase, given, reject, settings, strategies as st
 
 import batchenv
 from batchenv import wrappers as ours
-from batchenv.core.env import can_restart
+from batchenv.core.reset import can_restart
 from batchenv.errors import UsageError
 
 

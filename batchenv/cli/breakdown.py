@@ -6,7 +6,9 @@ from typing import Any
 
 from batchenv import profile
 from batchenv.cli import terminal
-from batchenv.core.env import Env, ask, unwrap
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
+from batchenv.core.wrapper import unwrap
 from batchenv.interop.from_gym import TIME_STEPS
 from batchenv.registry.make import workers_of
 from batchenv.wrappers import Timer

@@ -6,7 +6,8 @@ import argparse
 import contextlib
 
 from batchenv.cli import arguments, recorders
-from batchenv.core.env import Env, ask, is_real_time
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
 from batchenv.interactive.defaults import default_tps, is_turn_based
 from batchenv.interactive.desktop import WHOLE_KEYBOARD
 from batchenv.interactive.key_file import load_keys
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _window(env: Env) -> tuple[int, int]:
     """A remote's own size, so that its text stays sharp, unless that is small."""
-    size = ask(env, "get_size") if is_real_time(env) else (0, 0)
+    size = ask(env, "get_size") if env._traits.is_real_time else (0, 0)
     return size if max(size) > 768 else (768, 768)
 
 

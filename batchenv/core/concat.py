@@ -10,22 +10,31 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.env import (
-    CHANGES_STATE,
-    Ending,
-    Env,
-    Idling,
-    common_idling,
-    expect_env,
-    idling_of,
-    is_per_row,
-    slice_arguments,
-)
+from batchenv.core.attempt import REFUSALS, OnceOnly
+from batchenv.core.calls import SET_STATE, per_row_results, slice_arguments
+from batchenv.core.env import Ending, Env, Observed, expect_env
 from batchenv.core.layout import ActionCheck
-from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError
+from batchenv.core.progress import Progress, join_lost_rows
+from batchenv.core.reset import ResetRequest
+from batchenv.core.traits import Traits
+from batchenv.errors import BatchEnvError, RecordingError, SpaceError, UsageError
+from batchenv.system.locks import Locks, one_thread_at_a_time
 
 
-class ConcatEnv(Env):
+class _JoinedProgress(Progress):
+    def __init__(self, envs: list[Env]) -> None:
+        super().__init__()
+        self._envs = envs
+
+    @property
+    def gaps(self) -> int:  # type: ignore[override]
+        return sum([env._progress.gaps for env in self._envs])
+
+    def lost_rows(self) -> np.ndarray | None:
+        return join_lost_rows([(env._progress.lost_rows(), env.num) for env in self._envs])
+
+
+class ConcatEnv(Env, changes=()):
     """The rows of ``envs``, one after another. They must all have the same spaces.
 
     >>> from batchenv.testing import TimingEnv
@@ -46,65 +55,100 @@ class ConcatEnv(Env):
         head = self.envs[0]
         for env, rows in zip(self.envs, self._slices, strict=True):
             expect_same_spaces(head, env, range(rows.start, rows.stop))
+        self._traits = Traits.join([env._traits for env in self.envs])
         super().__init__(head.ob_space, head.ac_space, ends[-1])
-        self._strict_actions = any(env._strict_actions for env in self.envs)
-        self._steps_apart = any(env._steps_apart for env in self.envs)
-        self._check = ActionCheck(self.ac_space, self.num, self._strict_actions)
-        self._out_of_step = False
+        self._check = ActionCheck(self.ac_space, self.num, self._traits.reals)
+        self._progress = _JoinedProgress(self.envs)
+        self._locks = Locks()
+        # Each env's share of the step or reset that is under way. If Ctrl-C or a full disk cuts
+        # that off between two envs, the next call finishes it.
+        self._move: list[OnceOnly] = []
 
-    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
+    @one_thread_at_a_time
+    def observe(self) -> Observed:
         rews, obs, firsts = zip(*self._gather(lambda env: env.observe()), strict=True)
         ob = np.concatenate(obs) if type(obs[0]) is np.ndarray else types_np.concat(obs)
         return np.concatenate(rews), ob, np.concatenate(firsts)
 
+    @one_thread_at_a_time
     def act(self, ac: Any) -> None:
-        self._act_except(ac, None)
+        # Copies, since the step may be finished after the caller has reused its arrays.
+        arrays = [array.copy() for array in self._check(ac)]
+        self._finish_move()
+        build, hold = self._check.layout.build, self._progress.hold
+        self._move = [
+            OnceOnly.step(env, build([array[rows] for array in arrays]), hold and hold.of(rows))
+            for env, rows in zip(self.envs, self._slices, strict=True)
+        ]
+        self._finish_move()
 
-    def _idling(self) -> Idling:
-        return idling_of(self, common_idling(env._idling() for env in self.envs))
-
-    def _act_except(self, ac: Any, held: np.ndarray | None) -> None:
-        arrays = self._check(ac)
-        self._expect_in_step()
-        build = self._check.layout.build
-        self._is_as_made = False
-        self._out_of_step = True  # until every env has taken its action
-        for env, rows in zip(self.envs, self._slices, strict=True):
-            try:
-                if held is None:
-                    env.act(build([array[rows] for array in arrays]))
-                else:
-                    env._act_except(build([array[rows] for array in arrays]), held[rows])
-            except BatchEnvError as error:
-                error.shift(rows.start)
-                raise
-        self._out_of_step = False
-
+    @one_thread_at_a_time
     def ending(self) -> Ending:
         truncated, obs = zip(*self._gather(lambda env: env.ending()), strict=True)
         known = all(ob is not None for ob in obs)
         return Ending(np.concatenate(truncated), types_np.concat(obs) if known else None)
 
+    @one_thread_at_a_time
     def get_info(self) -> list[dict[str, Any]]:
         return [info for infos in self._gather(lambda env: env.get_info()) for info in infos]
 
+    @one_thread_at_a_time
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        shares = iter(slice_arguments(args, kwargs, self.num, self._slices))
-        self._is_as_made &= method not in CHANGES_STATE
+        shares = slice_arguments(args, kwargs, self.num, self._slices)
+        reset = ResetRequest.parse(self.num, method, args, kwargs)
+        calls = [
+            OnceOnly.call(env, method, *share) for env, share in zip(self.envs, shares, strict=True)
+        ]
+        if reset is not None and reset.mask.any():
+            self._reset(reset, calls)
+        else:
+            if method == SET_STATE:
+                self._progress.moves += 1
+            remaining = iter(calls)
+            self._gather(lambda env: next(remaining).finish())
+        results = []
+        for call, env in zip(calls, self.envs, strict=True):
+            results += per_row_results(method, call.result, env.num)
+        return results
 
-        def call(env: Env) -> list[Any]:
-            some_args, some_kwargs = next(shares)
-            result = env.callmethod(method, *some_args, **some_kwargs)
-            self._out_of_step |= resets_a_row(method, some_args)  # until the others have followed
-            return per_row_results(method, result, env.num)
+    def _reset(self, reset: ResetRequest, calls: list[OnceOnly]) -> None:
+        try:
+            self._finish_move()
+        except BatchEnvError as error:
+            if not reset.mends(error):
+                raise
+        for call, rows in zip(calls, self._slices, strict=True):
+            call.moves_rows = bool(reset.mask[rows].any())
+        self._move = calls
+        self._finish_move()
 
-        results = self._gather(call, even_out_of_step=resets_every_row(method, args))
-        self._out_of_step = False
-        return [item for items in results for item in items]
+    def _finish_move(self) -> None:
+        if not self._move:
+            self._progress.expect_whole()
+            return
+        for index, share in enumerate(self._move):
+            try:
+                share.finish()
+            except Exception as error:
+                if isinstance(error, BatchEnvError):
+                    error.shift(self._slices[index].start)
+                if not isinstance(error, RecordingError):  # only that is worth trying again
+                    self._give_up(index, error)
+                raise
+        self._progress.moves += 1
+        self._progress.is_whole = True
+        self._move = []
 
-    def _gather(self, call: Callable[[Env], Any], even_out_of_step: bool = False) -> list[Any]:
-        if not even_out_of_step:
-            self._expect_in_step()
+    def _give_up(self, index: int, error: Exception) -> None:
+        """The env at ``index`` has failed in its share of the move."""
+        others_moved = any(share.moves_rows for share in self._move[:index])
+        was_refused = isinstance(error, REFUSALS) and self._move[index].did_nothing()
+        if others_moved or not was_refused:
+            self._progress.begin_move()  # which now has no end, until a reset
+        self._move = []
+
+    def _gather(self, call: Callable[[Env], Any]) -> list[Any]:
+        self._finish_move()
         results: list[Any] = []
         try:
             for env in self.envs:
@@ -114,43 +158,10 @@ class ConcatEnv(Env):
             raise
         return results
 
-    def _expect_in_step(self) -> None:
-        if self._out_of_step:
-            raise out_of_step()
-
     def _release(self) -> None:
         with contextlib.ExitStack() as stack:  # closes them all, even if one raises
             for env in reversed(self.envs):
                 stack.callback(env.close)
-
-
-def out_of_step() -> ClosedError:
-    """The error for a batch of which only some rows took the last action."""
-    return ClosedError(
-        "an earlier call failed or was interrupted after only some rows had moved; "
-        "call batchenv.reset(env) to start new episodes, or make a new env"
-    )
-
-
-def resets_every_row(method: str, args: Sequence[Any]) -> bool:
-    """Whether this ``callmethod`` is the one that mends a batch that is out of step."""
-    return method == "restart" and len(args) > 1 and all(args[1])
-
-
-def resets_a_row(method: str, args: Sequence[Any]) -> bool:
-    return method == "restart" and len(args) > 1 and any(args[1])
-
-
-def per_row_results(method: str, result: Any, num: int) -> list[Any]:
-    """What a ``callmethod`` returned, as a list. A method with nothing to say gives ``None``s."""
-    if result is None:
-        return [None] * num
-    if not is_per_row(result, num):
-        raise UsageError(
-            f"{method} must return a list with an item for each of its env's {num} rows, or None; "
-            f"got {type(result).__name__}"
-        )
-    return list(result)
 
 
 def expect_same_spaces(head: Any, other: Any, rows: Iterable[int]) -> None:

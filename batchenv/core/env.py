@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import enum
-import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-from batchenv.core.seeds import Seed, row_seeds
-from batchenv.errors import BatchEnvError, ClosedError, NoMethodError, UsageError, whole_number
+from batchenv.core.progress import Progress
+from batchenv.core.traits import Change, Traits
+from batchenv.errors import ClosedError, NoMethodError, UsageError, whole_number
 from batchenv.types import ValType
 
 _E = TypeVar("_E", bound="Env")
 
 Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
-
-CHANGES_STATE = ("restart", "set_state")  # of the names that callmethod may be given
-# A callmethod of real-time envs: add what has happened since to the current step. Right after a
-# reset, it takes in the boundary that the next step would otherwise show again.
-EXTEND = "extend_step"
 
 # An attribute by which another library's env is known, and its adapter.
 _ADAPTERS = (
@@ -45,25 +39,6 @@ class Ending(NamedTuple):
     ob: Any
 
 
-class Recipe(NamedTuple):
-    """What ``make`` was given, which is enough to make any one row again."""
-
-    id: str
-    kwargs: dict[str, Any]
-    seeds: Sequence[int | None]
-    start: int = 0  # where these rows stand in the batch that was made
-
-
-class Idling(enum.Flag):
-    """The ways in which a row at the start of an episode can sit out a step, as next-step
-    autoreset needs."""
-
-    NEVER = 0
-    BY_RESTART = 1  # it takes the step, and is then reset; so nothing may count or record steps
-    BY_HOLDING = 2  # `_act_except` leaves it as it is
-    EITHER = 3
-
-
 class Env:
     """A batch of ``num`` rows. A subclass defines ``observe`` and ``act``; the rest is optional.
 
@@ -76,33 +51,25 @@ class Env:
     """
 
     closed = False
-    # Whether `act` refuses reals that are NaN or out of bounds. A layer that joins envs must then
-    # do so first, or some of them would step before another refused.
-    _strict_actions = False
-    _recipe: Recipe | None = None
-    _is_as_made = True  # what `make` returns clears this when it is first stepped or reset
-    _steps_apart = False  # true of a pool's part: no layer over it may wait in `act`
-    # Changed with each step by a source that takes it whole or not at all, and by a wrapper that
-    # waits after it. See `Tickets`.
-    _ticket: int | None = None
+
+    # These two are all that layers know of each other. docs/architecture.md explains them.
+    _traits = Traits()
+    _progress = Progress()  # shared by every env that counts nothing, and never changed by one
+
+    _changes: ClassVar[Change] = Change.NOTHING
+    _hides_last_ob: ClassVar[str | None] = None
     __released = False
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
         self.ob_space = ob_space
         self.ac_space = ac_space
         self.num = whole_number("num", num, 1)
+        # A subclass is a layer on its base, but one that takes the actions of the same space.
+        self._traits = self._traits.under(self._changes & ~Change.ACTIONS, self._hides_last_ob)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        # A class that changes observations, and says nothing of endings, must not pass on a last
-        # observation that it has not changed.
+    def __init_subclass__(cls, changes: str | Iterable[str] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        nearest = next(c for c in cls.__mro__ if {"observe", "ending"} & vars(c).keys())
-        if "ending" not in vars(nearest):
-            cls.ending = _without_ob(cls.ending)  # type: ignore[method-assign,assignment]
-        # Nor may a short cut bypass a method that has been changed.
-        for method, short_cut in (("ending", "_truncated"), ("get_info", "_has_no_infos")):
-            if short_cut not in vars(_owner(cls, method)) and short_cut not in vars(cls):
-                setattr(cls, short_cut, getattr(Env, short_cut))
+        _declare(cls, changes)
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         """``(rew, ob, first)``, with no side effect.
@@ -119,21 +86,6 @@ class Env:
     def ending(self) -> Ending:
         """How the episodes that are flagged in ``first`` ended."""
         return Ending(np.zeros(self.num, bool), None)
-
-    def _truncated(self) -> np.ndarray:
-        """``ending().truncated``. A class may give it without the cost of the observation."""
-        return self.ending().truncated
-
-    def _has_no_infos(self) -> bool:
-        """Whether every info, and every reset's, is known to be empty but for a frame."""
-        return type(self).get_info is Env.get_info
-
-    def _idling(self) -> Idling:
-        return Idling.BY_RESTART
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        """``act``, but the rows of the mask ``held``, all flagged ``first``, stay as they are."""
-        raise NotImplementedError
 
     def get_info(self) -> list[dict[str, Any]]:
         """A dict for each row. On a boundary it is the ended episode's last info, with the info
@@ -164,6 +116,14 @@ class Env:
     def _release(self) -> None:
         """Free what this layer holds. ``close`` calls it once."""
 
+    def _truncated(self) -> np.ndarray:
+        """``ending().truncated``, which a source can give without copying observations."""
+        return self.ending().truncated
+
+    def _has_no_infos(self) -> bool:
+        """Whether every info, and every reset's, is known to be empty but for a frame."""
+        return type(self).get_info is Env.get_info
+
     def __enter__(self: _E) -> _E:
         return self
 
@@ -171,19 +131,70 @@ class Env:
         self.close()
 
 
-def _owner(cls: type, method: str) -> type:
-    return next(base for base in cls.__mro__ if method in vars(base))
+_SHOWN = Change.OBSERVATIONS | Change.REWARDS | Change.BOUNDARIES
+# What a class may change by overriding a method, if it does not say. The last four are hooks of
+# `StepWrapper`, and mean nothing in a class whose bases lack them.
+_MAY_CHANGE = {
+    "observe": _SHOWN,
+    "act": Change.ACTIONS | Change.STEPS,
+    "ending": Change.BOUNDARIES,
+    "get_info": Change.INFOS,
+    "on_step": Change.REWARDS | Change.BOUNDARIES,
+    "show": _SHOWN,
+    "show_ending": Change.BOUNDARIES,
+    "show_infos": Change.INFOS,
+}
 
 
-def idling_of(env: Env, inner: Idling = Idling.EITHER) -> Idling:
-    """``inner``, unless a subclass has changed the step, and so would miss ``_act_except``."""
-    act, observe = (_owner(type(env), name) for name in ("act", "observe"))
-    holds = "_act_except" in vars(act) and observe.__module__.startswith("batchenv.")
-    return inner if holds else inner & Idling.BY_RESTART
+def _declare(cls: type[Env], declared: str | Iterable[str] | None) -> None:
+    """Note what a new class changes, and see to it that nothing it inherits contradicts that."""
+    bases = [base for base in cls.__bases__ if issubclass(base, Env)]
+    overrides = {
+        name
+        for name in (*_MAY_CHANGE, "_truncated", "_has_no_infos")
+        if _is_own(cls, name) and any(hasattr(base, name) for base in bases)
+    }
+    changes = Change.NOTHING
+    if declared is not None:
+        changes = Change.parse(declared)
+    else:
+        for name in overrides & _MAY_CHANGE.keys():
+            changes |= _MAY_CHANGE[name]
+    cls._changes = changes
+    for base in bases:
+        cls._changes |= base._changes
+
+    has_own_ending = bool(overrides & {"ending", "show_ending"})
+    if has_own_ending:
+        cls._hides_last_ob = None
+    elif overrides & {"observe", "show"} and changes & (Change.OBSERVATIONS | Change.BOUNDARIES):
+        # It would pass on a last observation that it has not changed as it does the others.
+        if cls.ending is not Env.ending:
+            cls._hides_last_ob = cls.__name__
+        cls.ending = _without_last_ob(cls.ending)  # type: ignore[method-assign,assignment]
+        has_own_ending = True
+
+    # The two short cuts must not bypass the methods that they stand for.
+    if has_own_ending and Change.BOUNDARIES in changes and "_truncated" not in overrides:
+        cls._truncated = Env._truncated  # type: ignore[method-assign]
+    if overrides & {"get_info", "show_infos"} and "_has_no_infos" not in overrides:
+        cls._has_no_infos = Env._has_no_infos  # type: ignore[method-assign]
 
 
-def common_idling(ways: Iterable[Idling]) -> Idling:
-    return functools.reduce(Idling.__and__, ways)
+def _is_own(cls: type[Env], name: str) -> bool:
+    """Whether ``cls`` gets that method from its own body, or from a mixin that is no ``Env``."""
+    owner = next((kind for kind in cls.__mro__ if name in vars(kind)), Env)
+    return owner is cls or not issubclass(owner, Env)
+
+
+def _without_last_ob(inherited: Callable[[Any], Ending]) -> Callable[[Env], Ending]:
+    def ending(self: Env) -> Ending:
+        truncated = inherited(self).truncated
+        first = np.asarray(self.observe()[2], bool)
+        same_rows = truncated.shape == first.shape
+        return Ending(truncated & first if same_rows else np.zeros_like(first), None)
+
+    return ending
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
@@ -193,183 +204,8 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _without_ob(inherited: Callable[[Any], Ending]) -> Callable[[Env], Ending]:
-    def ending(self: Env) -> Ending:
-        truncated, first = inherited(self).truncated, np.asarray(self.observe()[2], bool)
-        same_rows = truncated.shape == first.shape
-        return Ending(truncated & first if same_rows else np.zeros_like(first), None)
-
-    return ending
-
-
-class Wrapper(Env):
-    """An ``Env`` that passes every call on to ``self.env``. Override what should differ.
-
-    To change observations, subclass ``MapOb`` instead, which keeps ``ending().ob`` right.
-    """
-
-    # Both are said of a class's own methods, and so are not inherited. The second says that its
-    # `act` is one `act` of its env.
-    _changes_nothing = _passes_steps_on = True
-
-    def __init__(
-        self, env: Env, ob_space: ValType | None = None, ac_space: ValType | None = None
-    ) -> None:
-        expect_env(env, f"{type(self).__name__}'s env")
-        super().__init__(
-            env.ob_space if ob_space is None else ob_space,
-            env.ac_space if ac_space is None else ac_space,
-            env.num,
-        )
-        self.env, self._steps_apart = env, env._steps_apart
-        act, observe = (_changes_nothing(type(self), name) for name in ("act", "observe"))
-        self._strict_actions = act and env._strict_actions
-        self._recipe = env._recipe if act and observe else None
-
-    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
-        return self.env.observe()
-
-    def act(self, ac: Any) -> None:
-        self.env.act(ac)
-
-    def ending(self) -> Ending:
-        return self.env.ending()
-
-    def _truncated(self) -> np.ndarray:
-        return self.env._truncated()
-
-    def _has_no_infos(self) -> bool:
-        return self.env._has_no_infos()
-
-    def _idling(self) -> Idling:
-        return idling_of(self, self.env._idling())
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        self.env._act_except(ac, held)
-
-    def get_info(self) -> list[dict[str, Any]]:
-        return self.env.get_info()
-
-    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        return self.env.callmethod(method, *args, **kwargs)
-
-    def _release(self) -> None:
-        self.env.close()
-
-
-def _changes_nothing(cls: type, method: str) -> bool:
-    return "_changes_nothing" in vars(_owner(cls, method))
-
-
-def layers(env: Env) -> list[Env]:
-    """``env`` and everything that it wraps, outermost first."""
-    return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
-
-
-class Tickets:
-    """Tells a wrapper, whose ``act`` was cut off by Ctrl-C, whether ``env`` has taken the step."""
-
-    def __init__(self, env: Env) -> None:
-        *wrappers, source = every = layers(env)
-        self._holders = [layer for layer in every if layer._ticket is not None]
-        # Whether a change of tickets means one whole step, and whether no change means none.
-        self.prove_a_step = all(
-            "_passes_steps_on" in vars(_owner(type(wrapper), "act")) for wrapper in wrappers
-        )
-        self.prove_no_step = source._ticket is not None
-
-    def now(self) -> list[int | None]:
-        return self._holders and [holder._ticket for holder in self._holders]  # type: ignore[return-value]
-
-
-def unwrap(env: Env) -> Env:
-    """The env under all the wrappers."""
-    return layers(env)[-1]
-
-
-def reset(
-    env: Env,
-    seed: Seed = None,
-    mask: Sequence[bool] | np.ndarray | None = None,
-    *,
-    options: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
-) -> None:
-    """Start new episodes now, in the rows of ``mask`` or in all of them.
-
-    Those rows then show an ordinary boundary: ``first`` is true, ``rew`` is 0 and the ending is
-    truncated. The others do not change. ``options``, one dict or a list with one for each row, go
-    to a Gymnasium env's ``reset``.
-
-    A source supports this with a method ``restart(seeds, mask)``, which takes two lists.
-    """
-    flags = row_mask(mask, env.num)
-    each = [options] * env.num if isinstance(options, dict) else options
-    extra = {} if each is None else {"options": each}
-    env.callmethod("restart", row_seeds(seed, env.num), flags.tolist(), **extra)
-
-
-def row_mask(mask: Sequence[bool] | np.ndarray | None, num: int) -> np.ndarray:
-    """``mask`` as an array, with ``None`` for every row."""
-    flags = np.ones(num, bool) if mask is None else np.asarray(mask)
-    if flags.dtype != bool or flags.shape != (num,):
-        raise UsageError(
-            f"mask must be {num} bools, one for each row; got {flags.dtype} of shape {flags.shape}"
-        )
-    return flags
-
-
-def restart_mask(args: Sequence[Any], kwargs: dict[str, Any]) -> np.ndarray:
-    """The rows that a ``callmethod("restart", ...)`` with these arguments has reset."""
-    return np.array(args[1] if len(args) > 1 else kwargs["mask"], bool)
-
-
-def can_restart(env: Env, one_by_one: bool = True) -> bool:
-    """Whether ``reset`` works on ``env``, for some rows alone too. It asks for a reset of none."""
-    try:
-        reset(env, mask=np.zeros(env.num, bool))
-    except NoMethodError:
-        return False
-    except UsageError:
-        return not one_by_one
-    return True
-
-
-def ask(env: Env, name: str) -> Any:
-    """What row 0 has under ``name``, be it an attribute or a method; ``None`` if it has nothing."""
-    try:
-        return env.callmethod(name)[0]
-    except (BatchEnvError, AttributeError):
-        return None
-
-
-def is_real_time(env: Env) -> bool:
-    return ask(env, "get_keysyms") is not None
-
-
 def expect_env(value: object, what: str) -> None:
     """Refuse anything but an ``Env``."""
     if not isinstance(value, Env):
         hint = next((f"; wrap it in {to}" for sign, to in _ADAPTERS if hasattr(value, sign)), "")
         raise UsageError(f"{what} must be a batchenv.Env; got {type(value).__name__}{hint}")
-
-
-def is_per_row(value: Any, num: int) -> bool:
-    """Whether ``value`` is a list, or the like, of ``num`` items."""
-    is_list = hasattr(value, "__getitem__") and not isinstance(value, str | bytes | dict)
-    return is_list and getattr(value, "ndim", 1) > 0 and len(value) == num
-
-
-def slice_arguments(
-    args: Sequence[Any], kwargs: dict[str, Any], num: int, pieces: Sequence[Any]
-) -> list[tuple[list[Any], dict[str, Any]]]:
-    """Check the arguments of a ``callmethod``, and index them by each of ``pieces``."""
-    for name, value in [*enumerate(args, 1), *kwargs.items()]:
-        if not is_per_row(value, num):
-            raise UsageError(
-                f"callmethod's argument {name!r} must be a list with an item for each of the "
-                f"{num} rows; to give every row the same, pass [value] * {num}"
-            )
-    return [
-        ([arg[piece] for arg in args], {key: arg[piece] for key, arg in kwargs.items()})
-        for piece in pieces
-    ]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from batchenv.core.progress import FrameLease, Progress
 from batchenv.errors import BatchEnvError
 
 
@@ -12,33 +14,33 @@ class StaleFrameError(BatchEnvError, KeyError):
     """``info["rgb"]`` was first read after the env had moved on."""
 
 
-class FrameLease:
-    """The time that an env spends in one state. The env sets ``over`` when the state changes."""
-
-    over = False
+def expect_current(lease: FrameLease) -> None:
+    if lease.is_over:
+        raise StaleFrameError(
+            'info["rgb"] is rendered when it is read, and the env has moved on since this '
+            "get_info(). Read it before the next act()"
+        )
 
 
 class LazyInfo(dict[str, Any]):
-    """A dict with one more key, ``"rgb"``, for as long as ``moment`` lasts.
+    """A dict with one more key, ``"rgb"``, for as long as ``lease`` lasts.
 
     A frame that was read stays. One that was not is gone when the env moves on, because rendering
     then would show a different state.
     """
 
-    def __init__(
-        self, items: dict[str, Any], render: Callable[[], Any], moment: FrameLease
-    ) -> None:
+    def __init__(self, items: dict[str, Any], render: Callable[[], Any], lease: FrameLease) -> None:
         super().__init__(items)
         super().pop("rgb", None)
         self._render: Callable[[], Any] | None = render
-        self._moment = moment
+        self._lease = lease
 
     @property
     def unread(self) -> bool:
         """Whether the frame is still to be had, and has not been rendered."""
         return (
             self._render is not None
-            and not self._moment.over
+            and not self._lease.is_over
             and not dict.__contains__(self, "rgb")
         )
 
@@ -53,11 +55,7 @@ class LazyInfo(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         if key != "rgb" or self._render is None:
             raise KeyError(key)
-        if self._moment.over:
-            raise StaleFrameError(
-                'info["rgb"] is rendered when it is read, and the env has moved on since this '
-                "get_info(). Read it before the next act()"
-            )
+        expect_current(self._lease)
         self["rgb"] = frame = self._render()
         self._render = None
         return frame
@@ -100,7 +98,7 @@ class LazyInfo(dict[str, Any]):
 
     def copy(self) -> dict[str, Any]:
         if self.unread and self._render is not None:
-            return LazyInfo(self.stored(), self._render, self._moment)
+            return LazyInfo(self.stored(), self._render, self._lease)
         return self.stored()
 
     def __eq__(self, other: object) -> bool:
@@ -114,6 +112,14 @@ class LazyInfo(dict[str, Any]):
 
     def __repr__(self) -> str:
         return repr({**self.stored(), "rgb": ...} if self.unread else self.stored())
+
+
+def with_frames(
+    infos: list[dict[str, Any]], render: Callable[[int], Any], progress: Progress
+) -> list[dict[str, Any]]:
+    """``infos``, each with ``render(row)`` under ``"rgb"`` until the env moves on."""
+    lease = FrameLease(progress)
+    return [LazyInfo(info, functools.partial(render, row), lease) for row, info in enumerate(infos)]
 
 
 def without_unread_frame(info: dict[str, Any]) -> dict[str, Any]:

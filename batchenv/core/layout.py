@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,14 @@ from batchenv.types import (
 )
 
 RowWriter = Callable[[int, Any], None]
+
+
+class Reals(enum.IntEnum):
+    """Which real actions an env takes, from the most to the fewest."""
+
+    ANY = 0
+    NOT_NAN = 1
+    IN_BOUNDS = 2  # and finite
 
 
 class Leaf:
@@ -258,14 +267,14 @@ def _is_sequence(value: Any) -> bool:
 
 class ActionCheck:
     """Refuses a batch of actions with the wrong structure, shape or kind, or integers out of range.
-    ``strict`` also refuses reals that are NaN, infinite or out of bounds.
+    Reals are held to ``reals``.
 
     Calling it gives the leaves as arrays. They may be the caller's own, and may still need a cast.
     """
 
-    def __init__(self, space: ValType, num: int, strict: bool = False) -> None:
+    def __init__(self, space: ValType, num: int, reals: Reals = Reals.ANY) -> None:
         self.layout = Layout(space, "action")
-        self._checks = [_leaf_check(leaf, num, strict) for leaf in self.layout.leaves]
+        self._checks = [_leaf_check(leaf, num, reals) for leaf in self.layout.leaves]
         self._only = self._checks[0] if self.layout.is_leaf else None
 
     def __call__(self, ac: Any) -> list[np.ndarray]:
@@ -275,7 +284,7 @@ class ActionCheck:
         return [check(value) for check, value in zip(self._checks, values, strict=True)]
 
 
-def _leaf_check(leaf: Leaf, num: int, strict: bool) -> Callable[[Any], np.ndarray]:
+def _leaf_check(leaf: Leaf, num: int, reals: Reals) -> Callable[[Any], np.ndarray]:
     space, dtype, shape = leaf.space, leaf.dtype, (num, *leaf.shape)
 
     if isinstance(space, ObjectType):
@@ -291,7 +300,9 @@ def _leaf_check(leaf: Leaf, num: int, strict: bool) -> Callable[[Any], np.ndarra
 
         return check_objects
 
-    ranged = (strict or isinstance(space.eltype, Discrete)) and space.size > 0
+    is_discrete = isinstance(space.eltype, Discrete)
+    ranged = (reals is Reals.IN_BOUNDS or is_discrete) and space.size > 0
+    refuses_nan = reals is Reals.NOT_NAN and not is_discrete
     # Values between these are right for every element, which spares the elementwise comparison.
     low, high = (leaf.bounds()[0].max().item(), leaf.bounds()[1].min().item()) if ranged else (0, 0)
 
@@ -301,6 +312,9 @@ def _leaf_check(leaf: Leaf, num: int, strict: bool) -> Callable[[Any], np.ndarra
         # argmin and argmax skip the ufunc machinery of min and max: 5 times faster on few rows.
         if ranged and not low <= value.item(value.argmin()) <= value.item(value.argmax()) <= high:
             leaf.expect_in_range(value, num)
+        if refuses_nan and np.isnan(value).any():
+            rows = np.isnan(value).reshape(num, -1).any(axis=1).nonzero()[0]
+            raise SpaceError(f"{leaf.name} holds NaN", rows)
         return value  # type: ignore[no-any-return]
 
     return check_numbers

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,11 @@ import numpy as np
 
 from batchenv.core.env import Ending, Env
 from batchenv.core.layout import ActionCheck, Layout
+from batchenv.core.progress import Progress, out_of_step
+from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import snapshot
+from batchenv.core.traits import Change, Traits
+from batchenv.system.interrupts import Uninterrupted
 from batchenv.types import ValType
 
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
@@ -71,26 +76,23 @@ def allocate_leaves(layout: Layout, num: int, allocator: Allocator) -> list[np.n
     ]
 
 
-class BufferedEnv(Env):
+class BufferedEnv(Env, changes=()):
     """An ``Env`` whose ``observe`` and ``ending`` read from ``Buffers``."""
 
     _buffers: Buffers
+    _new_progress: Callable[[], Progress] = Progress
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
         super().__init__(ob_space, ac_space, num)
+        self._progress = type(self)._new_progress()
         self._ob_layout = Layout(ob_space, "observation")
-        self._check = ActionCheck(ac_space, self.num, self._strict_actions)
+        self._check = ActionCheck(ac_space, self.num, self._traits.reals)
         self._copy = copy
         self._is_tensor = self._ob_layout.is_leaf and not self._ob_layout.leaves[0].is_object
-        # True while the buffers do not hold a whole step; `_settle` must mend that or raise.
-        self._unsettled = False
-
-    def _settle(self) -> None:
-        raise NotImplementedError
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
-        if self._unsettled:
-            self._settle()
+        if not self._progress.is_whole:
+            raise out_of_step()
         buffers = self._buffers
         if not self._copy:
             return buffers.rew, self._ob_layout.build(buffers.ob), buffers.first
@@ -100,20 +102,19 @@ class BufferedEnv(Env):
         return buffers.rew.copy(), ob, buffers.first.copy()
 
     def ending(self) -> Ending:
-        if self._unsettled:
-            self._settle()
+        self._progress.expect_whole()
         buffers = self._buffers
         rows = buffers.first.nonzero()[0]
         leaves = [_copy_leaf(array) for array in buffers.ob]
         # A few rows go quicker one by one than through NumPy's indexing by an array.
-        for index in rows.tolist() if len(rows) <= 8 else [rows]:
+        indices = rows.tolist() if len(rows) <= 8 else [rows]
+        for index in indices:
             for leaf, last in zip(leaves, buffers.last_ob, strict=True):
                 leaf[index] = last[index]
         return Ending(buffers.truncated & buffers.first, self._ob_layout.build(leaves))
 
     def _truncated(self) -> np.ndarray:
-        if self._unsettled:
-            self._settle()
+        self._progress.expect_whole()
         return self._buffers.truncated & self._buffers.first  # type: ignore[no-any-return]
 
 
@@ -123,9 +124,10 @@ def _copy_leaf(array: np.ndarray) -> np.ndarray:
     return np.fromiter(map(snapshot, array), object, len(array))
 
 
-class Source(BufferedEnv):
+class Source(BufferedEnv, changes=()):
     """A ``BufferedEnv`` that computes its own steps. A pool has it write to shared memory."""
 
+    _traits = Traits(counts_moves=True)
     _is_movable = True  # not so if it may lack last observations, which the buffers cannot say
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
@@ -142,34 +144,64 @@ class Source(BufferedEnv):
             target[...] = current
         self._bind(buffers)
 
-    def _advance(self, actions: list[np.ndarray]) -> None:
-        """Step every row. ``actions`` are checked leaves, which stay the caller's."""
+    def _step(self, actions: list[np.ndarray]) -> None:
+        """Step every row, and fill in the buffers. ``actions`` stay the caller's."""
         raise NotImplementedError
 
-    def act(self, ac: Any) -> None:
-        self._advance(self._check(ac))
+    def _step_holding(self, actions: list[np.ndarray], held: np.ndarray) -> None:
+        """``_step``, for all but the rows of the mask ``held``. Only a source whose traits say
+        ``can_hold`` is asked. This way is right for one whose whole state is in its buffers."""
+        kept = [array[held] for array in self._buffers.arrays()]
+        self._step(actions)
+        for array, values in zip(self._buffers.arrays(), kept, strict=True):
+            array[held] = values
 
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        raise NotImplementedError  # a source that can hold rows says so in `_idling`
+    def act(self, ac: Any) -> None:
+        actions = self._check(ac)
+        with Uninterrupted():
+            self._advance(actions)
+
+    def _advance(self, actions: list[np.ndarray]) -> None:
+        """``act``, for actions that have been checked. A failure leaves the env out of step."""
+        progress = self._progress
+        if not progress.is_whole:
+            raise out_of_step()
+        # This is `begin_move`, without the cost of a call.
+        progress.is_whole = False
+        progress.moves += 1
+        if progress.hold is None or progress.hold.is_filler:
+            self._step(actions)
+        else:
+            self._step_holding(actions, progress.hold.rows)
+        progress.is_whole = True
+
+    @contextlib.contextmanager
+    def _resetting(self, request: ResetRequest) -> Iterator[None]:
+        """Around the work of a reset. One of every row mends an env that is out of step."""
+        if not request.is_of_every_row:
+            self._progress.expect_whole()
+        self._progress.begin_move()
+        yield
+        self._progress.is_whole = True
 
     def _open_episodes(self) -> None:
         """Flag the observations that a new env has just written as first ones."""
+        self._progress.moves = 0
         self._buffers.first[:] = True
+        self._buffers.truncated[:] = False
         for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
             last[...] = current
+
+    def _release(self) -> None:
+        self._progress.begin_move()  # which ends the lease of every frame
 
 
 def move_into(env: Env, buffers: Buffers) -> Callable[[list[np.ndarray]], None] | None:
     """Have ``env`` keep its state in ``buffers`` if it can, and give its unchecked step."""
-    if (
-        not isinstance(env, Source)
-        or not env._is_movable
-        or any(
-            # A user's subclass that changes one of these must be stepped through them.
-            not str(getattr(getattr(env, name), "__module__", "")).startswith("batchenv.")
-            for name in ("act", "observe", "ending")
-        )
-    ):
+    if not isinstance(env, Source) or not env._is_movable:
+        return None
+    # A user's subclass or object that has its own methods must be stepped through them.
+    if env._changes & ~Change.INFOS or vars(env).keys() & {"act", "observe", "ending"}:
         return None
     env._write_in_place(buffers)
     return env._advance

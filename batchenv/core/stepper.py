@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from batchenv.core.env import EXTEND, Env, expect_env, is_real_time, reset, row_mask
+from batchenv.core.attempt import NOTHING, Attempt
+from batchenv.core.calls import EXTEND
+from batchenv.core.env import Env, expect_env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
+from batchenv.core.progress import Hold
+from batchenv.core.reset import RESTART, row_mask
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
-from batchenv.errors import NoMethodError, UsageError
+from batchenv.errors import BatchEnvError, ClosedError, NoMethodError, UsageError
+
+_T = TypeVar("_T")
 
 
 class StepResult(NamedTuple):
@@ -29,6 +35,10 @@ class StepResult(NamedTuple):
 
 
 class Stepper:
+    """An adapter calls ``start`` and ``finish`` for a step, and passes what it makes of that
+    through ``hand_over``. If an exception keeps a step or a reset from being handed over, the next
+    action would be for an observation that the env has left, so it is refused."""
+
     def __init__(self, env: Env) -> None:
         expect_env(env, "env")
         self.env = env
@@ -42,7 +52,8 @@ class Stepper:
         twice = [self.ob_layout.flatten(env.observe()[1]) for _ in range(2)]
         reuses = any(map(np.may_share_memory, *twice))
         self._observe = (lambda: snapshot(env.observe())) if reuses else (lambda: env.observe())
-        self._has_started, self._is_real_time = False, is_real_time(env)
+        self._has_started = self._has_warned = False
+        self._not_handed_over: Attempt | None = None
         self._nobody = np.zeros(env.num, bool)
 
     def reset(
@@ -54,12 +65,17 @@ class Stepper:
         seeds, asked = row_seeds(seed, env.num), row_mask(mask, env.num)
         each = list(options) if isinstance(options, list) else [options] * env.num
         is_plain = np.array([s is None and not o for s, o in zip(seeds, each, strict=True)])
+        try:
+            self._expect_nothing_missed()
+        except BatchEnvError:
+            if not asked.all():
+                raise
+            self.unclaimed = self._nobody
         due = asked & ~(self.unclaimed & is_plain)
         if due.any():
+            extra = {"options": [item or None for item in each]} if any(each) else {}
             try:
-                reset(env, seeds, due, options=[o or None for o in each] if any(each) else None)
-                if self._is_real_time:
-                    env.callmethod(EXTEND)
+                self._restart([seeds, due.tolist()], extra)
             except NoMethodError:
                 if not is_plain.all() or not np.all(env.observe()[2]):
                     warnings.warn(
@@ -70,21 +86,52 @@ class Stepper:
         self._has_started = True
         return self._observe()[1], [info.get("reset_info", {}) for info in env.get_info()]
 
+    def _restart(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        attempt = Attempt(self.env)
+        self._not_handed_over = self._not_handed_over or attempt
+        attempt.call(RESTART, args, kwargs)
+        if self.env._traits.is_real_time:
+            self.env.callmethod(EXTEND)
+
+    def hand_over(self, result: _T) -> _T:
+        """``result``, which the adapter is about to return for the last step or reset."""
+        self._not_handed_over = None
+        return result
+
+    def _expect_nothing_missed(self) -> None:
+        if self._not_handed_over is None:
+            return
+        self.env.observe()
+        if self._not_handed_over.outcome() is not NOTHING:
+            raise ClosedError(
+                "the last step or reset was interrupted, or failed, before it could return what "
+                "the env had done; call reset() to start new episodes"
+            )
+        self._not_handed_over = None
+
     def note_change(self) -> None:
         """The env has been set up further, so the first reset must not hand out what came
         before."""
         if not self._has_started:
             self.unclaimed = self._nobody
 
-    def start(self, ac: Any, held: np.ndarray | None = None) -> None:
-        """Act, in all rows but those of the mask ``held``."""
+    def start(self, ac: Any, hold: Hold | None = None) -> None:
+        """Act, in all rows but those of ``hold``."""
+        if self._not_handed_over is not None:
+            self._expect_nothing_missed()
         # Where the last observation cannot be known, the one before it stands in, as in gym3:
         # it is at least of the same episode.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
-        if held is None:
-            self.env.act(ac)
-        else:
-            self.env._act_except(ac, held)
+        self._not_handed_over = attempt = Attempt(self.env)
+        attempt.act(ac, hold)
+        self.unclaimed = self._nobody
+
+    def skip(self) -> None:
+        """Let every row sit out a step, whose result is handed over like any other."""
+        self._expect_nothing_missed()
+        attempt = Attempt(self.env)
+        attempt.has_returned = True
+        self._not_handed_over = attempt
         self.unclaimed = self._nobody
 
     def finish(self, held: np.ndarray | None = None) -> StepResult:
@@ -97,8 +144,22 @@ class Stepper:
         truncated, last_ob = self.env.ending()
         if held is not None:
             truncated = truncated & first
-        last_ob = self._previous if last_ob is None else last_ob
-        return StepResult(ob, rew, first > truncated, truncated, last_ob, first, rows)
+        if last_ob is None:
+            last_ob = self._previous
+            self._warn_of_stand_in()
+        return StepResult(ob, rew, first & ~truncated, truncated, last_ob, first, rows)
+
+    def _warn_of_stand_in(self) -> None:
+        name = self.env._traits.last_ob_hidden_by
+        if name is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{name} changes what is observed but not ending(), so the last observation of an "
+                "episode is not known, and the one before it stands in. If it leaves observations "
+                f"alone, say what it does change, as in `class {name}(..., changes='rewards')`; "
+                "otherwise subclass batchenv.MapOb, or define ending()",
+                stacklevel=2,
+            )
 
     def step(self, ac: Any) -> StepResult:
         self.start(ac)
@@ -141,9 +202,10 @@ class SingleStepper(Stepper):
 
     def reset_one(self, seed: Seed, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         ob, infos = self.reset(seed, None, options)
-        return self.ob_layout.row(ob, 0), infos[0]
+        return self.hand_over((self.ob_layout.row(ob, 0), infos[0]))
 
     def step_one(self, ac: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Gymnasium's five values, which are still to be handed over."""
         step = self.step(self._ac_layout.batch_of_one(ac))
         info = self.infos()[0]
         info.pop("reset_info", None)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.env import Env, reset
+from batchenv.core.env import Env
 from batchenv.core.layout import Layout
+from batchenv.core.reset import reset
 from batchenv.core.snapshot import same, snapshot
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 from batchenv.wrappers.assert_spaces import AssertSpacesWrapper, ContractError

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.env import Ending, Env, Idling, idling_of
+from batchenv.core.env import Ending, Env
 from batchenv.core.layout import ActionCheck
+from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import Source
+from batchenv.core.traits import Traits
 from batchenv.errors import UsageError, whole_number
+from batchenv.system.interrupts import Uninterrupted
 from batchenv.types import Discrete, Real, TensorType, ValType, discrete_scalar
 
 _BIT = discrete_scalar(2)
@@ -27,6 +30,8 @@ class CountingEnv(Source):
     An episode is truncated at ``episode_len`` steps: one length, or a list with one for each row.
     """
 
+    _traits = Traits(counts_moves=True, can_hold=True)
+
     def __init__(self, num: int = 1, episode_len: int | Sequence[int] = 3) -> None:
         super().__init__(discrete_scalar(2**31), _BIT, num, copy=True)
         self._lengths = np.asarray(episode_len)
@@ -36,28 +41,22 @@ class CountingEnv(Source):
             )
         self._buffers.first[:] = True
 
-    def _advance(self, actions: list[np.ndarray]) -> None:
+    def _step(self, actions: list[np.ndarray]) -> None:
         count = self._buffers.ob[0]
         count += 1
         self._buffers.first[:] = False
         self._start_over(count >= self._lengths)
         self._buffers.rew[:] = actions[0]
 
-    def _idling(self) -> Idling:
-        return idling_of(self)
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        kept = [array[held] for array in self._buffers.arrays()]
-        self.act(ac)
-        for array, values in zip(self._buffers.arrays(), kept, strict=True):
-            array[held] = values
-
     def _start_over(self, rows: np.ndarray) -> None:
         self._buffers.cut_short(rows)
         self._buffers.ob[0][rows] = 0
 
     def restart(self, seeds: Sequence[int | None], mask: Sequence[bool]) -> list[None]:
-        self._start_over(np.array(mask))
+        request = ResetRequest.of(self.num, seeds, mask, None)
+        if request.mask.any():
+            with Uninterrupted(), self._resetting(request):
+                self._start_over(request.mask)
         return [None] * self.num
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchenv.core.env import Env, ask
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.errors import NoMethodError, SpaceError
 from batchenv.interactive.desktop import DesktopControls

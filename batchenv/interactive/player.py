@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, expect_env, is_real_time, reset
+from batchenv.core.env import Env, expect_env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
+from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
 from batchenv.errors import NoMethodError, UsageError, per_second
 from batchenv.interactive.defaults import default_keys, default_tps, is_turn_based
@@ -99,7 +100,7 @@ class Interactive:
         self._is_paused = self._shows_help = self._has_quit = False
         self._is_polite = self._needs_key = self._was_played = False
         # A remote runs on regardless, and its whole picture is for clicking on.
-        self._is_remote = is_real_time(env)
+        self._is_remote = env._traits.is_real_time
         self._last_keys: Sequence[str] = ()
         self._shows_overlay = not self._is_remote
         if self._is_remote:

@@ -38,7 +38,8 @@ def check_size(width: int, height: int) -> None:
 
 
 def title_for(env: Env) -> str:
-    return f"batchenv: {env._recipe.id}" if env._recipe else "batchenv"
+    origin = env._traits.origin
+    return f"batchenv: {origin.id}" if origin else "batchenv"
 
 
 class _Link:

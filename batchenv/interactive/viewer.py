@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from batchenv.core.env import Env, Wrapper
+from batchenv.core.env import Env
+from batchenv.core.wrapper import Wrapper
 from batchenv.errors import per_second
 from batchenv.interactive.screen import Screen, title_for
 from batchenv.pictures import compose
@@ -18,7 +19,7 @@ _FRAME_SECONDS = 1 / 30
 _KEY_SECONDS = 0.1
 
 
-class ViewerWrapper(Wrapper):
+class ViewerWrapper(Wrapper, changes=()):
     """Shows row ``env_index`` in a window. Closing it lets the agent go on, at full speed.
 
     Args:
@@ -29,8 +30,6 @@ class ViewerWrapper(Wrapper):
 
     In the window, P pauses, S takes a single step, F switches the pace, and O hides the text.
     """
-
-    _changes_nothing = _passes_steps_on = True
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from batchenv.core.env import Ending, Env
 from batchenv.core.seeds import row_seeds
 from batchenv.core.stepper import Stepper, StepResult
 from batchenv.errors import NoMethodError, UsageError
-from batchenv.interop.foreign import ForeignBatch
+from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.interop.to_gym import old_spaces
@@ -20,7 +20,7 @@ from batchenv.interop.to_gym import old_spaces
 _LAST_OB, TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 
 
-class FromBaselinesVecEnv(ForeignBatch):
+class FromBaselinesVecEnv(ForeignBatch, changes=()):
     """The rows of a Baselines or Stable-Baselines3 ``VecEnv``. It is reset now.
 
     ``ending().ob`` comes from ``info["terminal_observation"]``, and is ``None`` without that.
@@ -40,13 +40,13 @@ class FromBaselinesVecEnv(ForeignBatch):
         self._knows_last_ob = hasattr(bv_env, "reset_infos")  # as SB3's do
         self._open([None] * self.num)
 
-    def _step(self, ac: Any) -> None:
+    def _step_rows(self, ac: Any) -> None:
         self.bv_env.step_async(ac)
         ob, rew, done, infos = self.bv_env.step_wait()
         buffers, infos = self._buffers, list(infos)
         self._write_ob(ob)
         buffers.rew[:], buffers.first[:] = rew, done
-        self._infos = lambda row: {k: v for k, v in infos[row].items() if k != _LAST_OB}
+        self._infos = InfosByRow(lambda row: {k: v for k, v in infos[row].items() if k != _LAST_OB})
         for row in buffers.first.nonzero()[0].tolist():
             buffers.truncated[row] = infos[row].get(TRUNCATED, False)
             self._knows_last_ob = _LAST_OB in infos[row]
@@ -128,7 +128,7 @@ class ToBaselinesVecEnv:
 
     def reset(self) -> Any:
         ob, self.reset_infos = self._stepper.reset()
-        return ob
+        return self._stepper.hand_over(ob)
 
     def step_async(self, ac: Any) -> None:
         self._stepper.start(ac)
@@ -137,7 +137,7 @@ class ToBaselinesVecEnv:
         step, infos = self._stepper.finish_vec({})
         for row in step.rows:
             self.reset_infos[row] = infos[row].get("reset_info", {})
-        return step.ob, step.rew, step.ended, infos
+        return self._stepper.hand_over((step.ob, step.rew, step.ended, infos))
 
     def step(self, ac: Any) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self.step_async(ac)

@@ -1,37 +1,49 @@
-"""The base of sources over another library's batch, which steps all its rows in one call."""
+"""The base of sources whose rows another library steps, which come with infos and frames."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.concat import out_of_step
-from batchenv.core.env import slice_arguments
-from batchenv.core.info import FrameLease, LazyInfo
+from batchenv.core.calls import SET_STATE
+from batchenv.core.info import with_frames
+from batchenv.core.progress import FrameLease
+from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.source import Buffers, Source
 from batchenv.errors import BatchEnvError, EnvError, NoMethodError, UsageError
 from batchenv.types import ValType
 
 
-class ForeignBatch(Source):
-    """Infos are kept as functions, so that they are taken apart by row only when asked for."""
+class InfosByRow:
+    """Stands for a list of infos, of which each is taken out of a batch only when it is read."""
+
+    def __init__(self, take: Callable[[int], dict[str, Any]]) -> None:
+        self._take = take
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return self._take(row)
+
+
+class ForeignBatch(Source, changes=()):
+    """A subclass steps and resets the other library's rows, and fills in the buffers and infos."""
 
     _has_frames = False
     _resets_together = ""  # why rows cannot be reset one by one, if so
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
         super().__init__(ob_space, ac_space, num, copy)
-        self._infos: Callable[[int], dict[str, Any]] = lambda row: {}
-        self._reset_infos: dict[int, Callable[[], dict[str, Any]]] = {}
-        self._moment: FrameLease | None = None
+        self._ac_dtypes = [leaf.dtype for leaf in self._check.layout.leaves]
+        self._infos: Any = [None] * self.num  # of the last step, by row; or an `InfosByRow`
+        # For each row that is flagged `first`, its reset's info, or a function that gives it.
+        self._reset_infos: dict[int, Any] = {}
+        self._rendered: tuple[FrameLease, Sequence[Any]] | None = None
 
-    def _step(self, ac: Any) -> None:
-        """Step, and fill in the buffers and the infos."""
+    def _step_rows(self, ac: Any) -> None:
+        """Step, and fill in the buffers and the infos. The env may keep ``ac``."""
         raise NotImplementedError
 
     def _reset_rows(self, seeds: Sequence[int | None], mask: np.ndarray, options: Any) -> None:
@@ -41,8 +53,20 @@ class ForeignBatch(Source):
     def _expect_seedable(self, seeds: Sequence[int | None], mask: np.ndarray) -> None:
         """Refuse seeds that cannot be given, before anything has changed."""
 
+    def _options_of(self, request: ResetRequest) -> Any:
+        """What ``_reset_rows`` gets as ``options``. Most libraries take one dict for all rows."""
+        if not all(same(item, request.options[0]) for item in request.options):
+            raise UsageError(f"{type(self).__name__} needs the same options for every row")
+        return request.options[0]
+
     def _frames(self) -> Sequence[Any]:
         raise NotImplementedError
+
+    def _frame(self, row: int) -> Any:
+        """A copy of one row's frame. Most libraries render every row at once."""
+        if self._rendered is None or self._rendered[0].is_over:
+            self._rendered = FrameLease(self._progress), self._frames()
+        return snapshot(self._rendered[1][row])
 
     def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         raise NoMethodError(f"{type(self).__name__} has no method {method!r}")
@@ -53,92 +77,66 @@ class ForeignBatch(Source):
         self._write_row = self._ob_layout.row_writer(buffers.ob)
         self._write_last_row = self._ob_layout.row_writer(buffers.last_ob)
 
-    def _settle(self) -> None:
-        raise out_of_step()
-
-    @contextlib.contextmanager
-    def _moving(self, call: str) -> Iterator[None]:
-        self._end_moment()
-        self._unsettled = True
-        try:
-            yield
-        except BatchEnvError:
-            raise
-        except Exception as error:
-            raise EnvError(f"{call} raised {type(error).__name__}: {error}") from error
-        self._unsettled = False
-
-    def _end_moment(self) -> None:
-        if self._moment is not None:
-            self._moment.over, self._moment = True, None
-
     def _open(self, seeds: Sequence[int | None]) -> None:
-        everyone = np.ones(self.num, bool)
-        self._expect_seedable(seeds, everyone)
-        with self._moving("reset"):
-            self._reset_rows(seeds, everyone, None)
+        every_row = np.ones(self.num, bool)
+        self._expect_seedable(seeds, every_row)
+        with _blaming_the_env("reset"):
+            self._reset_rows(seeds, every_row, None)
         self._open_episodes()
 
-    def _advance(self, actions: list[np.ndarray]) -> None:
-        if self._unsettled:
-            self._settle()
-        layout = self._check.layout
-        copies = [a.astype(leaf.dtype) for a, leaf in zip(actions, layout.leaves, strict=True)]
-        with self._moving("step"):
-            self._reset_infos, self._is_as_made = {}, False
-            self._step(layout.build(copies))
+    def act(self, ac: Any) -> None:
+        # Ctrl-C is not held back, since the other library's step may be stuck.
+        self._advance(self._check(ac))
+
+    def _step(self, actions: list[np.ndarray]) -> None:
+        copies = list(map(np.ndarray.astype, actions, self._ac_dtypes))
+        self._reset_infos = {}
+        with _blaming_the_env("step"):
+            self._step_rows(self._check.layout.build(copies))
 
     def restart(
         self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = (None,)
     ) -> list[None]:
         """What ``batchenv.reset`` calls."""
-        slice_arguments([seeds, mask], {}, self.num, [])
-        flags = np.array(mask, bool)
-        if not flags.all() and self._resets_together and self.num > 1:
+        request = ResetRequest.of(self.num, seeds, mask, options)
+        if self._resets_together and self.num > 1 and not request.is_of_every_row:
             raise UsageError(f"{self._resets_together}; reset every row at once")
-        if not flags.any():
+        if not request.mask.any():
             return [None] * self.num
-        if not all(same(item, options[0]) for item in options):
-            raise UsageError(f"{type(self).__name__} needs the same options for every row")
-        if self._unsettled and not flags.all():
-            self._settle()
-        self._expect_seedable(seeds, flags)
-        # At a boundary the stored info is of the episode before the one that ends here.
-        stale = [flags[row] and row in self._reset_infos for row in range(self.num)]
-        kept: list[dict[str, Any]] = [
-            {} if stale[row] else snapshot(self._infos(row)) for row in range(self.num)
-        ]
-        with self._moving("reset"):
-            self._infos, self._is_as_made = kept.__getitem__, False
-            self._buffers.cut_short(flags)
-            self._reset_rows(seeds, flags, options[0])
+        given = self._options_of(request)
+        self._expect_seedable(request.seeds, request.mask)
+        with self._resetting(request), _blaming_the_env("reset"):
+            # Copies, since the reset may reuse them.
+            self._infos = [snapshot(self._infos[row]) for row in range(self.num)]
+            for row in request.rows:
+                if row in self._reset_infos:  # its info is of the episode before the one cut here
+                    self._infos[row] = None
+            self._buffers.cut_short(request.mask)
+            self._reset_rows(request.seeds, request.mask, given)
         return [None] * self.num
 
     def get_info(self) -> list[dict[str, Any]]:
-        if self._unsettled:
-            self._settle()
-        infos = [snapshot(self._infos(row)) for row in range(self.num)]
-        for row, reset_info in self._reset_infos.items():
-            infos[row]["reset_info"] = snapshot(reset_info())
-        if not self._has_frames:
-            return infos
-        if self._moment is None:
-            self._moment, self._cached_frames = FrameLease(), functools.cache(self._frames)
-        frames = self._cached_frames
-        return [
-            LazyInfo(info, lambda row=row: snapshot(frames()[row]), self._moment)  # type: ignore[misc]
-            for row, info in enumerate(infos)
-        ]
+        self._progress.expect_whole()
+        stored = map(self._infos.__getitem__, range(self.num))
+        infos: list[Any] = [snapshot(dict(info)) if info else {} for info in stored]
+        for row, info in self._reset_infos.items():
+            infos[row]["reset_info"] = snapshot(info() if callable(info) else info)
+        return with_frames(infos, self._frame, self._progress) if self._has_frames else infos
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        if method == "restart":
+        if ResetRequest.parse(self.num, method, args, kwargs) is not None:
             return self.restart(*args, **kwargs)
-        try:
+        if method == SET_STATE:
+            self._progress.moves += 1
+        with _blaming_the_env(method):
             return self._call(method, *args, **kwargs)
-        except BatchEnvError:
-            raise
-        except Exception as error:
-            raise EnvError(f"{method} raised {type(error).__name__}: {error}") from error
 
-    def _release(self) -> None:
-        self._end_moment()
+
+@contextlib.contextmanager
+def _blaming_the_env(call: str) -> Iterator[None]:
+    try:
+        yield
+    except BatchEnvError:
+        raise
+    except Exception as error:
+        raise EnvError(f"{call} raised {type(error).__name__}: {error}") from error

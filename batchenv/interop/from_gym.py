@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.concat import expect_same_spaces, out_of_step
-from batchenv.core.env import Idling, idling_of, slice_arguments
-from batchenv.core.info import FrameLease, LazyInfo
+from batchenv.core.calls import slice_arguments
+from batchenv.core.concat import expect_same_spaces
+from batchenv.core.reset import ResetRequest
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
-from batchenv.core.source import Buffers, Source
+from batchenv.core.source import Buffers
+from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, SpaceError, UsageError, blame
+from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.gym_api import GymRow, from_four_values
 from batchenv.interop.spaces import from_gym_space
 
@@ -27,8 +29,10 @@ VISIT = "batchenv: visit"
 TIME_STEPS = "batchenv: time steps"
 
 
-class GymBatch(Source):
+class GymBatch(ForeignBatch, changes=()):
     """A row for each of ``gym_envs``, which it resets now and closes with itself."""
+
+    _traits = Traits(counts_moves=True, can_hold=True)
 
     def __init__(
         self, gym_envs: Sequence[Any], render_mode: str | None, seed: Seed, copy: bool
@@ -44,20 +48,13 @@ class GymBatch(Source):
                 expect_same_spaces(spaces, _spaces_of(env), [row])
         super().__init__(spaces.ob_space, spaces.ac_space, len(gym_envs), copy)
         self._windows = [row for row in self._rows if row.draws_on_request]
-        self._ac_dtypes = [leaf.dtype for leaf in self._check.layout.leaves]
-        self._infos: list[Any] = [{}] * self.num
-        self._reset_infos: dict[int, dict[str, Any]] = {}  # of the rows that are flagged `first`
-        self._moment: FrameLease | None = None
-        for row, row_seed in enumerate(row_seeds(seed, self.num)):
-            self._reset_row(row, row_seed, None)
+        self._has_frames = self._rows[0].render_mode == "rgb_array"
+        self._open(row_seeds(seed, self.num))
         self._steps = [row.direct_step() for row in self._rows]
         self._step_seconds: list[float] = []
-        self._open_episodes()
 
     def _bind(self, buffers: Buffers) -> None:
         super()._bind(buffers)
-        self._write_ob = self._ob_layout.row_writer(buffers.ob)
-        self._write_last_ob = self._ob_layout.row_writer(buffers.last_ob)
         # Memoryviews store in half of NumPy's time, and check as they do: they refuse a reward of
         # None, which NumPy takes for NaN, and a vector of another length or dtype.
         self._rews: Any = buffers.rew.data
@@ -65,12 +62,7 @@ class GymBatch(Source):
         is_vector = self._is_tensor and buffers.ob[0].ndim == 2
         self._vectors = [buffers.ob[0][row].data if is_vector else None for row in range(self.num)]
 
-    def _settle(self) -> None:
-        raise out_of_step()
-
-    def _advance(self, actions: list[np.ndarray]) -> None:
-        if self._unsettled:
-            self._settle()
+    def _step(self, actions: list[np.ndarray]) -> None:
         # Copies, since an env may keep its action. Each env gets the NumPy scalar or array that
         # Gymnasium's vector envs would give it: a Python number can round differently.
         layout = self._check.layout
@@ -79,11 +71,8 @@ class GymBatch(Source):
             acs = actions[0].astype(self._ac_dtypes[0])
         else:
             acs = layout.rows(list(map(np.ndarray.astype, actions, self._ac_dtypes)), self.num)
-        self._unsettled = True
-        if self._moment is not None:
-            self._end_moment()
         if self._reset_infos:
-            self._reset_infos, self._is_as_made = {}, False
+            self._reset_infos = {}
             self._buffers.first.fill(False)
         rews, infos = self._rews, self._infos
         row, call = 0, "step"
@@ -101,86 +90,69 @@ class GymBatch(Source):
                     ob, self._reset_infos[row] = self._rows[row].reset(None, None)
                     call = "step"
                 if vector is None:
-                    self._write_ob(row, ob)
+                    self._write_row(row, ob)
                 else:
                     try:
                         vector[:] = ob
                     except (TypeError, ValueError, NotImplementedError):
-                        self._write_ob(row, ob)
+                        self._write_row(row, ob)
                 row += 1
         except Exception as error:
             raise blame(error, row, call) from error
-        self._unsettled = False
         for window in self._windows:
             window.render()
 
-    def _idling(self) -> Idling:
-        return idling_of(self)
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
+    def _step_holding(self, actions: list[np.ndarray], held: np.ndarray) -> None:
         steps, reset_infos = self._steps, self._reset_infos
-        rows, layout = held.nonzero()[0].tolist(), self._ob_layout
+        rows = held.nonzero()[0].tolist()
+        # A held row gets a step that gives again what it has, which keeps a test out of the loop.
         self._steps = list(steps)
-        for row in rows:  # each gives again what it has, which keeps a test out of the loop
-            ob = layout.build([array[row] for array in self._buffers.ob])
+        for row in rows:
+            ob = self._ob_layout.build([array[row] for array in self._buffers.ob])
             again = ob, self._rews[row], False, False, self._infos[row]
             self._steps[row] = lambda _, again=again: again  # type: ignore[misc]
         try:
-            self.act(ac)
+            self._step(actions)
         finally:
             self._steps = steps
-        for row in rows:
-            self._firsts[row], self._reset_infos[row] = True, reset_infos[row]
+        for row in reset_infos.keys() & rows:
+            self._firsts[row] = True
+            self._reset_infos[row] = reset_infos[row]
 
     def _end_episode(self, row: int, ob: Any, truncated: bool) -> None:
         # Before the reset, which may overwrite both in place.
-        self._write_last_ob(row, ob)
+        self._write_last_row(row, ob)
         info = self._infos[row]
         self._infos[row] = snapshot(info) if info else None
         self._firsts[row] = True
         self._truncateds[row] = truncated
 
-    def _reset_row(self, row: int, seed: int | None, options: dict[str, Any] | None) -> None:
-        try:
-            ob, self._reset_infos[row] = self._rows[row].reset(seed, options)
-            self._write_ob(row, ob)
-        except Exception as error:
-            raise blame(error, row, "reset") from error
+    def _options_of(self, request: ResetRequest) -> Any:
+        return request.options
 
-    def _end_moment(self) -> None:
-        if self._moment is not None:
-            self._moment.over = True
-        self._moment = None
+    def _reset_rows(self, seeds: Sequence[int | None], mask: np.ndarray, options: Any) -> None:
+        for row in mask.nonzero()[0].tolist():
+            try:
+                ob, self._reset_infos[row] = self._rows[row].reset(
+                    seeds[row], options and options[row]
+                )
+                self._write_row(row, ob)
+            except Exception as error:
+                raise blame(error, row, "reset") from error
 
     def _has_no_infos(self) -> bool:
         return not (any(self._infos) or any(self._reset_infos.values()))
 
-    def get_info(self) -> list[dict[str, Any]]:
-        if self._unsettled:
-            self._settle()
-        infos: list[Any] = [snapshot(dict(info)) if info else {} for info in self._infos]
-        for row, reset_info in self._reset_infos.items():
-            infos[row]["reset_info"] = snapshot(reset_info)
-        if self._rows[0].render_mode != "rgb_array":
-            return infos
-        self._moment = moment = self._moment or FrameLease()
-        return [
-            LazyInfo(info, functools.partial(self._render, row), moment)
-            for row, info in enumerate(infos)
-        ]
-
-    def _render(self, row: int) -> Any:
+    def _frame(self, row: int) -> Any:
         try:
             return snapshot(self._rows[row].render())
         except Exception as error:
             raise blame(error, row, "render") from error
 
-    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+    def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         """Call each env's method, looking through its wrappers. With no arguments, the name of a
         plain attribute gives its value; ``"set_attr"`` takes names and values."""
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
-        if method == "restart" and len(args) + len(kwargs) > 1:
-            return self.restart(*args, **kwargs)
         if method == VISIT:
             return [self._visit(row, function) for row, function in enumerate(args[0])]
         if method == TIME_STEPS:
@@ -231,21 +203,10 @@ class GymBatch(Source):
         mask: Sequence[bool],
         options: Sequence[dict[str, Any] | None] | None = None,
     ) -> list[None]:
-        if self._unsettled and not all(mask):
-            self._settle()
-        self._end_moment()
-        self._unsettled, self._is_as_made = True, False
-        for row in np.flatnonzero(mask).tolist():
-            # At a boundary the stored info is of the episode before the one that ends here.
-            self._infos[row] = {} if row in self._reset_infos else snapshot(self._infos[row])
-            self._buffers.cut_short(row)
-            self._reset_row(row, seeds[row], None if options is None else options[row])
-        self._unsettled = False
-        return [None] * self.num
+        return super().restart(seeds, mask, () if options is None else options)
 
     def _release(self) -> None:
-        self._end_moment()
-        self._unsettled = True
+        super()._release()
         close_all([row.env for row in self._rows])
 
 

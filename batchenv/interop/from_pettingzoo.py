@@ -9,13 +9,13 @@ import numpy as np
 
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, SpaceError, UsageError
-from batchenv.interop.foreign import ForeignBatch
+from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.spaces import from_gym_space
 from batchenv.wrappers.statistics import AGENT_MASK
 
 
-class FromPettingZooEnv(ForeignBatch):
+class FromPettingZooEnv(ForeignBatch, changes=()):
     """One game, with a row for each of its ``possible_agents``, which all need the same spaces.
 
     When an agent leaves, its episode ends. Its row is then empty until the agent is back: it has a
@@ -59,7 +59,7 @@ class FromPettingZooEnv(ForeignBatch):
             self._write_row(row, self._blank)
         self._open([seed] * self.num)
 
-    def _step(self, ac: Any) -> None:
+    def _step_rows(self, ac: Any) -> None:
         game, buffers, layout = self.parallel_env, self._buffers, self._check.layout
         acs = layout.rows(layout.flatten(ac), self.num)
         playing = self._present.nonzero()[0].tolist()
@@ -67,7 +67,7 @@ class FromPettingZooEnv(ForeignBatch):
             {self.agents[r]: acs[r] for r in playing}
         )
         infos = snapshot(infos)
-        self._infos = lambda row: dict(infos.get(self.agents[row]) or {})
+        self._infos = InfosByRow(lambda row: dict(infos.get(self.agents[row]) or {}))
         buffers.rew[:], buffers.first[:] = 0, False
         still_in = set(game.agents)
         for row in playing:
@@ -102,7 +102,8 @@ class FromPettingZooEnv(ForeignBatch):
 
     def _enter(self, row: int, ob: Any, info: dict[str, Any] | None) -> None:
         self._store(row, ob)
-        self._present[row], self._reset_infos[row] = True, snapshot(dict(info or {})).copy
+        self._present[row] = True
+        self._reset_infos[row] = snapshot(dict(info or {}))
 
     def _reset_rows(self, seeds: Sequence[int | None], mask: np.ndarray, options: Any) -> None:
         obs, infos = self.parallel_env.reset(seed=seeds[0], options=options)

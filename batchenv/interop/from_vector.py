@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, can_restart, slice_arguments
+from batchenv.core.calls import slice_arguments
+from batchenv.core.env import Env
+from batchenv.core.reset import can_restart
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import same, snapshot
 from batchenv.errors import NoMethodError, UsageError
-from batchenv.interop.foreign import ForeignBatch
+from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.gym_api import autoreset_mode
 from batchenv.interop.spaces import from_gym_space
@@ -21,7 +23,7 @@ _KNOW_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "AtariVectorEnv", "ToGymnasium
 _FORGET_EVERY_ROW = ("RecordEpisodeStatistics", "NormalizeReward", "RecordVideo")  # at any reset
 
 
-class FromGymnasiumVectorEnv(ForeignBatch):
+class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
     """The rows of a ``gymnasium.vector.VectorEnv``, or of EnvPool's. It is reset now.
 
     Unless it is in same-step mode, rows that end are reset by ``options={"reset_mask": ...}``, so
@@ -65,19 +67,21 @@ class FromGymnasiumVectorEnv(ForeignBatch):
             self._reset_rows([None] * self.num, np.arange(self.num) == 0, None)
         self._open(row_seeds(seed, self.num))
 
-    def _step(self, ac: Any) -> None:
+    def _step_rows(self, ac: Any) -> None:
         ob, rew, terminated, truncated, infos = self.vector_env.step(ac)
         buffers = self._buffers
         self._write_ob(ob)
         buffers.rew[:] = rew
         np.logical_or(terminated, truncated, out=buffers.first)
         np.logical_not(terminated, out=buffers.truncated)
-        self._infos = functools.partial(_row_info, infos)
+        self._infos = InfosByRow(functools.partial(_row_info, infos))
         rows = buffers.first.nonzero()[0]
         if not len(rows):
             return
         if self._mode != "SameStep":
-            self._infos = functools.partial(_row_info, snapshot(infos))  # a reset may reuse them
+            self._infos = InfosByRow(
+                functools.partial(_row_info, snapshot(infos))
+            )  # a reset may reuse them
             for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
                 last[rows] = current[rows]
             self._reset_rows([None] * self.num, buffers.first.copy(), None)
@@ -88,7 +92,7 @@ class FromGymnasiumVectorEnv(ForeignBatch):
         final_obs, final_infos = infos.pop("final_obs"), infos.pop("final_info", {})
         statistics = {key: infos.pop(key) for key in ("episode", "_episode") if key in infos}
         final_infos = {**final_infos, **statistics}  # a vector wrapper puts them beside the reset's
-        self._infos = lambda row: _row_info(final_infos if ended[row] else infos, row)
+        self._infos = InfosByRow(lambda row: _row_info(final_infos if ended[row] else infos, row))
         for row in rows.tolist():
             self._write_last_row(row, final_obs[row])
             self._reset_infos[row] = functools.partial(_row_info, infos, row)

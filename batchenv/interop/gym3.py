@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Ending, Env, restart_mask
+from batchenv.core.env import Ending, Env
 from batchenv.core.layout import ActionCheck
+from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.pool import registrations
@@ -60,8 +61,8 @@ class FromGym3Env(Env):
             raise NoMethodError(
                 f"{type(self.gym3_env).__name__} has no method {method!r}"
             ) from error
-        if method == "restart":
-            self._was_cut |= restart_mask(args, kwargs)
+        if (request := ResetRequest.parse(self.num, method, args, kwargs)) is not None:
+            self._was_cut |= request.mask
         return results
 
     def _release(self) -> None:

@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, Idling, can_restart, reset
+from batchenv.core.env import Env
+from batchenv.core.progress import Hold
+from batchenv.core.reset import can_restart, reset
 from batchenv.core.stepper import Stepper, StepResult
 from batchenv.errors import UsageError
 
 
 class NextStepper(Stepper):
+    """It holds those rows still if the env can. If not, they take a filler step, and are reset."""
+
     def __init__(self, env: Env, advice: str | None = None) -> None:
         super().__init__(env)
-        self._idling = env._idling()
         self._must_restart = False
-        if env.num == 1 or Idling.BY_HOLDING in self._idling:
+        if env.num == 1 or env._traits.can_hold:
             return
-        if self._idling is Idling.NEVER:
-            why = (
-                "a recorder, a viewer or EpisodeStatistics in this env would take it for a real one"
-            )
+        if not env._traits.allows_filler:
+            why = "a recorder or EpisodeStatistics in this env would take it for a real one"
             fix = "Use Gymnasium's own wrapper for that, above the adapter, or"
         elif not can_restart(env):
             why = "this env's rows can neither wait nor be reset one by one"
@@ -42,16 +43,18 @@ class NextStepper(Stepper):
         flags = held.tolist()
         self._must_restart = False
         if all(flags):
-            self.unclaimed = ~held
-        elif any(flags) and Idling.BY_HOLDING in self._idling:
-            self.start(ac, held)
+            self.skip()
+        elif any(flags):
+            hold = Hold(held, is_filler=not self.env._traits.can_hold)
+            self.start(ac, hold)
+            self._must_restart = hold.is_filler
         else:
             self.start(ac)
-            self._must_restart = any(flags)
 
     def finish_except(self, held: np.ndarray) -> StepResult:
         if self._must_restart:
             reset(self.env, mask=held)
+            self._must_restart = False
         step = self.finish(held)
         rew = np.array(step.rew)
         rew[held] = 0

@@ -46,7 +46,8 @@ class ToDmEnv(dm_env.Environment):  # type: ignore[misc]
         self._is_between_episodes = terminated or truncated
         kind = dm_env.StepType.LAST if self._is_between_episodes else dm_env.StepType.MID
         discount = info.get("discount", 1.0)  # as FromDmEnv leaves it
-        return dm_env.TimeStep(kind, np.float64(rew), np.float64(0 if terminated else discount), ob)
+        step = dm_env.TimeStep(kind, np.float64(rew), np.float64(0 if terminated else discount), ob)
+        return self._stepper.hand_over(step)
 
     def observation_spec(self) -> Any:
         return self._specs[0]

@@ -28,14 +28,15 @@ class _PartState:
     """One part, and where it stands between ``send`` and ``recv``."""
 
     def __init__(self, env: Env, start: int) -> None:
-        self.env, self.stepper = (
-            env,
-            NextStepper(env, "Give each part one row, or step the parts by batchenv.ready"),
+        self.env = env
+        self.stepper = NextStepper(
+            env, "Give each part one row, or step the parts by batchenv.ready"
         )
         self.ids = np.arange(start, start + env.num, dtype=np.int32)
         self.elapsed = np.zeros(env.num, np.int32)
         self.ended = np.zeros(env.num, bool)
         self.is_fresh = False  # reset, and not yet received
+        self.result: tuple[Any, ...] | None = None  # kept, in case another part of its batch fails
 
     def send(self, ac: Any) -> None:
         self.stepper.start_except(ac, self.ended)
@@ -48,10 +49,12 @@ class _PartState:
     def recv(self) -> tuple[Any, ...]:
         stepper, num = self.stepper, self.env.num
         if self.is_fresh:
-            self.is_fresh, self.ended, self.elapsed = False, np.zeros(num, bool), 0 * self.elapsed
-            nothing = np.zeros(num, np.float32), self.ended, self.ended
-            return stepper.reset()[0], *nothing, self.ids, self.elapsed
-        step = stepper.finish_except(self.ended)
+            ob = stepper.hand_over(stepper.reset()[0])
+            self.is_fresh = False
+            self.ended = np.zeros(num, bool)
+            self.elapsed = np.zeros(num, np.int32)
+            return ob, np.zeros(num, np.float32), self.ended, self.ended, self.ids, self.elapsed
+        step = stepper.hand_over(stepper.finish_except(self.ended))
         self.elapsed = np.where(self.ended, 0, self.elapsed + 1)
         self.ended = stepper.unclaimed = step.ended
         ob = stepper.where(step.ended, step.last_ob, step.ob) if step.rows else step.ob
@@ -95,7 +98,7 @@ class ToEnvPool:
         self._taken: _Batch | None = None  # kept until it is handed over, in case of Ctrl-C
         self._has_started = False
         self._checks: dict[int, ActionCheck] = {}
-        self._is_strict = any(part._strict_actions for part in parts)
+        self._reals = max(part._traits.reals for part in parts)
         self.ob_space, self.ac_space = parts[0].ob_space, parts[0].ac_space
 
     @property
@@ -111,8 +114,11 @@ class ToEnvPool:
     def async_reset(self) -> None:
         """Have every row start an episode, which ``recv`` then gives."""
         for state in self._states:
-            state.is_fresh, self._sent[state.env] = True, state
-        self._has_started, self._taken = True, None
+            state.is_fresh = True
+            state.result = None
+            self._sent[state.env] = state
+        self._has_started = True
+        self._taken = None
 
     def recv(self) -> _Batch:
         """The ``batch_size`` finished rows that have waited longest, as ``(ob, rew, terminated,
@@ -134,10 +140,13 @@ class ToEnvPool:
         return sorted(states[: self._parts_per_batch], key=lambda state: int(state.ids[0]))
 
     def _take(self, states: list[_PartState]) -> _Batch:
-        obs, *others = zip(*(state.recv() for state in states), strict=True)
+        for state in states:
+            state.result = state.result or state.recv()
+        obs, *others = zip(*(state.result or () for state in states), strict=True)
         rew, terminated, truncated, ids, elapsed = map(np.concatenate, others)
         for state in states:
             del self._sent[state.env]
+            state.result = None
         self._received = states
         info = {"env_id": ids, "elapsed_step": elapsed}
         return types_np.concat(obs), rew, terminated, truncated, info
@@ -156,7 +165,7 @@ class ToEnvPool:
         ids = np.arange(self.num_envs) if env_id is None else np.asarray(env_id)
         places = self._places(ids)
         if len(ids) not in self._checks:
-            self._checks[len(ids)] = ActionCheck(self.ac_space, len(ids), self._is_strict)
+            self._checks[len(ids)] = ActionCheck(self.ac_space, len(ids), self._reals)
         check = self._checks[len(ids)]
         try:
             leaves = check(action)

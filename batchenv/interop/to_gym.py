@@ -53,7 +53,7 @@ class ToGymEnv:
         ob, rew, terminated, truncated, info = self._stepper.step_one(ac)
         if truncated:
             info["TimeLimit.truncated"] = True
-        return ob, rew, terminated or truncated, info
+        return self._stepper.hand_over((ob, rew, terminated or truncated, info))
 
     def render(self, mode: str = "human") -> Any:
         return self._stepper.frames()[0] if mode == "rgb_array" else None

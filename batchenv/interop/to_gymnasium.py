@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.core.env import Env, ask
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
 from batchenv.core.seeds import Seed
 from batchenv.core.stepper import SingleStepper, Stepper, StepResult
 from batchenv.errors import UsageError
@@ -78,7 +79,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
                 self._add_info(infos, info, row)
         if self._waiting_ob is not None and self._stepper.unclaimed.any():
             ob = self._stepper.where(self._stepper.unclaimed, self._waiting_ob, ob)
-        return self._observation(ob), infos
+        return self._stepper.hand_over((self._observation(ob), infos))
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         stepper, is_same_step = self._stepper, self.autoreset_mode is Mode.SAME_STEP
@@ -105,7 +106,8 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
             stepper.unclaimed, self._waiting_ob = step.ended, step.last_ob
             ob = ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, ob)
         rewards = np.array(step.rew, np.float64)
-        return self._observation(ob), rewards, step.terminated, step.truncated, infos
+        result = self._observation(ob), rewards, step.terminated, step.truncated, infos
+        return stepper.hand_over(result)
 
     def _final_infos(self, step: StepResult) -> dict[str, Any]:
         final_obs, row_of = np.empty(self.num_envs, object), self._stepper.ob_layout.row
@@ -197,7 +199,7 @@ class ToGymnasiumEnv(gymnasium.Env):  # type: ignore[type-arg]
         return self._stepper.reset_one(seed, options)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return self._stepper.step_one(action)
+        return self._stepper.hand_over(self._stepper.step_one(action))
 
     def render(self) -> Any:
         return self._stepper.frames()[0]

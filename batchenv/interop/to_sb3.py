@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.core.env import Env, expect_env, layers
+from batchenv.core.env import Env, expect_env
 from batchenv.core.layout import Layout
+from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 from batchenv.interop.baselines import TRUNCATED, VecStepper
 from batchenv.interop.from_gym import VISIT, refuse_stepping
@@ -68,7 +69,7 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
         ob, self.reset_infos = self._stepper.reset(self._seeds, None, self._options)
         self._reset_seeds()
         self._reset_options()
-        return ob
+        return self._stepper.hand_over(ob)
 
     def step_async(self, actions: Any) -> None:
         if self._ac_layout.is_leaf and type(actions) is np.ndarray and actions.dtype.kind == "f":
@@ -79,7 +80,7 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
         step, infos = self._stepper.finish_vec({TRUNCATED: False})
         for row in step.rows:
             self.reset_infos[row] = infos[row].pop("reset_info", {})
-        return step.ob, step.rew, step.ended, infos
+        return self._stepper.hand_over((step.ob, step.rew, step.ended, infos))
 
     def close(self) -> None:
         self._stepper.env.close()

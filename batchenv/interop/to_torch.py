@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.core.env import Ending, Env, Wrapper
+from batchenv.core.env import Ending, Env
 from batchenv.core.layout import Layout
+from batchenv.core.wrapper import Wrapper
 from batchenv.errors import UsageError
 from batchenv.system.extras import require
 
@@ -17,7 +18,7 @@ else:
     torch = require("torch", "TorchWrapper")
 
 
-class TorchWrapper(Wrapper):
+class TorchWrapper(Wrapper, changes=("observations", "rewards", "boundaries", "actions")):
     """``observe`` and ``ending`` give tensors on ``device``, and ``act`` takes them from anywhere.
 
     On the CPU they share the memory of the env's arrays. Objects and infos stay as they are. The
@@ -29,8 +30,6 @@ class TorchWrapper(Wrapper):
     >>> env.observe()
     (tensor([0., 1.]), tensor([1, 1]), tensor([False, False]))
     """
-
-    _passes_steps_on = True
 
     def __init__(self, env: Env, device: Any = "cpu") -> None:
         super().__init__(env)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, ask
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.errors import UsageError, chosen_rows
 from batchenv.pictures.convert import Converter

@@ -18,17 +18,20 @@ from collections.abc import Sequence
 from batchenv.pool import memory
 
 # A word is ticket << FLAG_BITS | flags. A reply repeats the ticket of its request.
-FLAG_BITS = 10
+FLAG_BITS = 13
 MESSAGE = 1  # a pickle goes with this word
 STEP = 2  # request: take the actions in shared memory
 SPIN = 4  # request: the cores are ours; spin a moment before sleeping
 INFOS = 8  # request: send the infos with the reply
 ENDING = 16  # request: write the ending too. Reply: it is written
 NO_LAST_OB = 32  # reply: the env does not know its last observations
-BROKEN = 64  # reply: the call failed half way, and the env has no state to show
+BROKEN = 64  # reply: the call failed, and the env needs a reset of every row
 HOLD = 128  # request: the rows that are marked as held sit this step out
 NO_INFOS = 256  # request: say if the infos of a step are all empty. Reply: they are
 FATAL = 512  # reply: the env is itself a pool, and has no restarts left
+FILLER = 1024  # request: the held rows take the step after all, and will be reset
+FAILED = 2048  # reply: its message holds an exception
+RETRY = 4096  # reply: a recorder could not write. Request: finish the call that met that
 
 # A worker's stages, by which the caller knows how long to wait for its exit.
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)
@@ -41,10 +44,20 @@ _WORD, _ASLEEP, _LENGTH, _STAGE = range(4)
 _SIDE_WORDS = 16
 _HEADER_BYTES = 4096
 
-# Taking and releasing a lock is Python's only memory barrier. On x86 the one around a store is
-# enough; other processors also reorder loads, and stores among themselves.
+# Taking and releasing a lock is Python's only memory barrier. On x86, taking one after a store is
+# enough; other processors also reorder loads, and stores among themselves. Each barrier is a new
+# lock, since a Ctrl-C could leave a shared one held for ever.
+_new_lock = threading.Lock
 _WEAKLY_ORDERED = not hasattr(os, "uname") or os.uname().machine not in ("x86_64", "amd64")
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def _fence() -> None:
+    """A release and then an acquire, across which no load or store moves."""
+    lock = _new_lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
 
 
 def open_ends() -> tuple[list[int], list[int]]:
@@ -73,18 +86,17 @@ class Channel:
         words = memory.map_file(self._file, _HEADER_BYTES).data.cast("q")
         sides = words[:_SIDE_WORDS], words[_SIDE_WORDS:]
         self._mine, self._theirs = sides[is_worker], sides[not is_worker]
-        self._barrier = threading.Lock()
         self._poll = select.poll()
         self._poll.register(self._bell_in, select.POLLIN)
         self.hung_up = False
 
     def post(self, word: int) -> None:
         if _WEAKLY_ORDERED:
-            self._fence()
-        with self._barrier:
-            self._mine[_WORD] = word
+            _fence()
+        self._mine[_WORD] = word
+        _new_lock().acquire()
         if _WEAKLY_ORDERED:
-            self._fence()
+            _fence()
         if self._theirs[_ASLEEP]:
             try:  # noqa: SIM105 (suppress() would double the cost)
                 os.write(self._bell_out, b"\0")
@@ -95,7 +107,7 @@ class Channel:
         """The other side's latest word."""
         word = self._theirs[_WORD]
         if _WEAKLY_ORDERED:
-            self._fence()
+            _fence()
         return word
 
     def wait(self, seen: int, spin: int, seconds: float | None) -> int:
@@ -122,17 +134,11 @@ class Channel:
 
     def _doze(self, seen: int) -> bool:
         """Ask for the bell, and tell whether there is still reason to sleep."""
-        with self._barrier:
-            self._mine[_ASLEEP] = 1
+        self._mine[_ASLEEP] = 1
+        _new_lock().acquire()
         if _WEAKLY_ORDERED:
-            self._fence()
+            _fence()
         return self._theirs[_WORD] == seen
-
-    def _fence(self) -> None:
-        with self._barrier:
-            pass
-        with self._barrier:
-            pass
 
     def write_message(self, data: bytes) -> None:
         memory.write_at(self._file, data, _HEADER_BYTES)
@@ -159,7 +165,7 @@ class Channel:
             os.close(self._open.pop())
 
     @staticmethod
-    def refresh(lines: Sequence[Channel]) -> None:
+    def refresh(channels: Sequence[Channel]) -> None:
         """Bring what ``peek`` gives up to date, which in shared memory it always is."""
 
     @staticmethod

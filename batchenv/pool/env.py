@@ -11,203 +11,249 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.concat import per_row_results, resets_a_row, resets_every_row
-from batchenv.core.env import CHANGES_STATE, Ending, Env, Idling, idling_of, slice_arguments
-from batchenv.core.info import FrameLease, LazyInfo
+from batchenv.core.calls import SET_STATE, per_row_results, slice_arguments
+from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.info import LazyInfo, expect_current
+from batchenv.core.progress import FrameLease, Progress, join_lost_rows
+from batchenv.core.reset import ResetRequest
 from batchenv.core.source import BufferedEnv
-from batchenv.errors import UsageError, whole_number
-from batchenv.pool.channel import BROKEN, ENDING, HOLD, MESSAGE, NO_INFOS, NO_LAST_OB, SPIN, STEP
+from batchenv.errors import BatchEnvError, SubprocError, UsageError, whole_number
+from batchenv.pool.channel import (
+    ENDING,
+    FILLER,
+    HOLD,
+    INFOS,
+    MESSAGE,
+    NO_INFOS,
+    NO_LAST_OB,
+    SPIN,
+    STEP,
+)
 from batchenv.pool.group import WorkerGroup, check_limits, load_request
-from batchenv.pool.handle import OUT_OF_STEP, WorkerHandle, request
+from batchenv.pool.handle import READY, SharedReset, WorkerHandle, WorkerState, request
 from batchenv.pool.local import LocalLauncher
 from batchenv.pool.memory import objects_in
 from batchenv.system.import_paths import find_func
+from batchenv.system.locks import Locks, one_thread_at_a_time
 
 DEFAULT_TIMEOUT = 120.0
 
-_GET_INFO = request("get_info")
+_GET_INFO, _ENDING = request("get_info"), request("ending")
 
 
-class _WorkerRows(BufferedEnv):
-    """The rows of some neighbouring workers."""
+class _PoolProgress(Progress):
+    def __init__(self, handles: list[WorkerHandle]) -> None:
+        super().__init__()
+        self._handles = handles
 
-    def __init__(self, group: WorkerGroup, handles: list[WorkerHandle], copy: bool) -> None:
+    def is_fresh(self) -> bool:
+        return all(handle.progress.is_fresh() for handle in self._handles)
+
+    def lost_rows(self) -> np.ndarray | None:
+        for handle in self._handles:
+            if handle.shown is not None or handle.lost_inside is not None:
+                return join_lost_rows(
+                    [(each.lost_rows(), len(each.rows)) for each in self._handles]
+                )
+        return None
+
+
+class _WorkerRows(BufferedEnv, changes=()):
+    """The rows of some neighbouring workers: a whole pool's, or a part's."""
+
+    def __init__(
+        self, group: WorkerGroup, handles: list[WorkerHandle], copy: bool, steps_apart: bool
+    ) -> None:
         start, stop = handles[0].rows.start, handles[-1].rows.stop
-        self._strict_actions = group.spaces.strict_actions
+        self._traits = group.spaces.traits.replace(steps_apart=steps_apart)
         super().__init__(group.spaces.ob_space, group.spaces.ac_space, stop - start, copy)
-        self._group, self._handles = group, handles
+        self._group = group
+        self._handles = handles
+        self._progress = _PoolProgress(handles)
+        self._locks = Locks(handle.lock for handle in handles)
         self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]
         shared = group.shared[start:stop]
-        self._buffers, self._actions, self._held = shared.buffers, shared.actions, shared.held
-        self._step_flags, self._ticket = STEP, 0
-        self._is_plain = not group.restarts and not objects_in(shared.actions)
-        self._unsettled = True  # always: the pool and its parts step the same workers
-        self._settle = functools.partial(group.settle, handles)  # type: ignore[method-assign]
+        self._buffers = group.buffers[start:stop]
+        self._actions = shared.actions
+        self._held = shared.held
+        self._has_object_actions = bool(objects_in(shared.actions))
         group.on_close.append(weakref.WeakMethod(self._drop_memory))
 
+    @one_thread_at_a_time
     def act(self, ac: Any) -> None:
         arrays = self._check(ac)
-        group, handles = self._group, self._handles
+        group, handles, progress = self._group, self._handles, self._progress
         for handle in handles:
-            if handle.pending is not None:
+            if handle.state is not READY:
                 group.settle(handles)
         for target in self._actions:
             target[...] = arrays.pop(0)
         now = time.monotonic()
         group.flags = group.flags | SPIN if group.pacer.tick(now) else group.flags & ~SPIN
-        word = next(group.tickets) | group.flags | self._step_flags
-        if not self._is_plain:
-            word |= self._prepare_step()
+        word = next(group.tickets) | group.flags | STEP
+        if progress.hold is not None:
+            self._held[:] = progress.hold.rows
+            word |= HOLD | FILLER if progress.hold.is_filler else HOLD
+        if self._has_object_actions:
+            word |= MESSAGE
+            for handle in handles:
+                handle.message = _request("act", objects_in(handle.shared.actions))
         try:
-            self._ticket = word
+            progress.moves += 1
             for handle in handles:
                 handle.step(word, now)
-        except BaseException:  # a Ctrl-C: some rows have their action, so all must
-            self._ticket = word
+        except BaseException:  # a Ctrl-C: some rows may have their action, so all must
+            progress.moves += 1
             for handle in handles:
                 handle.step(word, now)
             raise
 
-    @property
-    def _is_as_made(self) -> bool:  # type: ignore[override]
-        return not any(handle.stepped or handle.was_set for handle in self._handles)
+    @one_thread_at_a_time
+    def observe(self) -> Observed:
+        self._group.settle(self._handles)
+        return BufferedEnv.observe(self)
 
-    def _idling(self) -> Idling:
-        return idling_of(self, self._group.spaces.idling)
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        self._settle()
-        self._held[:], self._step_flags = held, STEP | HOLD
-        try:
-            self.act(ac)
-        finally:
-            self._step_flags = STEP
-
-    def _prepare_step(self) -> int:
-        """Do what restarts and object leaves need, and give the flag that the latter call for."""
-        has_objects = bool(objects_in(self._actions))
-        for handle in self._handles:
-            if has_objects and handle.lost is None:
-                handle.channel.write_message(_request("act", objects_in(handle.shared.actions)))
-        for handle in self._handles:
-            handle.cut = {}
-            handle.keep_ob()
-        return MESSAGE if has_objects else 0
-
+    @one_thread_at_a_time
     def ending(self) -> Ending:
-        self._settle()
+        self._settle_endings()
+        ending = BufferedEnv.ending(self)
+        for handle in self._handles:
+            if handle.flags & NO_LAST_OB:
+                return ending._replace(ob=None)
+        return ending
+
+    @one_thread_at_a_time
+    def _truncated(self) -> np.ndarray:
+        self._settle_endings()
+        return BufferedEnv._truncated(self)
+
+    def _settle_endings(self) -> None:
+        self._group.settle(self._handles)
         self._group.flags |= ENDING  # asked once, it will be asked again: have it come with steps
         for handle in self._handles:
-            if handle.flags & (ENDING | NO_LAST_OB) != ENDING:
-                return self._unusual_ending()
-        return super().ending()
+            if not handle.flags & ENDING:
+                late = [h for h in self._handles if not h.flags & ENDING and h.loss is None]
+                self._call("ending", dict.fromkeys(late, _ENDING))
+                return
 
-    def _unusual_ending(self) -> Ending:
-        """Some worker has not written its ending yet, or does not know its last observations."""
-        self._call("ending", {h: request("ending") for h in self._handles if not h.flags & ENDING})
-        ending = super().ending()
-        return (
-            ending._replace(ob=None) if any(h.flags & NO_LAST_OB for h in self._handles) else ending
-        )
-
+    @one_thread_at_a_time
     def _has_no_infos(self) -> bool:
-        self._settle()
+        self._group.settle(self._handles)
         self._group.flags |= NO_INFOS
         for handle in self._handles:
-            if not handle.flags & NO_INFOS or handle.cut or handle.lost is not None:
+            if not handle.flags & NO_INFOS or handle.loss or (handle.shown and handle.shown.reason):
                 return False
         return True
 
+    @one_thread_at_a_time
     def get_info(self) -> list[dict[str, Any]]:
-        self._settle()
-        packed = {handle: handle.infos for handle in self._handles}
-        asks = {h: _GET_INFO for h, data in packed.items() if data is None and h.lost is None}
-        packed.update(self._call("get_info", asks))
-        infos: list[dict[str, Any]] = []
-        for handle, data in packed.items():
+        self._group.settle(self._handles)
+        due = [handle for handle in self._handles if handle.infos is None and handle.loss is None]
+        for handle, data in self._call("get_info", dict.fromkeys(due, _GET_INFO)).items():
             handle.infos = data
-            handle.moment = moment = handle.moment or FrameLease()
-            if data is None:
-                assert handle.lost is not None
-                dicts = [{"worker_error": self._group.headline(handle.lost)} for _ in handle.rows]
-                has_frame = [self._group.frame_kind is not None] * len(dicts)
-            else:
-                dicts, has_frame = pickle.loads(data)
-            for row, reason in handle.cut.items():
-                dicts[row]["worker_error"] = reason
-            if any(has_frame):
-                for row in np.flatnonzero(has_frame).tolist():
-                    render = functools.partial(self._render, handle, row)
-                    dicts[row] = LazyInfo(dicts[row], render, moment)
-            infos += dicts
-        return infos
+        return [info for handle in self._handles for info in self._infos_of(handle)]
 
-    def _render(self, handle: WorkerHandle, row: int) -> Any:
-        self._group.settle([handle])
-        frames = {} if handle.lost else self._call("render", {handle: request("render", row)})
-        if handle.lost is None:
-            if isinstance(frame := frames[handle], np.ndarray):
-                self._group.frame_kind = frame.shape, frame.dtype
+    def _infos_of(self, handle: WorkerHandle) -> list[dict[str, Any]]:
+        handle.wants_infos = INFOS  # whoever wants this step's will want the next one's
+        if handle.infos is not None:
+            dicts, has_frame = pickle.loads(handle.infos)
+        else:
+            assert handle.loss is not None
+            dicts = [{"worker_error": self._group.headline(handle.loss)} for _ in handle.rows]
+            has_frame = [self._group.frame_kind is not None] * len(dicts)
+        if (shown := handle.shown) is not None and shown.reason:
+            for row in (shown.stale | shown.cut).nonzero()[0].tolist():
+                own = {} if shown.stale[row] else dicts[row]
+                dicts[row] = {"worker_error": shown.reason, **own}
+        if any(has_frame):
+            lease = FrameLease(handle.progress)
+            for row in np.flatnonzero(has_frame).tolist():
+                dicts[row] = LazyInfo(
+                    dicts[row], functools.partial(self._render, handle, row, lease), lease
+                )
+        return dicts  # type: ignore[no-any-return]
+
+    @one_thread_at_a_time
+    def _render(self, handle: WorkerHandle, row: int, lease: FrameLease) -> Any:
+        expect_current(lease)  # again, since another thread may have stepped while this one waited
+        group = self._group
+        group.settle([handle])
+        frames = {} if handle.loss else self._call("render", {handle: request("render", row)})
+        if isinstance(frame := frames.get(handle), np.ndarray):
+            group.frame_kind = frame.shape, frame.dtype
+        if handle.loss is None and not (handle.shown and handle.shown.stale[row]):
             return frame
-        if self._group.frame_kind is None:
-            raise handle.lost
-        return np.zeros(
-            *self._group.frame_kind
-        )  # a run that has restarts must go on, filmed or not
+        if group.frame_kind is None:
+            raise handle.loss or SubprocError("this row's frame was lost with its worker")
+        return np.zeros(*group.frame_kind)  # a run that has restarts must go on, filmed or not
 
+    @one_thread_at_a_time
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = slice_arguments(args, kwargs, self.num, self._slices)
-        for handle in self._handles:
-            handle.was_set |= method in CHANGES_STATE
-        if resets_every_row(method, args):
-            for handle in self._handles:
-                handle.pending = None if handle.pending == OUT_OF_STEP else handle.pending
-        self._settle()
-        asks = {
+        messages = {
             handle: _request("callmethod", method, *share)
             for handle, share in zip(self._handles, shares, strict=True)
         }
-        pairs = zip(self._handles, shares, strict=True)
-        resetting = [handle for handle, share in pairs if resets_a_row(method, share[0])]
-        results: dict[WorkerHandle, bytes] = {}
-        while asks:
-            for handle in asks:
-                if handle.lost is not None and method != "restart":
-                    raise handle.lost
-            for handle in asks:
-                self._group.replace(handle)
-                handle.keep_ob()
-                handle.infos = None
-                if method == "restart":
-                    handle.forget_state()
-            results.update(self._call(f"callmethod({method!r})", asks, resetting))
-            asks = {handle: ask for handle, ask in asks.items() if handle not in results}
-        for handle, (some_args, _) in zip(self._handles, shares, strict=True):
-            if handle.cut:  # the worker has written its own view of the boundary over ours
-                if method == "restart" and len(some_args) > 1:
-                    handle.cut = {r: why for r, why in handle.cut.items() if not some_args[1][r]}
-                handle.show_cut()
-        values = [pickle.loads(results[handle]) for handle in self._handles]
-        if len(values) == 1:
+        reset = ResetRequest.parse(self.num, method, args, kwargs)
+        pickled = (
+            self._call_every(method, messages) if reset is None else self._reset(reset, messages)
+        )
+        values: list[Any] = [None if data is None else pickle.loads(data) for data in pickled]
+        if len(values) == 1 and pickled[0] is not None:
             return values[0]  # type: ignore[no-any-return]
         each = zip(values, self._handles, strict=True)
         return [item for value, h in each for item in per_row_results(method, value, len(h.rows))]
 
-    def _call(
-        self, call: str, asks: dict[WorkerHandle, bytes], resetting: Sequence[WorkerHandle] = ()
-    ) -> dict[WorkerHandle, Any]:
+    def _call_every(self, method: str, messages: dict[WorkerHandle, bytes]) -> list[bytes | None]:
+        self._group.settle(self._handles)
+        self._expect_none_lost()
+        for handle in self._handles:
+            handle.infos = None
+            if method == SET_STATE:
+                handle.progress.moves += 1
+        if method == SET_STATE:
+            self._progress.moves += 1
+        results = self._call(f"callmethod({method!r})", messages)
+        self._expect_none_lost()
+        return list(results.values())
+
+    def _expect_none_lost(self) -> None:
+        for handle in self._handles:
+            if handle.loss is not None:
+                raise handle.loss
+
+    def _reset(
+        self, reset: ResetRequest, messages: dict[WorkerHandle, bytes]
+    ) -> list[bytes | None]:
+        group, handles = self._group, self._handles
+        try:
+            group.settle(handles)
+        except BatchEnvError as error:
+            is_mendable = any(handle.state is WorkerState.OUT_OF_STEP for handle in handles)
+            if not (is_mendable and reset.mends(error)) or group.is_closed:
+                raise
+        shared = SharedReset(handles, self._progress if reset.mask.any() else Progress())
+        word = next(group.tickets) | group.flags
+
+        def send() -> None:
+            for handle, rows in zip(handles, self._slices, strict=True):
+                handle.start_reset(word, messages[handle], reset.mask[rows], shared)
+
+        try:
+            send()
+        except BaseException:  # a Ctrl-C: some workers may have been asked, so all must be
+            send()
+            raise
+        group.settle(handles)
+        return [handle.result() for handle in handles]
+
+    def _call(self, call: str, messages: dict[WorkerHandle, bytes]) -> dict[WorkerHandle, Any]:
         """Send each worker its message, and give the results of those that were not lost."""
         group = self._group
-        for handle, message in asks.items():
-            handle.ask(next(group.tickets) | group.flags, call, message)
-        group.settle(list(asks))
-        failed = [handle for handle in asks if handle.lost is None and handle.reply.failure]
-        for handle in asks:
-            # No layer above hears of a reset that raises, though these rows have had theirs.
-            moved_alone = failed and handle in resetting and handle not in failed
-            if (handle.flags & BROKEN or moved_alone) and handle.lost is None:
-                handle.pending = OUT_OF_STEP
-        return {handle: handle.result() for handle in asks if handle.lost is None}
+        for handle, message in messages.items():
+            handle.start_call(next(group.tickets) | group.flags, call, message)
+        group.settle(list(messages))
+        return {handle: handle.result() for handle in messages if handle.loss is None}
 
     def _drop_memory(self) -> None:
         del self._buffers, self._actions, self._held
@@ -216,10 +262,8 @@ class _WorkerRows(BufferedEnv):
 class _Part(_WorkerRows):
     """One worker's rows."""
 
-    _steps_apart = True
-
     def __init__(self, group: WorkerGroup, handle: WorkerHandle, copy: bool) -> None:
-        super().__init__(group, [handle], copy)
+        super().__init__(group, [handle], copy, steps_apart=True)
         self.rows = handle.rows
 
     def _release(self) -> None:
@@ -264,7 +308,7 @@ class PoolEnv(_WorkerRows):
         self._open(_local_group(make, num, workers, timeout, restarts, start_method), copy)
 
     def _open(self, group: WorkerGroup, copy: bool) -> None:
-        super().__init__(group, group.handles, copy)
+        super().__init__(group, group.handles, copy, steps_apart=False)
         self.parts = [_Part(group, handle, copy) for handle in group.handles]
 
     def _release(self) -> None:

@@ -11,17 +11,31 @@ from typing import Any
 
 import cloudpickle
 
-from batchenv.core.concat import expect_same_spaces, out_of_step
-from batchenv.core.env import Env, common_idling
+from batchenv.core.concat import expect_same_spaces
+from batchenv.core.env import Env
 from batchenv.core.layout import Layout
+from batchenv.core.progress import out_of_step
 from batchenv.core.seeds import spawn_seeds
+from batchenv.core.source import Buffers, aligned_zeros
+from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.pool import registrations
-from batchenv.pool.channel import ENDING, FLAG_BITS, SPIN
-from batchenv.pool.handle import CHECK_SECONDS, OUT_OF_STEP, STEPPING, WorkerHandle, request
+from batchenv.pool.channel import ENDING, FAILED, FLAG_BITS, SPIN
+from batchenv.pool.handle import (
+    CALLING,
+    READY,
+    STEPPING,
+    SharedReset,
+    WorkerHandle,
+    WorkerState,
+    request,
+)
 from batchenv.pool.launcher import BUILDING, IMPORTING, Launcher
 from batchenv.pool.messages import Description
 from batchenv.pool.pacer import Pacer
+from batchenv.pool.shown_rows import ShownRows
+from batchenv.system.interrupts import Uninterrupted
+from batchenv.system.timeouts import CHECK_SECONDS
 
 _log = logging.getLogger("batchenv")
 
@@ -31,11 +45,15 @@ class UnpicklableFactoryError(UsageError):
 
 
 class WorkerGroup:
-    """``load`` is a ``load_request``. ``num=None`` takes the number of rows from a single worker's
-    env. The group releases ``launcher``."""
+    """The workers of one pool, each behind a handle. It releases ``launcher`` when it closes.
+
+    ``load`` is a ``load_request``. ``num=None`` takes the rows from the only worker's env.
+    """
 
     def __init__(self, launcher: Launcher, load: bytes, num: int | None, restarts: int) -> None:
-        self.launcher, self._load, self.restarts = launcher, load, restarts
+        self.launcher = launcher
+        self.restarts = restarts
+        self._load = load
         self._stop = weakref.finalize(self, launcher.release)
         self.pacer = Pacer(launcher.may_spin)
         self.tickets = itertools.count(1 << FLAG_BITS, 1 << FLAG_BITS)
@@ -57,17 +75,22 @@ class WorkerGroup:
         if num is None:
             num = built[0].num
             self.handles[0].rows = range(num)
-        self.spaces = built[0]._replace(
-            num=num, idling=common_idling(found.idling for found in built)
-        )
+        traits = Traits.join([found.traits for found in built])
+        self.spaces = built[0]._replace(num=num, traits=traits)
         self._expect_alike(self.handles, built)
         ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
         self.shared = self.launcher.share(ob, ac, num)
+        # What the caller is shown.
+        self.buffers = (
+            Buffers.allocate(ob, num, aligned_zeros) if self.restarts else self.shared.buffers
+        )
         for handle in self.handles:
             handle.shared = self.shared[handle.rows.start : handle.rows.stop]
-            if self.restarts:
-                handle.previous_ob = [array.copy() for array in handle.shared.buffers.ob]
         self._attach(self.handles)
+        for handle in self.handles if self.restarts else ():
+            shown = self.buffers[handle.rows.start : handle.rows.stop]
+            handle.shown = ShownRows(shown, handle.shared.buffers)
+            handle.shown.update()
 
     def _build(self, handles: list[WorkerHandle], seeds: list[int] | None) -> list[Description]:
         for handle in handles:
@@ -86,11 +109,11 @@ class WorkerGroup:
     ) -> list[Any]:
         """Make a call that must succeed in each of ``handles``."""
         for handle in handles:
-            handle.ask(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
+            handle.start_set_up(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
         results: dict[WorkerHandle, Any] = {}
         while waiting := [handle for handle in handles if handle not in results]:
             waiting[0].channel.wait(waiting[0].seen, 0, CHECK_SECONDS)
-            results.update((h, h.result()) for h in waiting if self._look(h))
+            results.update((h, h.result()) for h in waiting if self._poll(h))
         return [results[handle] for handle in handles]
 
     def _expect_alike(self, handles: list[WorkerHandle], built: list[Description]) -> None:
@@ -104,87 +127,83 @@ class WorkerGroup:
             expect_same_spaces(self.spaces, found, handle.rows)
 
     def settle(self, handles: Sequence[WorkerHandle]) -> None:
-        """Wait until none of ``handles`` owes a reply."""
+        """Wait until ``handles`` have done all that they were asked, or raise why they cannot."""
         for handle in handles:
-            while handle.pending is not None:
-                if handle.retired is None and handle.lost is None and handle.pending != OUT_OF_STEP:
-                    word = handle.channel.wait(handle.seen, self.flags & SPIN, CHECK_SECONDS)
-                    if word != handle.seen:
-                        try:
-                            handle.collect(word)
-                            break
-                        except BatchEnvError:
-                            pass  # `check` meets it again, and deals with it
-                # All of them, so that one's death is not hidden behind another's long step.
-                for other in handles:
-                    self.check(other)
+            # The usual case comes first, and takes no system call.
+            if handle.state is STEPPING or handle.state is CALLING:
+                word = handle.channel.wait(handle.seen, self.flags & SPIN, CHECK_SECONDS)
+                if word != handle.seen and not word & FAILED:
+                    try:  # noqa: SIM105 (suppress() would double the cost)
+                        handle.collect(word)
+                    except BatchEnvError:
+                        pass  # `check` meets it again, and deals with it
+            if handle.state is not READY:
+                self._settle_with_care(handles)
+                return
+
+    def _settle_with_care(self, handles: Sequence[WorkerHandle]) -> None:
+        # A reset that Ctrl-C has cut off may have gone to more workers than these.
+        resets = [handle.reset for handle in handles if handle.reset is not None]
+        handles = list(dict.fromkeys([*handles, *(h for reset in resets for h in reset.handles)]))
+        was_in_step = [handle for handle in handles if handle.state is not WorkerState.OUT_OF_STEP]
+        for handle in handles:
+            if handle.state is WorkerState.STALLED:
+                handle.retry(next(self.tickets))
+        while True:
+            # All of them, so that one's death is not hidden behind another's long step.
+            for handle in handles:
+                self.check(handle)
+            busy = next((handle for handle in handles if handle.owes_a_reply), None)
+            if busy is None:
+                break
+            busy.channel.wait(busy.seen, self.flags & SPIN, CHECK_SECONDS)
+        for handle in handles:
+            if handle.state is WorkerState.STALLED:
+                raise handle.failure()
+        for reset in resets:
+            _end_reset(reset)
+        for handle in handles:
+            if handle.state is WorkerState.OUT_OF_STEP:
+                raise _why_out_of_step(was_in_step)
 
     def check(self, handle: WorkerHandle) -> None:
         """Collect a reply if it is there, and deal with a failure if there is one."""
-        if handle.retired is not None:
-            raise ClosedError(f"this pool is closed: {handle.retired}. Make a new one")
-        if handle.pending == OUT_OF_STEP:
-            raise out_of_step()
-        if handle.pending is None:
-            return
-        try:
-            self._look(handle)
-            return
-        except BatchEnvError as caught:
-            error = caught
-        self._lose(handle, error)
-        if handle.pending == STEPPING:
-            self.replace(handle)
-        else:
-            # The caller may already be choosing an action for the observation it has. The rows
-            # show their new episodes with the next step, as if that action had ended the old ones.
-            handle.pending = None
+        if handle.state is WorkerState.RETIRED:
+            raise ClosedError(f"this pool is closed: {handle.why_retired}. Make a new one")
+        if handle.owes_a_reply:
+            try:
+                self._poll(handle)
+            except BatchEnvError as error:
+                self._lose(handle, error)
+        if handle.state is WorkerState.RESTARTING:
+            self._restart(handle)
 
-    def _look(self, handle: WorkerHandle) -> bool:
+    def _poll(self, handle: WorkerHandle) -> bool:
         if not self.is_wanted:
             raise ClosedError("this pool is being closed")
-        handle.expect_progress(self.launcher.limit(handle.pending))
-        word = handle.channel.peek()
-        if word != handle.seen:
-            handle.collect(word)
-        return handle.pending is None
+        return handle.poll(self.launcher.limit(handle.call))
 
     def _lose(self, handle: WorkerHandle, error: BatchEnvError) -> None:
-        if handle.lost is not None:
-            return
         if handle.restarts_left == 0 or not self.is_wanted:
             self.close(f"it failed with: {self.headline(error)}", report=False)
             raise error
-        handle.restarts_left -= 1
-        if handle.pending in ("get_info", "render"):  # they leave the observations whole
-            handle.keep_ob()
-        handle.lost = error.with_traceback(None)
-        _log.warning(
-            "restarting the worker of %s after: %s",
-            name_rows(self._placed(handle.rows)),
-            self._told(error),
-        )
+        handle.lose(error)
+        rows = name_rows(self._placed(handle.rows))
+        _log.warning("restarting the worker of %s after: %s", rows, self._told(error))
         self._stop_one(handle)
 
-    def replace(self, handle: WorkerHandle) -> None:
-        """Give a lost worker's rows a new process and new episodes."""
-        while handle.lost is not None:
-            lost, pending = handle.lost, handle.pending
+    def _restart(self, handle: WorkerHandle) -> None:
+        """Give a lost worker's rows a new one. After a Ctrl-C, the next call starts this over."""
+        while handle.loss is not None:
             try:
-                try:
-                    self._stop_one(handle)
-                    handle.lost = None
-                    built = self._build([handle], spawn_seeds(None, len(handle.rows)))
-                    self._expect_alike([handle], built)
-                    self._attach([handle])
-                    handle.cut_short(self.headline(lost))
-                except BatchEnvError as error:
-                    self._lose(handle, error)
-                    handle.pending = pending
-            except BaseException:  # after a Ctrl-C, the next call starts it over
-                if handle.retired is None:
-                    handle.lost, handle.pending = lost, pending
-                raise
+                self._stop_one(handle)
+                built = self._build([handle], spawn_seeds(None, len(handle.rows)))
+                self._expect_alike([handle], built)
+                self._attach([handle])
+                break
+            except BatchEnvError as error:
+                self._lose(handle, error)
+        handle.resume(next(self.tickets), "" if handle.loss is None else self.headline(handle.loss))
 
     def _placed(self, rows: range) -> range:
         """As the user numbers them. The rows of an error are shifted on their way up instead."""
@@ -199,31 +218,34 @@ class WorkerGroup:
         return self._told(error).partition("\n")[0]
 
     def _stop_one(self, handle: WorkerHandle) -> None:
-        if handle.process in self.launcher.workers:
-            self.launcher.stop([handle.process])
-            self.launcher.workers.remove(handle.process)
+        if handle.worker in self.launcher.workers:
+            self.launcher.stop([handle.worker])
+            self.launcher.workers.remove(handle.worker)
 
     @property
     def is_closed(self) -> bool:
         return not self._stop.alive
 
     def close_one(self, handle: WorkerHandle) -> None:
-        if handle.retired is None:
-            _retire(handle, f"the part with {name_rows(handle.rows)} was closed")
+        if handle.state is not WorkerState.RETIRED:
+            handle.retire(f"the part with {name_rows(handle.rows)} was closed")
             self._stop_one(handle)
-            if all(other.retired for other in self.handles):
+            if all(other.state is WorkerState.RETIRED for other in self.handles):
                 self.close("its parts were closed")
             _report_close([handle])
 
     def close(self, reason: str, *, report: bool = True) -> None:
         """Stop every worker and let go of the memory. ``report`` raises a failure to close."""
-        stepping = [handle for handle in self.handles if handle.pending == STEPPING]
-        open_handles = [handle for handle in self.handles if handle.retired is None]
+        stepping = [handle for handle in self.handles if handle.state is STEPPING]
+        open_handles = [
+            handle for handle in self.handles if handle.state is not WorkerState.RETIRED
+        ]
         for handle in open_handles:
-            _retire(handle, reason)
+            handle.retire(reason)
         self._stop()
-        for holder in (self, *self.handles):
-            vars(holder).pop("shared", None)
+        for holder in (self, *self.handles):  # so that the shared memory is unmapped
+            for name in ("shared", "buffers", "shown"):
+                vars(holder).pop(name, None)
         while self.on_close:
             if (callback := self.on_close.pop()()) is not None:
                 callback()
@@ -233,15 +255,29 @@ class WorkerGroup:
             _report_close(open_handles)
 
 
-def _retire(handle: WorkerHandle, reason: str) -> None:
-    handle.retired, handle.pending = reason, "close"  # pending, so that every use reaches `check`
-    handle.forget_state()
+def _end_reset(reset: SharedReset) -> None:
+    with Uninterrupted():
+        if any(handle.reset is reset for handle in reset.handles):
+            has_failed = any(handle.reply.failure is not None for handle in reset.handles)
+            for handle in reset.handles:
+                handle.end_reset(has_failed)
+            if not has_failed:
+                reset.progress.moves += 1
+
+
+def _why_out_of_step(news: list[WorkerHandle]) -> BatchEnvError:
+    """The failure that has just put the rows out of step, or else the plain fact that they are."""
+    if any(handle.state is WorkerState.OUT_OF_STEP for handle in news):
+        for handle in news:
+            if handle.flags & FAILED and handle.reply.failure is not None:
+                return handle.failure()
+    return out_of_step()
 
 
 def _report_close(handles: list[WorkerHandle]) -> None:
     for handle in handles:
-        if handle.process.close_failure is not None:
-            raise handle.process.close_failure.to_error(handle.rows)
+        if handle.worker.close_failure is not None:
+            raise handle.worker.close_failure.to_error(handle.rows)
 
 
 def check_limits(timeout: object, restarts: object, workers: object = None) -> None:
@@ -273,7 +309,7 @@ _groups: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
 def _retire_all() -> None:
     for group in _groups:
         for handle in group.handles:
-            _retire(handle, "it belongs to the process that this one was forked from")
+            handle.retire("it belongs to the process that this one was forked from")
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,95 +3,233 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import logging
 import pickle
+import threading
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from batchenv.core.info import FrameLease
+from batchenv.core.progress import Progress
 from batchenv.errors import BatchEnvError, SubprocError, WorkerTimeoutError
-from batchenv.pool.channel import FATAL, FLAG_BITS, INFOS, MESSAGE
+from batchenv.pool.channel import BROKEN, FAILED, FATAL, FLAG_BITS, MESSAGE, RETRY
 from batchenv.pool.launcher import Worker
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Reply
+from batchenv.pool.shown_rows import ShownRows
+from batchenv.system.interrupts import Uninterrupted
+from batchenv.system.timeouts import CHECK_SECONDS, Timeout
 
-# The longest sleep between looks at whether a worker is still alive and on time.
-CHECK_SECONDS = 0.05
-STEPPING = "act"
-OUT_OF_STEP = "reset"  # pending, so that every use is refused until that call is made
+
+class WorkerState(enum.Enum):
+    """Where a worker stands. Only its handle changes this."""
+
+    READY = enum.auto()  # it owes no reply
+    STEPPING = enum.auto()
+    RESETTING = enum.auto()
+    CALLING = enum.auto()  # any other request
+    RESET_ANSWERED = enum.auto()  # what the reset comes to depends on the other workers too
+    STALLED = enum.auto()  # a recorder in it could not write, and the step or reset is unfinished
+    LOST = enum.auto()  # it has died between steps, and its rows show what they showed
+    RESTARTING = enum.auto()  # a step or a reset is waiting for its successor
+    OUT_OF_STEP = enum.auto()  # only a reset of every row will do
+    RETIRED = enum.auto()
+
+
+# A step asks for these, and a global is quicker than a member.
+READY, STEPPING, CALLING = WorkerState.READY, WorkerState.STEPPING, WorkerState.CALLING
+_OWING_A_REPLY = (WorkerState.STEPPING, WorkerState.RESETTING, WorkerState.CALLING)
+_FLAGS = (1 << FLAG_BITS) - 1
+
+
+@dataclass
+class SharedReset:
+    """A reset that has been sent to ``handles``. ``progress`` counts it if all of them do it."""
+
+    handles: list[WorkerHandle]
+    progress: Progress
 
 
 class WorkerHandle:
-    """One run of rows. Its process may be replaced after a failure."""
+    """One run of rows, whose worker may be replaced after a failure."""
 
-    process: Worker
+    worker: Worker
     shared: Shared
+    shown: ShownRows | None = None  # only if there are restarts
 
     def __init__(self, rows: range, restarts: int) -> None:
         self.rows = rows
         self.restarts_left = restarts
-        self.pending: str | None = None  # the call whose reply is still to be collected
-        self.since = 0.0  # when that call was made
-        self.stepped = 0.0  # when it was last asked for a step
-        self.was_set = False  # whether a method has changed its state
-        self.flags = 0  # of the last reply
-        self.reply = Reply()
-        self.infos: bytes | None = None  # sent ahead with the last step
-        self.moment: FrameLease | None = None  # set while infos of the current state are out there
-        self.retired: str | None = None  # why it can no longer be used
-        self.lost: BatchEnvError | None = None  # why it must be replaced before its next step
-        self.previous_ob: list[np.ndarray] = []  # kept only if there are restarts
-        self.cut: dict[int, str] = {}  # rows whose episode a restart has just ended, and why
-        self._cut_ob: list[np.ndarray] = []
+        self.lock = threading.RLock()
+        self.progress = Progress()
+        self.shown = None
+        self.state = READY
+        self.why_retired = ""
+        self.loss: BatchEnvError | None = None  # what became of the worker, until it is replaced
 
-    def adopt(self, process: Worker) -> None:
-        self.process, self.channel = process, process.channel
+        # The latest request.
+        self.call = ""  # its name, for messages
+        self.message = b""
+        self.reset: SharedReset | None = None
+        self._reset_mask = np.zeros(0, bool)
+        self._needs_mending = False  # it was out of step before this reset
+        self._unfinished = STEPPING  # what a stall or a restart has interrupted
+        self._unfinished_request = 0, "", b""
+        self._since = 0.0
+        self._timeout: tuple[int, float | None, Timeout] | None = None
+        self.stepped_at = 0.0
+
+        # The latest reply.
+        self.flags = 0
+        self.reply = Reply()
+        self.infos: bytes | None = None  # pickled, and kept until the rows move
+        self.wants_infos = 0  # INFOS, if they have been asked for since the last step
+        self.lost_inside: np.ndarray | None = None  # the `lost_rows` of a pool in the worker
+
+    def adopt(self, worker: Worker) -> None:
+        self.worker = worker
+        self.channel = worker.channel
         self.word = self.seen = 0
 
+    # Requests.
+
     def step(self, word: int, now: float) -> None:
-        """Ask for a step. Repeating the call with the same ticket does nothing more."""
-        if self.moment is not None:
-            self.forget_state()
-            word |= INFOS  # whoever wanted the last step's will want these
-        elif word >> FLAG_BITS == self.word >> FLAG_BITS:
-            word = self.word
-        self.infos = None
-        self.word, self.since, self.stepped, self.pending = word, now, now, STEPPING
-        if self.lost is None:
-            self.channel.post(word)
-
-    def forget_state(self) -> None:
-        if self.moment is not None:
-            self.moment.over = True
-        self.moment = self.infos = None
-
-    def ask(self, word: int, call: str, message: bytes) -> None:
-        self.channel.write_message(message)
-        self.word, self.since, self.pending = word | MESSAGE, time.monotonic(), call
+        """Ask for a step. If a Ctrl-C cuts this short, it may be called again at once."""
+        self.progress.moves += 1
+        self.infos = self.lost_inside = None
+        self.call = "act"
+        self._since = self.stepped_at = now
+        self.word = word | self.wants_infos
+        if self.shown is not None and (self.loss is not None or self.shown.stale.any()):
+            self._unfinished = STEPPING
+            self.state = WorkerState.RESTARTING
+            return
+        if word & MESSAGE:
+            self.channel.write_message(self.message)
+        self.state = STEPPING
         self.channel.post(self.word)
 
+    def start_reset(self, word: int, message: bytes, mask: np.ndarray, reset: SharedReset) -> None:
+        """Ask for a reset of the rows of ``mask``, which may be none. It too may be repeated."""
+        if mask.any():
+            self.progress.moves += 1
+            self.infos = None
+        if self.state is WorkerState.OUT_OF_STEP:
+            self._needs_mending = True
+        self.reset = reset
+        self.reply = Reply()
+        self._reset_mask = mask
+        self._unfinished_request = word, "callmethod('restart')", message
+        if self.loss is None:
+            self._send(WorkerState.RESETTING, *self._unfinished_request)
+        elif mask.any():
+            self._unfinished = WorkerState.RESETTING
+            self.state = WorkerState.RESTARTING
+
+    def start_call(self, word: int, call: str, message: bytes) -> None:
+        self._send(WorkerState.CALLING, word, call, message)
+
+    def start_set_up(self, word: int, call: str, message: bytes) -> None:
+        """A request to a new worker, which leaves the state as it is."""
+        self._send(self.state, word, call, message)
+
+    def _send(self, state: WorkerState, word: int, call: str, message: bytes) -> None:
+        self.channel.write_message(message)
+        self.call = call
+        self.message = message
+        self._since = time.monotonic()
+        self.word = word | MESSAGE
+        self.state = state
+        self.channel.post(self.word)
+
+    def retry(self, ticket: int) -> None:
+        """Have a stalled worker finish its step or reset."""
+        with Uninterrupted():
+            if self.word & MESSAGE:
+                self.channel.write_message(self.message)
+            self.word = ticket | self.word & _FLAGS | RETRY
+            self.state = self._unfinished
+            self.channel.post(self.word)
+
+    # Replies.
+
+    @property
+    def owes_a_reply(self) -> bool:
+        return self.state in _OWING_A_REPLY
+
     def collect(self, word: int) -> None:
-        """Take in the reply ``word``."""
+        """Take in the reply ``word``. If that is a failure which costs the worker, raise it."""
         if word & MESSAGE:
-            try:
-                self.reply = reply = pickle.loads(self.channel.read_message())
-            except Exception as error:
-                raise SubprocError(
-                    f"cannot unpickle a worker's reply: {error!r}", self.rows
-                ) from error
-            if reply.failure is not None and (self.pending == STEPPING or word & FATAL):
-                self.restarts_left *= not word & FATAL
-                raise reply.failure.to_error(self.rows)
-            if reply.objects:
-                targets = objects_in(self.shared.buffers.arrays())
-                for target, array in zip(targets, reply.objects, strict=True):
-                    target[...] = array
-            if reply.infos is not None:
-                self.infos = reply.infos
-        self.flags, self.seen, self.pending = word, word, None
+            self._read_message(word)
+        if self.state is STEPPING and not word & FAILED:
+            self.wants_infos = 0
+            if self.shown is not None:
+                with Uninterrupted():
+                    self.shown.move_on(np.ones(len(self.rows), bool))
+            state = READY
+        else:
+            state = self._state_after(word)
+        # Until the last of these lines, the reply would be collected again.
+        self.flags = word
+        self.seen, self.state = word, state
+
+    def _read_message(self, word: int) -> None:
+        try:
+            self.reply = reply = pickle.loads(self.channel.read_message())
+        except Exception as error:
+            raise SubprocError(f"cannot unpickle a worker's reply: {error!r}", self.rows) from error
+        if reply.objects:
+            targets = objects_in(self.shared.buffers.arrays())
+            for target, array in zip(targets, reply.objects, strict=True):
+                target[...] = array
+        if reply.infos is not None:
+            self.infos = reply.infos
+        if self.state is STEPPING:
+            self.lost_inside = reply.lost
+
+    def _state_after(self, word: int) -> WorkerState:
+        """Where the worker stands after any reply but that of a step which has succeeded."""
+        if word & FATAL:
+            self.restarts_left = 0
+            raise self.failure()
+        if word & RETRY and self.state in (STEPPING, WorkerState.RESETTING):
+            self._unfinished = self.state
+            return WorkerState.STALLED
+        if self.state is STEPPING and (self.restarts_left or not word & BROKEN):
+            raise self.failure()
+        if self.state is WorkerState.RESETTING:
+            return WorkerState.RESET_ANSWERED
+        if not self.owes_a_reply:  # it is being set up
+            return self.state
+        if word & BROKEN:
+            return WorkerState.OUT_OF_STEP
+        if self.shown is not None:
+            self.shown.update()
+        return READY
+
+    def end_reset(self, has_failed_anywhere: bool) -> None:
+        """Every worker has answered the reset."""
+        self.reset = None
+        if self.state is not WorkerState.RESET_ANSWERED:
+            return
+        has_moved = self.reply.failure is None and bool(self._reset_mask.any())
+        # No layer above hears of a reset that raises, though these rows may have had theirs.
+        if self.flags & BROKEN or (has_failed_anywhere and (has_moved or self._needs_mending)):
+            self.state = WorkerState.OUT_OF_STEP
+            return
+        if self.shown is not None:
+            self.shown.move_on(self._reset_mask & has_moved)
+        self._needs_mending = False
+        self.state = READY
+
+    def failure(self) -> BatchEnvError:
+        """The error in the last reply."""
+        assert self.reply.failure is not None
+        return self.reply.failure.to_error(self.rows)
 
     def result(self) -> Any:
         """What the collected call returned; or its error, raised."""
@@ -102,51 +240,80 @@ class WorkerHandle:
 
     def needs_check(self, now: float) -> bool:
         """False for a young step with no news, which is not worth a system call."""
-        is_quiet = self.pending == STEPPING and self.lost is None and not self.channel.hung_up
-        return not is_quiet or self.channel.peek() != self.seen or now - self.since > CHECK_SECONDS
+        is_quiet = self.state is STEPPING and not self.channel.hung_up
+        return not is_quiet or self.channel.peek() != self.seen or now - self._since > CHECK_SECONDS
 
-    def expect_progress(self, timeout: float | None) -> None:
-        """Raise if the reply can no longer come, or is overdue."""
-        if self.lost is not None:
-            raise self.lost
-        gone = self.channel.hung_up or self.process.has_exited()
-        if self.channel.peek() != self.seen:
-            return
-        if gone:
-            raise SubprocError(f"the worker {self.process.fate()} during {self.pending}", self.rows)
-        if timeout is not None and time.monotonic() - self.since > timeout:
+    def poll(self, limit: float | None) -> bool:
+        """Collect the reply, if it has come. Raise if it cannot come, or not within ``limit``."""
+        is_gone = self.channel.hung_up or self.worker.has_exited()
+        word = self.channel.peek()
+        if word != self.seen:
+            self.collect(word)
+            return True
+        if is_gone:
+            raise SubprocError(f"the worker {self.worker.fate()} during {self.call}", self.rows)
+        if self._timeout is None or self._timeout[:2] != (self.word, limit):
+            self._timeout = self.word, limit, Timeout(limit)
+        if self._timeout[2].has_run_out():
             raise WorkerTimeoutError(
-                f"{self.pending} did not return within the timeout of {timeout:g} s. "
+                f"{self.call} did not return within the timeout of {limit:g} s. "
                 "If the env is that slow, raise timeout=",
                 self.rows,
             )
         self.channel.post(self.word)  # in case a Ctrl-C came between noting it and posting it
+        return False
+
+    # Restarts, and the end.
+
+    def lose(self, error: BatchEnvError) -> None:
+        """The worker has failed, and a restart is spent on it."""
+        with Uninterrupted():
+            self.restarts_left -= 1
+            self.loss = error.with_traceback(None)
+            self.reply = Reply()
+            if self.state is STEPPING or (
+                self.state is WorkerState.RESETTING and self._reset_mask.any()
+            ):
+                self._unfinished = self.state
+                self.state = WorkerState.RESTARTING
+            elif self.state is not WorkerState.RESTARTING:
+                # The caller may already be choosing an action for the observation that it has. The
+                # rows show their new episodes with the next step, as if it had ended the old ones.
+                self.state = WorkerState.LOST
+
+    def resume(self, ticket: int, reason: str) -> None:
+        """There is a live worker again, so go on with what the restart has interrupted."""
+        assert self.shown is not None
+        with Uninterrupted():
+            if self.loss is not None:
+                self.shown.note_new_worker(reason)
+                self.loss = self.infos = None
+            if self._unfinished is STEPPING:
+                self.shown.cut_every_row()
+                self.state = READY
+            else:
+                word, call, message = self._unfinished_request
+                self._send(WorkerState.RESETTING, ticket | word & _FLAGS, call, message)
+
+    def lost_rows(self) -> np.ndarray | None:
+        """The rows that got a new worker in place of the last step."""
+        if self.shown is not None and self.shown.reason:
+            return self.shown.cut.copy()
+        return self.lost_inside
+
+    def retire(self, reason: str) -> None:
+        self.why_retired = reason
+        self.state = WorkerState.RETIRED
+        self.progress.moves += 1  # which ends the lease of every frame
+        self.infos = self.reset = None
 
     def log_unseen_failure(self) -> None:
         """After a close that came before the last step's reply was collected."""
-        word, message = self.process.last_reply
-        if word >> FLAG_BITS == self.word >> FLAG_BITS and word & MESSAGE:
+        word, message = self.worker.last_reply
+        if word >> FLAG_BITS == self.word >> FLAG_BITS and word & FAILED:
             with contextlib.suppress(Exception):
                 error = pickle.loads(message).failure.to_error(self.rows)
                 logging.getLogger("batchenv").warning("the last step failed: %s", str(error))
-
-    def keep_ob(self) -> None:
-        """Save the observations before a call that changes them: it may die half way through."""
-        if self.lost is None:
-            for kept, current in zip(self.previous_ob, self.shared.buffers.ob, strict=False):
-                kept[...] = current
-
-    def cut_short(self, reason: str) -> None:
-        """Show every row as truncated, with the last observation that was complete."""
-        self.cut = dict.fromkeys(range(len(self.rows)), reason)
-        self._cut_ob = [array.copy() for array in self.previous_ob]
-        self.show_cut()
-
-    def show_cut(self) -> None:
-        buffers, rows = self.shared.buffers, list(self.cut)
-        buffers.cut_short(rows)
-        for last, seen in zip(buffers.last_ob, self._cut_ob, strict=True):
-            last[rows] = seen[rows]
 
 
 def request(method: str, *args: Any) -> bytes:

@@ -72,7 +72,7 @@ class Launcher(abc.ABC):
     def release(self) -> None:
         """Stop every member, and free all else."""
 
-    def limit(self, call: str | None) -> float | None:
+    def limit(self, call: str) -> float | None:
         """The seconds that a worker may take over ``call``."""
         if call == IMPORTING and self.timeout is not None:
             return max(self.timeout, IMPORT_SECONDS)

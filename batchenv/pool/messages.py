@@ -6,8 +6,9 @@ import traceback
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
-from batchenv.core.env import Idling
+from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, EnvError, SubprocError
 from batchenv.types import ValType
 
@@ -16,8 +17,7 @@ class Description(NamedTuple):
     ob_space: ValType
     ac_space: ValType
     num: int
-    strict_actions: bool
-    idling: Idling
+    traits: Traits
 
 
 class Infos(NamedTuple):
@@ -59,6 +59,7 @@ class Reply(NamedTuple):
     failure: Failure | None = None
     objects: list[Any] | None = None  # the object leaves of the outputs
     infos: bytes | None = None  # pickled apart, so that a bad info cannot fail a step
+    lost: np.ndarray | None = None  # if the env is itself a pool: the `lost_rows` of this step
 
 
 def dump_rows(rows: list[Any], whole: Any, what: str) -> bytes:

@@ -8,11 +8,14 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import Env, Wrapper, expect_env
+from batchenv.core.env import Env, expect_env
+from batchenv.core.wrapper import Wrapper
 from batchenv.errors import UsageError, number, whole_number
 from batchenv.pool.env import _WorkerRows
 from batchenv.pool.group import WorkerGroup
-from batchenv.pool.handle import CHECK_SECONDS, WorkerHandle
+from batchenv.pool.handle import READY, WorkerHandle
+from batchenv.system.locks import Locks, one_thread_at_a_time
+from batchenv.system.timeouts import CHECK_SECONDS
 from batchenv.wrappers import AsynchronousWrapper
 
 _E = TypeVar("_E", bound=Env)
@@ -41,28 +44,51 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
         raise UsageError(f"n is {n}, but there are only {len(parts)} parts")
     if timeout is not None and timeout != math.inf:
         number("timeout", timeout, 0)
-    workers = [_workers(part) for part in parts]
-    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    watch = _Watch([_workers(part) for part in parts])
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    return [parts[index] for index in watch.wait(n, deadline)]
+
+
+class _Watch:
+    """Looks at the workers of several parts at once."""
+
+    def __init__(self, workers: list[list[tuple[WorkerGroup, WorkerHandle]]]) -> None:
+        self._workers = workers
+        handles = {handle for pairs in workers for _, handle in pairs}
+        # In the order of their rows, as every other call takes them, so that none can deadlock.
+        self._locks = Locks(h.lock for h in sorted(handles, key=lambda h: h.rows.start))
+
+    @one_thread_at_a_time
+    def wait(self, n: int, deadline: float) -> list[int]:
+        """The indices of the parts that have finished, once there are ``n`` or time is up."""
+        return _wait(self._workers, n, deadline)
+
+
+def _wait(
+    workers: list[list[tuple[WorkerGroup, WorkerHandle]]], n: int, deadline: float
+) -> list[int]:
     while True:
         kinds: dict[Any, list[WorkerHandle]] = {}
         for pairs in workers:
             for _, handle in pairs:
-                if handle.pending:
+                if handle.owes_a_reply:
                     kinds.setdefault(type(handle.channel), []).append(handle)
         for kind, handles in kinds.items():
             kind.refresh([handle.channel for handle in handles])
         now, finished = time.monotonic(), []
         for index, pairs in enumerate(workers):
             for group, handle in pairs:
-                if handle.pending and handle.needs_check(now):
+                if handle.state is not READY and handle.needs_check(now):
                     group.check(handle)  # which also holds each worker to its pool's timeout
-            if not any(handle.pending for _, handle in pairs):
-                finished.append((pairs[0][1].stepped if pairs else 0.0, index))
+            if not any(handle.owes_a_reply for _, handle in pairs):
+                finished.append((pairs[0][1].stepped_at if pairs else 0.0, index))
         if len(finished) >= n or now >= deadline:
-            return [parts[index] for _, index in sorted(finished)]
+            return [index for _, index in sorted(finished)]
         seconds = min(deadline - now, CHECK_SECONDS if len(kinds) == 1 else _MIXED_SECONDS)
         for kind, handles in kinds.items():
-            if waits := [(handle.channel, handle.seen) for handle in handles if handle.pending]:
+            if waits := [
+                (handle.channel, handle.seen) for handle in handles if handle.owes_a_reply
+            ]:
                 kind.wait_for_any(waits, seconds)
 
 

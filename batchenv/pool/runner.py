@@ -11,21 +11,27 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from batchenv.core.env import Env, expect_env, reset
+from batchenv.core.attempt import OnceOnly
+from batchenv.core.env import Env, expect_env
 from batchenv.core.info import LazyInfo, without_unread_frame
 from batchenv.core.layout import Layout
+from batchenv.core.progress import Hold
+from batchenv.core.reset import ResetRequest, reset
 from batchenv.core.source import move_into
-from batchenv.errors import NoMethodError, SpaceError
+from batchenv.errors import NoMethodError, RecordingError, SpaceError
 from batchenv.pool import registrations
 from batchenv.pool.channel import (
     BROKEN,
     ENDING,
+    FAILED,
+    FILLER,
     FLAG_BITS,
     HOLD,
     INFOS,
     MESSAGE,
     NO_INFOS,
     NO_LAST_OB,
+    RETRY,
     STEP,
 )
 from batchenv.pool.memory import Shared, objects_in
@@ -39,7 +45,8 @@ _CALL_NAMES = {"build": "make", "load": "unpickling make"}
 
 
 class EnvRunner:
-    """The caller's requests name these methods. ``flags`` go with every reply."""
+    """Runs one worker's env. The caller's requests name its methods, and ``flags`` go with every
+    reply."""
 
     env: Env
 
@@ -47,15 +54,18 @@ class EnvRunner:
         self._find_arrays = find_arrays
         self._make = make
         self._advance: Callable[[list[np.ndarray]], None] | None = None
+        self._word = 0  # of the request that is being answered
+        self._move: OnceOnly | None = None  # the last step or reset, in case it must be finished
+        self._lost: np.ndarray | None = None
         self.flags = 0
-        self.wants_ending = self.holds = 0
         self.objects: list[np.ndarray] = []
         self.last_call = ""  # of those that came with a message
 
     def answer(self, word: int, message: bytes | None) -> tuple[int, bytes | None]:
         """Carry out a request, and give the word and message of the reply."""
-        self.wants_ending, self.holds = word & ENDING, word & HOLD
-        ticket, call, value, quiet = word >> FLAG_BITS << FLAG_BITS, "act", None, 0
+        self._word = word
+        reply = word >> FLAG_BITS << FLAG_BITS
+        call, value = "act", None
         try:
             if message is None:
                 self.act()
@@ -65,17 +75,28 @@ class EnvRunner:
                 self.last_call = call
                 value = getattr(self, call)(*args)
             if word & STEP:
-                quiet = word & NO_INFOS and self.env._has_no_infos() and NO_INFOS
-                if not word & INFOS and not self.objects:
-                    return ticket | self.flags | quiet, None
+                if word & NO_INFOS and self.env._has_no_infos():
+                    reply |= NO_INFOS
+                if not word & INFOS and not self.objects and self._lost is None:
+                    return reply | self.flags, None
             infos = None
             if word & INFOS:
                 with contextlib.suppress(Exception):  # the caller hears of it if it does ask
                     infos = self.get_info()
-            message = cloudpickle.dumps(Reply(value, None, self.objects, infos))
+            message = cloudpickle.dumps(Reply(value, None, self.objects, infos, self._lost))
         except Exception as error:
+            reply |= FAILED | self._flags_for(error)
             message = pickle.dumps(Reply(failure=Failure.of(error, _CALL_NAMES.get(call, call))))
-        return ticket | self.flags | quiet | MESSAGE, message
+        return reply | self.flags | MESSAGE, message
+
+    def _flags_for(self, error: Exception) -> int:
+        """What the caller can do about a failure, short of giving this worker up."""
+        if self._move is None:
+            return 0
+        if isinstance(error, RecordingError):
+            return RETRY
+        # A wrapper has refused the action, or what came of it. Other workers may have stepped.
+        return BROKEN if self._word & STEP and isinstance(error, SpaceError) else 0
 
     def load(self, packed: registrations.Registrations, make: bytes | None) -> None:
         registrations.install(packed)
@@ -92,7 +113,7 @@ class EnvRunner:
                 reset(env, fresh_seeds)
             except NoMethodError:
                 _log.warning("%s has no restart(), so it repeats its seeds", type(env).__name__)
-        return Description(env.ob_space, env.ac_space, env.num, env._strict_actions, env._idling())
+        return Description(env.ob_space, env.ac_space, env.num, env._traits.replace(origin=None))
 
     def attach(self, spaces: Description, rows: range) -> None:
         # Row 0's spaces, since equal dict spaces may list their keys in different orders.
@@ -116,20 +137,19 @@ class EnvRunner:
         if objects:
             for target, array in zip(objects_in(self._actions), objects, strict=True):
                 target[...] = array
-        if self._advance is not None and not self.holds:
+        word = self._word
+        if self._advance is not None and not word & HOLD:
+            self._move = None
             self._advance(self._actions)
             return
-        # Copies, since the env may keep them.
-        if self._ac_layout.is_leaf:
-            ac = self._actions[0].copy()
-        else:
-            ac = self._ac_layout.build([array.copy() for array in self._actions])
-        if self.holds:
-            self.env._act_except(ac, self._held.copy())
-        else:
-            self.env.act(ac)
+        if self._move is None or not word & RETRY:
+            ac = self._ac_layout.build([array.copy() for array in self._actions])  # the env's own
+            hold = Hold(self._held.copy(), bool(word & FILLER)) if word & HOLD else None
+            self._move = OnceOnly.step(self.env, ac, hold)
+        self._move.finish()
         if self._advance is None:
             self._publish()
+            self._lost = self.env._progress.lost_rows()
 
     def ending(self) -> None:
         truncated, ob = self.env.ending()
@@ -149,15 +169,17 @@ class EnvRunner:
 
     def callmethod(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> bytes:
         self.flags &= ~BROKEN
+        if self._move is None or not self._word & RETRY:
+            self._move = OnceOnly.call(self.env, method, args, kwargs)
+        is_reset = ResetRequest.parse(self.env.num, method, args, kwargs) is not None
         try:
-            result = self.env.callmethod(method, *args, **kwargs)
-        except Exception:
-            try:
-                self._refresh()
-            except Exception:
-                self.flags |= BROKEN
+            self._move.finish()
+        except Exception as error:
+            if not (is_reset and isinstance(error, RecordingError)):  # which is tried again
+                self._refresh_after_failure()
             raise
         self._refresh()
+        result = self._move.result
         rows = result if isinstance(result, list) else []
         return dump_rows(rows, result, f"the result of {method}")
 
@@ -165,8 +187,14 @@ class EnvRunner:
         """A method may have changed what there is to observe, or left nothing."""
         if self._advance is None:
             self._publish()
-        elif self.env._unsettled:  # type: ignore[attr-defined]
-            self.env.observe()
+        else:
+            self.env._progress.expect_whole()
+
+    def _refresh_after_failure(self) -> None:
+        try:
+            self._refresh()
+        except Exception:
+            self.flags |= BROKEN
 
     def close(self) -> None:
         if hasattr(self, "env"):
@@ -184,7 +212,7 @@ class EnvRunner:
                     raise SpaceError(message) from None
                 out[...] = value
         self._write_ob(ob)
-        if not self.wants_ending:
+        if not self._word & ENDING:
             self.flags = 0
         elif not self.flags or buffers.first.any():
             self.ending()

@@ -53,16 +53,16 @@ class EpisodeBuilder:
         # 1 where an episode is wanted. The others are kept at length 1 or 0, and take no memory.
         self._strides = np.array([track.is_wanted for track in self.tracks], np.intp)
         self._all_wanted = bool(self._strides.all())
-        self._latest = 0
-        recipe = env._recipe
-        self._seeds = None if recipe is None else recipe.seeds
-        self._start = 0 if recipe is None else recipe.start
+        self._latest = 0  # no less than any of the lengths
+        origin = env._traits.origin
+        self._seeds = None if origin is None else origin.seeds
+        self._start = 0 if origin is None else origin.start
         self._origin = {
             "run": secrets.token_hex(8),
             "ob_space": dump_space(env.ob_space),
             "ac_space": dump_space(env.ac_space),
-            "id": None if recipe is None else recipe.id,
-            "kwargs": recipe.kwargs if recipe is not None and is_plain(recipe.kwargs) else None,
+            "id": None if origin is None else origin.id,
+            "kwargs": origin.kwargs if origin is not None and is_plain(origin.kwargs) else None,
         }
 
     def add_step(self, ac: Any, rew: np.ndarray) -> np.ndarray:
@@ -71,7 +71,7 @@ class EpisodeBuilder:
             column.put(self.lengths, self._latest, value)
         self._rews.put(self.lengths, self._latest, rew)
         self._latest += 1
-        if self._latest % 32 == 0:
+        if self._latest % 32 == 0:  # it need only be an upper bound, so it is seldom worked out
             self._latest = int(self.lengths.max()) + 1
         return self.lengths + 1 if self._all_wanted else self.lengths * self._strides + 1
 
@@ -84,6 +84,15 @@ class EpisodeBuilder:
                 track.infos[time] = info
         self.lengths = lengths
 
+    def begin(self, mask: np.ndarray, ob: Any, infos: Sequence[dict[str, Any]] | None) -> None:
+        """Store the observation and info with which the tracks of ``mask``, all empty, begin."""
+        # A column takes a value for every row, so the others get theirs where none is in use.
+        times = np.where(mask, 0, self.lengths + 1)
+        for column, value in zip(self._obs, self._ob_layout.flatten(ob), strict=True):
+            column.put(times, self._latest + 1, value)
+        for index in mask.nonzero()[0].tolist() if infos is not None else ():
+            self.tracks[index].infos[0] = infos[index]  # type: ignore[index]
+
     def ob_at(self, index: int, time: int) -> Any:
         return self._ob_layout.build([column.at(index, time) for column in self._obs])
 
@@ -93,11 +102,13 @@ class EpisodeBuilder:
     def has_moved(self, index: int, ob: Any) -> bool:
         return not same(self.row_of(index, ob), self.ob_at(index, self.lengths[index]))
 
-    def cut(self, index: int, length: int, *, truncated: bool) -> None:
-        """End an episode at an observation that it already holds. If it is not thereby
+    def cut(self, index: int, *, truncated: bool) -> None:
+        """End an episode at the last observation that it holds. If it is not thereby
         ``truncated``, it is unfinished."""
+        length = int(self.lengths[index])
         last = self.ob_at(index, length), self.tracks[index].infos.get(length, {})
         self.end(index, length, *last, truncated=truncated, finished=truncated, by_env=False)
+        self.lengths[index] = 0
 
     def end(
         self,

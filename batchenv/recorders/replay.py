@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, Observed, reset
+from batchenv.core.env import Env, Observed
 from batchenv.core.layout import Layout
+from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, RecordingError
 from batchenv.recorders.loading import Trajectories, load_some

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, Observed, unwrap
+from batchenv.core.env import Env
+from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import without_unread_frame
 from batchenv.core.snapshot import snapshot
+from batchenv.core.wrapper import unwrap
 from batchenv.errors import UsageError, chosen_rows, whole_number
 from batchenv.recorders import episode_file
 from batchenv.recorders.episode_builder import EpisodeBuilder
-from batchenv.recorders.watcher import (
-    Schedule,
-    Watcher,
-    as_schedule,
-)
+from batchenv.recorders.recorder import Recorder, Schedule, as_schedule
 from batchenv.system.files import Series, prepare_directory
-from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.write_queue import WriteQueue
 
 
-class TrajectoryRecorderWrapper(Watcher):
+class TrajectoryRecorderWrapper(Recorder, changes=()):
     """Saves each episode as ``{filename_prefix}{number}.pickle``, in gym3's format with more keys.
 
     Args:
@@ -58,7 +55,7 @@ class TrajectoryRecorderWrapper(Watcher):
         background: bool = False,
         queue_bytes: int = 1 << 30,
     ) -> None:
-        super().__init__(env, defer=background)
+        super().__init__(env, keeps="records", eager=not background)
         self._in_background = background
         self._rows = chosen_rows("rows", rows, self.num)
         self._places = slice(None) if rows is None else self._rows
@@ -81,29 +78,32 @@ class TrajectoryRecorderWrapper(Watcher):
             writes.add(write, size)
 
         self._builder = EpisodeBuilder(env, self._rows, schedule, send)
-        self._pick_up(resets_known=unwrap(env)._is_as_made)
+        _, ob, first = env.observe()
+        every_row = np.ones(self.num, bool)
+        self._pick_up(every_row, first, resets_known=unwrap(env)._progress.is_fresh())
+        self._store(every_row, ob, first, env.get_info() if self._keeps_info else [])
         self._writes = writes = WriteQueue(path, limit if background else None)
-        self._start_watching()
+        self._start_recording()
 
-    def _pick_up(self, resets_known: bool) -> None:
-        """Begin at wherever the env now is."""
-        _, ob, first = self.env.observe()
+    def _pick_up(self, mask: np.ndarray, first: np.ndarray, resets_known: bool) -> None:
+        """Have the rows of ``mask`` begin at wherever the env now is."""
         for track in self._builder.tracks:
-            track.saw_start = bool(first[track.row])
-            track.resets = [] if resets_known and track.saw_start else None
-        self._builder.commit(np.zeros(len(self._rows), np.intp), ob, self._infos(first))
+            if mask[track.row]:
+                track.saw_start = bool(first[track.row])
+                track.resets = [] if resets_known and track.saw_start else None
 
-    def _infos(
-        self, first: np.ndarray, raw: list[dict[str, Any]] | None = None
-    ) -> list[Any] | None:
+    def _store(
+        self, mask: np.ndarray, ob: Any, first: np.ndarray, infos: list[dict[str, Any]]
+    ) -> None:
+        """Store the observations and infos with which the rows of ``mask`` begin."""
+        self._builder.begin(mask[self._places], ob, self._kept_infos(first, infos))
+
+    def _kept_infos(self, first: np.ndarray, infos: list[dict[str, Any]]) -> list[Any] | None:
         """For each recorded row, the info that goes with its current observation."""
-        if not self._keeps_info:
-            return None
-        raw = self.env.get_info() if raw is None else raw
-        if not any(raw):
+        if not self._keeps_info or not any(infos):
             return None
         return [
-            self._keep(raw[track.row], bool(first[track.row])) if track.is_wanted else None
+            self._keep(infos[track.row], bool(first[track.row])) if track.is_wanted else None
             for track in self._builder.tracks
         ]
 
@@ -120,88 +120,79 @@ class TrajectoryRecorderWrapper(Watcher):
             info.pop(key, None)
         return snapshot(info) if info and self._keeps_info else {}
 
-    def _before_step(self) -> None:
+    def before_step(self) -> None:
         if self._writes.waiting:  # after a failed write, no step until there is room for it
-            self._drain()
-
-    def _drain(self) -> None:
-        if self._in_background:
-            self._writes.drain()
-            return
-        with Uninterrupted():  # or a file could be written, and stay in line to be written again
             self._writes.drain()
 
-    def _catch_up(self) -> None:
-        super()._catch_up()
-        if self._writes.waiting and not self._in_background:
-            self._drain()
-
-    def _fetch(self, observed: Observed) -> None:
-        first = observed[2]
-        ended = np.asarray(first)[self._places].nonzero()[0].tolist()
-        raw = self.env.get_info() if ended or self._keeps_info else []
-        if self._keeps_info and "rgb" not in self._dropped and any(raw):
+    def prepare(self, event: Event) -> None:
+        has_ending = isinstance(event, Step) and event.ended[self._places].any()
+        self._infos = event.infos if self._keeps_info else []
+        if "rgb" not in self._dropped and any(self._infos):
             for track in self._builder.tracks:
                 if track.is_wanted:
-                    raw[track.row].get("rgb")  # which renders it, and keeps it
-        self._fetched = ended, raw, self.env.ending() if ended else None
+                    self._infos[track.row].get("rgb")  # which renders it, and keeps it
+        if isinstance(event, Step) and has_ending:
+            self._last_ob = event.next_ob
+            self._was_truncated = event.truncated
 
-    def _on_step(self, ac: Any, observed: Observed) -> None:
-        rew, ob, first = observed
-        builder = self._builder
-        ended, raw, ending = self._fetched
-        if ending is None:
-            builder.commit(builder.add_step(ac, rew), ob, self._infos(first, raw))
-            return
-        truncated, last_ob = ending
-        lengths = builder.add_step(ac, rew)
-        for index in ended:
-            row, length = self._rows[index], int(lengths[index])
-            if "worker_error" in raw[row]:  # the worker died, and this action had no result
-                builder.cut(index, length - 1, truncated=True)
-                builder.tracks[index].resets = None
-            else:
-                info = raw[row] and self._own(without_unread_frame(raw[row]), "reset_info", "rgb")
-                last = builder.row_of(index, last_ob)
-                builder.end(index, length, last, info or {}, truncated=bool(truncated[row]))
+    def on_step(self, step: Step) -> None:
+        builder, infos = self._builder, self._infos
+        lengths = builder.add_step(step.ac, step.rew)
+        if not step.all_moved:  # the others have a new worker, and this action had no result
+            lengths[~step.moved[self._places]] = 0
+        for index in step.ended[self._places].nonzero()[0].tolist():
+            row = self._rows[index]
+            info = infos[row] if infos else {}
+            last_info = self._own(without_unread_frame(info), "reset_info", "rgb") if info else {}
+            last_ob = builder.row_of(index, self._last_ob)
+            truncated = bool(self._was_truncated[row])
+            builder.end(index, int(lengths[index]), last_ob, last_info, truncated=truncated)
             lengths[index] = builder.lengths[index] = 0
-        builder.commit(lengths, ob, self._infos(first, raw))
+        first = step.ended if step.all_moved else step.ended | ~step.moved
+        builder.commit(lengths, step.ob, self._kept_infos(first, infos))
 
-    def _on_restart(
-        self, seeds: Sequence[Any], mask: Sequence[bool], options: Sequence[Any]
-    ) -> None:
+    def on_reset(self, reset: Reset) -> None:
         builder = self._builder
         for index, row in enumerate(self._rows):
-            if mask[row]:
-                builder.cut(index, int(builder.lengths[index]), truncated=True)
-                builder.lengths[index] = 0
-                builder.note_reset(index, seeds[row], options[row])
-        _, ob, first = self.env.observe()
-        builder.commit(builder.lengths, ob, self._infos(first))
-        self._writes.drain()
+            if reset.mask[row]:
+                # A worker's restart is a truncation to the agent too. An episode in which a step
+                # has failed has no known end.
+                builder.cut(index, truncated=reset.is_restart or not reset.after_failure)
+                has_new_worker = bool(self._infos) and "worker_error" in self._infos[row]
+                if reset.after_failure or has_new_worker:
+                    builder.tracks[index].resets = None
+                builder.note_reset(index, reset.seeds[row], reset.options[row])
+        self._store(reset.mask, reset.ob, reset.mask, self._infos)
 
-    def _on_call(self) -> None:
-        builder = self._builder
-        _, ob, first = self.env.observe()
-        moved = [index for index in range(len(self._rows)) if builder.has_moved(index, ob)]
-        for index in moved:  # no transition may span the jump
-            builder.cut(index, int(builder.lengths[index]), truncated=False)
-            builder.lengths[index] = 0
-            track = builder.tracks[index]
-            track.saw_start, track.resets = bool(first[track.row]), None
-        if moved:
-            builder.commit(builder.lengths, ob, self._infos(first))
+    def on_jump(self, jump: Jump) -> None:
+        mask = jump.mask if jump.after_failure else jump.mask & self._rows_that_moved(jump.ob)
+        self._start_afresh(mask, jump.ob, jump.first, self._infos)
 
-    def _on_gap(self) -> None:
-        self._save_unfinished()
-        self._pick_up(resets_known=False)
+    def on_call(self, ob: Any) -> None:
+        mask = self._rows_that_moved(ob)
+        if mask.any():
+            infos = self.env.get_info() if self._keeps_info else []
+            self._start_afresh(mask, ob, self.env.observe()[2], infos)
 
-    def _save_unfinished(self) -> None:
-        builder = self._builder
-        for index in builder.lengths.nonzero()[0].tolist():
-            builder.cut(index, int(builder.lengths[index]), truncated=False)
-            builder.lengths[index] = 0
+    def _rows_that_moved(self, ob: Any) -> np.ndarray:
+        mask = np.zeros(self.num, bool)
+        mask[self._places] = [self._builder.has_moved(i, ob) for i in range(len(self._rows))]
+        return mask
 
-    def _finish(self) -> None:
-        self._save_unfinished()
+    def _start_afresh(
+        self, mask: np.ndarray, ob: Any, first: np.ndarray, infos: list[dict[str, Any]]
+    ) -> None:
+        """No transition may span a jump, so the episodes of ``mask`` are saved as unfinished."""
+        for index in mask[self._places].nonzero()[0].tolist():
+            self._builder.cut(index, truncated=False)
+        self._pick_up(mask, first, resets_known=False)
+        self._store(mask, ob, first, infos)
+
+    def afterwards(self) -> None:
+        if self._writes.waiting and not self._in_background:
+            self._writes.drain()
+
+    def _finish(self, is_caught_up: bool) -> None:
+        for index in self._builder.lengths.nonzero()[0].tolist():
+            self._builder.cut(index, truncated=False)
         self._writes.close()

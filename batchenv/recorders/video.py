@@ -9,24 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, Observed
+from batchenv.core.env import Env
+from batchenv.core.events import Jump, Reset, Step
 from batchenv.errors import RecordingError, UsageError, whole_number
 from batchenv.interactive.screen import Screen
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
-from batchenv.recorders.watcher import (
-    Schedule,
-    Watcher,
-    as_schedule,
-)
+from batchenv.recorders.recorder import Recorder, Schedule, as_schedule
 from batchenv.system.files import Series, prepare_directory
-from batchenv.system.interrupts import Uninterrupted
 
 _MOST_SCALE = 64
 
 
-class VideoRecorderWrapper(Watcher):
+class VideoRecorderWrapper(Recorder, changes=()):
     """Films each episode of row ``env_index`` to ``{prefix}{number}.mp4``, a frame for each action.
 
     Frames come from ``info[info_key]`` or ``ob[ob_key]``. With neither, they come from the
@@ -66,9 +62,10 @@ class VideoRecorderWrapper(Watcher):
         layout: str | None = None,
         value_range: Sequence[float] | None = None,
     ) -> None:
-        super().__init__(env)
+        super().__init__(env, keeps="records", eager=True)
         self._row, self._shown = choose_view(env_index, grid, self.num)
-        self._schedule, self._overlay = as_schedule(episodes), overlay
+        self._schedule = as_schedule(episodes)
+        self._overlay = overlay
         self._scale = whole_number("scale", scale, 1)
         if scale > _MOST_SCALE:
             raise UsageError(f"scale must be at most {_MOST_SCALE}; got {scale}")
@@ -79,10 +76,12 @@ class VideoRecorderWrapper(Watcher):
         self._encoder: Encoder | None = None
         self._picture: np.ndarray | None = None
         self._is_drawing = False  # stays true if a render fails, or is stuck and given up
-        self._episode, self._is_filming = 0, bool(self._schedule(0))
-        self._steps, self._returns = np.zeros(self.num, int), np.zeros(self.num)
+        self._episode = 0
+        self._is_filming = bool(self._schedule(0))
+        self._steps = np.zeros(self.num, int)
+        self._returns = np.zeros(self.num)
         self._screen = Screen(f"batchenv: recording to {directory}") if render else None
-        self._start_watching()
+        self._start_recording()
 
     def _draw(self) -> np.ndarray:
         pictures = [compose.enlarge(p, self._scale) for p in self._camera.pictures(self._shown)]
@@ -93,7 +92,7 @@ class VideoRecorderWrapper(Watcher):
             ]
         return compose.tile(pictures).copy()  # the step may overwrite its source
 
-    def _before_step(self) -> None:
+    def before_step(self) -> None:
         self._picture = None
         if not self._is_filming:
             return
@@ -102,31 +101,30 @@ class VideoRecorderWrapper(Watcher):
         if is_start and not self._camera.has_picture(self._row):
             return
         self._is_drawing = True
-        self._picture, self._is_drawing = self._draw(), False
+        self._picture = self._draw()
+        self._is_drawing = False
         expect_filmable(self._picture)
 
-    def _on_step(self, ac: Any, observed: Observed) -> None:
-        rew, _, first = observed
-        self._steps += 1
-        self._returns += rew
+    def on_step(self, step: Step) -> None:
+        self._steps += step.moved
+        self._returns += step.rew
         try:
-            if self._picture is not None:
+            if self._picture is not None and step.moved[self._row]:
                 self._write(self._picture)
         finally:
-            self._begin_episodes(np.asarray(first, bool))
+            self._begin_episodes(step.ended)
 
     def _write(self, picture: np.ndarray) -> None:
         if self._screen is not None:
             self._screen.show(picture)
-        with Uninterrupted():  # half a frame would shift all that follow
-            if self._encoder is None:
-                self._encoder = Encoder(self._series.reserve(), self._settings, picture)
-                self.videopath = str(self._encoder.path)
-            try:
-                self._encoder.write(picture)
-            except RecordingError:
-                self._encoder = None  # if the caller goes on, so does the film, in a new file
-                raise
+        if self._encoder is None:
+            self._encoder = Encoder(self._series.reserve(), self._settings, picture)
+            self.videopath = str(self._encoder.path)
+        try:
+            self._encoder.write(picture)
+        except RecordingError:
+            self._encoder = None  # if the caller goes on, so does the film, in a new file
+            raise
 
     def _begin_episodes(self, rows: np.ndarray) -> None:
         has_ended = rows[self._row] and self._steps[self._row]
@@ -141,17 +139,16 @@ class VideoRecorderWrapper(Watcher):
         if encoder is not None:
             encoder.close()
 
-    def _on_restart(
-        self, seeds: Sequence[Any], mask: Sequence[bool], options: Sequence[Any]
-    ) -> None:
-        self._begin_episodes(np.array(mask, bool))
+    def on_reset(self, reset: Reset) -> None:
+        self._begin_episodes(reset.mask)
 
-    def _on_gap(self) -> None:
-        self._begin_episodes(np.asarray(self.env.observe()[2], bool))
+    def on_jump(self, jump: Jump) -> None:
+        if jump.after_failure:  # an episode may have ended unseen
+            self._begin_episodes(jump.first)
 
-    def _finish(self) -> None:
+    def _finish(self, is_caught_up: bool) -> None:
         picture = None
-        if self._encoder is not None and not (self._lost_track or self._unseen or self._is_drawing):
+        if self._encoder is not None and is_caught_up and not self._is_drawing:
             with contextlib.suppress(Exception):  # the env may be what failed
                 picture = self._draw()
         try:

@@ -11,9 +11,11 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
-from batchenv.core.env import Env, Recipe, unwrap
+from batchenv.core.env import Env
 from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
 from batchenv.core.snapshot import snapshot
+from batchenv.core.traits import Origin
+from batchenv.core.wrapper import unwrap
 from batchenv.envs import games, procgen
 from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError, whole_number
@@ -108,10 +110,12 @@ def make(
     else:
         spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
         env = place(factory, functools.partial(spare, range(1)), num, pool)
-    env._recipe = recipe = Recipe(id, snapshot(env_kwargs), seeds)
+    origin = Origin(id, snapshot(env_kwargs), seeds)
+    env._traits = env._traits.replace(origin=origin)
     for part in env.parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop
-        part._recipe = recipe._replace(seeds=seeds[start:stop], start=start)
+        own = origin._replace(seeds=seeds[start:stop], start=start)
+        part._traits = part._traits.replace(origin=own)
     return env
 
 

@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Ending, slice_arguments
-from batchenv.core.info import FrameLease, LazyInfo
+from batchenv.core.calls import expect_per_row
+from batchenv.core.env import Ending
+from batchenv.core.info import with_frames
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import Source
+from batchenv.core.traits import Traits
 from batchenv.errors import (
     BatchEnvError,
     NoMethodError,
@@ -41,6 +43,7 @@ from batchenv.remote.rfb.wire import LONGEST_SIDE
 from batchenv.remote.row import Row
 from batchenv.system.extras import require
 from batchenv.system.import_paths import PROVIDERS, call_func
+from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.sockets import is_loopback
 from batchenv.types import Discrete, TensorType
 
@@ -49,7 +52,7 @@ _MOST_QUEUED_EVENTS = 1 << 17
 _FIRST_FRAME_SECONDS = 1.0  # so that a first step is not masked only for being quick
 
 
-class VNCEnv(Source):
+class VNCEnv(Source, changes=()):
     """A row for each remote. They run in real time, and a step never waits for them.
 
     The observation is the screen, as uint8 RGB, and all zeros while a row is masked. The action is
@@ -76,6 +79,7 @@ class VNCEnv(Source):
         metadata_encoding: How the server draws its clock: ``"pixels"``, a QR code's box, or None.
     """
 
+    _traits = Traits(counts_moves=True, is_real_time=True)
     _is_movable = False
     _local: LocalRemotes | None = None
 
@@ -119,7 +123,6 @@ class VNCEnv(Source):
         size = None if size is None else check_size(size)
         self.render_mode, self._fps, self._observer = render_mode, per_second("fps", fps), observer
         self._replaces, self._news = replace_on_crash, threading.Event()
-        self._moment = FrameLease()
         self._rows: list[Row] = []
         probe = None if disable_action_probes or observer else keysym(probe_key)
         diagnostics = functools.partial(Diagnostics, probe, ignore_clock_skew)
@@ -240,16 +243,16 @@ class VNCEnv(Source):
                 raise type(failure)(failure.message + fix, [index])
 
     def _advance(self, actions: list[np.ndarray]) -> None:
+        # A remote may have no reset, so a step that fails does not leave it refusing all but one.
         self._expect_alive(is_new_step=True)
         self._news.clear()
-        self._is_as_made = False
         state = [np.zeros((self.num, 0))] if self._observer else actions
         for index, row in enumerate(self._rows):
             row.step([leaf[index] for leaf in state], self._buffers.ob[0][index])
         self._publish()
 
     def _publish(self) -> None:
-        self._moment.over, self._moment = True, FrameLease()
+        self._progress.moves += 1
         buffers, rows = self._buffers, self._rows
         buffers.rew[:] = [row.rew for row in rows]
         buffers.first[:] = [row.first for row in rows]
@@ -263,13 +266,10 @@ class VNCEnv(Source):
         infos = [snapshot(row.info) for row in self._rows]
         if self.render_mode is None:
             return infos
-        frames = self._buffers.ob[0]
-        return [
-            LazyInfo(i, frame.copy, self._moment) for i, frame in zip(infos, frames, strict=True)
-        ]
+        return with_frames(infos, lambda row: self._buffers.ob[0][row].copy(), self._progress)
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        slice_arguments(args, kwargs, self.num, [])
+        expect_per_row(args, kwargs, self.num)
         return super().callmethod(method, *args, **kwargs)
 
     def send_events(self, lists: Sequence[Sequence[Any]]) -> list[None]:
@@ -308,9 +308,10 @@ class VNCEnv(Source):
         anything to arrive. It sends nothing, and gives which rows are masked."""
         self._wait(min(seconds))
         self._expect_alive()
-        for row, frame in zip(self._rows, self._buffers.ob[0], strict=True):
-            row.extend(frame)
-        self._publish()
+        with Uninterrupted():
+            for row, frame in zip(self._rows, self._buffers.ob[0], strict=True):
+                row.extend(frame)
+            self._publish()
         return [row.is_masked for row in self._rows]
 
     def restart(
@@ -322,9 +323,10 @@ class VNCEnv(Source):
         if any(options):
             raise UsageError("a remote's reset takes no options")
         self._expect_alive()
-        for index in np.flatnonzero(mask).tolist():
-            self._rows[index].restart(seeds[index], self._buffers.ob[0][index])
-        self._publish()
+        with Uninterrupted():
+            for index in np.flatnonzero(mask).tolist():
+                self._rows[index].restart(seeds[index], self._buffers.ob[0][index])
+            self._publish()
         return [None] * self.num
 
     def get_keysyms(self) -> list[list[int]]:
@@ -337,7 +339,7 @@ class VNCEnv(Source):
         return [self._fps] * self.num
 
     def _release(self) -> None:
-        self._moment.over = True
+        super()._release()
         with self._held:
             for row in self._rows:
                 row.release()

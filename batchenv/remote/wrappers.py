@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.env import EXTEND, Env, Wrapper, ask
+from batchenv.core.calls import EXTEND, ask
+from batchenv.core.env import Env
 from batchenv.core.layout import ActionCheck
+from batchenv.core.reset import RESTART
+from batchenv.core.wrapper import Wrapper
 from batchenv.errors import RemoteError, UsageError, number, whole_number
 from batchenv.remote.events import KeyEvent, PointerEvent
 from batchenv.remote.keysyms import keysym
@@ -32,13 +35,12 @@ def _expect_remote(env: Env, wrapper: Env) -> list[int]:
     return codes
 
 
-class BlockingReset(Wrapper):
+class BlockingReset(Wrapper, changes=()):
     """Waits, at the start and in each step, until no row is masked, so that every ``first``
     observation is a real frame. The whole batch waits, for at most ``timeout`` seconds. A row that
     has lost its remote, and is reconnecting, is not waited for."""
 
     _awaited = "no episode has started"
-    _ticket: int = 0
 
     def __init__(self, env: Env, timeout: float = 60.0) -> None:
         super().__init__(env)
@@ -71,17 +73,16 @@ class BlockingReset(Wrapper):
 
     def act(self, ac: Any) -> None:
         self.env.act(ac)
-        self._ticket += 1
         self._wait()
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         results = self.env.callmethod(method, *args, **kwargs)
-        if method in ("restart", EXTEND):
+        if method in (RESTART, EXTEND):
             self._wait()
         return results
 
 
-class Synchronous(BlockingReset):
+class Synchronous(BlockingReset, changes=()):
     """Steps a remote that is served in synchronous mode: each ``act`` presses the key that makes
     it take one step, and waits for that step's reward and frame, for at most ``timeout`` seconds.
     """

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from batchenv.core.env import Env, ask
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_keys

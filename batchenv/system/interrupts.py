@@ -1,4 +1,4 @@
-"""Keeps a Ctrl-C from landing in the middle of a write."""
+"""Keeps a Ctrl-C from landing in the middle of work that must be done whole."""
 
 from __future__ import annotations
 
@@ -9,26 +9,30 @@ from typing import Any
 
 # The signal module's wrappers look each handler up in an enum, at 10 us a call.
 _signals: Any = sys.modules.get("_signal", signal)
+_SIGINT = int(signal.SIGINT)
 
 
 class Uninterrupted:
     """Holds back the first Ctrl-C until the block is over. A second one gets through."""
 
-    def __enter__(self) -> None:
-        self._held: tuple[Any, ...] = ()
-        self._handler: Any = None
-        if threading.current_thread() is threading.main_thread() and callable(
-            _signals.getsignal(signal.SIGINT)
-        ):
-            self._handler = _signals.signal(signal.SIGINT, self._hold)
+    __slots__ = ("_handler", "_press")
 
-    def _hold(self, *arguments: Any) -> None:
-        if self._held:
-            self._handler(*arguments)
-        self._held = arguments
+    def __enter__(self) -> None:
+        self._press: tuple[Any, ...] = ()
+        self._handler = handler = _signals.getsignal(_SIGINT)
+        is_main_thread = threading.get_ident() == threading.main_thread().ident
+        if is_main_thread and callable(handler) and type(handler) is not Uninterrupted:
+            _signals.signal(_SIGINT, self)
+        else:
+            self._handler = None  # no Ctrl-C comes here, or an outer block holds it already
+
+    def __call__(self, *press: Any) -> None:
+        if self._press:
+            self._handler(*press)
+        self._press = press
 
     def __exit__(self, *exc_info: object) -> None:
         if self._handler is not None:
-            _signals.signal(signal.SIGINT, self._handler)
-            if self._held:
-                self._handler(*self._held)
+            _signals.signal(_SIGINT, self._handler)
+            if self._press:
+                self._handler(*self._press)

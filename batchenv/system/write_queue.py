@@ -1,64 +1,54 @@
-"""Holds finished episodes until they are on disk, which a failed write does not change."""
+"""Holds what has been recorded until it is on disk, which a failed write does not change."""
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
 from batchenv.errors import RecordingError
+from batchenv.system.executor import SerialExecutor, Submission
+from batchenv.system.interrupts import Uninterrupted
 
 _STALL_SECONDS = 300.0  # for one file
 
 
 class WriteQueue:
-    """Runs writes in order: at once, or with ``limit`` on a thread, behind that many bytes at most.
+    """Runs writes in order: in ``drain``, or with ``limit`` on a thread, which may fall behind by
+    that many bytes.
 
     A write that fails stays first in line. Its error is raised by ``drain``, and the next ``drain``
     tries it again.
     """
 
     def __init__(self, directory: Path, limit: int | None) -> None:
-        self._directory, self._limit = directory, limit
-        self.waiting: deque[tuple[Callable[[], None], int]] = deque()
-        self._bytes = 0
-        self._changed = threading.Condition()
-        self._error: BaseException | None = None
-        self._is_open = True
-        self._thread: threading.Thread | None = None
-        if limit is not None:
-            # Started now, since no thread can be at exit.
-            self._thread = threading.Thread(target=self._work, name="batchenv-writer", daemon=True)
-            self._thread.start()
+        self._directory, self._limit = directory, limit or 0
+        self.waiting: deque[Callable[[], None]] = deque()
+        self._tasks: deque[Submission] = deque()  # the thread's turns that `drain` has not seen end
+        self._error: BaseException | None = None  # of the write at which the thread has halted
+        # Started now, since no thread can be started at exit.
+        self._executor = None if limit is None else SerialExecutor("batchenv-writer")
 
     def add(self, write: Callable[[], None], size: int) -> None:
-        if self._thread is None:
-            self.waiting.append((write, size))
-            return
-        with self._changed:
-            self.waiting.append((write, size))
-            self._bytes += size
-            self._changed.notify_all()
+        self.waiting.append(write)
+        if self._executor is not None:
+            self._tasks.append(self._executor.submit(self._write_next, size))
 
     def drain(self, fully: bool = False) -> None:
         """Return when the queue is within its limit, or with ``fully`` when it is empty."""
-        if self._thread is None:
-            while self.waiting:
-                self.waiting[0][0]()
-                self.waiting.popleft()
+        if self._executor is None:
+            self._write_all()
             return
-        with self._changed:
-            if self._error is not None:
-                self._error, fully = None, True  # try again, and see it through
-                self._changed.notify_all()
-            while self.waiting and (fully or self._bytes > (self._limit or 0)):
-                if not self._changed.wait(_STALL_SECONDS):
-                    raise RecordingError(
-                        f"a write to {self._directory} has not finished in {_STALL_SECONDS:g} s"
-                    )
-                if self._error is not None:
-                    raise self._error
+        if self._error is not None:
+            # The thread skips its turns while there is an error. Once it is idle, the caller tries
+            # again, and so hears at once whether there is still no room.
+            self._wait_for_thread(self._executor, fully=True)
+            self._write_all()
+            self._error = None
+            return
+        self._wait_for_thread(self._executor, fully)
+        if self._error is not None:
+            raise self._error
 
     def close(self) -> None:
         try:
@@ -69,30 +59,29 @@ class WriteQueue:
                 "close(), or the program's exit, tries them again"
             ) from error
         finally:
-            with self._changed:
-                self._is_open = False
-                if self._error is not None:  # the thread is idle, and the rest is up to the caller
-                    self._thread = None
-                self._changed.notify_all()
+            if self._executor is not None and not self._tasks:
+                self._executor.stop()
+                self._executor = None
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: not self._is_open or (self.waiting and not self._error)
+    def _wait_for_thread(self, executor: SerialExecutor, fully: bool) -> None:
+        tasks = self._tasks
+        while tasks and (tasks[0].is_done or fully or executor.backlog_size > self._limit):
+            if not tasks[0].wait(_STALL_SECONDS):
+                raise RecordingError(
+                    f"a write to {self._directory} has not finished in {_STALL_SECONDS:g} s"
                 )
-                if not self._is_open:
-                    return
-                write, size = self.waiting[0]
-            error = None
+            tasks.popleft()
+
+    def _write_all(self) -> None:
+        while self.waiting:
+            with Uninterrupted():  # or a file could be written, and stay in line for another time
+                self.waiting[0]()
+                self.waiting.popleft()
+
+    def _write_next(self) -> None:
+        if self._error is None:
             try:
-                write()
-            except BaseException as caught:
-                error = caught
-            del write
-            with self._changed:
+                self.waiting[0]()
+                self.waiting.popleft()
+            except BaseException as error:
                 self._error = error
-                if error is None:
-                    self.waiting.popleft()
-                    self._bytes -= size
-                self._changed.notify_all()

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.env import Env, Wrapper, expect_env
-from batchenv.core.layout import ActionCheck
+from batchenv.core.env import Env, expect_env
+from batchenv.core.layout import ActionCheck, Reals
+from batchenv.core.wrapper import Wrapper
 from batchenv.errors import SpaceError, UsageError
 from batchenv.types import Real, TensorType, ValType
 from batchenv.wrappers.map_ob import LeafMap, LeafMaps
 
 
-class TransformAction(Wrapper):
+class TransformAction(Wrapper, changes="actions"):
     """Takes actions of ``ac_space``, and passes on ``func(ac)``, which maps a whole batch.
 
     >>> from batchenv.testing import CountingEnv
@@ -25,8 +26,6 @@ class TransformAction(Wrapper):
     array([1.], dtype=float32)
     """
 
-    _passes_steps_on = True
-
     def __init__(
         self, env: Env, func: Callable[[Any], Any], ac_space: ValType | None = None
     ) -> None:
@@ -34,19 +33,14 @@ class TransformAction(Wrapper):
         self._func = func
         self._check = ActionCheck(self.ac_space, self.num)
 
-    def _map(self, ac: Any) -> Any:
-        return self._func(self._check.layout.build(self._check(ac)))
-
     def act(self, ac: Any) -> None:
-        self.env.act(self._map(ac))
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        self.env._act_except(self._map(ac), held)
+        self.env.act(self._func(self._check.layout.build(self._check(ac))))
 
 
 class _MapReals(TransformAction):
-    def __init__(self, env: Env, plan: Callable[[TensorType, Real], LeafMap]) -> None:
-        expect_env(env, "env")
+    """``reals`` are those that it can map to actions which ``env`` takes."""
+
+    def __init__(self, env: Env, plan: Callable[[TensorType, Real], LeafMap], reals: Reals) -> None:
         maps = LeafMaps(
             env.ac_space,
             "action",
@@ -54,6 +48,7 @@ class _MapReals(TransformAction):
             f"{type(self).__name__} needs real actions",
         )
         super().__init__(env, lambda ac: maps(maps.layout.flatten(ac)), maps.space)
+        self._traits = self._traits.replace(reals=reals)
 
 
 class ClipAction(_MapReals):
@@ -71,7 +66,8 @@ class ClipAction(_MapReals):
 
             return TensorType(Real(real.dtype_name, low=-np.inf, high=np.inf), leaf.shape), clip
 
-        super().__init__(env, plan)
+        expect_env(env, "env")
+        super().__init__(env, plan, Reals.NOT_NAN)
 
 
 class RescaleAction(_MapReals):
@@ -103,4 +99,5 @@ class RescaleAction(_MapReals):
 
             return space, rescale
 
-        super().__init__(env, plan)
+        expect_env(env, "env")
+        super().__init__(env, plan, env._traits.reals)

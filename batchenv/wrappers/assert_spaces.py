@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Ending, Env, Wrapper
+from batchenv.core.env import Ending, Env
 from batchenv.core.layout import Layout
+from batchenv.core.wrapper import Wrapper
 from batchenv.errors import BatchEnvError, SpaceError
 from batchenv.types import Discrete
 
@@ -38,10 +39,8 @@ def expect_array(name: str, value: Any, dtype: Any, shape: tuple[int, ...]) -> N
         )
 
 
-class AssertSpacesWrapper(Wrapper):
+class AssertSpacesWrapper(Wrapper, changes=()):
     """Raises an ``AssertionError`` for any action, observation or info that is not as declared."""
-
-    _changes_nothing = _passes_steps_on = True
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)

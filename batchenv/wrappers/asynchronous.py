@@ -2,108 +2,148 @@
 
 from __future__ import annotations
 
-import contextlib
-import queue
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Ending, Env, Wrapper
+from batchenv.core.attempt import NOTHING, UNKNOWN, Attempt, OnceOnly
+from batchenv.core.calls import SET_STATE
+from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.layout import ActionCheck
-from batchenv.errors import WorkerTimeoutError
+from batchenv.core.progress import Progress
+from batchenv.core.reset import ResetRequest
+from batchenv.core.wrapper import Wrapper
+from batchenv.errors import RecordingError, WorkerTimeoutError
+from batchenv.system.executor import SerialExecutor, Submission
 from batchenv.system.interrupts import Uninterrupted
+from batchenv.system.locks import Locks, one_thread_at_a_time
 
 _CLOSE_SECONDS = 5.0
 
 
-class _Step:
-    def __init__(self, ac: Any) -> None:
-        self.ac = ac
-        self.is_done = False
-        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C can break an Event
-        self.error: BaseException | None = None
+class _ThreadedProgress(Progress):
+    def __init__(self, env: Env) -> None:
+        super().__init__()
+        self._env = env
+
+    def is_fresh(self) -> bool:
+        return super().is_fresh() and self._env._progress.is_fresh()
+
+    def lost_rows(self) -> np.ndarray | None:
+        return self._env._progress.lost_rows()
 
 
-def _take_steps(env: Env, steps: queue.SimpleQueue[_Step | None]) -> None:
-    while (step := steps.get()) is not None:
-        try:
-            env.act(step.ac)
-        except BaseException as error:
-            step.error = error
-        step.is_done = True
-        step.bell.put(None)
-
-
-class AsynchronousWrapper(Wrapper):
+class AsynchronousWrapper(Wrapper, changes=()):
     """Makes ``act`` return at once. It pays when the env releases the GIL, as C envs do.
 
     The next call waits for the step, for at most ``timeout`` seconds, and raises what it raised.
     """
 
-    _changes_nothing = _passes_steps_on = True
-    _ticket: int = 0
+    _progress = Env._progress  # type: ignore[assignment]  # it has its own, unlike a `Wrapper`
 
     def __init__(self, env: Env, *, timeout: float | None = 120.0) -> None:
         super().__init__(env)
+        self._traits = self._traits.replace(counts_moves=True, splits_steps=False)
+        self._progress = _ThreadedProgress(env)  # type: ignore[misc]
+        self._locks = Locks()
         self._timeout = timeout
-        self._check = ActionCheck(self.ac_space, self.num, self._strict_actions)
-        self._running: _Step | None = None
-        self._steps: queue.SimpleQueue[_Step | None] = queue.SimpleQueue()
-        # A daemon, so that a step that never returns cannot keep the program alive.
-        self._thread = threading.Thread(target=_take_steps, args=(env, self._steps), daemon=True)
-        self._thread.start()
-        self._stop = weakref.finalize(self, self._steps.put, None)
+        self._check = ActionCheck(self.ac_space, self.num, self._traits.reals)
+        # The step that `act` has promised, until it has been taken; and the thread's try at it.
+        self._step: OnceOnly | None = None
+        self._task: Submission | None = None
+        self._reset: Attempt | None = None  # until it has been counted
+        self._executor = SerialExecutor("batchenv-stepper")
+        self._stop = weakref.finalize(self, self._executor.stop)
 
+    @one_thread_at_a_time
     def act(self, ac: Any) -> None:
         own = self._check.layout.build([array.copy() for array in self._check(ac)])
-        self._wait(self._timeout)
+        self._wait()
         with Uninterrupted():
-            self._running = _Step(own)
-            self._ticket += 1
-            self._steps.put(self._running)
+            self._step = OnceOnly.step(self.env, own, self._progress.hold)
+            self._progress.moves += 1
+            self._task = self._executor.submit(self._step.finish)
 
-    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
-        self._wait(self._timeout)
+    @one_thread_at_a_time
+    def observe(self) -> Observed:
+        self._wait()
         return self.env.observe()
 
+    @one_thread_at_a_time
     def ending(self) -> Ending:
-        self._wait(self._timeout)
+        self._wait()
         return self.env.ending()
 
+    @one_thread_at_a_time
     def get_info(self) -> list[dict[str, Any]]:
-        self._wait(self._timeout)
+        self._wait()
         return self.env.get_info()
 
+    @one_thread_at_a_time
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        self._wait(self._timeout)
-        return self.env.callmethod(method, *args, **kwargs)
+        self._wait_for_step()
+        request = ResetRequest.parse(self.num, method, args, kwargs)
+        if request is None or not request.is_of_every_row:  # which needs no state to start from
+            self._count_reset()
+        if method == SET_STATE:
+            self._progress.moves += 1
+        if request is None or not request.mask.any():
+            return self.env.callmethod(method, *args, **kwargs)
+        self._reset = Attempt(self.env)
+        results = self._reset.call(method, args, kwargs)
+        self._progress.moves += 1
+        self._reset = None
+        return results
 
-    def _wait(self, timeout: float | None) -> None:
-        step = self._running
-        if step is None:
+    def _truncated(self) -> np.ndarray:
+        return self.ending().truncated
+
+    def _wait(self) -> None:
+        self._wait_for_step()
+        self._count_reset()
+
+    def _count_reset(self) -> None:
+        """Find out what became of a reset that an exception has passed through."""
+        if self._reset is not None:
+            self.env.observe()
+            outcome = self._reset.outcome()
+            if outcome is not NOTHING:
+                self._progress.moves += 1
+            if outcome is UNKNOWN:
+                self._progress.gaps += 1
+            self._reset = None
+
+    def _wait_for_step(self) -> None:
+        if self._step is None:
             return
-        if not step.is_done:
-            with contextlib.suppress(queue.Empty):
-                step.bell.get(timeout=timeout)
-        if not step.is_done:
+        if self._task is None:  # the last try met a full disk
+            with Uninterrupted():
+                self._task = self._executor.submit(self._step.finish)
+        if not self._task.wait(self._timeout):
             raise WorkerTimeoutError(
-                f"act did not return in {timeout:g} s. Raise timeout= if the env is that slow, "
-                "or run it in a PoolEnv, which can stop it",
+                f"act did not return in {self._timeout:g} s. Raise timeout= if the env is that "
+                "slow, or run it in a PoolEnv, which can stop it",
                 range(self.num),
             )
-        self._running = None
-        if step.error is not None:
-            raise step.error
+        error = self._task.error
+        if error is None:
+            self._step = None
+            return
+        with Uninterrupted():
+            self._task = None
+            if not isinstance(error, RecordingError):
+                self._step = None
+                self._progress.gaps += 1  # the step that was promised has not been taken whole
+        raise error
 
     def _release(self) -> None:
         self._stop()
-        self._thread.join(min(self._timeout or _CLOSE_SECONDS, _CLOSE_SECONDS))
-        if self._thread.is_alive():
+        if not self._executor.join(min(self._timeout or _CLOSE_SECONDS, _CLOSE_SECONDS)):
             return  # closing the env under a running step could crash the process
         try:
-            self._wait(0)
+            if self._task is not None:
+                self._wait_for_step()
         finally:
             self.env.close()

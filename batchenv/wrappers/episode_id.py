@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.events import Jump, Reset, Step
 from batchenv.core.info import with_items
+from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import whole_number
-from batchenv.wrappers.tracker import Tracker
 
 
-class EpisodeID(Tracker):
+class EpisodeID(StepWrapper, changes=("rewards", "boundaries", "infos")):
     """Row ``i`` numbers its episodes ``i``, ``i + num`` and so on, in
     ``info["vectorized.episode_id"]``; on a boundary that is the one which has ended.
 
@@ -31,7 +32,6 @@ class EpisodeID(Tracker):
 
     def __init__(self, env: Env, episode_limit: int | None = None) -> None:
         super().__init__(env)
-        self._strict_actions = env._strict_actions
         self._limit = (
             np.inf if episode_limit is None else whole_number("episode_limit", episode_limit, 0)
         )
@@ -42,37 +42,37 @@ class EpisodeID(Tracker):
 
     @property
     def done_to(self) -> int:
-        self._look()
+        self.catch_up()
         return int(self._next.min()) - 1
 
     def _turn(self, rows: np.ndarray, ended: np.ndarray) -> None:
+        """``rows`` have something new to show, and those of them in ``ended`` a new number."""
         self._shown[rows] = self._next[rows]
         self._is_hidden[rows] = self._next[rows] > self._limit
         self._next[rows & ended & ~self._is_hidden] += self.num
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
-        first = np.asarray(observed[2], bool)
-        self._turn(np.ones(self.num, bool) if moved is None else moved, first)
-        self._has_begun = ~first
-        return observed
+    def on_step(self, step: Step) -> None:
+        self._turn(step.moved, step.ended)
+        self._has_begun = step.moved & ~step.ended
 
-    def _on_restart(self, mask: np.ndarray) -> None:
-        self._turn(mask, self._has_begun)
-        self._has_begun &= ~mask
+    def on_reset(self, reset: Reset) -> None:
+        self._turn(reset.mask, self._has_begun)
+        self._has_begun &= ~reset.mask
 
-    def _show(self, observed: Observed) -> Observed:
-        rew, ob, first = observed
+    def on_jump(self, jump: Jump) -> None:
+        if jump.after_failure:  # an episode may have ended unseen
+            self._turn(jump.first & self._has_begun, self._has_begun)
+            self._has_begun = ~jump.first
+
+    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         hidden = self._is_hidden
-        return (rew * ~hidden, ob, first & ~hidden) if hidden.any() else observed
+        return (rew * ~hidden, ob, first & ~hidden) if hidden.any() else (rew, ob, first)
 
-    def _show_ending(self, ending: Ending) -> Ending:
+    def show_ending(self, ending: Ending) -> Ending:
         return ending._replace(truncated=ending.truncated & ~self._is_hidden)
 
-    def _truncated(self) -> np.ndarray:
-        return self.ending().truncated
-
-    def get_info(self) -> list[dict[str, Any]]:
+    def show_infos(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
         done_to = self.done_to
         ids = [None if id > self._limit else id for id in self._shown.tolist()]
         items = ({"vectorized.episode_id": id, "vectorized.done_to": done_to} for id in ids)
-        return with_items(super().get_info(), items)
+        return with_items(infos, items)

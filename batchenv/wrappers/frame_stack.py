@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.events import Jump, Reset, Step
 from batchenv.core.layout import Layout
+from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import UsageError, whole_number
 from batchenv.types import TensorType, ValType, map_space, tensor_of
-from batchenv.wrappers.tracker import Tracker
 
 
-class FrameStack(Tracker):
+class FrameStack(StepWrapper, changes="observations"):
     """Gives each leaf a new first axis with its last ``size`` values, oldest first.
 
     An episode starts with copies of its first observation, or with ``padding="zero"``, zeros.
@@ -32,7 +33,6 @@ class FrameStack(Tracker):
         if padding not in ("reset", "zero"):
             raise UsageError(f"padding must be 'reset' or 'zero'; got {padding!r}")
         self._pads_zeros = padding == "zero"
-        self._strict_actions = env._strict_actions
         self._layout = Layout(env.ob_space, "observation")
         self.ob_space = map_space(self._stacked, env.ob_space)
         # A ring for each leaf, so that a step stores one frame. `_order` lists it oldest first.
@@ -40,10 +40,9 @@ class FrameStack(Tracker):
             np.zeros((self.num, size, *leaf.shape), leaf.dtype) for leaf in self._layout.leaves
         ]
         self._order = list(range(size))
-        # In rows on a boundary, the ended episode's last stack, all but its newest frame.
-        self._tails = [np.zeros_like(ring[:, 1:]) for ring in self._rings]
         self._first = np.ones(self.num, bool)
-        self._begin(np.arange(self.num), env.observe()[1])
+        self._fill(np.arange(self.num), env.observe()[1])
+        # In rows on a boundary, the ended episode's last stack, all but its newest frame.
         self._tails = [ring[:, :-1].copy() for ring in self._rings]
 
     def _stacked(self, leaf: ValType) -> TensorType:
@@ -60,11 +59,13 @@ class FrameStack(Tracker):
         return tensor_of(eltype.dtype_name, shape, np.minimum(low, 0), np.maximum(high, 0))
 
     def _begin(self, rows: np.ndarray, ob: Any) -> None:
-        older = self._order[:-1]
-        for ring, tail, leaf in zip(
-            self._rings, self._tails, self._layout.flatten(ob), strict=True
-        ):
-            tail[rows] = ring[rows[:, None], older]
+        """Put the stacks of ``rows`` aside for their endings, and start them afresh."""
+        for ring, tail in zip(self._rings, self._tails, strict=True):
+            tail[rows] = ring[rows[:, None], self._order[:-1]]
+        self._fill(rows, ob)
+
+    def _fill(self, rows: np.ndarray, ob: Any) -> None:
+        for ring, leaf in zip(self._rings, self._layout.flatten(ob), strict=True):
             ring[rows] = 0 if self._pads_zeros else leaf[rows, None]
             ring[rows, self._order[-1]] = leaf[rows]
 
@@ -72,43 +73,43 @@ class FrameStack(Tracker):
         for ring, leaf in zip(self._rings, self._layout.flatten(ob), strict=True):
             ring[:, self._order[-1]] = leaf
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
-        _, ob, first = observed
-        self._first = first = np.array(first, bool)
+    def on_step(self, step: Step) -> None:
+        self._first = step.ended | ~step.moved
         self._order = [*self._order[1:], self._order[0]]
-        if moved is not None:  # the others turn with the ring, and so keep their order
+        if not step.all_moved:  # the others turn with the ring, and so keep their order
             for ring in self._rings:
-                ring[~moved] = np.roll(ring[~moved], 1, axis=1)
-            first = first & moved
+                ring[~step.moved] = np.roll(ring[~step.moved], 1, axis=1)
+        self._store_newest(step.ob)
+        if step.ended.any():
+            self._begin(step.ended.nonzero()[0], step.ob)
+
+    def on_reset(self, reset: Reset) -> None:
+        self._first |= reset.mask
+        self._begin(reset.mask.nonzero()[0], reset.ob)
+
+    def on_jump(self, jump: Jump) -> None:
+        # A row that stays on its boundary keeps the ending that it has.
+        stays = np.zeros(self.num, bool) if jump.after_failure else self._first & jump.first
+        self._begin((jump.mask & ~stays).nonzero()[0], jump.ob)
+        self._fill((jump.mask & stays).nonzero()[0], jump.ob)
+        self._first = jump.first.copy()
+
+    def on_call(self, ob: Any) -> None:
         self._store_newest(ob)
-        if first.any():
-            self._begin(first.nonzero()[0], ob)
-        return observed
-
-    def _on_restart(self, mask: np.ndarray) -> None:
-        self._first |= mask
-        self._begin(mask.nonzero()[0], self.env.observe()[1])
-
-    def _on_jump(self, mask: np.ndarray) -> None:
-        _, ob, first = self.env.observe()
-        self._first = np.array(first, bool)
-        self._begin(mask.nonzero()[0], ob)
-
-    def _on_call(self) -> None:
-        self._store_newest(self.env.observe()[1])
 
     def _stacks(self) -> list[np.ndarray]:
         return [ring.take(self._order, axis=1, mode="wrap") for ring in self._rings]
 
-    def _show(self, observed: Observed) -> Observed:
-        return observed[0], self._layout.build(self._stacks()), observed[2]
+    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+        return rew, self._layout.build(self._stacks()), first
 
-    def _show_ending(self, ending: Ending) -> Ending:
+    def show_ending(self, ending: Ending) -> Ending:
         if ending.ob is None:
             return ending
         stacks, rows = self._stacks(), self._first.nonzero()[0]
         for stack, tail, last in zip(
             stacks, self._tails, self._layout.flatten(ending.ob), strict=True
         ):
-            stack[rows, :-1], stack[rows, -1] = tail[rows], last[rows]
+            stack[rows, :-1] = tail[rows]
+            stack[rows, -1] = last[rows]
         return Ending(ending.truncated, self._layout.build(stacks))

@@ -6,13 +6,13 @@ import collections
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Env, Observed
+from batchenv.core.env import Env
+from batchenv.core.events import Event, Reset, Step
+from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import number
-from batchenv.wrappers.tracker import Tracker
 
 _log = logging.getLogger("batchenv")
 _LAGS = ("observation", "action", "reward", "rewarder_message")
@@ -20,11 +20,9 @@ _TRAFFIC = {"updates": "n", "bytes": "bytes", "pixels": "pixels"}
 _REACTION = ("observation", "processing", "thinking", "action")
 
 
-class Logger(Tracker):
+class Logger(StepWrapper, changes=()):
     """Gives ``log`` a line every ``print_frequency`` seconds: speed, rewards, and where the infos
     have them, a remote's traffic and lags. By default, that is ``logging`` at level INFO."""
-
-    _passes_steps_on = True
 
     def __init__(
         self,
@@ -35,33 +33,35 @@ class Logger(Tracker):
         clock: Callable[[], float] = time.time,
     ) -> None:
         super().__init__(env)
-        self._strict_actions, self._recipe = env._strict_actions, env._recipe
         self._period = number("print_frequency", print_frequency, 0)
-        self._log, self._clock = log, clock
+        self._log = log
+        self._clock = clock
         self._total = 0.0
-        self._returned: float | None = None
+        self._returned: float | None = None  # when the last step was seen
         self._start_period(clock())
 
     def _start_period(self, now: float) -> None:
         self._began = now
         self._sums: collections.Counter[str] = collections.Counter()
-        self._lags: dict[str, list[float]] = collections.defaultdict(lambda: [0, 0.0, 0.0])
+        # For each kind of lag: how many there were, their sum, and the sum of their squares.
+        self._lags: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
 
     def _add_lag(self, name: str, seconds: float) -> None:
-        moments = self._lags[name]
-        moments[:] = moments[0] + 1, moments[1] + seconds, moments[2] + seconds * seconds
+        self._lags[name] += 1, seconds, seconds * seconds
 
-    def act(self, ac: Any) -> None:
-        if self._returned is not None and not self._is_behind:
+    def before_step(self) -> None:
+        if self._returned is not None:
             self._add_lag("thinking", self._clock() - self._returned)
-        super().act(ac)
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
+    def prepare(self, event: Event) -> None:
+        self._infos = event.infos if isinstance(event, Step) and event.has_infos else []
+
+    def on_step(self, step: Step) -> None:
         self._returned = now = self._clock()
-        rew = observed[0] if moved is None else observed[0][moved]
-        self._total += (reward := float(np.sum(rew)))
+        reward = float(np.sum(step.rew))
+        self._total += reward
         self._sums.update({"steps": 1, "reward": reward})  # type: ignore[arg-type]
-        for info in () if self.env._has_no_infos() else self.env.get_info():
+        for info in self._infos:
             for name, key in _TRAFFIC.items():
                 if (count := info.get(f"stats.vnc.updates.{key}")) is not None:
                     self._sums[name] += count
@@ -73,9 +73,8 @@ class Logger(Tracker):
         if now - self._began >= max(self._period, 1e-9):
             self._log(self._line(now - self._began))
             self._start_period(now)
-        return observed
 
-    def _on_restart(self, mask: np.ndarray) -> None:
+    def on_reset(self, reset: Reset) -> None:
         self._returned = None
 
     def _line(self, seconds: float) -> str:

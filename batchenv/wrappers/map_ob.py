@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchenv.core.env import Ending, Env, Wrapper, expect_env
+from batchenv.core.env import Ending, Env, expect_env
 from batchenv.core.layout import Layout
+from batchenv.core.wrapper import Wrapper
 from batchenv.errors import UsageError
 from batchenv.types import (
     DictType,
@@ -24,7 +25,7 @@ from batchenv.types import (
 LeafMap: TypeAlias = tuple[TensorType, Callable[[np.ndarray], np.ndarray]]
 
 
-class MapOb(Wrapper):
+class MapOb(Wrapper, changes="observations"):
     """The base of wrappers that change observations. A subclass defines ``map_ob``.
 
     >>> from batchenv.testing import CountingEnv
@@ -48,9 +49,6 @@ class MapOb(Wrapper):
     def ending(self) -> Ending:
         truncated, ob = self.env.ending()
         return Ending(truncated, None if ob is None else self.map_ob(ob))
-
-    def _truncated(self) -> np.ndarray:
-        return self.env._truncated()
 
 
 class ExtractDictObWrapper(MapOb):

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.events import Event, Jump, Reset, Step
+from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import RecordingError, UsageError, number
 from batchenv.system.files import replace_file
 from batchenv.types import Real, TensorType
 from batchenv.wrappers.map_ob import LeafMap, LeafMaps
 from batchenv.wrappers.moments import Moments
-from batchenv.wrappers.tracker import Tracker
 
 _FORMAT, _VERSION = "batchenv-normalization", 1
 
 
-class _Normalizer(Tracker):
+class _Normalizer(StepWrapper):
     def __init__(self, env: Env, epsilon: float, clip: float | None, frozen: bool) -> None:
         super().__init__(env)
-        self._strict_actions = env._strict_actions
         self._epsilon = number("epsilon", epsilon, 1e-300)
         self._clip = None if clip is None else number("clip", clip, 0)
         self._frozen = bool(frozen)
@@ -37,12 +37,12 @@ class _Normalizer(Tracker):
 
     @frozen.setter
     def frozen(self, value: bool) -> None:
-        self._look()
+        self.catch_up()
         self._frozen = bool(value)
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, as plain data."""
-        self._look()
+        self.catch_up()
         moments = {moments.name: moments.state() for moments in self._moments}
         return {"format": _FORMAT, "version": _VERSION, "moments": moments}
 
@@ -59,7 +59,7 @@ class _Normalizer(Tracker):
             found = list(stored) if isinstance(stored, dict) else "nothing"
             raise UsageError(f"this wrapper needs statistics of {names}; these are of {found}")
         checked = [moments.read(stored[moments.name]) for moments in self._moments]
-        self._look()
+        self.catch_up()
         for moments, values in zip(self._moments, checked, strict=True):
             moments.mean, moments.var, moments.count = values
 
@@ -77,7 +77,7 @@ class _Normalizer(Tracker):
         return values if self._clip is None else values.clip(-self._clip, self._clip, out=values)
 
 
-class NormalizeObservation(_Normalizer):
+class NormalizeObservation(_Normalizer, changes="observations"):
     """Gives observations a running mean of 0 and variance of 1, as float32, within ``±clip``.
 
     In a dict or tuple it changes the real leaves only. Last observations are scaled, not counted.
@@ -129,26 +129,26 @@ class NormalizeObservation(_Normalizer):
             for moments, index in zip(self._moments, self._indices, strict=True):
                 moments.update(leaves[index], moved)
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
+    def on_step(self, step: Step) -> None:
         self._blank = None
-        self._update(observed[1], moved)
-        return observed
+        self._update(step.ob, None if step.all_moved else step.moved)
 
-    def _on_restart(self, mask: np.ndarray) -> None:
-        if self._blank is not None and mask.all() and not self._frozen:
-            super().load_state_dict(self._blank)
-            self._update(self.env.observe()[1], None)
+    def on_reset(self, reset: Reset) -> None:
+        is_first_reset = self._blank is not None and not reset.after_failure
+        if is_first_reset and reset.mask.all() and not self._frozen:
+            super().load_state_dict(self._blank)  # type: ignore[arg-type]
+            self._update(reset.ob, None)
 
-    def _show(self, observed: Observed) -> Observed:
-        return observed[0], self._maps(self._maps.layout.flatten(observed[1])), observed[2]
+    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+        return rew, self._maps(self._maps.layout.flatten(ob)), first
 
-    def _show_ending(self, ending: Ending) -> Ending:
+    def show_ending(self, ending: Ending) -> Ending:
         if ending.ob is None:
             return ending
         return Ending(ending.truncated, self._maps(self._maps.layout.flatten(ending.ob)))
 
 
-class NormalizeReward(_Normalizer):
+class NormalizeReward(_Normalizer, changes="rewards"):
     """Divides rewards by the running standard deviation of the discounted return.
 
     Put ``EpisodeStatistics`` beneath it, to keep reporting the true returns.
@@ -168,26 +168,32 @@ class NormalizeReward(_Normalizer):
         self._returns = np.zeros(self.num)
         self._moments.append(Moments((), self.num, "the discounted return"))
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
-        rew, _, first = observed
-        returns, ended = self._returns, np.asarray(first, bool).nonzero()[0]
+    def prepare(self, event: Event) -> None:
+        if isinstance(event, Step):
+            self._ended = event.ended.nonzero()[0]
+            self._was_truncated = event.truncated[self._ended] if len(self._ended) else True
+
+    def on_step(self, step: Step) -> None:
+        returns, ended = self._returns, self._ended
         returns *= self._gamma
         if len(ended):  # as in Gymnasium, a terminal step counts its own reward alone
-            returns[ended] *= self.env._truncated()[ended]
-        returns += rew
+            returns[ended] *= self._was_truncated
+        returns += step.rew
         try:
             if not self._frozen:
-                self._moments[0].update(returns, moved)
+                self._moments[0].update(returns, None if step.all_moved else step.moved)
         except UsageError:
             returns[~np.isfinite(returns)] = 0
             raise
         finally:
             returns[ended] = 0
-        return observed
 
-    def _on_restart(self, mask: np.ndarray) -> None:
-        self._returns[mask] = 0
+    def on_reset(self, reset: Reset) -> None:
+        self._returns[reset.mask] = 0
 
-    def _show(self, observed: Observed) -> Observed:
+    def on_jump(self, jump: Jump) -> None:
+        self._returns[jump.mask & jump.first] = 0
+
+    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         scale = (self._moments[0].var.item() + self._epsilon) ** -0.5
-        return self._clipped(np.multiply(observed[0], scale, dtype=np.float32)), *observed[1:]
+        return self._clipped(np.multiply(rew, scale, dtype=np.float32)), ob, first

@@ -16,14 +16,15 @@ from typing import Any
 import numpy as np
 
 from batchenv import profile
-from batchenv.core.env import Env, Idling, Observed
+from batchenv.core.env import Env
+from batchenv.core.events import Event, Reset, Step
 from batchenv.core.info import with_items, without_unread_frame
 from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.snapshot import snapshot
+from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import RecordingError, UsageError
 from batchenv.system.files import prepare_directory, writing
 from batchenv.system.write_queue import WriteQueue
-from batchenv.wrappers.tracker import Tracker
 
 _VERSION = 1
 _QUEUE_BYTES, _QUEUE_LINES = 1 << 28, 1000
@@ -82,7 +83,7 @@ class _Log:
             self._ends[path] += len(data)
 
 
-class Recording(Tracker):
+class Recording(StepWrapper, changes="infos"):
     """Writes the episodes that ``policy`` picks, from a thread. ``read_recording`` reads them.
 
     Args:
@@ -93,8 +94,6 @@ class Recording(Tracker):
     ``info["annotate"](**items)`` adds a line about that step.
     """
 
-    _passes_steps_on = True
-
     def __init__(
         self,
         env: Env,
@@ -102,13 +101,12 @@ class Recording(Tracker):
         policy: str | Callable[[int], bool] = "capped_cubic",
         notes: Any = None,
     ) -> None:
-        super().__init__(env)
+        super().__init__(env, keeps="records")
         if not callable(policy) and policy not in _POLICIES:
             raise UsageError(
                 f"policy must be a function or one of {list(_POLICIES)}; got {policy!r}"
             )
         self._policy: Any = policy if callable(policy) else _POLICIES[policy]
-        self._strict_actions, self._recipe = env._strict_actions, env._recipe
         self.directory = prepare_directory(directory)
         self._notes = {
             "type": "notes",
@@ -124,10 +122,7 @@ class Recording(Tracker):
         self._annotated = list(self._places)
         self._writes = WriteQueue(self.directory, _QUEUE_BYTES)
         self._flush = weakref.finalize(self, self._writes.close)
-        self._on_restart(np.ones(self.num, bool))
-
-    def _idling(self) -> Idling:
-        return Idling.NEVER
+        self._begin_rows(np.ones(self.num, bool), env.observe()[1])
 
     def _add(self, row: int, line: dict[str, Any], size: int = 0) -> None:
         if row not in self._logs:
@@ -147,43 +142,45 @@ class Recording(Tracker):
         if self._places[row] is not None:
             self._add_observed(row, {"type": "reset", "episode_id": episode}, ob)
 
-    def act(self, ac: Any) -> None:
-        self._catch_up()
-        profile.gauge("recording.qsize", len(self._writes.waiting))
-        self._writes.drain()
-        leaves = [array.copy() for array in self._check(ac)]
-        self._ac = self._check.layout.build(leaves)
-        super().act(ac)
-
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
-        rew, ob, first = observed
-        self._annotated = list(self._places)
-        infos = self.env.get_info() if any(self._places) else []
-        last_ob = self.env.ending().ob if infos and np.any(first) else None
-        for row, place in enumerate(self._places):
-            if place is not None:
-                line = {
-                    "type": "step",
-                    **place,
-                    "action": self._check.layout.row(self._ac, row),
-                    "reward": float(rew[row]),
-                    "done": bool(first[row]),
-                    "info": snapshot(without_unread_frame(infos[row])),
-                }
-                self._add_observed(row, line, ob if last_ob is None else last_ob)
-                self._places[row] = {**place, "step_id": place["step_id"] + 1}
-            if first[row]:
-                self._begin(row, ob)
-        return observed
-
-    def _on_restart(self, mask: np.ndarray) -> None:
-        ob = self.env.observe()[1]
+    def _begin_rows(self, mask: np.ndarray, ob: Any) -> None:
         for row in mask.nonzero()[0].tolist():
             self._begin(row, ob)
             self._annotated[row] = self._places[row]
 
-    def get_info(self) -> list[dict[str, Any]]:
-        infos = super().get_info()
+    def act(self, ac: Any) -> None:
+        super().act(self._check.layout.build(self._check(ac)))  # as arrays, which rows are cut from
+
+    def before_step(self) -> None:
+        profile.gauge("recording.qsize", len(self._writes.waiting))
+        self._writes.drain()
+
+    def prepare(self, event: Event) -> None:
+        if isinstance(event, Step):
+            is_recorded = any(self._places)
+            self._infos = event.infos if is_recorded else []
+            self._next_ob = event.next_ob if is_recorded and event.ended.any() else None
+
+    def on_step(self, step: Step) -> None:
+        for row in step.moved.nonzero()[0].tolist():
+            self._annotated[row] = place = self._places[row]
+            if place is not None:
+                line = {
+                    "type": "step",
+                    **place,
+                    "action": self._check.layout.row(step.ac, row),
+                    "reward": float(step.rew[row]),
+                    "done": bool(step.ended[row]),
+                    "info": snapshot(without_unread_frame(self._infos[row])),
+                }
+                self._add_observed(row, line, step.ob if self._next_ob is None else self._next_ob)
+                self._places[row] = {**place, "step_id": place["step_id"] + 1}
+            if step.ended[row]:
+                self._begin(row, step.ob)
+
+    def on_reset(self, reset: Reset) -> None:
+        self._begin_rows(reset.mask, reset.ob)
+
+    def show_infos(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
         notes = (functools.partial(self._annotate, *pair) for pair in enumerate(self._annotated))
         return with_items(infos, ({"annotate": annotate} for annotate in notes))
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.events import Reset, Step
 from batchenv.core.layout import Layout
-from batchenv.wrappers.tracker import Tracker
+from batchenv.core.step_wrapper import StepWrapper
 
 _MOST_BYTES = 1 << 30  # of observations, over all rows
 
 
-class SplitLongEpisodes(Tracker):
+class SplitLongEpisodes(StepWrapper, changes="boundaries"):
     """Flags a truncated boundary whenever an episode has grown too large. Nothing is reset."""
 
     def __init__(self, env: Env) -> None:
@@ -21,22 +23,20 @@ class SplitLongEpisodes(Tracker):
         leaves = Layout(env.ob_space, "observation").leaves
         size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
         self._limit = max(1, _MOST_BYTES // max(size * self.num, 1))
-        self._steps, self._is_cut = np.zeros(self.num, np.int64), np.zeros(self.num, bool)
+        self._steps = np.zeros(self.num, np.int64)
+        self._is_cut = np.zeros(self.num, bool)
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
-        self._steps = np.where(observed[2], 0, self._steps + 1)
-        self._is_cut = self._steps >= self._limit
+    def on_step(self, step: Step) -> None:
+        self._steps = np.where(step.ended, 0, self._steps + step.moved)
+        self._is_cut = np.where(step.moved, self._steps >= self._limit, self._is_cut)
         self._steps[self._is_cut] = 0
-        return observed
 
-    def _on_restart(self, mask: np.ndarray) -> None:
-        self._steps[mask], self._is_cut[mask] = 0, False
+    def on_reset(self, reset: Reset) -> None:
+        self._steps[reset.mask] = 0
+        self._is_cut[reset.mask] = False
 
-    def _show(self, observed: Observed) -> Observed:
-        return observed[0], observed[1], observed[2] | self._is_cut
+    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+        return rew, ob, first | self._is_cut
 
-    def _show_ending(self, ending: Ending) -> Ending:
+    def show_ending(self, ending: Ending) -> Ending:
         return ending._replace(truncated=ending.truncated | self._is_cut)
-
-    def _truncated(self) -> np.ndarray:
-        return self.ending().truncated

@@ -5,13 +5,15 @@ from __future__ import annotations
 import collections
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from batchenv.core.env import Env, Idling, Observed, ask
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
+from batchenv.core.events import Jump, Reset, Step
+from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import whole_number
-from batchenv.wrappers.tracker import Tracker
 
 AGENT_MASK = "agent_mask"  # a callmethod of envs whose rows can be empty: which rows are not
 
@@ -31,7 +33,8 @@ class EpisodeTotals:
     def __init__(self, num: int, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
         self._step = 0
-        self._returns, self._began = np.zeros(num), np.zeros(num, np.int64)
+        self._returns = np.zeros(num)
+        self._began = np.zeros(num, np.int64)  # the step at which each episode began
         self._started = np.full(num, clock())
 
     def add(self, rew: np.ndarray, moved: np.ndarray | None = None) -> None:
@@ -49,11 +52,13 @@ class EpisodeTotals:
         ended = Episodes(
             rows, self._returns[rows], self._step - self._began[rows], now - self._started[rows]
         )
-        self._returns[rows], self._began[rows], self._started[rows] = 0, self._step, now
+        self._returns[rows] = 0
+        self._began[rows] = self._step
+        self._started[rows] = now
         return ended
 
 
-class EpisodeStatistics(Tracker):
+class EpisodeStatistics(StepWrapper, changes="infos"):
     """Puts ``info["episode"] = {"r": return, "l": length, "t": seconds}`` on each boundary.
 
     ``episodes`` counts them, and ``returns`` and ``lengths`` hold the last ``window``, oldest
@@ -67,9 +72,13 @@ class EpisodeStatistics(Tracker):
     """
 
     def __init__(self, env: Env, window: int = 100) -> None:
-        super().__init__(env)
+        self._set_up(env, window, keeps="totals", eager=False)
+
+    def _set_up(
+        self, env: Env, window: int, keeps: Literal["totals", "records"], eager: bool
+    ) -> None:
+        super().__init__(env, keeps=keeps, eager=eager)
         self._window = whole_number("window", window, 1)
-        self._strict_actions, self._recipe = env._strict_actions, env._recipe
         self._totals = EpisodeTotals(self.num)
         self._count = 0
         self._recent: collections.deque[Episodes] = collections.deque(maxlen=self._window)
@@ -78,45 +87,44 @@ class EpisodeStatistics(Tracker):
 
     @property
     def episodes(self) -> int:
-        self._look()
+        self.catch_up()
         return self._count
 
     @property
     def returns(self) -> np.ndarray:
-        self._look()
+        self.catch_up()
         return np.concatenate([np.zeros(0), *(e.returns for e in self._recent)])[-self._window :]
 
     @property
     def lengths(self) -> np.ndarray:
-        self._look()
+        self.catch_up()
         nothing = np.zeros(0, np.int64)
         return np.concatenate([nothing, *(e.lengths for e in self._recent)])[-self._window :]
-
-    def _idling(self) -> Idling:
-        return super()._idling() & Idling.BY_HOLDING
 
     def _ask_who_is_present(self) -> np.ndarray:
         return np.array(self.env.callmethod(AGENT_MASK), bool)
 
-    def _on_step(self, observed: Observed, moved: np.ndarray | None) -> Observed:
-        rew, _, first = observed
-        first = np.asarray(first, bool)
-        if moved is None:
+    def on_step(self, step: Step) -> None:
+        if step.all_moved:
             self._shown = []
         else:
-            self._forget(moved)
-            first = first & moved
+            self._forget(step.moved)
         if self._present is not None:
-            moved = self._present if moved is None else moved & self._present
-        self._totals.add(rew, moved)
-        rows = first.nonzero()[0]
+            self._totals.add(step.rew, step.moved & self._present)
+        else:
+            self._totals.add(step.rew, None if step.all_moved else step.moved)
+        rows = step.ended.nonzero()[0]
         if len(rows):
             self._end(rows, may_be_empty=self._present is not None)
-        return observed
 
-    def _on_restart(self, mask: np.ndarray) -> None:
-        self._forget(mask)
-        self._end(mask.nonzero()[0], may_be_empty=True)
+    def on_reset(self, reset: Reset) -> None:
+        self._forget(reset.mask)
+        self._end(reset.mask.nonzero()[0], may_be_empty=True)
+
+    def on_jump(self, jump: Jump) -> None:
+        # An episode that has ended unseen has no known return, and does not count.
+        self._totals.end((jump.mask & jump.first).nonzero()[0])
+        self._forget(jump.mask if jump.after_failure else jump.mask & ~jump.first)
 
     def _forget(self, mask: np.ndarray) -> None:
         kept = (_only(episodes, ~mask[episodes.rows]) for episodes in self._shown)
@@ -137,8 +145,8 @@ class EpisodeStatistics(Tracker):
     def _on_episodes(self, ended: Episodes) -> None:
         """For a subclass that keeps them."""
 
-    def get_info(self) -> list[dict[str, Any]]:
-        infos = list(super().get_info())
+    def show_infos(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        infos = list(infos)
         for episodes in self._shown:
             for row, r, length, t in zip(*(column.tolist() for column in episodes), strict=True):
                 infos[row] = infos[row].copy()  # the env may keep its own

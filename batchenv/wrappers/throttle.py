@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchenv import profile
-from batchenv.core.env import EXTEND, Env, Idling, Wrapper, is_real_time, layers
+from batchenv.core.calls import EXTEND
+from batchenv.core.env import Env
 from batchenv.core.info import with_items
+from batchenv.core.reset import RESTART
+from batchenv.core.step_wrapper import StepWrapper
+from batchenv.core.wrapper import layers
 from batchenv.errors import UsageError, per_second
-from batchenv.wrappers.tracker import Tracker
 
 _SLICE_SECONDS = 0.016
 
@@ -20,23 +24,20 @@ def expect_extensible(env: Env, wrapper: Env) -> None:
     for part in getattr(layers(env)[-1], "envs", ()):  # of a ConcatEnv
         expect_extensible(part, wrapper)
     for layer in layers(env)[:-1]:
-        if isinstance(layer, Tracker) or layer._idling() is Idling.NEVER:
+        if isinstance(layer, StepWrapper) and layer._keeps != "nothing":
             raise UsageError(
                 f"{type(layer).__name__} would miss what arrives while {type(wrapper).__name__} "
                 f"waits; put {type(wrapper).__name__} beneath it"
             )
 
 
-class Throttle(Wrapper):
+class Throttle(StepWrapper, changes="infos"):
     """``act`` sends the action at once, and returns when the step is due. A late step starts the
     schedule afresh, and ``fps=None`` never waits. What a remote sends meanwhile joins the step.
 
     Infos gain ``stats.throttle.sleep``, ``throttle.action.available_at`` and
     ``throttle.observation.available_at``.
     """
-
-    _changes_nothing = _passes_steps_on = True
-    _ticket: int = 0
 
     def __init__(
         self,
@@ -46,20 +47,20 @@ class Throttle(Wrapper):
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        super().__init__(env)
+        super().__init__(env, keeps="nothing")
         self._period = 0.0 if fps is None else 1 / per_second("fps", fps)
-        self._clock, self._sleep = clock, sleep
+        self._clock = clock
+        self._sleep = sleep
         self._due: float | None = None
         self._notes: dict[str, float] = {}
-        self._is_real_time = is_real_time(env)
+        self._is_real_time = env._traits.is_real_time
         if self._is_real_time:
             expect_extensible(env, self)
 
     def act(self, ac: Any) -> None:
         with profile.push("vnc_env.Throttle.step"):
             began, acted_at = self._clock(), time.time()
-            self.env.act(ac)
-            self._ticket += 1
+            super().act(ac)
             self._due = (began if self._due is None else self._due) + self._period
             slept = self._wait(self._due)
             self._notes = {
@@ -75,7 +76,7 @@ class Throttle(Wrapper):
             self._due = now
         while (left := due - now) > 1e-9:
             # Equal slices, so that none is too short to be worth its sub-step.
-            slices = -(-left // _SLICE_SECONDS) if self._is_real_time else 1
+            slices = math.ceil(left / _SLICE_SECONDS) if self._is_real_time else 1
             self._sleep(left / slices)
             slept += self._clock() - now
             if self._is_real_time:
@@ -84,12 +85,12 @@ class Throttle(Wrapper):
         profile.timing("vnc_env.Throttle.sleep", slept)
         return slept
 
-    def get_info(self) -> list[dict[str, Any]]:
-        return with_items(self.env.get_info(), [self._notes] * self.num)
+    def show_infos(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return with_items(infos, [self._notes] * self.num)
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        results = self.env.callmethod(method, *args, **kwargs)
-        if method == "restart":
+        results = super().callmethod(method, *args, **kwargs)
+        if method == RESTART:
             self._due = None
             if self._is_real_time:
                 self.env.callmethod(EXTEND)

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchenv import profile
-from batchenv.core.env import Ending, Env, Observed, Wrapper, layers
+from batchenv.core.env import Env, Observed
 from batchenv.core.info import with_items
+from batchenv.core.reset import RESTART
+from batchenv.core.wrapper import Wrapper, layers
 from batchenv.wrappers.throttle import Throttle
 
 
-class Timer(Wrapper):
+class Timer(Wrapper, changes="infos"):
     """Times ``act`` together with the ``observe`` after it, with and without a Throttle's sleep.
 
     The times go to ``batchenv.profile`` under ``name``, and into the infos, as
     ``stats.timer.step`` and ``stats.timer.step.excluding_sleep``.
     """
-
-    _changes_nothing = _passes_steps_on = True
 
     def __init__(self, env: Env, name: str = "vnc_env.Timer") -> None:
         super().__init__(env)
@@ -40,13 +40,11 @@ class Timer(Wrapper):
         self._report(time.perf_counter() - start)
         return observed
 
-    def ending(self) -> Ending:
-        return self.env.ending()
-
     def _report(self, more: float) -> None:
         if self._seconds is None:
             return
-        seconds, self._seconds = self._seconds + more, None
+        seconds = self._seconds + more
+        self._seconds = None
         slept = self.env.get_info()[0].get("stats.throttle.sleep", 0) if self._may_sleep else 0
         times = {"step": seconds, "step.excluding_sleep": seconds - slept}
         self._notes = {f"stats.timer.{what}": value for what, value in times.items()}
@@ -61,6 +59,6 @@ class Timer(Wrapper):
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         start = time.perf_counter()
         results = self.env.callmethod(method, *args, **kwargs)
-        if method == "restart":
+        if method == RESTART:
             profile.timing(f"{self._name}.reset", time.perf_counter() - start)
         return results

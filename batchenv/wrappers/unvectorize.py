@@ -27,7 +27,7 @@ class Unvectorize:
         return self._stepper.reset_one(seed, options)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return self._stepper.step_one(action)
+        return self._stepper.hand_over(self._stepper.step_one(action))
 
     def close(self) -> None:
         self.env.close()

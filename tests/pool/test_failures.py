@@ -24,7 +24,7 @@ def step(env, times):
 
 
 def worker_of(env, index):
-    return psutil.Process(env._group.handles[index].process.pid)
+    return psutil.Process(env._group.handles[index].worker.pid)
 
 
 def test_an_exception_comes_with_row_type_message_and_traceback(tmp_path):

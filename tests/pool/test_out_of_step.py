@@ -18,9 +18,7 @@ pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
 def test_no_wrapper_or_recorder_waits_in_act(tmp_path):
-    class Gated(batchenv.Wrapper):
-        _changes_nothing = True
-
+    class Gated(batchenv.Wrapper, changes="infos"):
         def act(self, ac):
             scripts.eventually((tmp_path / "gate").exists, 60)
             self.env.act(ac)

@@ -11,8 +11,9 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.core.env import Env
-from batchenv.core.layout import ActionCheck
+from batchenv.core.layout import ActionCheck, Reals
 from batchenv.core.source import aligned_zeros
+from batchenv.core.traits import Traits
 from batchenv.envs.libenv import abi
 from batchenv.errors import ClosedError, NoMethodError, whole_number
 from batchenv.types import DictType
@@ -30,7 +31,7 @@ class CEnv(Env):
         reuse_arrays: Return the arrays that the library writes, and not copies of them.
     """
 
-    _strict_actions = True
+    _traits = Traits(reals=Reals.IN_BOUNDS)
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class CEnv(Env):
             self._ac, buffers.ac = self._allocate(ac_space)
             self._info, buffers.info = self._allocate(info_space)
             self._alive += [buffers, self._rew, self._first]
-            self._check_action = ActionCheck(ac_space, num, strict=True)
+            self._check_action = ActionCheck(ac_space, num, Reals.IN_BOUNDS)
             library.libenv_set_buffers(handle, buffers)
         except BaseException:
             self._destroy()

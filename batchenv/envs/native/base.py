@@ -9,25 +9,51 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from batchenv.core.concat import out_of_step
-from batchenv.core.env import Ending, Idling, idling_of, slice_arguments
-from batchenv.core.info import FrameLease, LazyInfo
-from batchenv.core.layout import Leaf
+from batchenv.core.calls import expect_per_row
+from batchenv.core.env import Ending
+from batchenv.core.info import with_frames
+from batchenv.core.layout import Leaf, Reals
+from batchenv.core.progress import Progress
+from batchenv.core.reset import ResetRequest
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.source import Buffers, Source, aligned_zeros
+from batchenv.core.traits import Traits
 from batchenv.envs.native import blueprint as words
 from batchenv.envs.native.blueprint import CHECK, OBSERVE, OUTPUTS, RESET, STATUS, STEP, Blueprint
 from batchenv.envs.native.jobs import Job, Team
 from batchenv.envs.native.machine_code import get_code
 from batchenv.envs.native.maths import scramble
 from batchenv.errors import EnvError, SpaceError, UsageError, whole_number
+from batchenv.system.interrupts import Uninterrupted
 from batchenv.types import Discrete, Real, TensorType
 
 # From this size, observations are written straight into the array that `observe` returns.
 _DIRECT_BYTES = 1 << 17
 
 
-class NativeEnv(Source):
+class _CompiledProgress(Progress):
+    """The compiled code counts the steps that take one call, so no Ctrl-C can come between a step
+    and its count."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counted_here = 0
+        self._words: Any = [0] * words.JOB_WORDS
+
+    @property
+    def moves(self) -> int:
+        return self._counted_here + self._words[words.STEPS_TAKEN]  # type: ignore[no-any-return]
+
+    @moves.setter
+    def moves(self, count: int) -> None:
+        self._counted_here = count - self._words[words.STEPS_TAKEN]
+
+    def follow(self, job: Job) -> None:
+        count, self._words = self.moves, job.words
+        self.moves = count
+
+
+class NativeEnv(Source, changes=()):
     """The base of compiled envs. A subclass describes one row, and this runs a batch of them.
 
     It declares ``ob_space`` and ``ac_space``, each a ``TensorType``; ``state``, a dict from field
@@ -55,7 +81,9 @@ class NativeEnv(Source):
     keys: ClassVar[dict[Any, Any]] = {}
     action_meanings: ClassVar[Sequence[str]] = ()
     tps: ClassVar[float | None] = None
-    _strict_actions = True
+    _traits = Traits(reals=Reals.IN_BOUNDS, counts_moves=True, can_hold=True)
+    _progress: _CompiledProgress
+    _new_progress = _CompiledProgress
 
     def __init__(
         self,
@@ -84,15 +112,13 @@ class NativeEnv(Source):
         self._blocks = aligned_zeros((-(-num // blueprint.lanes),), blueprint.block)
         self._ac = np.zeros((num, *blueprint.ac_space.shape), blueprint.ac_space.eltype.dtype_name)
         self._ac_dtype, self._ac_shape = self._ac.dtype, self._ac.shape
-        self._moment: FrameLease | None = None
         self._is_direct = False
         self._teams: list[Team] = []
         super().__init__(blueprint.ob_space, blueprint.ac_space, num, copy)
 
         entropy = secrets.randbits(64)
         self.restart([entropy + i if s is None else s for i, s in enumerate(seeds)], [True] * num)
-        self._buffers.truncated[:], self._is_as_made = False, True
-        self._buffers.last_ob[0][...] = self._buffers.ob[0]
+        self._open_episodes()
         if copy and self._buffers.ob[0].nbytes >= _DIRECT_BYTES:
             self._bind(self._buffers, direct=True)
 
@@ -114,8 +140,10 @@ class NativeEnv(Source):
             Team(self._code, these, self.num, lanes, job, self._threads)
             for these in (tasks, OBSERVE)
         ]
-        self._run: Any = None  # the one call that does a whole step, when nothing else is due
+        # The one call that does a whole step, once the batch is known to need no threads.
+        self._run: Any = None
         self._status = self._whole.words
+        self._progress.follow(self._whole)
 
     def act(self, ac: Any) -> None:
         if (
@@ -126,55 +154,46 @@ class NativeEnv(Source):
             (ac,) = self._check(ac)
         self._ac[...] = ac
         run = self._run
-        if run is None:
+        if run is None or self._progress.hold is not None:
             self._step_in_stages()
         elif run():
-            self._break()
+            self._begin_move()
             raise self._whole.error()
         elif self._status[STATUS]:
             self._check(self._ac)  # which says what is wrong
-
-    def _idling(self) -> Idling:
-        return idling_of(self)
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        # The kernel steps whole blocks, so these rows are stepped too, and then put back.
-        rows = held.nonzero()[0]
-        place = self._place(rows)
-        kept: list[tuple[np.ndarray, Any]] = [(array, rows) for array in self._buffers.arrays()]
-        kept += [(self._blocks[key], place) for key in self._blueprint.row.names or ()]
-        values = [array[index] for array, index in kept]
-        self.act(ac)
-        for (array, index), value in zip(kept, values, strict=True):
-            array[index] = value
 
     def _advance(self, actions: list[np.ndarray]) -> None:
         NativeEnv.act(self, actions[0])
 
     def _step_in_stages(self) -> None:
-        if self._unsettled:
-            self._settle()
+        self._progress.expect_whole()
         self._checker.run()
         if self._checker.words[STATUS]:
             self._check(self._ac)  # which says what is wrong
-        self._break()
-        self._stepper.run()
-        self._unsettled = False
+        with Uninterrupted():
+            self._run = None  # until the step has succeeded
+            super()._advance([self._ac])
         if self._stepper.is_alone:
             self._run = self._whole.run
 
-    def _break(self) -> None:
-        """Note that the state is changing, and is not to be shown until that has succeeded."""
-        self._unsettled, self._run, self._is_as_made = True, None, False
-        if self._moment is not None:
-            self._moment.over, self._moment = True, None
+    def _step(self, actions: list[np.ndarray]) -> None:
+        self._stepper.run()
 
-    def _settle(self) -> None:
-        raise out_of_step()
+    def _step_holding(self, actions: list[np.ndarray], held: np.ndarray) -> None:
+        # The kernel steps whole blocks, so these rows are stepped too, and then put back.
+        place = self._place(held.nonzero()[0])
+        kept = {key: self._blocks[key][place] for key in self._blueprint.row.names or ()}
+        super()._step_holding(actions, held)
+        for key, values in kept.items():
+            self._blocks[key][place] = values
+
+    def _begin_move(self) -> None:
+        self._run = None  # so that the next step looks at whether this move has ended
+        self._progress.begin_move()
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
-        if self._unsettled:
-            self._settle()
+        if self._run is None:  # otherwise the last move was a step that has ended
+            self._progress.expect_whole()
         if not self._copy:
             return self._outputs
         rew, ob, first = self._outputs
@@ -184,12 +203,9 @@ class NativeEnv(Source):
         return rew.copy(), ob, first.copy()
 
     def ending(self) -> Ending:
-        if self._is_direct and not self._unsettled:
+        if self._is_direct and self._progress.is_whole:
             self._write_obs()
         return super().ending()
-
-    def _truncated(self) -> np.ndarray:
-        return Source._truncated(self)
 
     def _write_obs(self) -> None:
         self._observer.run(self._buffers.ob[0])
@@ -202,13 +218,11 @@ class NativeEnv(Source):
         return True
 
     def get_info(self) -> list[dict[str, Any]]:
-        if self._unsettled:
-            self._settle()
-        if self.render_mode is None:
-            return super().get_info()
-        self._moment = moment = self._moment or FrameLease()
-        self._run = None  # the next step has a moment to end
-        return [LazyInfo({}, functools.partial(self._frame, i), moment) for i in range(self.num)]
+        self._progress.expect_whole()
+        infos = super().get_info()
+        return (
+            infos if self.render_mode is None else with_frames(infos, self._frame, self._progress)
+        )
 
     def get_keys_to_action(self) -> list[dict[Any, Any]]:
         return [self.keys] * self.num
@@ -243,26 +257,26 @@ class NativeEnv(Source):
         self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
     ) -> list[None]:
         """What ``batchenv.reset`` calls."""
-        slice_arguments([seeds, mask], {}, self.num, [])
-        if any(options):
+        request = ResetRequest.of(self.num, seeds, mask, options)
+        if any(request.options):
             raise UsageError("a compiled env's reset takes no options; use set_state")
-        flags = np.array(mask, bool)
-        if self._unsettled and not flags.all():
-            self._settle()
-        seeded = [row for row in np.flatnonzero(flags).tolist() if seeds[row] is not None]
+        if not request.mask.any():
+            return [None] * self.num
+        seeded = [row for row in request.rows if seeds[row] is not None]
         keys = np.array([(seeds[row] or 0) % 2**64 for row in seeded], np.uint64)
-        if self._is_direct and not self._unsettled:
+        if self._is_direct and self._progress.is_whole:
             self._write_obs()
-        self._break()
-        self._blocks["rng"][self._place(seeded)] = scramble(keys)
-        buffers = self._buffers
-        was_first, buffers.first[:] = buffers.first.copy(), flags
-        if self._resetter.run():
-            raise self._resetter.error()
-        buffers.first[:] = was_first
-        buffers.cut_short(flags)
-        self._write_obs()
-        self._unsettled = False
+        self._run = None
+        with Uninterrupted(), self._resetting(request):
+            self._blocks["rng"][self._place(seeded)] = scramble(keys)
+            buffers = self._buffers
+            was_first = buffers.first.copy()
+            buffers.first[:] = request.mask  # which is how the compiled code is told of the rows
+            if self._resetter.run():
+                raise self._resetter.error()
+            buffers.first[:] = was_first
+            buffers.cut_short(request.mask)
+            self._write_obs()
         return [None] * self.num
 
     def _place(self, rows: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -270,8 +284,7 @@ class NativeEnv(Source):
 
     def get_state(self) -> list[dict[str, Any]]:
         """Each row's fields, with its ``steps``, ``rng``, ``rew``, ``first`` and ``truncated``."""
-        if self._unsettled:
-            self._settle()
+        self._progress.expect_whole()
         place = self._place(range(self.num))
         columns = {key: self._blocks[key][place] for key in self._blueprint.row.names or ()}
         columns |= {key: getattr(self._buffers, key).copy() for key in OUTPUTS}
@@ -280,12 +293,20 @@ class NativeEnv(Source):
 
     def set_state(self, states: Sequence[Mapping[str, Any] | None]) -> list[None]:
         """Set any of the fields that ``get_state`` gives. ``None`` leaves a row as it is."""
-        slice_arguments([states], {}, self.num, [])
-        if self._unsettled:
-            self._settle()
+        expect_per_row([states], {}, self.num)
+        self._progress.expect_whole()
         changes = self._check_states(states)
-        self._break()
+        was_first = self._buffers.first.copy()
+        with Uninterrupted():
+            self._store_states(changes)
+            # A row that was on a boundary keeps its ending. One that is put on a boundary has none.
+            rows = [row for row, state in enumerate(states) if state and not was_first[row]]
+            self._buffers.last_ob[0][rows] = self._buffers.ob[0][rows]
+        return [None] * self.num
+
+    def _store_states(self, changes: dict[str, tuple[list[int], list[np.ndarray]]]) -> None:
         saved = [(array, array.copy()) for array in (self._blocks, *self._buffers.arrays()[:3])]
+        self._begin_move()
         for key, (rows, values) in changes.items():
             if key in OUTPUTS:
                 getattr(self._buffers, key)[rows] = values
@@ -297,12 +318,9 @@ class NativeEnv(Source):
             for array, before in saved:
                 array[...] = before
             self._write_obs()
-            self._unsettled = False
+            self._progress.is_whole = True
             raise
-        touched = [row for row, state in enumerate(states) if state]
-        self._buffers.last_ob[0][touched] = self._buffers.ob[0][touched]
-        self._unsettled = False
-        return [None] * self.num
+        self._progress.is_whole = True
 
     def _check_states(self, states: Sequence[Any]) -> dict[str, tuple[list[int], list[np.ndarray]]]:
         row_dtype = self._blueprint.row
@@ -329,7 +347,7 @@ class NativeEnv(Source):
         return changes
 
     def _release(self) -> None:
-        self._break()
+        self._begin_move()
         for team in self._teams:
             team.close()
 

@@ -19,9 +19,9 @@ OUTPUTS = ("rew", "first", "truncated")
 
 # The words of a job, which is the compiled code's only argument. The last seven are addresses.
 (
-    STATUS, EXCEPTION, TASKS, START, STOP, MAX_STEPS, ROW,
+    STATUS, EXCEPTION, TASKS, START, STOP, MAX_STEPS, ROW, STEPS_TAKEN,
     STATE, AC, OB, LAST_OB, REW, FIRST, TRUNCATED,
-) = range(JOB_WORDS := 14)  # fmt: skip
+) = range(JOB_WORDS := 15)  # fmt: skip
 # Its tasks, in the order in which they are done.
 CHECK, STEP, RESET, OBSERVE = 1, 2, 4, 8
 BAD_ACTION = 1  # a status

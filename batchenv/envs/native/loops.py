@@ -149,6 +149,8 @@ def _step_loop(blueprint: Blueprint, clone: Cloner) -> Callable[[Any], int]:
                     fine &= (values[index] >= low[index]) & (values[index] <= high[index])
             if not fine:
                 return words.BAD_ACTION
+        if tasks & words.STEP:
+            job[words.STEPS_TAKEN] += 1
 
         for base in range(start, stop, lanes):
             job[words.ROW] = base

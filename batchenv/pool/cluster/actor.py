@@ -12,7 +12,7 @@ from typing import Any
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.core.source import aligned_zeros
-from batchenv.pool.channel import FATAL, STEP
+from batchenv.pool.channel import FAILED, FATAL, STEP
 from batchenv.pool.cluster.transfer import Results, unpack_inputs
 from batchenv.pool.cores import usable_cores
 from batchenv.pool.env import PoolEnv
@@ -93,7 +93,8 @@ class Actor:
         reply, message = self._runner.answer(word, message)
         results = None
         if (pool := self._pool) is not None and pool._group.is_closed:
-            reply |= FATAL
+            if reply & FAILED:
+                reply |= FATAL
         elif self._results and (word & STEP or self._runner.last_call in _WRITING_CALLS):
             results = self._results.pack()
         self._word, self._reply = word, [reply, message, results]

@@ -120,19 +120,19 @@ class RayLauncher(Launcher):
             resources=others,
             scheduling_strategy=place(self._group, self.shares.index(rows)),
         )
-        line = ActorTransport(actor.remote(list(map(str, sys.path))), rows, self._connection)
-        self.workers.append(line)
+        transport = ActorTransport(actor.remote(list(map(str, sys.path))), rows, self._connection)
+        self.workers.append(transport)
         if self._shared is not None:
-            line.attach(self._shared[rows.start : rows.stop], self._copy)
-        return line
+            transport.attach(self._shared[rows.start : rows.stop], self._copy)
+        return transport
 
     def share(self, ob: Layout, ac: Layout, num: int) -> Shared:
         self._shared = Shared.allocate(ob, ac, num, aligned_zeros)
-        for line in self.workers:
-            line.attach(self._shared[line.rows.start : line.rows.stop], self._copy)
+        for transport in self.workers:
+            transport.attach(self._shared[transport.rows.start : transport.rows.stop], self._copy)
         return self._shared
 
-    def limit(self, call: str | None) -> float | None:
+    def limit(self, call: str) -> float | None:
         if call == IMPORTING:
             if self._has_room():
                 self._had_room = time.monotonic()
@@ -191,16 +191,16 @@ def _actor_class() -> Any:
     return ray.remote(concurrency_groups={"aside": 1}, enable_task_events=False)(BatchEnvHost)
 
 
-_sites: weakref.WeakSet[RayLauncher] = weakref.WeakSet()
+_launchers: weakref.WeakSet[RayLauncher] = weakref.WeakSet()
 
 
 def _release_all() -> None:
-    for launcher in list(_sites):
+    for launcher in list(_launchers):
         launcher.release()
 
 
 def _close_at_exit(launcher: RayLauncher) -> None:
     # Registered anew, so that it runs before Ray's own handler takes the actors away.
-    _sites.add(launcher)
+    _launchers.add(launcher)
     atexit.unregister(_release_all)
     atexit.register(_release_all)

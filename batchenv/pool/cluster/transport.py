@@ -11,10 +11,10 @@ from typing import Any
 from batchenv.pool.channel import MESSAGE, STEP
 from batchenv.pool.cluster.connection import RayLease, ray
 from batchenv.pool.cluster.transfer import Results, pack_inputs
-from batchenv.pool.handle import CHECK_SECONDS
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
 from batchenv.pool.worker import FINISH_SECONDS
+from batchenv.system.timeouts import CHECK_SECONDS
 
 _ANSWER_SECONDS = 2.0  # for a call that waits for nothing
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -9,7 +11,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from batchenv.core.env import Ending, Env, Idling, Observed, ask, layers
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
+from batchenv.core.events import Event, Jump, Reset, Step
+from batchenv.core.wrapper import layers
 from batchenv.interactive.defaults import default_tps
 from batchenv.interop.gym_api import GymRow
 from batchenv.pictures.camera import Camera
@@ -27,13 +32,13 @@ def _id_of(env: Any) -> str:
     if not isinstance(env, Env):
         GymRow(env, None)  # which refuses what is no env, before anything is written
         return str(getattr(getattr(env, "spec", None), "id", "(unknown)"))
-    source = next((layer._recipe for layer in layers(env) if layer._recipe), None)
+    source = next(filter(None, (layer._traits.origin for layer in layers(env))), None)
     named = (vars(layer).get("env_id") for layer in layers(env))  # as one on a server is
     id = source.id if source else next(filter(None, named), None)
     return str(id or getattr(ask(env, "spec"), "id", "(unknown)"))
 
 
-class Monitor(EpisodeStatistics):
+class Monitor(EpisodeStatistics, changes=()):
     """Writes each episode's length and return, and films some, in the format of gym 0.21's Monitor.
 
     Given a Gymnasium or gym env instead of an ``Env``, it gives an env of that kind.
@@ -77,80 +82,79 @@ class Monitor(EpisodeStatistics):
         self.directory = str(run.directory)
         if not isinstance(env, Env):
             return
-        super().__init__(env)
+        run.start(functools.partial(self._prepare_camera, env))
         self._finish = weakref.finalize(self, run.close)
-        run.start(self._prepare_camera)
-        self._film_from_here(np.ones(self.num, bool))
+        # Eager, so that an episode is on disk when the act that ends it returns.
+        self._set_up(env, 100, keeps="totals" if run.schedule is None else "records", eager=True)
+        # What `afterwards` has still to do: the rows whose episodes are to be numbered and perhaps
+        # filmed, each with the last picture of the one before; and those whose state is new.
+        self._to_begin: dict[int, np.ndarray | None] = {}
+        self._to_shoot = np.zeros(self.num, bool)
+        self._last_pictures: dict[int, np.ndarray | None] = {}
+        self._note_beginnings(np.ones(self.num, bool))
+        self.afterwards()
 
-    _passes_steps_on = True
-    _camera: Camera
-    _seen: Observed | None = None
-
-    def _prepare_camera(self) -> tuple[float, bool]:
-        self._camera = Camera(self.env, or_text=ask(self.env, "render_mode") == "ansi")
-        return default_tps(self.env), self._camera._is_text
-
-    def _idling(self) -> Idling:
-        return super()._idling() if self._run.schedule is None else Idling.NEVER
-
-    def act(self, ac: Any) -> None:
-        self._seen = None
-        super().act(ac)
-        self._write_at_once()
-
-    def _act_except(self, ac: Any, held: np.ndarray) -> None:
-        self._seen = None
-        super()._act_except(ac, held)
-        self._write_at_once()
-
-    def _write_at_once(self) -> None:
-        """An episode is on disk when the act that ends it returns, unless act must not wait."""
-        if not self._steps_apart:
-            self._seen = self._catch_up()
-
-    def observe(self) -> Observed:
-        seen, self._seen = self._seen, None  # handing it on saves a second copy
-        return seen or super().observe()
-
-    def ending(self) -> Ending:  # said, so that `observe` above does not hide last observations
-        return super().ending()
-
-    def callmethod(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
-        self._seen = None
-        return super().callmethod(method, *args, **kwargs)
-
-    def _take_in(self, observed: Observed) -> Observed:
-        with Uninterrupted():
-            super()._take_in(observed)
-            if self._run.schedule is not None:
-                self._begin_films(np.asarray(observed[2], bool), is_step=True)
-        if self._run.films:  # outside, since a render may be stuck
-            self._shoot(list(self._run.films))
-        return observed
+    def _prepare_camera(self, env: Env) -> tuple[float, bool]:
+        self._camera = Camera(env, or_text=ask(env, "render_mode") == "ansi")
+        return default_tps(env), self._camera._is_text
 
     def _on_episodes(self, ended: Episodes) -> None:
-        self._run.add(ended)
+        self._run.note(ended)
 
-    def _on_restart(self, mask: np.ndarray) -> None:
-        super()._on_restart(mask)
-        self._film_from_here(mask)
+    def before_step(self) -> None:
+        self._run.save()  # after a failed write, no step until there is room for it
 
-    def _film_from_here(self, mask: np.ndarray) -> None:
+    def prepare(self, event: Event) -> None:
+        if self._run.films:
+            ended = [r for r in self._run.films if isinstance(event, Step) and event.ended[r]]
+            self._last_pictures = {row: self._camera.last_picture(row) for row in ended}
+
+    def on_step(self, step: Step) -> None:
+        super().on_step(step)
         if self._run.schedule is not None:
-            self._begin_films(mask, is_step=False)
-            self._shoot([row for row in self._run.films if mask[row]])
+            self._note_beginnings(step.ended)
+            self._to_shoot |= step.moved
 
-    def _begin_films(self, first: np.ndarray, is_step: bool) -> None:
-        run = self._run
-        for row in first.nonzero()[0].tolist():
-            last = self._camera.last_picture(row) if is_step and row in run.films else None
-            if last is not None:
-                run.add_frame(row, last)
-            run.begin(row)
+    def on_reset(self, reset: Reset) -> None:
+        super().on_reset(reset)
+        self._note_beginnings(reset.mask)
 
-    def _shoot(self, rows: list[int]) -> None:
-        for row, picture in zip(rows, self._camera.pictures(rows) if rows else (), strict=True):
-            self._run.add_frame(row, picture)
+    def on_jump(self, jump: Jump) -> None:
+        super().on_jump(jump)
+        if jump.after_failure:  # an episode may have ended unseen
+            self._note_beginnings(jump.first)
+
+    def _note_beginnings(self, mask: np.ndarray) -> None:
+        if self._run.schedule is not None:
+            for row in mask.nonzero()[0].tolist():
+                self._to_begin[row] = self._last_pictures.pop(row, None)
+                self._to_shoot[row] = True
+
+    def afterwards(self) -> None:
+        try:
+            if self._to_begin:
+                self._begin_episodes()
+            if self._run.films:
+                self._shoot()
+        finally:
+            self._run.save()
+
+    def _begin_episodes(self) -> None:
+        # The stack does the rest, in order, even if one row's film fails.
+        with Uninterrupted(), contextlib.ExitStack() as stack:
+            while self._to_begin:
+                row, last_picture = self._to_begin.popitem()
+                stack.callback(self._run.begin, row)
+                if last_picture is not None and row in self._run.films:
+                    stack.callback(self._run.add_frame, row, last_picture)
+
+    def _shoot(self) -> None:
+        rows = [row for row in self._run.films if self._to_shoot[row]]
+        pictures = self._camera.pictures(rows) if rows else []  # Ctrl-C can end a stuck render
+        with Uninterrupted():
+            self._to_shoot[:] = False
+            for row, picture in zip(rows, pictures, strict=True):
+                self._run.add_frame(row, picture)
 
     def _release(self) -> None:
         try:

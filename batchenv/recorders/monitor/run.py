@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -24,6 +25,7 @@ from batchenv.recorders.monitor.results import PREFIX, VERSION, manifests_in, re
 from batchenv.recorders.monitor.stats_file import StatsFile
 from batchenv.system.files import prepare_directory, replace_file, writing
 from batchenv.system.interrupts import Uninterrupted
+from batchenv.system.write_queue import WriteQueue
 from batchenv.wrappers.recording import is_cube
 from batchenv.wrappers.statistics import Episodes
 
@@ -68,7 +70,9 @@ class Run:
             raise UsageError(f"mode must be 'training' or 'evaluation'; got {mode!r}")
         if not re.fullmatch(r"[\w.-]{1,100}", name := str(os.getpid() if uid is None else uid)):
             raise UsageError(f"uid may have only letters, digits, and . _ -; got {uid!r}")
-        self.directory, self._pid = prepare_directory(directory), os.getpid()
+        self.directory = prepare_directory(directory)
+        self._pid = os.getpid()
+        self._writes = WriteQueue(self.directory, None)
         self._request = env_id, force, resume, name, _MODES[mode]
         self.schedule: Callable[[int], bool] | None = (
             _cubes if video_callable is None else video_callable or None
@@ -77,7 +81,8 @@ class Run:
         self._settings: Settings | None = None
         self.on_video: Callable[[int, Path], object] = lambda episode, path: None
         self.on_close: Callable[[], object] = lambda: None
-        self.next_episode, self.is_open = 0, False
+        self.next_episode = 0
+        self.is_open = False
         self.videos: list[Path] = []
         self.films: dict[int, _Film] = {}  # by row
         self._films_text = False
@@ -98,9 +103,10 @@ class Run:
             self.schedule = None
         env_id, force, resume, name, kind = self._request
         self._env_info = self._make_room(env_id, force, resume)
-        self._stats, self.is_open = self._claim(name, kind), True
+        self._stats = self._claim(name, kind)
+        self.is_open = True
         _started.add(self)
-        self._write_manifest()
+        self._write_manifest([])
 
     def expect_open(self) -> None:
         if not self.is_open:
@@ -139,10 +145,10 @@ class Run:
                 break
         return StatsFile(path, kind)
 
-    def _write_manifest(self) -> None:
+    def _write_manifest(self, videos: list[Path]) -> None:
         manifest = {
             "stats": self._stats.path.name,
-            "videos": [[path.name, path.with_suffix(".meta.json").name] for path in self.videos],
+            "videos": [[path.name, path.with_suffix(".meta.json").name] for path in videos],
             "env_info": self._env_info,
             "batchenv_version": VERSION,
         }
@@ -155,8 +161,9 @@ class Run:
     def begin(self, row: int) -> None:
         """A new episode; the row's last film ends."""
         self.expect_open()
+        episode = self.next_episode
+        self.next_episode += 1
         self.end_film(row)
-        episode, self.next_episode = self.next_episode, self.next_episode + 1
         if self.schedule is None or not self.schedule(episode):
             return
         if len(self.films) < _MOST_FILMS:
@@ -187,17 +194,29 @@ class Run:
     def end_film(self, row: int) -> None:
         film = self.films.pop(row, None)
         if film is not None and film.encoder is not None:
-            episode, encoder = film.episode, film.encoder
-            encoder.close()
-            meta = {"episode_id": episode, "content_type": "video/mp4"}
-            replace_file(encoder.path.with_suffix(".meta.json"), json.dumps(meta).encode())
-            self.videos.append(encoder.path)
-            self._write_manifest()
-            self.on_video(episode, encoder.path)
+            film.encoder.close()
+            self._writes.add(
+                functools.partial(self._list_video, film.episode, film.encoder.path), 0
+            )
+            self.save()
 
-    def add(self, episodes: Episodes) -> None:
+    def _list_video(self, episode: int, path: Path) -> None:
+        meta = {"episode_id": episode, "content_type": "video/mp4"}
+        replace_file(path.with_suffix(".meta.json"), json.dumps(meta).encode())
+        self._write_manifest([*self.videos, path])
+        self.videos.append(path)
+        self.on_video(episode, path)
+
+    def note(self, episodes: Episodes) -> None:
+        """Have the next ``save`` add ``episodes`` to the statistics."""
         self.expect_open()
-        self._stats.add(episodes.lengths.tolist(), episodes.returns.tolist())
+        lengths, returns = episodes.lengths.tolist(), episodes.returns.tolist()
+        self._writes.add(functools.partial(self._stats.add, lengths, returns), 0)
+
+    def save(self) -> None:
+        """Write what has been noted. What cannot be written stays in line for the next time."""
+        if self._writes.waiting and self.is_open:
+            self._writes.drain()
 
     def close(self) -> None:
         if self.is_open and os.getpid() == self._pid:
@@ -205,5 +224,6 @@ class Run:
             with contextlib.ExitStack() as stack:
                 stack.callback(self.on_close)
                 stack.callback(self._stats.close)
+                stack.callback(self._writes.drain)
                 for row in list(self.films):
                     stack.callback(self.end_film, row)

@@ -127,8 +127,9 @@ class SingleMonitor:
     def _end_episode(self) -> None:
         ended, self._is_playing = self._totals.end(_ROW), False
         if ended.lengths[0]:
-            self._run.add(ended)
+            self._run.note(ended)
         self._run.end_film(0)
+        self._run.save()
 
     def close(self) -> None:
         self._is_playing = False

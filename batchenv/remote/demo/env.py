@@ -79,7 +79,7 @@ class DemoEnv(Source):
                 "buttons": (mask >> np.arange(BUTTONS)[None] & 1).astype(np.int8),
             }
 
-    def _advance(self, actions: list[np.ndarray]) -> None:
+    def _step(self, actions: list[np.ndarray]) -> None:
         episode, buffers, reward = self._episode, self._buffers, 0.0
         assert episode is not None
         while self._rewards and self._rewards[0][0] <= self._now:

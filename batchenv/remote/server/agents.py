@@ -42,7 +42,7 @@ class Agent:
             self._write([self.websocket], self.compose(method, body, **headers)[1])
 
 
-class ResetRequest(NamedTuple):
+class AgentReset(NamedTuple):
     agent: Agent
     message: Message
     arrived: float
@@ -63,7 +63,7 @@ class AgentConn:
         on_input: Callable[[Hashable, Event | None], None],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self.requests: collections.deque[ResetRequest] = collections.deque()
+        self.requests: collections.deque[AgentReset] = collections.deque()
         self._loop, self._wake, self._on_input, self._clock = io.loop, wake, on_input, clock
         self._agents: list[Agent] = []
         self._described = status.now  # as the clients have been told it, which may lag
@@ -90,9 +90,7 @@ class AgentConn:
         for agent in self._agents:
             agent.tell(method, body, episode_id=episode, sent_at=sent_at)
 
-    def reply(
-        self, request: ResetRequest, method: str, body: dict[str, Any], **headers: Any
-    ) -> None:
+    def reply(self, request: AgentReset, method: str, body: dict[str, Any], **headers: Any) -> None:
         headers["parent_message_id"] = request.message.id
         headers["parent_runtime"] = time.monotonic() - request.arrived
         call_soon(self._loop, lambda: request.agent.tell(method, body, **headers))
@@ -138,7 +136,7 @@ class AgentConn:
         if message.method == messages.PING:
             agent.tell(messages.PING_REPLY, {}, parent_message_id=message.id)
         elif message.method == messages.RESET:
-            request = ResetRequest(agent, message, time.monotonic())
+            request = AgentReset(agent, message, time.monotonic())
             if agent.is_observer:  # Universe's ask too, and wait for an episode's id
                 self.reply(request, messages.RESET_REPLY, {}, episode_id=self._described.episode_id)
             elif len(self.requests) >= _MOST_REQUESTS:

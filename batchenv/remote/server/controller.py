@@ -11,7 +11,7 @@ from typing import Any
 from batchenv.errors import EnvError
 from batchenv.remote.events import Event
 from batchenv.remote.rewarder import messages
-from batchenv.remote.server.agents import AgentConn, ResetRequest
+from batchenv.remote.server.agents import AgentConn, AgentReset
 from batchenv.remote.server.status import EnvStatus, Status
 
 _log = logging.getLogger("batchenv.server")
@@ -133,7 +133,7 @@ class EnvController:
             if self._failures >= _FAILED_CHECKS:
                 self.cut_short(f"the program has failed {_FAILED_CHECKS} health checks in a row")
 
-    def _answer(self, request: ResetRequest, made: Status | None) -> Status | None:
+    def _answer(self, request: AgentReset, made: Status | None) -> Status | None:
         body, now = request.message.body, self.status.now
         env_id = now.env_id if body["env_id"] is None else body["env_id"]
         fps = now.fps if body["fps"] is None else body["fps"]

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchenv.core.env import Env, reset
+from batchenv.core.env import Env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
+from batchenv.core.reset import reset
 from batchenv.errors import EnvError, NoMethodError
 from batchenv.remote import stamps
 from batchenv.remote.events import Event, KeyEvent

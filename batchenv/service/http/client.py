@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import weakref
@@ -12,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.concat import out_of_step
-from batchenv.core.env import Ending, Env, slice_arguments
-from batchenv.core.info import FrameLease, LazyInfo
+from batchenv.core.calls import expect_per_row
+from batchenv.core.env import Ending, Env
+from batchenv.core.info import with_frames
 from batchenv.core.layout import ActionCheck, Layout
+from batchenv.core.progress import Progress
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
+from batchenv.core.traits import Traits
 from batchenv.errors import (
     BatchEnvError,
     EnvError,
@@ -34,7 +35,7 @@ from batchenv.system.http_link import HttpLink
 _CLOSE_SECONDS = 5.0
 
 
-class HttpEnv(Env):
+class HttpEnv(Env, changes=()):
     """``num`` rows of ``env_id`` on the server at ``url``, with the results of ``batchenv.make``.
 
     Args:
@@ -43,6 +44,8 @@ class HttpEnv(Env):
         timeout: The seconds that a request may take.
         env_kwargs: Those that the server allows, such as ``max_episode_steps``.
     """
+
+    _traits = Traits(counts_moves=True)
 
     def __init__(
         self,
@@ -62,7 +65,9 @@ class HttpEnv(Env):
         self._headers = {"Content-Type": binary.MEDIA_TYPE, "Accept": binary.MEDIA_TYPE}
         if token := token or os.environ.get("BATCHENV_TOKEN"):
             self._headers["Authorization"] = f"Bearer {token}"
-        self._path, self._wants_infos, self._moment = "/v1/envs/", False, FrameLease()
+        self._path = "/v1/envs/"
+        self._wants_infos = False
+        self._progress = Progress()
         with contextlib.ExitStack() as undo:
             undo.callback(self._link.close)
             wanted = {
@@ -81,7 +86,7 @@ class HttpEnv(Env):
             super().__init__(load_space(spaces["ob_space"]), load_space(spaces["ac_space"]), num)
             self._layout = Layout(self.ob_space, "observation")
             self._check = ActionCheck(self.ac_space, num)
-            self._state: dict[str, Any] | None = self._ask("observe/")
+            self._state = self._ask("observe/")
             self._knows_last_ob = self._state.get("last_observation") is not None
             undo.pop_all()
 
@@ -106,20 +111,20 @@ class HttpEnv(Env):
         raise kind(f"{self._link}: {message}")
 
     def _move(self, route: str, body: dict[str, Any]) -> None:
-        before, self._state = self._state, None  # until it is known where the rows have got to
+        progress = self._progress
+        was_whole = progress.is_whole
+        progress.is_whole = False  # until it is known where the rows have got to
         try:
             self._state = self._ask(route, {**body, "info": self._wants_infos})
         except UsageError:
-            self._state = before  # a refusal moves nothing
+            progress.is_whole = was_whole  # a refusal moves nothing
             raise
-        finally:
-            if self._state is not before:
-                self._moment.over, self._moment = True, FrameLease()
-        self._wants_infos = self._is_as_made = False
+        progress.moves += 1
+        progress.is_whole = True
+        self._wants_infos = False
 
     def _now(self) -> dict[str, Any]:
-        if self._state is None:
-            raise out_of_step()
+        self._progress.expect_whole()
         return self._state
 
     def act(self, ac: Any) -> None:
@@ -143,25 +148,24 @@ class HttpEnv(Env):
         return Ending(state["truncated"].copy(), layout.build(leaves))
 
     def get_info(self) -> list[dict[str, Any]]:
-        state, self._wants_infos = self._now(), True  # so the next step's come with it
+        state = self._now()
+        self._wants_infos = True  # so that the next step's come with it
         if "info" not in state:
             state["info"] = self._ask("observe/?info=true")["info"]
         infos: list[dict[str, Any]] = snapshot(state["info"])
         if self.render_mode != "rgb_array":
             return infos
-        return [
-            LazyInfo(info, functools.partial(self._frame, row), self._moment)
-            for row, info in enumerate(infos)
-        ]
+        return with_frames(infos, self._frame, self._progress)
 
     def _frame(self, row: int) -> np.ndarray:
+        self._progress.expect_whole()
         return self._ask(f"frame/?row={row}")["frame"].copy()  # type: ignore[no-any-return]
 
     def restart(
         self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
     ) -> list[None]:
         """What ``batchenv.reset`` calls."""
-        slice_arguments([seeds, mask], {}, self.num, [])
+        expect_per_row([seeds, mask], {}, self.num)
         if any(options):
             raise UsageError("a reset over HTTP takes no options")
         if not all(mask):
@@ -170,7 +174,7 @@ class HttpEnv(Env):
         return [None] * self.num
 
     def _release(self) -> None:
-        self._moment.over = True
+        self._progress.begin_move()  # which ends the lease of every frame
         self._link.close()
         self._leave()
 

@@ -36,9 +36,9 @@ from batchenv.registry.make import (
     render_mode_of,
 )
 from batchenv.service.http import storage
+from batchenv.service.http.instance_thread import BusyError, Lane
 from batchenv.service.http.instances import Batch, Instance, Single
 from batchenv.service.http.json_values import plain
-from batchenv.service.http.lane import BusyError, Lane
 from batchenv.system.http_link import HttpLink
 
 _log = logging.getLogger("batchenv.server")

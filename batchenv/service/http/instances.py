@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from batchenv.core.env import Env, reset, row_mask
+from batchenv.core.env import Env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import ActionCheck, Layout
+from batchenv.core.reset import reset, row_mask
 from batchenv.core.seeds import row_seeds
 from batchenv.errors import BatchEnvError, RecordingError, SpaceError, UsageError, whole_number
 from batchenv.interop.spaces import from_gym_space, to_gym_space

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from batchenv.errors import UsageError, whole_number
 from batchenv.pictures.convert import png
-from batchenv.recorders.watcher import as_schedule
+from batchenv.recorders.recorder import as_schedule
 from batchenv.service.http import binary, json_values
 from batchenv.service.http.instance_table import InstanceTable
+from batchenv.service.http.instance_thread import Lane
 from batchenv.service.http.instances import Instance
-from batchenv.service.http.lane import Lane
 
 JSON = "application/json"
 _NO, _YES = (None, "", 0, "0", "false"), (1, "1", "true")

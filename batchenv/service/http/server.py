@@ -20,7 +20,7 @@ from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError, 
 from batchenv.service.http import binary, json_values, routes, storage
 from batchenv.service.http.auth import AuthMiddleware
 from batchenv.service.http.instance_table import InstanceTable
-from batchenv.service.http.lane import BusyError
+from batchenv.service.http.instance_thread import BusyError
 from batchenv.service.http.manager import EnvironmentManager
 from batchenv.service.http.routes import JSON, Call, Response, Route
 from batchenv.system.extras import require

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchenv.core.env import Env, ask, can_restart, reset
+from batchenv.core.calls import ask
+from batchenv.core.env import Env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
+from batchenv.core.reset import can_restart, reset
 from batchenv.errors import UsageError
 from batchenv.interop.gym_api import GymRow, from_four_values, takes
 from batchenv.interop.spaces import from_gym_space

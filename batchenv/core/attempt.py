@@ -1,0 +1,128 @@
+"""Finds out what became of a step or a reset that an exception has passed through.
+
+An attempt is noted before the call and judged after it, from the env's own ``Progress``. Nothing
+has to run at the moment of the exception, so it does not matter where a Ctrl-C lands.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from batchenv.core.env import Env
+from batchenv.core.progress import Hold, out_of_step
+from batchenv.core.wrapper import layers
+from batchenv.errors import NoMethodError, UsageError
+
+# An env raises these before it has changed anything.
+REFUSALS = (UsageError, NoMethodError)
+
+
+class Outcome(enum.Enum):
+    DONE = enum.auto()
+    NOTHING = enum.auto()  # the env is as it was before the call
+    UNKNOWN = enum.auto()  # the env may have moved, by any part of the call
+
+
+DONE, NOTHING, UNKNOWN = Outcome  # a step asks for these, and a global is quicker than a member
+
+
+class Attempt:
+    """One ``act`` or ``callmethod`` of ``env``."""
+
+    __slots__ = ("_gaps", "_is_step", "_moves", "_was_refused", "env", "has_returned", "progress")
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self.progress = progress = env._progress
+        self._moves = progress.moves
+        self._gaps = progress.gaps
+        self.has_returned = self._was_refused = self._is_step = False
+
+    def act(self, ac: Any, hold: Hold | None = None) -> None:
+        """Take a step, which the rows of ``hold`` sit out."""
+        self._is_step = True
+        try:
+            if hold is None:
+                self.env.act(ac)
+            else:
+                self._act_holding(ac, hold)
+        except REFUSALS:
+            self._was_refused = True
+            raise
+        self.has_returned = True
+
+    def _act_holding(self, ac: Any, hold: Hold) -> None:
+        # The mask means nothing beneath a layer that regroups rows.
+        is_regrouped = hold.is_filler and any(x.num != self.env.num for x in layers(self.env))
+        try:
+            if self.env._traits.counts_moves and not is_regrouped:
+                self.progress.hold = hold
+            self.env.act(ac)
+        finally:
+            self.progress.hold = None
+
+    def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        try:
+            results = self.env.callmethod(method, *args, **kwargs)
+        except REFUSALS:
+            self._was_refused = True
+            raise
+        self.has_returned = True
+        return results
+
+    def outcome(self) -> Outcome:
+        """Ask once ``env.observe()`` has returned, since only then has every layer caught up."""
+        if self.progress.gaps != self._gaps:
+            return UNKNOWN
+        if self.has_returned:
+            return DONE
+        traits = self.env._traits
+        if not traits.counts_moves:
+            return NOTHING if self._was_refused else UNKNOWN
+        if self.progress.moves == self._moves:
+            return NOTHING
+        return UNKNOWN if self._is_step and traits.splits_steps else DONE
+
+
+class OnceOnly:
+    """A step or a reset that takes effect once, however often ``finish`` is cut off and called."""
+
+    def __init__(self, env: Env, make: Callable[[Attempt], Any]) -> None:
+        self._env, self._make = env, make
+        self._attempt: Attempt | None = None
+        self.result: Any = None  # stays so if the exception came after the call had taken effect
+        self.moves_rows = True  # a reset of no rows does not, and so may be repeated
+
+    @classmethod
+    def step(cls, env: Env, ac: Any, hold: Hold | None) -> OnceOnly:
+        return cls(env, lambda attempt: attempt.act(ac, hold))
+
+    @classmethod
+    def call(
+        cls, env: Env, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> OnceOnly:
+        return cls(env, lambda attempt: attempt.call(method, args, kwargs))
+
+    def finish(self) -> None:
+        earlier = self._attempt
+        if earlier is not None and earlier.has_returned:
+            return
+        if earlier is not None and self.moves_rows:
+            self._env.observe()
+            outcome = earlier.outcome()
+            if outcome is DONE:
+                return
+            if outcome is UNKNOWN:
+                raise out_of_step()
+        self._attempt = Attempt(self._env)
+        self.result = self._make(self._attempt)
+
+    def did_nothing(self) -> bool:
+        """Whether the env is known to be as it was, after ``finish`` has raised."""
+        try:
+            self._env.observe()
+        except Exception:
+            return False
+        return self._attempt is None or self._attempt.outcome() is NOTHING

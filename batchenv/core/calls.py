@@ -1,0 +1,62 @@
+"""The arguments and results of ``callmethod``, each a list with an item for each row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from batchenv.core.env import Env
+from batchenv.errors import BatchEnvError, UsageError
+
+# The call that puts rows into other states. `None` in its list leaves a row as it is.
+SET_STATE = "set_state"
+# A call of real-time envs: add what has happened since to the current step. Right after a reset,
+# it takes in the boundary that the next step would otherwise show again.
+EXTEND = "extend_step"
+
+
+def ask(env: Env, name: str) -> Any:
+    """What row 0 has under ``name``, be it an attribute or a method; ``None`` if it has nothing."""
+    try:
+        return env.callmethod(name)[0]
+    except (BatchEnvError, AttributeError):
+        return None
+
+
+def is_per_row(value: Any, num: int) -> bool:
+    """Whether ``value`` is a list, or the like, of ``num`` items."""
+    is_list = hasattr(value, "__getitem__") and not isinstance(value, str | bytes | dict)
+    return is_list and getattr(value, "ndim", 1) > 0 and len(value) == num
+
+
+def expect_per_row(args: Sequence[Any], kwargs: Mapping[str, Any], num: int) -> None:
+    """Refuse the arguments of a ``callmethod`` unless each has an item for each row."""
+    for name, value in [*enumerate(args, 1), *kwargs.items()]:
+        if not is_per_row(value, num):
+            raise UsageError(
+                f"callmethod's argument {name!r} must be a list with an item for each of the "
+                f"{num} rows; to give every row the same, pass [value] * {num}"
+            )
+
+
+def slice_arguments(
+    args: Sequence[Any], kwargs: Mapping[str, Any], num: int, pieces: Sequence[Any]
+) -> list[tuple[list[Any], dict[str, Any]]]:
+    """Check the arguments of a ``callmethod``, and index them by each of ``pieces``."""
+    expect_per_row(args, kwargs, num)
+    return [
+        ([arg[piece] for arg in args], {key: arg[piece] for key, arg in kwargs.items()})
+        for piece in pieces
+    ]
+
+
+def per_row_results(method: str, result: Any, num: int) -> list[Any]:
+    """What a ``callmethod`` returned, as a list. A method with nothing to say gives ``None``s."""
+    if result is None:
+        return [None] * num
+    if not is_per_row(result, num):
+        raise UsageError(
+            f"{method} must return a list with an item for each of its env's {num} rows, or None; "
+            f"got {type(result).__name__}"
+        )
+    return list(result)

@@ -1,0 +1,106 @@
+"""Forced resets, which travel down a stack as ``callmethod("restart", seeds, mask)``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.calls import expect_per_row
+from batchenv.core.env import Env
+from batchenv.core.seeds import Seed, row_seeds
+from batchenv.errors import NoMethodError, RecordingError, UsageError
+
+RESTART = "restart"
+
+
+@dataclass(frozen=True)
+class ResetRequest:
+    """The arguments of a reset, however they were spelled. Each has an item for each row."""
+
+    seeds: list[int | None]
+    mask: np.ndarray
+    options: list[dict[str, Any] | None]
+
+    @classmethod
+    def of(
+        cls, num: int, seeds: Sequence[Any], mask: Sequence[Any], options: Sequence[Any] | None
+    ) -> ResetRequest:
+        """From the arguments of a method ``restart``."""
+        if options is None or all(item is None for item in options):
+            options = [None] * num
+        expect_per_row([seeds, mask], {"options": options}, num)
+        return cls(list(seeds), np.array(mask, bool), list(options))
+
+    @classmethod
+    def unseeded(cls, mask: np.ndarray) -> ResetRequest:
+        return cls([None] * len(mask), mask, [None] * len(mask))
+
+    @classmethod
+    def parse(
+        cls, num: int, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> ResetRequest | None:
+        """From the arguments of a ``callmethod``; ``None`` if that is no reset."""
+        if method != RESTART:
+            return None
+        named = {**dict(zip(("seeds", "mask", "options"), args, strict=False)), **kwargs}
+        if "seeds" not in named or "mask" not in named:
+            return None
+        return cls.of(num, named["seeds"], named["mask"], named.get("options"))
+
+    @property
+    def rows(self) -> list[int]:
+        return self.mask.nonzero()[0].tolist()  # type: ignore[no-any-return]
+
+    @property
+    def is_of_every_row(self) -> bool:
+        return bool(self.mask.all())
+
+    def mends(self, error: Exception) -> bool:
+        """Whether it goes ahead although looking at the last step has raised ``error``. A reset of
+        every row is how a failed step is mended, but a full disk is no reason to give a step up."""
+        return self.is_of_every_row and not isinstance(error, RecordingError)
+
+
+def reset(
+    env: Env,
+    seed: Seed = None,
+    mask: Sequence[bool] | np.ndarray | None = None,
+    *,
+    options: dict[str, Any] | Sequence[dict[str, Any] | None] | None = None,
+) -> None:
+    """Start new episodes now, in the rows of ``mask`` or in all of them.
+
+    Those rows then show an ordinary boundary: ``first`` is true, ``rew`` is 0 and the ending is
+    truncated. The others do not change. ``options``, one dict or a list with one for each row, go
+    to a Gymnasium env's ``reset``.
+
+    A source supports this with a method ``restart(seeds, mask)``, which takes two lists.
+    """
+    flags = row_mask(mask, env.num)
+    each = [options] * env.num if isinstance(options, dict) else options
+    extra = {} if each is None else {"options": each}
+    env.callmethod(RESTART, row_seeds(seed, env.num), flags.tolist(), **extra)
+
+
+def row_mask(mask: Sequence[bool] | np.ndarray | None, num: int) -> np.ndarray:
+    """``mask`` as an array, with ``None`` for every row."""
+    flags = np.ones(num, bool) if mask is None else np.asarray(mask)
+    if flags.dtype != bool or flags.shape != (num,):
+        raise UsageError(
+            f"mask must be {num} bools, one for each row; got {flags.dtype} of shape {flags.shape}"
+        )
+    return flags
+
+
+def can_restart(env: Env, one_by_one: bool = True) -> bool:
+    """Whether ``reset`` works on ``env``, for some rows alone too. It asks for a reset of none."""
+    try:
+        reset(env, mask=np.zeros(env.num, bool))
+    except NoMethodError:
+        return False
+    except UsageError:
+        return not one_by_one
+    return True
