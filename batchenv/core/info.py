@@ -9,6 +9,9 @@ from typing import Any
 from batchenv.core.progress import FrameLease, Progress
 from batchenv.errors import BatchEnvError
 
+# The keys by which a pool's infos tell of a restart: its cause, and that it replaced a step.
+WORKER_ERROR, STEP_LOST = "worker_error", "step_lost"
+
 
 class StaleFrameError(BatchEnvError, KeyError):
     """``info["rgb"]`` was first read after the env had moved on."""

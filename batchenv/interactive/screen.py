@@ -23,6 +23,7 @@ import numpy as np
 from batchenv.core.env import Env
 from batchenv.errors import UsageError, WindowError, whole_number
 from batchenv.system.extras import require
+from batchenv.system.interrupts import Uninterrupted
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[1:]; import batchenv.interactive.window as w; w.main()"
@@ -150,7 +151,7 @@ class Screen:
     def show(self, picture: np.ndarray, overlay: str = "", banner: str = "") -> None:
         """Replace what is shown. ``overlay`` is text for a corner, ``banner`` for the middle."""
         link = self._link
-        with link.changed:
+        with Uninterrupted(), link.changed:  # a Ctrl-C could leave the lock held
             link.scene = picture.copy(), overlay, banner
             link.changed.notify_all()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchenv.core.calls import SET_STATE, per_row_results, slice_arguments
 from batchenv.core.env import Ending, Env, Observed
-from batchenv.core.info import LazyInfo, expect_current
+from batchenv.core.info import STEP_LOST, WORKER_ERROR, LazyInfo, expect_current
 from batchenv.core.progress import FrameLease, Progress, join_lost_rows
 from batchenv.core.reset import ResetRequest
 from batchenv.core.source import BufferedEnv
@@ -159,12 +159,14 @@ class _WorkerRows(BufferedEnv, changes=()):
             dicts, has_frame = pickle.loads(handle.infos)
         else:
             assert handle.loss is not None
-            dicts = [{"worker_error": self._group.headline(handle.loss)} for _ in handle.rows]
+            dicts = [{WORKER_ERROR: self._group.headline(handle.loss)} for _ in handle.rows]
             has_frame = [self._group.frame_kind is not None] * len(dicts)
         if (shown := handle.shown) is not None and shown.reason:
             for row in (shown.stale | shown.cut).nonzero()[0].tolist():
                 own = {} if shown.stale[row] else dicts[row]
-                dicts[row] = {"worker_error": shown.reason, **own}
+                dicts[row] = {WORKER_ERROR: shown.reason, **own}
+                if shown.lost[row]:
+                    dicts[row][STEP_LOST] = True
         if any(has_frame):
             lease = FrameLease(handle.progress)
             for row in np.flatnonzero(has_frame).tolist():

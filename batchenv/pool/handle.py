@@ -298,7 +298,7 @@ class WorkerHandle:
     def lost_rows(self) -> np.ndarray | None:
         """The rows that got a new worker in place of the last step."""
         if self.shown is not None and self.shown.reason:
-            return self.shown.cut.copy()
+            return self.shown.lost.copy()
         return self.lost_inside
 
     def retire(self, reason: str) -> None:

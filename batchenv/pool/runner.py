@@ -18,7 +18,7 @@ from batchenv.core.layout import Layout
 from batchenv.core.progress import Hold
 from batchenv.core.reset import ResetRequest, reset
 from batchenv.core.source import move_into
-from batchenv.errors import NoMethodError, RecordingError, SpaceError
+from batchenv.errors import NoMethodError, RecordingError, SpaceError, UsageError
 from batchenv.pool import registrations
 from batchenv.pool.channel import (
     BROKEN,
@@ -109,10 +109,7 @@ class EnvRunner:
         expect_env(env, "the result of make")
         self.env = env
         if fresh_seeds is not None:
-            try:
-                reset(env, fresh_seeds)
-            except NoMethodError:
-                _log.warning("%s has no restart(), so it repeats its seeds", type(env).__name__)
+            _reseed(env, fresh_seeds)
         return Description(env.ob_space, env.ac_space, env.num, env._traits.replace(origin=None))
 
     def attach(self, spaces: Description, rows: range) -> None:
@@ -216,3 +213,13 @@ class EnvRunner:
             self.flags = 0
         elif not self.flags or buffers.first.any():
             self.ending()
+
+
+def _reseed(env: Env, seeds: list[int]) -> None:
+    """Keep a restarted worker from playing the same episodes as the one before it."""
+    for seed in (seeds, seeds[0] // 2):  # a VecEnv takes only one int, to which it adds the row
+        with contextlib.suppress(NoMethodError, UsageError):
+            return reset(env, seed)
+    _log.warning(
+        "%s cannot be reset with new seeds, so it repeats its old ones", type(env).__name__
+    )

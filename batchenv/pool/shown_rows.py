@@ -21,6 +21,8 @@ class ShownRows:
         self.stale = np.zeros(len(shown.rew), bool)
         # The rows that show the boundary at which that episode was cut short.
         self.cut = np.zeros(len(shown.rew), bool)
+        # Those of them that show it in place of a step, which they have not taken.
+        self.lost = np.zeros(len(shown.rew), bool)
         self.reason = ""  # why the worker was replaced, for as long as any row is stale or cut
 
     def update(self) -> None:
@@ -49,7 +51,7 @@ class ShownRows:
         if self.reason:
             self._shown.cut_short(mask & self.stale)
             self.cut[mask] = self.stale[mask]
-            self.stale[mask] = False
+            self.stale[mask] = self.lost[mask] = False
             if not (self.stale.any() or self.cut.any()):
                 self.reason = ""
         self.update()
@@ -58,3 +60,4 @@ class ShownRows:
         """Show the new worker's episodes in place of a step, which no row has taken."""
         self.stale[:] = True
         self.move_on(self.stale.copy())
+        self.lost[:] = True

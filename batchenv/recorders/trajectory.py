@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
-from batchenv.core.info import without_unread_frame
+from batchenv.core.info import STEP_LOST, WORKER_ERROR, without_unread_frame
 from batchenv.core.snapshot import snapshot
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import UsageError, chosen_rows, whole_number
@@ -126,8 +126,8 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
 
     def prepare(self, event: Event) -> None:
         has_ending = isinstance(event, Step) and event.ended[self._places].any()
-        self._infos = event.infos if self._keeps_info else []
-        if "rgb" not in self._dropped and any(self._infos):
+        self._infos = event.infos if self._keeps_info or has_ending else []
+        if self._keeps_info and "rgb" not in self._dropped and any(self._infos):
             for track in self._builder.tracks:
                 if track.is_wanted:
                     self._infos[track.row].get("rgb")  # which renders it, and keeps it
@@ -143,13 +143,21 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
         for index in step.ended[self._places].nonzero()[0].tolist():
             row = self._rows[index]
             info = infos[row] if infos else {}
-            last_info = self._own(without_unread_frame(info), "reset_info", "rgb") if info else {}
-            last_ob = builder.row_of(index, self._last_ob)
-            truncated = bool(self._was_truncated[row])
-            builder.end(index, int(lengths[index]), last_ob, last_info, truncated=truncated)
+            if STEP_LOST in info:  # by a pool that is out of sight, behind another library
+                builder.cut(index, truncated=True)
+            else:
+                self._end(index, int(lengths[index]), info)
+            if WORKER_ERROR in info:
+                builder.tracks[index].resets = None
             lengths[index] = builder.lengths[index] = 0
         first = step.ended if step.all_moved else step.ended | ~step.moved
         builder.commit(lengths, step.ob, self._kept_infos(first, infos))
+
+    def _end(self, index: int, length: int, info: dict[str, Any]) -> None:
+        last_info = self._own(without_unread_frame(info), "reset_info", "rgb") if info else {}
+        last_ob = self._builder.row_of(index, self._last_ob)
+        truncated = bool(self._was_truncated[self._rows[index]])
+        self._builder.end(index, length, last_ob, last_info, truncated=truncated)
 
     def on_reset(self, reset: Reset) -> None:
         builder = self._builder
@@ -158,7 +166,7 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
                 # A worker's restart is a truncation to the agent too. An episode in which a step
                 # has failed has no known end.
                 builder.cut(index, truncated=reset.is_restart or not reset.after_failure)
-                has_new_worker = bool(self._infos) and "worker_error" in self._infos[row]
+                has_new_worker = bool(self._infos) and WORKER_ERROR in self._infos[row]
                 if reset.after_failure or has_new_worker:
                     builder.tracks[index].resets = None
                 builder.note_reset(index, reset.seeds[row], reset.options[row])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from batchenv.remote.events import KeyEvent, PointerEvent
 from batchenv.remote.keysyms import keysym
 from batchenv.remote.rewarder.buffer import ARTIFICIAL
 from batchenv.remote.row import DISCONNECTED, MASKED_OB
+from batchenv.system.timeouts import Timeout
 from batchenv.types import DictType, discrete_scalar
 from batchenv.wrappers.actions import TransformAction
 from batchenv.wrappers.throttle import expect_extensible
@@ -61,15 +61,15 @@ class BlockingReset(Wrapper, changes=()):
         return [row for row, info in infos if not (self._is_ready(info) or info.get(DISCONNECTED))]
 
     def _wait(self) -> None:
-        deadline = time.monotonic() + self._timeout
+        timeout = Timeout(self._timeout)
         while rows := self._waiting():
-            if (left := deadline - time.monotonic()) < 0:
+            if timeout.has_run_out():
                 raise RemoteError(
                     f"{self._awaited} in {self._timeout:g} s; see the server's log, or "
                     f"raise {type(self).__name__}'s timeout",
                     rows,
                 )
-            self.env.callmethod(EXTEND, [min(left, _POLL_SECONDS)] * self.num)
+            self.env.callmethod(EXTEND, [_POLL_SECONDS] * self.num)
 
     def act(self, ac: Any) -> None:
         self.env.act(ac)

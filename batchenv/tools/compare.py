@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import statistics
 import time
@@ -10,15 +11,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.core.random_actions import random_actions
-from batchenv.envs.testing import TimingEnv
 from batchenv.errors import BatchEnvError
 from batchenv.interop.spaces import from_gym_space
-from batchenv.pool.env import SubprocEnv
+from batchenv.pool.guarded import GuardedProcesses
 from batchenv.system.extras import require
-from batchenv.types import ValType, discrete_scalar
+from batchenv.types import ValType
 
 # A contestant sets itself up, and gives a function that takes one step of its whole batch, and
 # the batch's size.
@@ -52,52 +51,43 @@ def race(
     """Run each contestant in a process of its own, in turns. One that fails or takes more than
     ``timeout`` over a turn drops out. ``report`` is called after each turn."""
     results = {name: Result() for name in contestants}
-    lanes: dict[str, Env] = {}
+    processes: dict[str, GuardedProcesses] = {}
     with contextlib.ExitStack() as stack:
         for turn, name in itertools.product(range(rounds + 1), contestants):
             result = results[name]
             try:
                 if turn == 0:
-                    lane = SubprocEnv(_Lane, {"contestant": contestants[name]}, timeout=timeout)
-                    stack.callback(_close_quietly, lane)
-                    lanes[name] = lane
+                    processes[name] = GuardedProcesses(contestants[name], timeout=timeout)
+                    stack.callback(_close_quietly, processes[name])
                 if result.error is None:
-                    (rate,) = lanes[name].callmethod("run", [round_seconds])
-                    result.rates += [rate] if turn else []  # the first turn only warms up
+                    rate = processes[name].run(functools.partial(_rate, seconds=round_seconds))
+                    if turn > 0:  # the first turn only warms up
+                        result.rates.append(rate)
             except BatchEnvError as error:
-                result.error = error.message.partition("\n")[0].partition(" raised ")[2] or str(
-                    error
-                )
+                cause = error.message.partition("\n")[0].partition(" raised ")[2]
+                result.error = cause or str(error)
             report()
     return results
 
 
-def _close_quietly(lane: Env) -> None:
+def _close_quietly(process: GuardedProcesses) -> None:
     with contextlib.suppress(BatchEnvError):
-        lane.close()
+        process.close()
 
 
-class _Lane(TimingEnv):
-    """Holds a contestant inside a worker, whose timeout and clean-up it thereby gets."""
-
-    def __init__(self, contestant: Contestant) -> None:
-        super().__init__(discrete_scalar(1))
-        self._stack = contextlib.ExitStack()
-        self._step, self._rows = self._stack.enter_context(contestant())
-
-    def run(self, seconds: list[float]) -> list[float]:
-        step, count, stride = self._step, 0, 1
-        step()  # wakes its workers
-        start = time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < seconds[0] or not count:
-            for _ in range(stride):
-                step()
-            count += stride
-            stride *= 2 if elapsed < seconds[0] / 50 else 1  # to keep the clock's cost out
-        return [count * self._rows / elapsed]
-
-    def _release(self) -> None:
-        self._stack.close()
+def _rate(entry: tuple[StepFunction, int], seconds: float) -> float:
+    """The env-steps a second that a contestant takes."""
+    step, rows = entry
+    count, stride = 0, 1
+    step()  # wakes its workers
+    start = time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
+        for _ in range(stride):
+            step()
+        count += stride
+        if elapsed < seconds / 50:  # longer strides keep the clock's cost out
+            stride *= 2
+    return count * rows / elapsed
 
 
 def action_cycle(space: ValType, num: int) -> list[Any]:

@@ -8,7 +8,7 @@ from PIL import Image
 
 import batchenv
 from batchenv import BatchEnvError, Interactive, Wrapper, types
-from batchenv.core.layout import ActionCheck
+from batchenv.core.layout import ActionCheck, Reals
 from batchenv.interactive.defaults import default_keys
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.key_names import NAMES
@@ -182,7 +182,7 @@ def test_any_space_gets_keys_whose_actions_lie_in_it(gym_space, held):
     keys = default_keys(TimingEnv(ac_space=space))
     assert keys.help and keys([]) is None
     for key in keys.uses:
-        ActionCheck(space, 1, strict=True)(keys([*held, key]))
+        ActionCheck(space, 1, Reals.IN_BOUNDS)(keys([*held, key]))
 
 
 def test_text_envs_are_drawn_as_text():

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
+import functools
 import logging
 import tempfile
-import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.recorders.encoder import Encoder, Settings
+from batchenv.system.executor import SerialExecutor
 
 _log = logging.getLogger("batchenv")
 _MOST_POSTS, _MOST_BYTES = 10_000, 1 << 28  # that wait for one sink; more are dropped
@@ -60,15 +60,14 @@ class Sink:
         pass
 
 
-class _Courier:
+class _SinkQueue:
     """Takes posts to one sink. Whatever goes wrong there costs one warning."""
 
     def __init__(self, sink: Sink) -> None:
-        self._sink, self._has_warned, self._is_open = sink, False, True
-        self._posts: collections.deque[tuple[Any, ...]] = collections.deque()
-        self._changed, self._bytes = threading.Condition(), 0
-        self.thread = threading.Thread(target=self._work, name="batchenv-dashboard", daemon=True)
-        self.thread.start()
+        self._sink = sink
+        self._has_warned = False
+        self._is_open = True
+        self.executor = SerialExecutor("batchenv-dashboard")
 
     def warn(self, why: object) -> None:
         if not self._has_warned:
@@ -79,28 +78,18 @@ class _Courier:
 
     def add(self, kind: str, pane: str, step: float, value: Any, *more: Any) -> None:
         size = getattr(value, "nbytes", 0)
-        with self._changed:
-            if self._posts and (
-                len(self._posts) >= _MOST_POSTS or self._bytes + size > _MOST_BYTES
-            ):
-                self.warn("it is too slow")
-            else:
-                self._posts.append((size, kind, pane, step, value, *more))
-                self._bytes += size
-                self._changed.notify()
+        executor = self.executor
+        is_full = executor.backlog >= _MOST_POSTS or executor.backlog_size + size > _MOST_BYTES
+        if executor.backlog and is_full:
+            self.warn("it is too slow")
+        elif self._is_open:
+            executor.submit(functools.partial(self._post, kind, [pane, step, value, *more]), size)
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._posts or not self._is_open)
-                size, kind, *arguments = self._posts.popleft() if self._posts else (0, "close")
-                self._bytes -= size
-            try:
-                self._deliver(kind, arguments)
-            except Exception as error:
-                self.warn(error)
-            if kind == "close":
-                return
+    def _post(self, kind: str, arguments: list[Any]) -> None:
+        try:
+            self._deliver(kind, arguments)
+        except Exception as error:
+            self.warn(error)
 
     def _deliver(self, kind: str, arguments: list[Any]) -> None:
         if kind != "video" or not isinstance(frames := arguments[2], np.ndarray | VideoFile):
@@ -118,29 +107,27 @@ class _Courier:
             self._sink.video(arguments[0], arguments[1], path)
 
     def stop(self) -> None:
-        with self._changed:
-            self._is_open = False
-            self._changed.notify()
+        self._is_open = False
+        self.executor.submit(functools.partial(self._post, "close", []))
+        self.executor.stop()
 
 
 class Dashboards:
     """``post`` names a method of ``Sink``, and never waits. ``close`` waits up to 10 s."""
 
     def __init__(self, sinks: Sequence[Sink]) -> None:
-        self._couriers = list(map(_Courier, sinks))
-        self.close = weakref.finalize(self, _close, self._couriers)
+        self._queues = list(map(_SinkQueue, sinks))
+        self.close = weakref.finalize(self, _close, self._queues)
 
     def post(self, kind: str, pane: str, step: float, value: Any, *more: Any) -> None:
-        for courier in self._couriers:
-            courier.add(kind, pane, step, value, *more)
+        for queue in self._queues:
+            queue.add(kind, pane, step, value, *more)
 
 
-def _close(couriers: list[_Courier]) -> None:
+def _close(queues: list[_SinkQueue]) -> None:
     deadline = time.monotonic() + _CLOSE_SECONDS
-    for courier in couriers:
-        courier.stop()
-    for courier in couriers:
-        if courier.thread is not threading.current_thread():
-            courier.thread.join(max(deadline - time.monotonic(), 0))
-        if courier.thread.is_alive():
-            courier.warn("it was still behind at the end")
+    for queue in queues:
+        queue.stop()
+    for queue in queues:
+        if not queue.executor.join(deadline - time.monotonic()):
+            queue.warn("it was still behind at the end")

@@ -25,7 +25,8 @@ class AuthMiddleware:
             await self._app(scope, receive, send)
             return
         headers = [(b"content-type", b"application/json"), (b"connection", b"close")]
-        headers += [(b"www-authenticate", b'Basic realm="batchenv"')] * (refusal[0] == 401)
+        if refusal[0] == 401:
+            headers.append((b"www-authenticate", b'Basic realm="batchenv"'))
         await send({"type": "http.response.start", "status": refusal[0], "headers": headers})
         await send(
             {"type": "http.response.body", "body": json.dumps({"message": refusal[1]}).encode()}

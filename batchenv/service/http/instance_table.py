@@ -36,9 +36,10 @@ from batchenv.registry.make import (
     render_mode_of,
 )
 from batchenv.service.http import storage
-from batchenv.service.http.instance_thread import BusyError, Lane
+from batchenv.service.http.instance_thread import BusyError, start_thread, submit, submit_last
 from batchenv.service.http.instances import Batch, Instance, Single
 from batchenv.service.http.json_values import plain
+from batchenv.system.executor import SerialExecutor
 from batchenv.system.http_link import HttpLink
 
 _log = logging.getLogger("batchenv.server")
@@ -50,7 +51,7 @@ _LONGEST_TEXT = 1 << 16
 @dataclass
 class _Entry:
     env_id: str
-    lane: Lane
+    thread: SerialExecutor
     used: float
     instance: Instance | None = None  # until it has been made
 
@@ -122,7 +123,7 @@ class InstanceTable:
                 )
             while (id := secrets.token_hex(4)) in self._entries:
                 pass
-            self._entries[id] = entry = _Entry(env_id, Lane(), time.monotonic())
+            self._entries[id] = entry = _Entry(env_id, start_thread(), time.monotonic())
 
         def build() -> str:
             try:
@@ -135,7 +136,7 @@ class InstanceTable:
             entry.used = time.monotonic()
             return id
 
-        return entry.lane.submit(build)
+        return submit(entry.thread, build)
 
     def _may_import(self, env_id: str) -> bool:
         module, colon, _ = env_id.removeprefix(NATIVE).partition(":")
@@ -162,7 +163,7 @@ class InstanceTable:
                     entry.used = time.monotonic() if is_use else entry.used
 
             entry.used = time.monotonic() if is_use else entry.used
-            return entry.lane.submit(call)
+            return submit(entry.thread, call)
 
     def start_closing(self, id: str) -> Future[Any]:
         self._entry(id)
@@ -288,7 +289,7 @@ def _retire(entries: dict[str, _Entry], lock: threading.Lock, id: str) -> Future
         if entry.instance is not None:  # by now, if it was still being made
             entry.instance.close()
 
-    return entry.lane.submit(close, is_last=True)
+    return submit_last(entry.thread, close)
 
 
 def _reap(
@@ -296,7 +297,7 @@ def _reap(
 ) -> None:
     while not closed.wait(min(seconds / 4, 10)):
         for id, entry in entries.copy().items():
-            if not entry.lane.is_busy and time.monotonic() - entry.used > seconds:
+            if not entry.thread.is_busy and time.monotonic() - entry.used > seconds:
                 _log.info("closing the idle instance %s", id)
                 _retire(entries, lock, id)
 

@@ -1,14 +1,14 @@
-"""A thread for one instance, which does its calls one at a time."""
+"""The thread of one instance, whose calls the event loop awaits as futures."""
 
 from __future__ import annotations
 
-import queue
-import threading
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from batchenv.errors import BatchEnvError, EnvError
+from batchenv.system.executor import SerialExecutor
 
 _MOST_WAITING = 256
 
@@ -17,37 +17,39 @@ class BusyError(BatchEnvError):
     """A limit has been reached, and a later request may succeed."""
 
 
-class Lane:
-    """A daemon, so that an env which never returns cannot keep the program alive."""
+def start_thread() -> SerialExecutor:
+    return SerialExecutor("batchenv-instance")
 
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.is_busy = False
-        threading.Thread(target=self._work, name="batchenv-instance", daemon=True).start()
 
-    def submit(self, function: Callable[[], Any], is_last: bool = False) -> Future[Any]:
-        if self._calls.qsize() >= _MOST_WAITING and not is_last:
-            raise BusyError(f"{_MOST_WAITING} requests are waiting for this instance already")
-        future: Future[Any] = Future()
-        self._calls.put((function, future, is_last))
-        return future
+def submit(thread: SerialExecutor, function: Callable[[], Any]) -> Future[Any]:
+    """Have ``function`` called, unless whoever asked has given up by then."""
+    if thread.backlog >= _MOST_WAITING:
+        raise BusyError(f"{_MOST_WAITING} requests are waiting for this instance already")
+    future: Future[Any] = Future()
 
-    def _work(self) -> None:
-        is_last = False
-        while not is_last:
-            function, future, is_last = self._calls.get()
-            if not future.set_running_or_notify_cancel():  # whoever asked has given up
-                if not is_last:
-                    continue
-                future = Future()
-            self.is_busy = True
-            try:
-                future.set_result(function())
-            except BatchEnvError as error:
-                future.set_exception(error)
-            except BaseException as error:  # even a SystemExit is only this env's
-                failure = EnvError(f"the env raised {type(error).__name__}: {error}")
-                failure.__cause__ = error
-                future.set_exception(failure)
-            self.is_busy = False
-            del function, future
+    def call() -> None:
+        if future.set_running_or_notify_cancel():
+            _resolve(future, function)
+
+    thread.submit(call)
+    return future
+
+
+def submit_last(thread: SerialExecutor, function: Callable[[], Any]) -> Future[Any]:
+    """Have ``function`` called whatever happens, and then let the thread end."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()  # after which it cannot be cancelled
+    thread.submit(functools.partial(_resolve, future, function))
+    thread.stop()
+    return future
+
+
+def _resolve(future: Future[Any], function: Callable[[], Any]) -> None:
+    try:
+        future.set_result(function())
+    except BatchEnvError as error:
+        future.set_exception(error)
+    except BaseException as error:  # even a SystemExit is only this env's
+        failure = EnvError(f"the env raised {type(error).__name__}: {error}")
+        failure.__cause__ = error
+        future.set_exception(failure)

@@ -14,7 +14,7 @@ from batchenv.pictures.convert import png
 from batchenv.recorders.recorder import as_schedule
 from batchenv.service.http import binary, json_values
 from batchenv.service.http.instance_table import InstanceTable
-from batchenv.service.http.instance_thread import Lane
+from batchenv.service.http.instance_thread import start_thread, submit_last
 from batchenv.service.http.instances import Instance
 
 JSON = "application/json"
@@ -280,9 +280,9 @@ def upload(call: Call) -> Any:
     if call.fields.get("api_key") == "":
         call.need("api_key")
     about = [call.fields.get(name) for name in ("algorithm_id", "writeup", "api_key")]
-    packing = Lane().submit(
+    packing = submit_last(
+        start_thread(),
         lambda: call.instances.upload_directory(directory, about[0], about[1], about[2], ignores),
-        is_last=True,
     )
     return _then(packing, lambda _: NOTHING)
 

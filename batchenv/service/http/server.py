@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import html
-import inspect
 import json
 import re
 import urllib.parse
@@ -15,9 +13,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from batchenv import __version__
 from batchenv.errors import BatchEnvError, ClosedError, SpaceError, UsageError, WorkerTimeoutError
-from batchenv.service.http import binary, json_values, routes, storage
+from batchenv.service.http import binary, json_values, reference, routes, storage
 from batchenv.service.http.auth import AuthMiddleware
 from batchenv.service.http.instance_table import InstanceTable
 from batchenv.service.http.instance_thread import BusyError
@@ -30,7 +27,7 @@ LARGEST_BODY = 1 << 24
 _BODY_SECONDS, _GOODBYE_SECONDS = 60.0, 3
 _MOST_CONNECTIONS = 1000
 _GLANCE_SECONDS = 0.0004  # for which the loop waits for a step: waking it again takes half as long
-_STEPPING = re.compile(r"/v1/envs/([^/]+)/(step|act)/?")
+_STEPPING = re.compile(r"/v1/envs/([^/]+)/(step|act)")
 _PAGE = {"/": "page.html", "/page.js": "page.js", "/page.css": "page.css"}
 _SERVED = (".png", ".mp4", ".json", ".gz")
 _SAFETY = {
@@ -77,13 +74,9 @@ class _Endpoint:
             (b"content-type", reply.media_type.encode()),
             (b"content-length", b"%d" % len(reply.body)),
         ]
-        await send(
-            {
-                "type": "http.response.start",
-                "status": reply.status,
-                "headers": headers * (reply.status != 204),
-            }
-        )
+        if reply.status == 204:
+            headers = []
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
         await send({"type": "http.response.body", "body": reply.body})
 
     async def _answer(self, scope: Any, receive: Any) -> Response:
@@ -93,12 +86,10 @@ class _Endpoint:
         body = binary.unpack(data) if came_binary else json_values.loads(data)
         if not isinstance(body := {} if body is None else body, dict):
             raise UsageError("the body must be a JSON object")
-        query = (
-            urllib.parse.parse_qsl(scope["query_string"].decode("latin-1"))
-            if self._route.method == "GET"
-            else ()
-        )
-        fields = {**(dict(query) if self._route.method == "GET" else body), **scope["path_params"]}
+        given = body
+        if self._route.method == "GET":
+            given = dict(urllib.parse.parse_qsl(scope["query_string"].decode("latin-1")))
+        fields = {**given, **scope["path_params"]}
         call = Call(
             self._instances,
             self._stop,
@@ -147,82 +138,25 @@ async def _read_body(receive: Any) -> bytes:
         alarm.cancel()
 
 
-def _description(route: Route) -> dict[str, Any]:
-    """Its part of the OpenAPI document."""
-    names = re.findall(r"{(\w+)}", route.path)
-    found: dict[str, Any] = {
-        "parameters": [
-            {"name": n, "in": "path", "required": True, "schema": {"type": "string"}} for n in names
-        ],
-        "responses": {"4XX": {"description": "A mistake, which its message names"}},
-    }
-    if route.body:
-        fields = {
-            name: {"type": kind.strip("!")} if kind.strip("!") else {}
-            for name, kind in route.body.items()
-        }
-        schema = {
-            "type": "object",
-            "properties": fields,
-            "required": [n for n, kind in route.body.items() if "!" in kind],
-        }
-        found["requestBody"] = {"content": {JSON: {"schema": schema}, binary.MEDIA_TYPE: {}}}
-    return found
-
-
-def _reference() -> str:
-    """The routes as a page. FastAPI's own would load its scripts from elsewhere."""
-    rows = (
-        (
-            f"{r.method} {r.path}",
-            ", ".join(name + "?" * ("!" not in kind) for name, kind in r.body.items()),
-            inspect.getdoc(r.handle) or "",
-        )
-        for r in sorted(routes.ROUTES, key=lambda route: route.path)
-    )
-    table = "".join(
-        "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>" for row in rows
-    )
-    head = '<!doctype html><title>batchenv: routes</title><link rel="stylesheet" href="page.css">'
-    return (
-        f'{head}<h1>Routes</h1><p><a href="openapi.json">openapi.json</a></p><table>{table}</table>'
-    )
-
-
 def make_app(instances: InstanceTable, token: str | None, stop: Callable[[], None]) -> Any:
     fastapi = require("fastapi", "the HTTP service")
     responses = require("fastapi.responses", "the HTTP service")
-    app = fastapi.FastAPI(title="batchenv", version=__version__, docs_url=None, redoc_url=None)
-    for route in routes.ROUTES:
-        doc = inspect.getdoc(route.handle)
-        app.add_api_route(
-            route.path,
-            lambda: None,
-            methods=[route.method],
-            name=route.handle.__name__,
-            description=doc,
-            openapi_extra=_description(route),
-        )
-    document = app.openapi()
-    app.openapi = lambda: document
-    for route in routes.ROUTES:
-        endpoint = _Endpoint(route, instances, stop)
-        # Clients differ in whether they end a path with a slash.
-        for path in {route.path.rstrip("/"), route.path.rstrip("/") + "/"}:
-            app.router.routes.insert(
-                0, fastapi.routing.routing.Route(path, endpoint, methods=[route.method])
-            )
-    steppers = {
-        route.handle.__name__: _Endpoint(route, instances, stop)
-        for route in routes.ROUTES
-        if route.handle in (routes.step, routes.act)
+    app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False)
+    endpoints = {
+        route.handle.__name__: _Endpoint(route, instances, stop) for route in routes.ROUTES
     }
+    for route in routes.ROUTES:
+        app.add_route(
+            route.path.removesuffix("/"), endpoints[route.handle.__name__], [route.method]
+        )
 
-    async def shortcut(scope: Any, receive: Any, send: Any) -> None:
-        """Steps go past FastAPI's middleware and router."""
+    async def front(scope: Any, receive: Any, send: Any) -> None:
+        """Clients differ in whether they end a path with a slash, so that is taken off. Steps go
+        past FastAPI's middleware and router, which take longer than a cheap env's step."""
+        scope["path"] = scope["path"].removesuffix("/") or "/"
         if scope.get("method") == "POST" and (match := _STEPPING.fullmatch(scope["path"])):
             scope["path_params"] = {"instance_id": match[1]}
-            await steppers[match[2]](scope, receive, send)
+            await endpoints[match[2]](scope, receive, send)
         else:
             await app(scope, receive, send)
 
@@ -243,16 +177,13 @@ def make_app(instances: InstanceTable, token: str | None, stop: Callable[[], Non
         return responses.JSONResponse({"message": message}, error.status_code)
 
     for path in _PAGE:
-        app.add_route(path, page, include_in_schema=False)
-    app.add_route("/files/{path:path}", file, include_in_schema=False)
-    app.add_route(
-        "/docs",
-        lambda request: responses.HTMLResponse(_reference(), headers=_SAFETY),
-        include_in_schema=False,
-    )
+        app.add_route(path, page)
+    app.add_route("/files/{path:path}", file)
+    app.add_route("/docs", lambda _: responses.HTMLResponse(reference.page(), headers=_SAFETY))
+    app.add_route("/openapi.json", lambda _: responses.JSONResponse(reference.openapi()))
     for status in (404, 405):
         app.add_exception_handler(status, explain)
-    return AuthMiddleware(shortcut, token)
+    return AuthMiddleware(front, token)
 
 
 class Server:

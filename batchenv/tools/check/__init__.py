@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from batchenv.envs.testing import TimingEnv
 from batchenv.errors import SubprocError, UsageError, WorkerTimeoutError, whole_number
-from batchenv.pool.env import DEFAULT_TIMEOUT, SubprocEnv
+from batchenv.pool.env import DEFAULT_TIMEOUT
 from batchenv.pool.group import UnpicklableFactoryError
+from batchenv.pool.guarded import GuardedProcesses
 from batchenv.tools.check.problems import CheckError, Problem
 from batchenv.tools.check.trials import find_problems
-from batchenv.types import discrete_scalar
 
 __all__ = ["CheckError", "check_env"]
 
@@ -37,8 +38,8 @@ def check_env(
     steps = whole_number("steps", steps, 10)
     problems: list[Problem]
     try:
-        with SubprocEnv(_Examiner, {"make": make}, timeout=timeout) as examiner:
-            (problems,) = examiner.callmethod("run", [steps])
+        with GuardedProcesses(lambda: contextlib.nullcontext(make), timeout=timeout) as process:
+            problems = process.run(functools.partial(find_problems, steps=steps))
     except UnpicklableFactoryError as error:
         problems = [Problem("process", error.message), *find_problems(make, steps)]
     except WorkerTimeoutError:
@@ -48,14 +49,3 @@ def check_env(
         problems = [Problem("crash", error.message)]
     if problems:
         raise CheckError(problems)
-
-
-class _Examiner(TimingEnv):
-    """Runs the trials inside a worker, whose timeout and clean-up they thereby get."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        super().__init__(discrete_scalar(1))
-        self._make = make
-
-    def run(self, steps: list[int]) -> list[list[Problem]]:
-        return [find_problems(self._make, steps[0])]
