@@ -15,7 +15,7 @@ from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import same, snapshot
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
-from batchenv.interop.from_gym import refuse_stepping
+from batchenv.interop.from_gym import VISIT, refuse_stepping
 from batchenv.interop.gym_api import autoreset_mode
 from batchenv.interop.spaces import from_gym_space
 
@@ -158,7 +158,7 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
         refuse_stepping(method)
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
         envs = getattr(self.vector_env, "unwrapped", self.vector_env)
-        if not hasattr(envs, "call"):
+        if method == VISIT or not hasattr(envs, "call"):
             raise NoMethodError(f"{type(envs).__name__} cannot call {method!r} in its envs")
         if method == "set_attr" and len(args) == 2 and len(set(args[0])) == 1:
             envs.set_attr(args[0][0], list(args[1]))

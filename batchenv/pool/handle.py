@@ -103,13 +103,14 @@ class WorkerHandle:
         self.infos = self.lost_inside = None
         self.call = "act"
         self._since = self.stepped_at = now
-        self.word = word | self.wants_infos
+        word |= self.wants_infos
         if self.shown is not None and (self.loss is not None or self.shown.stale.any()):
             self._unfinished = STEPPING
             self.state = WorkerState.RESTARTING
             return
         if word & MESSAGE:
-            self.channel.write_message(self.message)
+            self._write_once(word, self.message)
+        self.word = word
         self.state = STEPPING
         self.channel.post(self.word)
 
@@ -138,13 +139,19 @@ class WorkerHandle:
         self._send(self.state, word, call, message)
 
     def _send(self, state: WorkerState, word: int, call: str, message: bytes) -> None:
-        self.channel.write_message(message)
+        word |= MESSAGE
+        self._write_once(word, message)
         self.call = call
         self.message = message
         self._since = time.monotonic()
-        self.word = word | MESSAGE
+        self.word = word
         self.state = state
-        self.channel.post(self.word)
+        self.channel.post(word)
+
+    def _write_once(self, word: int, message: bytes) -> None:
+        # If this request is being repeated after a Ctrl-C, its reply may already be in that place.
+        if self.word != word:
+            self.channel.write_message(message)
 
     def retry(self, ticket: int) -> None:
         """Have a stalled worker finish its step or reset."""
