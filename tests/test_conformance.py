@@ -21,6 +21,7 @@ from batchenv.testing import (
 from tests.gym_envs import Counter, Echo, OldCounter, Recycler
 from tests.interop.test_dm_env import Track
 from tests.interop.test_pettingzoo import Relay
+from tests.stacks.layers import Visits
 from tests.test_env import Doubled, Gym3Style
 
 NATIVE = [f"native/{name}" for name in games.CLASSES]
@@ -64,6 +65,7 @@ ENVS = {
     "Timer and Logger": lambda: wrappers.Logger(wrappers.Timer(counting())),
     "EpisodeID": lambda: wrappers.EpisodeID(counting()),
     "TimeLimit": lambda: wrappers.TimeLimit(counting(), 3),
+    "a user's StepWrapper": lambda: Visits(counting()),
     "FrameStack": lambda: wrappers.FrameStack(counting(), 3),
     "FrameStack, nested": lambda: wrappers.FrameStack(IdentityEnv(NESTED, 3), 2, "zero"),
     "NormalizeObservation": lambda: wrappers.NormalizeObservation(counting()),

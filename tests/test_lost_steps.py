@@ -10,13 +10,15 @@ import warnings
 import numpy as np
 import psutil
 import pytest
+from gymnasium import spaces
 
 import batchenv
 from batchenv import ClosedError, RecordingError, SpaceError, StepWrapper, Wrapper, wrappers
+from batchenv.pool.channel import FLAG_BITS, Channel
 from batchenv.recorders import episode_file
 from batchenv.testing import CountingEnv, IdentityEnv
 from tests import scripts
-from tests.gym_envs import Counter
+from tests.gym_envs import Counter, Echo
 from tests.pool.test_failures import worker_of
 from tests.recorders.test_trajectory import outline
 
@@ -97,6 +99,25 @@ def test_a_step_that_a_dead_worker_never_took_is_not_counted():
         env.act([1, 1])
         assert env.ending().ob.tolist() == [[1, 2], [0, 1]]
         assert counted.lengths.tolist() == [1]
+
+
+@pytest.mark.parametrize("objects", [False, True], ids=["reset", "step with objects"])
+def test_a_request_that_ctrl_c_has_repeated_leaves_its_reply_whole(objects, monkeypatch):
+    space = spaces.Text(5) if objects else spaces.Discrete(2)
+    with batchenv.vectorize_gym(1, lambda: Echo(space), workers=1, start_method="fork") as env:
+        post = Channel.post
+
+        def post_and_be_interrupted(channel, word):
+            monkeypatch.undo()
+            post(channel, word)
+            scripts.eventually(lambda: channel.peek() >> FLAG_BITS == word >> FLAG_BITS)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(Channel, "post", post_and_be_interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            env.act(["abc"]) if objects else batchenv.reset(env)
+        _, ob, first = env.observe()
+        assert ob[0] == "abc" if objects else first[0] and env.ending().truncated[0]
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import random
 import signal
 import socket
 import tempfile
@@ -28,6 +29,7 @@ from batchenv.pool.cluster import launcher, transfer
 from batchenv.pool.cluster.connection import on_loopback
 from batchenv.testing import CountingEnv, check_conformance
 from tests import scripts
+from tests.stacks.test_under_faults import put_through_faults
 
 pytestmark = pytest.mark.xdist_group("ray")
 SMALL = {"object_store_memory": 100_000_000, "include_dashboard": False}
@@ -353,3 +355,16 @@ def test_whatever_changes_arrives_exactly(changes, is_private, random):
             receiver.unpack(packed)
         assert same([ours.first, *ours.ob], [theirs.first, *theirs.ob])
         assert same(*([leaf[ours.first] for leaf in end.last_ob] for end in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["time limit", "trajectories", "ray", "stack", "statistics"],
+        ["clip reward", "ray", "time limit", "in the background", "normalize reward"],
+        ["episode ids", "ray", "visits", "as vector, NextStep", "monitor"],
+    ],
+    ids=" < ".join,
+)
+def test_ctrl_c_costs_a_stack_on_ray_no_step(cluster, names, tmp_path):
+    put_through_faults("gym", names, 3, random.Random(0), tmp_path)

@@ -17,6 +17,7 @@ import batchenv
 from batchenv import wrappers as ours
 from batchenv.core.reset import can_restart
 from batchenv.errors import UsageError
+from tests.stacks.layers import is_listed_refusal
 
 
 class Walk(gymnasium.Env):
@@ -281,8 +282,9 @@ def test_any_stack_gives_what_a_plain_loop_does(source, names, num, top, seed):
         plain = [plain_stack(source, names, taps, row) for row in range(num)]
         try:
             env = our_stack(source, names, Path(directory), range(num))
-        except UsageError:
-            reject()  # such as next-step mode over a recorder
+        except UsageError as error:
+            assert is_listed_refusal(error, names), error
+            reject()
         with OUTERMOST[top](env) as env:
             shares = [0.5, 1] if can_restart(env) else [1]  # some rows start only together
             moves = random_moves(np.random.default_rng(seed), num, top != "gym3", shares)
