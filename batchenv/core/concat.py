@@ -23,12 +23,16 @@ from batchenv.system.locks import Locks, one_thread_at_a_time
 
 class _JoinedProgress(Progress):
     def __init__(self, envs: list[Env]) -> None:
-        super().__init__()
         self._envs = envs
+        super().__init__()
 
     @property
-    def gaps(self) -> int:  # type: ignore[override]
+    def gaps(self) -> int:
         return sum([env._progress.gaps for env in self._envs])
+
+    @gaps.setter
+    def gaps(self, count: int) -> None:
+        """It has none but its envs'."""
 
     def lost_rows(self) -> np.ndarray | None:
         return join_lost_rows([(env._progress.lost_rows(), env.num) for env in self._envs])

@@ -54,8 +54,12 @@ class Step(Event):
         self.ac = ac
         self.moved = moved
         self.all_moved = all_moved
-        self.rew = rew if all_moved else np.where(moved, rew, np.float32(0))
-        self.ended = np.asarray(first, bool) if all_moved else np.logical_and(first, moved)
+        if all_moved:
+            self.rew = rew
+            self.ended = np.asarray(first, bool)
+        else:
+            self.rew = np.where(moved, rew, np.float32(0))
+            self.ended = np.logical_and(first, moved)
 
     @property
     def next_ob(self) -> Any:

@@ -265,6 +265,9 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
 
 
+_FEW_ROWS, _FEW_CHOICES = 24, 256
+
+
 class ActionCheck:
     """Refuses a batch of actions with the wrong structure, shape or kind, or integers out of range.
     Reals are held to ``reals``.
@@ -305,10 +308,15 @@ def _leaf_check(leaf: Leaf, num: int, reals: Reals) -> Callable[[Any], np.ndarra
     refuses_nan = reals is Reals.NOT_NAN and not is_discrete
     # Values between these are right for every element, which spares the elementwise comparison.
     low, high = (leaf.bounds()[0].max().item(), leaf.bounds()[1].min().item()) if ranged else (0, 0)
+    # A few choices are quickest to look up as Python's ints.
+    are_few = is_discrete and shape == (num,) and num <= _FEW_ROWS and high - low < _FEW_CHOICES
+    choices = frozenset(range(low, high + 1)) if are_few else None
 
     def check_numbers(value: Any) -> np.ndarray:
         if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
             value = leaf.fit(value, num, whole_floats=False)
+        if choices is not None and choices.issuperset(value.tolist()):
+            return value  # type: ignore[no-any-return]
         # argmin and argmax skip the ufunc machinery of min and max: 5 times faster on few rows.
         if ranged and not low <= value.item(value.argmin()) <= value.item(value.argmax()) <= high:
             leaf.expect_in_range(value, num)

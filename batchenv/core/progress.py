@@ -25,13 +25,12 @@ class Hold(NamedTuple):
 class Progress:
     """How far an env has got. A wrapper that has no state shares its env's."""
 
-    # It grows with every step, reset and change of state. Only whether it has changed means
-    # anything, so an env that is unsure whether it has counted a move may count it again.
-    moves = 0
-    # It grows whenever the env has moved in a way that is not one whole step or reset.
-    gaps = 0
-
     def __init__(self) -> None:
+        # It grows with every step, reset and change of state. Only whether it has changed means
+        # anything, so an env that is unsure whether it has counted a move may count it again.
+        self.moves = 0
+        # It grows whenever the env has moved in a way that is not one whole step or reset.
+        self.gaps = 0
         # False from the start of a move until its end, and so for good if it is cut off.
         self.is_whole = True
         # Set by the caller, for the length of one `act`.

@@ -201,7 +201,12 @@ def move_into(env: Env, buffers: Buffers) -> Callable[[list[np.ndarray]], None] 
     if not isinstance(env, Source) or not env._is_movable:
         return None
     # A user's subclass or object that has its own methods must be stepped through them.
-    if env._changes & ~Change.INFOS or vars(env).keys() & {"act", "observe", "ending"}:
+    methods = {name: getattr(env, name) for name in ("act", "observe", "ending")}
+    is_patched = any(
+        getattr(method, "__func__", None) is not getattr(type(env), name)
+        for name, method in methods.items()
+    )
+    if env._changes & ~Change.INFOS or is_patched:
         return None
     env._write_in_place(buffers)
     return env._advance

@@ -54,6 +54,12 @@ class _StepMove(_Move):
     ac: Any
     hold: Hold | None
 
+    def is_ordinary(self) -> bool:
+        """Whether every row has taken the step, with no mishap."""
+        progress = self.progress
+        is_done = self.has_returned and progress.gaps == self._gaps
+        return is_done and self.hold is None and progress.lost_rows() is None
+
 
 class _ResetMove(_Move):
     request: ResetRequest
@@ -87,6 +93,7 @@ class StepWrapper(Wrapper, changes=()):
             ``"nothing"`` may also stand beneath one that waits for a remote. Next-step autoreset is
             refused over ``"records"``, and over ``"totals"`` if the env cannot hold rows still.
         eager: Have ``act`` wait for its step and tell of it, except over a pool's part.
+        actions: ``False`` makes ``step.ac`` ``None``, which spares a copy.
 
     >>> class Boredom(StepWrapper):
     ...     def __init__(self, env):
@@ -116,6 +123,7 @@ class StepWrapper(Wrapper, changes=()):
         *,
         keeps: Literal["nothing", "state", "totals", "records"] = "state",
         eager: bool = False,
+        actions: bool = True,
     ) -> None:
         super().__init__(env, ob_space, ac_space)
         if keeps not in _KEEPS:
@@ -134,6 +142,9 @@ class StepWrapper(Wrapper, changes=()):
         self._locks = Locks()
         # The names of the rest are mangled, so that a subclass may choose its own freely.
         self.__is_eager = eager and not traits.steps_apart
+        self.__keeps_actions = actions
+        self.__has_prepare = type(self).prepare is not StepWrapper.prepare
+        self.__has_afterwards = type(self).afterwards is not StepWrapper.afterwards
         self.__every_row = np.ones(env.num, bool)
         self.__every_row.flags.writeable = False
         self.__todo: _Move | _Truncation | _Chore | None = None
@@ -223,7 +234,7 @@ class StepWrapper(Wrapper, changes=()):
         self.__observed = None
         progress = self._progress
         move = _StepMove(self.env)
-        move.ac = ac.copy() if type(ac) is np.ndarray and not ac.dtype.hasobject else snapshot(ac)
+        move.ac = snapshot(ac) if self.__keeps_actions else None
         move.hold = progress.hold
         move.number = progress.moves + 1
         self.__todo = move
@@ -342,18 +353,37 @@ class StepWrapper(Wrapper, changes=()):
         except (RecordingError, UsageError):
             self.__is_waiting = False
             raise
+        if type(todo) is _StepMove and todo.is_ordinary():
+            self.__take_in_ordinary_step(todo, observed)
+            return observed
         events = self.__events(todo, observed)
-        try:
-            for event in events:
-                self.prepare(event)
-        except Exception:  # asking again would fail again, so the event is given up
-            self.__todo = _TELL_OF_GAP
-            raise
+        for event in events:
+            self.__prepare(event)
         self.__is_waiting = False
         with Uninterrupted():
             self.__todo = _TELL_OF_GAP  # which stays if a hook raises
             self.__todo = self.__tell(todo, events, observed)
         return observed
+
+    def __take_in_ordinary_step(self, move: _StepMove, observed: Observed) -> None:
+        """What the rest of ``__look_into`` would do, in a third of the calls."""
+        progress = self._progress
+        progress.moves = move.number
+        progress.lost = None
+        step = Step(self.env, move.ac, observed, self.__every_row, True)
+        if self.__has_prepare:
+            self.__prepare(step)
+        self.__is_waiting = False
+        with Uninterrupted():
+            self.__todo = _TELL_OF_GAP
+            self.__todo = self.__tell_of_step(step, observed)
+
+    def __prepare(self, event: Event) -> None:
+        try:
+            self.prepare(event)
+        except Exception:  # asking again would fail again, so the event is given up
+            self.__todo = _TELL_OF_GAP
+            raise
 
     def __carry_out(self, truncation: _Truncation) -> None:
         with Uninterrupted():  # an env in this process could not go on from half a reset
@@ -394,8 +424,6 @@ class StepWrapper(Wrapper, changes=()):
     def __step_events(self, move: _StepMove, observed: Observed) -> list[Event]:
         env = self.env
         self._progress.lost = lost = move.progress.lost_rows()
-        if lost is None and move.hold is None:
-            return [Step(env, move.ac, observed, self.__every_row, all_moved=True)]
         events: list[Event] = []
         moved = np.ones(self.num, bool) if move.hold is None else ~move.hold.rows
         if lost is not None and len(lost) == self.num:
@@ -403,20 +431,18 @@ class StepWrapper(Wrapper, changes=()):
             moved &= ~lost
             request = ResetRequest.unseeded(lost)
             events.append(Reset(env, observed[1], request, after_failure=True, is_restart=True))
-        return [*events, Step(env, move.ac, observed, moved, all_moved=False)]
+        return [*events, Step(env, move.ac, observed, moved, all_moved=bool(moved.all()))]
 
     def __tell(
         self, todo: _Move | _Truncation | _Chore, events: list[Event], observed: Observed
-    ) -> _Truncation | _Chore:
+    ) -> _Truncation | _Chore | None:
         """Call the hooks, and give what is to be done next."""
         if not events and not isinstance(todo, _StepMove):
             self.on_call(observed[1])
         for event in events:
             if type(event) is Step:
-                self.__tell_of_step(event, observed[0])
-                if self.__to_truncate is not None:
-                    return self.__plan_truncation(self.__to_truncate & event.moved, observed)
-            elif type(event) is Reset:
+                return self.__tell_of_step(event, observed)  # no event comes after a step
+            if type(event) is Reset:
                 self.__keep_rewards_through(todo, event, observed[0])
                 self.on_reset(event)
             elif type(event) is Jump:
@@ -425,7 +451,7 @@ class StepWrapper(Wrapper, changes=()):
                 self.on_jump(event)
         return _AFTERWARDS
 
-    def __tell_of_step(self, step: Step, env_rew: np.ndarray) -> None:
+    def __tell_of_step(self, step: Step, observed: Observed) -> _Truncation | _Chore | None:
         before = self.__rew
         self.__rew = self.__to_truncate = None
         self.__is_in_on_step = True
@@ -435,8 +461,12 @@ class StepWrapper(Wrapper, changes=()):
             self.__rew = _REWARD.fit(given, self.num).astype(np.float32)
         if not step.all_moved and (given is not None or before is not None):
             # A row that has not moved goes on showing the reward that it showed.
+            env_rew = observed[0]
             shown = env_rew if self.__rew is None else self.__rew
             self.__rew = np.where(step.moved, shown, env_rew if before is None else before)
+        if self.__to_truncate is not None:
+            return self.__plan_truncation(self.__to_truncate & step.moved, observed)
+        return _AFTERWARDS if self.__has_afterwards else None
 
     def __plan_truncation(self, mask: np.ndarray, observed: Observed) -> _Truncation | _Chore:
         mask = mask & ~np.asarray(observed[2], bool)

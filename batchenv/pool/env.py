@@ -70,7 +70,8 @@ class _WorkerRows(BufferedEnv, changes=()):
         self._group = group
         self._handles = handles
         self._progress = _PoolProgress(handles)
-        self._locks = Locks(handle.lock for handle in handles)
+        # One lock is enough for a whole pool, until its parts are handed out.
+        self._locks = Locks([handles[0].lock])
         self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]
         shared = group.shared[start:stop]
         self._buffers = group.buffers[start:stop]
@@ -311,7 +312,13 @@ class PoolEnv(_WorkerRows):
 
     def _open(self, group: WorkerGroup, copy: bool) -> None:
         super().__init__(group, group.handles, copy, steps_apart=False)
-        self.parts = [_Part(group, handle, copy) for handle in group.handles]
+        self._parts = [_Part(group, handle, copy) for handle in group.handles]
+
+    @functools.cached_property
+    @one_thread_at_a_time
+    def parts(self) -> list[_Part]:
+        self._locks = Locks(handle.lock for handle in self._handles)
+        return self._parts
 
     def _release(self) -> None:
         self._group.close("close() was called")

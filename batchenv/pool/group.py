@@ -244,8 +244,10 @@ class WorkerGroup:
             handle.retire(reason)
         self._stop()
         for holder in (self, *self.handles):  # so that the shared memory is unmapped
-            for name in ("shared", "buffers", "shown"):
+            for name in ("shared", "buffers"):
                 vars(holder).pop(name, None)
+        for handle in self.handles:
+            handle.shown = None
         while self.on_close:
             if (callback := self.on_close.pop()()) is not None:
                 callback()

@@ -59,14 +59,13 @@ class WorkerHandle:
 
     worker: Worker
     shared: Shared
-    shown: ShownRows | None = None  # only if there are restarts
 
     def __init__(self, rows: range, restarts: int) -> None:
         self.rows = rows
         self.restarts_left = restarts
         self.lock = threading.RLock()
         self.progress = Progress()
-        self.shown = None
+        self.shown: ShownRows | None = None  # only if there are restarts
         self.state = READY
         self.why_retired = ""
         self.loss: BatchEnvError | None = None  # what became of the worker, until it is replaced

@@ -62,7 +62,7 @@ class VideoRecorderWrapper(Recorder, changes=()):
         layout: str | None = None,
         value_range: Sequence[float] | None = None,
     ) -> None:
-        super().__init__(env, keeps="records", eager=True)
+        super().__init__(env, keeps="records", eager=True, actions=False)
         self._row, self._shown = choose_view(env_index, grid, self.num)
         self._schedule = as_schedule(episodes)
         self._overlay = overlay

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 import sys
-import threading
 from typing import Any
 
 # The signal module's wrappers look each handler up in an enum, at 10 us a call.
@@ -20,11 +19,13 @@ class Uninterrupted:
     def __enter__(self) -> None:
         self._press: tuple[Any, ...] = ()
         self._handler = handler = _signals.getsignal(_SIGINT)
-        is_main_thread = threading.get_ident() == threading.main_thread().ident
-        if is_main_thread and callable(handler) and type(handler) is not Uninterrupted:
+        if type(handler) is Uninterrupted or not callable(handler):
+            self._handler = None  # an outer block holds it already, or it raises nothing
+            return
+        try:
             _signals.signal(_SIGINT, self)
-        else:
-            self._handler = None  # no Ctrl-C comes here, or an outer block holds it already
+        except ValueError:
+            self._handler = None  # only the main thread gets a Ctrl-C
 
     def __call__(self, *press: Any) -> None:
         if self._press:

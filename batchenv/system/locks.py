@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from batchenv.errors import ClosedError
@@ -15,11 +15,32 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 _WAIT_SECONDS = 300.0
 
 
+class _Several:
+    """Locks that are taken together, and always in the same order."""
+
+    def __init__(self, locks: Sequence[Any]) -> None:
+        self._locks = locks
+
+    def acquire(self, blocking: bool) -> bool:
+        for lock in self._locks:
+            if not lock.acquire(False):
+                _wait_for(lock)
+        return True
+
+    def release(self) -> None:
+        for lock in self._locks:
+            try:  # noqa: SIM105 (suppress() would double the cost)
+                lock.release()
+            except RuntimeError:
+                pass  # it was never taken, or was released before a Ctrl-C
+
+
 class Locks:
     """Re-entrant locks that are taken together; by default, one new lock."""
 
     def __init__(self, locks: Iterable[Any] | None = None) -> None:
-        self.each = (threading.RLock(),) if locks is None else tuple(locks)
+        each = [threading.RLock()] if locks is None else list(locks)
+        self.joined: Any = each[0] if len(each) == 1 else _Several(each)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Locks, ()  # a copy of the object that has them gets its own
@@ -34,20 +55,22 @@ def one_thread_at_a_time(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def guarded(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        locks = self._locks.each
+        lock = self._locks.joined
         try:
-            for lock in locks:
-                if not lock.acquire(False):
-                    _wait_for(lock)
-            return method(self, *args, **kwargs)
+            if not lock.acquire(False):
+                _wait_for(lock)
+            # A step makes several of these calls, and Python is quicker with plain ones.
+            if kwargs or len(args) > 1:
+                return method(self, *args, **kwargs)
+            return method(self, args[0]) if args else method(self)
         finally:
             try:
-                for lock in locks:
-                    lock.release()
+                lock.release()
             except RuntimeError:
-                pass  # the wait for this one was given up, so the rest were not taken either
-            except BaseException:
-                _release_those_held(locks)
+                pass  # the wait for it was given up
+            except BaseException:  # a Ctrl-C, which may have come between two locks
+                with contextlib.suppress(RuntimeError):
+                    lock.release()
                 raise
 
     return cast(_Method, guarded)
@@ -61,9 +84,3 @@ def _wait_for(lock: Any) -> None:
                 f"another thread has been in a call to this env for {_WAIT_SECONDS:g} s; "
                 "use an env from one thread at a time"
             )
-
-
-def _release_those_held(locks: Iterable[Any]) -> None:
-    for lock in locks:
-        with contextlib.suppress(RuntimeError):
-            lock.release()

@@ -31,7 +31,7 @@ class EpisodeID(StepWrapper, changes=("rewards", "boundaries", "infos")):
     """
 
     def __init__(self, env: Env, episode_limit: int | None = None) -> None:
-        super().__init__(env)
+        super().__init__(env, actions=False)
         self._limit = (
             np.inf if episode_limit is None else whole_number("episode_limit", episode_limit, 0)
         )

@@ -32,7 +32,7 @@ class Logger(StepWrapper, changes=()):
         log: Callable[[str], object] = _log.info,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        super().__init__(env)
+        super().__init__(env, actions=False)
         self._period = number("print_frequency", print_frequency, 0)
         self._log = log
         self._clock = clock

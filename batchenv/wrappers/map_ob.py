@@ -136,5 +136,7 @@ class LeafMaps:
             raise UsageError(f"{needs}; the {name} space is {space}")
 
     def __call__(self, leaves: list[Any]) -> Any:
+        if self.layout.is_leaf:
+            return self._maps[0](leaves[0])  # type: ignore[misc]
         pairs = zip(self._maps, leaves, strict=True)
         return self.layout.build([leaf if f is None else f(leaf) for f, leaf in pairs])

@@ -11,6 +11,10 @@ from batchenv.errors import SpaceError, UsageError
 
 _PRIOR_COUNT = 1e-4  # the weight of the starting guess, as in Gymnasium and SB3
 _RUN = 256  # NumPy is quick only along a last axis of about this many elements, or more
+_MANY_ROWS = 128
+# BLAS sums several times sooner than NumPy. Beyond these sizes it would start threads, which spin
+# on the cores that the envs need.
+_LONGEST_BLAS_VECTOR, _LARGEST_BLAS_MATRIX = 10_000, 100_000
 
 
 class Moments:
@@ -21,56 +25,101 @@ class Moments:
         self._size = size = math.prod(shape)
         self.mean, self.var, self.count = np.zeros(size), np.ones(size), _PRIOR_COUNT
         # Short rows are laid side by side, this many at a time, and the moments repeated to match.
-        # Scalars are one run as they are.
-        most = min(num, max(1, _RUN // size)) if size > 1 else 1
+        # That takes more calls, which a small batch does not repay.
+        most = min(num, max(1, _RUN // size)) if size > 1 and num >= _MANY_ROWS else 1
         self._fold = next(k for k in range(most, 0, -1) if num % k == 0)
         self._repeated = np.empty((self._fold, size))
         self._work = np.empty((num // self._fold, self._fold * size))
+        self._uses_blas = num <= _LONGEST_BLAS_VECTOR and num * size <= _LARGEST_BLAS_MATRIX
+        self._ones = np.ones(num)
+        self._squares = np.empty_like(self._work) if self._uses_blas else None
+        # The batch that `_work` holds less the mean, which spares `standardize` half its passes.
+        self._centered: np.ndarray | None = None
 
     def _repeat(self, values: np.ndarray) -> np.ndarray:
         self._repeated[...] = values
         return self._repeated.reshape(-1)
 
+    def forget_batch(self) -> None:
+        """Call it when the array that ``update`` last got may have been given other values."""
+        self._centered = None
+
     def update(self, batch: np.ndarray, mask: np.ndarray | None = None) -> None:
         """Take in the rows of ``mask``, or all. A value that is not finite is refused."""
-        fold, size = self._fold, self._size
+        self._centered = None
+        if self._size == 1:
+            self._update_scalar(batch.ravel() if mask is None else batch[mask].ravel(), batch)
+            return
         if mask is None:
-            count, work = len(batch), self._work
+            work, count, fold = self._work, len(batch), self._fold
             work[...] = batch.reshape(work.shape)
         else:
-            work = batch[mask].reshape(np.count_nonzero(mask), size).astype(np.float64)
-            count, fold = len(work), 1
-        mean = _unfold(np.add.reduce(work), fold)
-        mean /= float(max(count, 1))
-        if not math.isfinite(mean.item() if size == 1 else np.add.reduce(mean)):
-            bad = ~np.isfinite(batch.reshape(len(batch), size)).all(axis=1)
-            raise SpaceError(
-                f"{self.name} is NaN or infinite, which would spoil the running statistics for "
-                "good; they have left this step out. Mend the env, or map such values first",
-                bad.nonzero()[0],
-            )
+            count, fold = int(np.count_nonzero(mask)), 1
+            work = batch[mask].reshape(count, self._size).astype(np.float64)
+        sums = self._sum_rows(work, fold)
+        if np.count_nonzero(np.isfinite(sums)) < self._size:
+            raise self._not_finite(batch)
+        total = self.count + count
+        shift = (sums - self.mean * float(count)) / total
+        mean = self.mean + shift
         work -= mean if fold == 1 else self._repeat(mean)
-        squares = _unfold(np.einsum("ij,ij->j", work, work), fold)
-        values: Any = mean, squares, self.mean, self.var
-        if size == 1:  # Python's floats give the same, several times sooner
-            values = map(np.ndarray.item, values)
-        mean, squares, old_mean, old_var = values
-        total, delta = self.count + count, mean - old_mean
-        spread = old_var * self.count + squares + delta * delta * (self.count * count / total)
-        self.mean = np.array(old_mean + delta * (count / total), ndmin=1)
-        self.var, self.count = np.array(spread / total, ndmin=1), total
+        # Every term is a sum of squares about the new mean, so nothing cancels.
+        spread = (self.var + shift * shift) * self.count + self._sum_squares(work, fold)
+        self.mean = mean
+        self.var = spread / total
+        self.count = total
+        self._centered = batch if mask is None else None
+
+    def _update_scalar(self, values: np.ndarray, batch: np.ndarray) -> None:
+        """The same in Python's floats, which are several times quicker than arrays of one."""
+        values = values.astype(np.float64, copy=False)
+        count, old_mean = len(values), self.mean.item()
+        total = self.count + count
+        shift = (float(self._sum_rows(values, 1)) - old_mean * count) / total
+        if not math.isfinite(shift):
+            raise self._not_finite(batch)
+        values = values - (old_mean + shift)
+        squares = float(values.dot(values) if self._uses_blas else np.square(values).sum())
+        self.mean[0] = old_mean + shift
+        self.var[0] = ((self.var.item() + shift * shift) * self.count + squares) / total
+        self.count = total
+
+    def _sum_rows(self, work: np.ndarray, fold: int) -> Any:
+        ones = self._ones if len(work) == len(self._ones) else self._ones[: len(work)]
+        sums = ones.dot(work) if self._uses_blas else np.add.reduce(work)
+        return sums if fold == 1 else self._sum_rows(sums.reshape(fold, -1), 1)
+
+    def _sum_squares(self, work: np.ndarray, fold: int) -> Any:
+        if self._squares is not None and work is self._work:
+            return self._sum_rows(np.square(work, self._squares), fold)
+        return np.einsum("ij,ij->j", work, work).reshape(fold, -1).sum(axis=0)
+
+    def _not_finite(self, batch: np.ndarray) -> SpaceError:
+        is_bad = ~np.isfinite(batch.reshape(len(batch), self._size)).all(axis=1)
+        return SpaceError(
+            f"{self.name} is NaN or infinite, which would spoil the running statistics for "
+            "good; they have left this step out. Mend the env, or map such values first",
+            is_bad.nonzero()[0],
+        )
 
     def standardize(self, batch: np.ndarray, epsilon: float) -> np.ndarray:
         """A whole batch less the mean, over the standard deviation, as float32."""
-        work = self._work
-        work[...] = batch.reshape(work.shape)
-        work -= self._repeat(self.mean)
-        work *= self._repeat((self.var + epsilon) ** -0.5)
+        work, is_folded = self._work, self._fold > 1
+        scale = (self.var + epsilon) ** -0.5
+        if batch is not self._centered:
+            work[...] = batch.reshape(work.shape)
+            work -= self._repeat(self.mean) if is_folded else self.mean
+        self._centered = None
+        work *= self._repeat(scale) if is_folded else scale
         return work.astype(np.float32).reshape(batch.shape)
 
     def state(self) -> dict[str, Any]:
         mean, var = (values.reshape(self.shape).tolist() for values in (self.mean, self.var))
         return {"count": self.count, "mean": mean, "var": var}
+
+    def load(self, mean: np.ndarray, var: np.ndarray, count: float) -> None:
+        self.mean, self.var, self.count = mean, var, count
+        self._centered = None
 
     def read(self, state: Any) -> tuple[np.ndarray, np.ndarray, float]:
         """The mean, variance and count in what ``state()`` gave, checked."""
@@ -86,7 +135,3 @@ class Moments:
         if not (np.isfinite([mean, var]).all() and (var >= 0).all() and 0 < count < math.inf):
             raise UsageError(f"the statistics of {self.name} must be finite, and not negative")
         return mean.reshape(-1), var.reshape(-1), count
-
-
-def _unfold(sums: np.ndarray, fold: int) -> np.ndarray:
-    return sums if fold == 1 else np.add.reduce(sums.reshape(fold, -1))  # type: ignore[no-any-return]

@@ -24,7 +24,7 @@ _FORMAT, _VERSION = "batchenv-normalization", 1
 
 class _Normalizer(StepWrapper):
     def __init__(self, env: Env, epsilon: float, clip: float | None, frozen: bool) -> None:
-        super().__init__(env)
+        super().__init__(env, actions=False)
         self._epsilon = number("epsilon", epsilon, 1e-300)
         self._clip = None if clip is None else number("clip", clip, 0)
         self._frozen = bool(frozen)
@@ -61,7 +61,7 @@ class _Normalizer(StepWrapper):
         checked = [moments.read(stored[moments.name]) for moments in self._moments]
         self.catch_up()
         for moments, values in zip(self._moments, checked, strict=True):
-            moments.mean, moments.var, moments.count = values
+            moments.load(*values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the statistics as JSON. An older file stays whole until the new one is."""
@@ -98,8 +98,9 @@ class NormalizeObservation(_Normalizer, changes="observations"):
         )
         self.ob_space = self._maps.space
         leaves = self._maps.layout.leaves
-        self._indices = [i for i, leaf in enumerate(leaves) if self._takes(leaf.space)]
-        for moments, index in zip(self._moments, self._indices, strict=True):
+        indices = [i for i, leaf in enumerate(leaves) if self._takes(leaf.space)]
+        self._moments_by_leaf = list(zip(indices, self._moments, strict=True))
+        for index, moments in self._moments_by_leaf:
             moments.name = leaves[index].name
         # Until the first step, a reset replaces the opening observations in the statistics, so
         # that a run which is seeded by its first reset can be repeated.
@@ -124,20 +125,31 @@ class NormalizeObservation(_Normalizer, changes="observations"):
         self._blank = None
 
     def _update(self, ob: Any, moved: np.ndarray | None) -> None:
-        if not self._frozen:
-            leaves = self._maps.layout.flatten(ob)
-            for moments, index in zip(self._moments, self._indices, strict=True):
-                moments.update(leaves[index], moved)
+        if self._frozen:
+            self._forget_batch()
+            return
+        leaves = self._maps.layout.flatten(ob)
+        for index, moments in self._moments_by_leaf:
+            moments.update(leaves[index], moved)
+
+    def _forget_batch(self) -> None:
+        """With ``copy=False``, the env shows its new observation in the same array."""
+        for moments in self._moments:
+            moments.forget_batch()
 
     def on_step(self, step: Step) -> None:
         self._blank = None
         self._update(step.ob, None if step.all_moved else step.moved)
 
     def on_reset(self, reset: Reset) -> None:
+        self._forget_batch()
         is_first_reset = self._blank is not None and not reset.after_failure
         if is_first_reset and reset.mask.all() and not self._frozen:
             super().load_state_dict(self._blank)  # type: ignore[arg-type]
             self._update(reset.ob, None)
+
+    def on_call(self, ob: Any) -> None:
+        self._forget_batch()
 
     def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         return rew, self._maps(self._maps.layout.flatten(ob)), first
@@ -186,7 +198,8 @@ class NormalizeReward(_Normalizer, changes="rewards"):
             returns[~np.isfinite(returns)] = 0
             raise
         finally:
-            returns[ended] = 0
+            if len(ended):
+                returns[ended] = 0
 
     def on_reset(self, reset: Reset) -> None:
         self._returns[reset.mask] = 0

@@ -31,7 +31,7 @@ class TransformReward(StepWrapper, changes="rewards"):
     """
 
     def __init__(self, env: Env, func: Callable[[np.ndarray], Any]) -> None:
-        super().__init__(env, keeps="nothing")
+        super().__init__(env, keeps="nothing", actions=False)
         self._func = func
         rew, _, first = env.observe()
         # The rows whose reward is no step's, or None if there are none.

@@ -19,7 +19,7 @@ class SplitLongEpisodes(StepWrapper, changes="boundaries"):
     """Flags a truncated boundary whenever an episode has grown too large. Nothing is reset."""
 
     def __init__(self, env: Env) -> None:
-        super().__init__(env)
+        super().__init__(env, actions=False)
         leaves = Layout(env.ob_space, "observation").leaves
         size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
         self._limit = max(1, _MOST_BYTES // max(size * self.num, 1))

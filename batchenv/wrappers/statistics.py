@@ -77,7 +77,7 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
     def _set_up(
         self, env: Env, window: int, keeps: Literal["totals", "records"], eager: bool
     ) -> None:
-        super().__init__(env, keeps=keeps, eager=eager)
+        super().__init__(env, keeps=keeps, eager=eager, actions=False)
         self._window = whole_number("window", window, 1)
         self._totals = EpisodeTotals(self.num)
         self._count = 0

@@ -47,7 +47,7 @@ class Throttle(StepWrapper, changes="infos"):
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        super().__init__(env, keeps="nothing")
+        super().__init__(env, keeps="nothing", actions=False)
         self._period = 0.0 if fps is None else 1 / per_second("fps", fps)
         self._clock = clock
         self._sleep = sleep

@@ -22,7 +22,7 @@ class TimeLimit(StepWrapper, changes="boundaries"):
     """
 
     def __init__(self, env: Env, max_episode_steps: int) -> None:
-        super().__init__(env)
+        super().__init__(env, actions=False)
         self._limit = whole_number("max_episode_steps", max_episode_steps, 1)
         if not can_restart(env):
             raise UsageError(

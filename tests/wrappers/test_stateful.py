@@ -179,3 +179,29 @@ def test_rescaled_extremes_are_within_the_bounds_that_a_strict_env_holds():
 def test_mistakes_are_named(make, words):
     with pytest.raises(BatchEnvError, match=words):
         make()
+
+
+@pytest.mark.parametrize("num", [3, 192, 30_000])
+def test_normalized_observations_follow_the_moments_though_the_env_reuses_its_array(num):
+    source = batchenv.make("native/CartPole-v1", num, 0, copy=False)
+    env, rng = wrappers.NormalizeObservation(source), np.random.default_rng(0)
+    seen = [source.observe()[1].copy()]
+    changes = [
+        lambda: None,
+        lambda: batchenv.reset(env, mask=rng.random(num) < 0.5),
+        lambda: env.callmethod("set_state", [{"x": 0.5}] + [None] * (num - 1)),
+        lambda: env.load_state_dict(env.state_dict()),
+        env.ending,
+    ]
+    for change in changes:
+        env.act(rng.integers(2, size=num))
+        env.catch_up()
+        seen.append(source.observe()[1].copy())
+        change()
+        every = np.concatenate(seen).astype(float)
+        weights = np.append(np.ones(len(every)), 1e-4)  # with the prior, of mean 0 and variance 1
+        mean = every.sum(0) / weights.sum()
+        var = (((every - mean) ** 2).sum(0) + 1e-4 * (1 + mean**2)) / weights.sum()
+        expected = (source.observe()[1] - mean) / np.sqrt(var + 1e-8)
+        for _ in range(2):
+            np.testing.assert_allclose(env.observe()[1], expected, rtol=1e-6, atol=1e-7)

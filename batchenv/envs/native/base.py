@@ -36,9 +36,8 @@ class _CompiledProgress(Progress):
     and its count."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._counted_here = 0
         self._words: Any = [0] * words.JOB_WORDS
+        super().__init__()
 
     @property
     def moves(self) -> int:
