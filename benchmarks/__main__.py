@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 from batchenv.cli.terminal import chatter_to_stderr, table
 from batchenv.tools.compare import race
-from benchmarks.case import Case, busy_processes
+from benchmarks import case as settings
+from benchmarks.case import Case, brief, busy_processes
 from benchmarks.cases import CASES
 from benchmarks.measures import MEASURES
 
 
-def report(case: Case, rounds: int) -> str:
+def report(case: Case, rounds: int) -> tuple[str, bool]:
+    """The table, and whether every contestant ran."""
     with chatter_to_stderr(), busy_processes(case.busy):
-        results = race(case.contestants, rounds, case.round_seconds, timeout=300)
+        results = race(case.contestants, rounds, brief(case.round_seconds, 0), timeout=300)
     rows, lines = [("", "median steps/s", "best round")], []
     for name, result in results.items():
         if result.error:
@@ -27,7 +32,11 @@ def report(case: Case, rounds: int) -> str:
             met = "met" if ratio >= (wanted or 0) else "MISSED"
             verdict = f"; target {wanted:g}x: {met}" if wanted else ""
             lines.append(f"{ours} / {peer}: {ratio:.2f}x (best rounds {best:.2f}x){verdict}")
-    return "\n".join([table(rows), *lines])
+    return "\n".join([table(rows), *lines]), not any(result.error for result in results.values())
+
+
+def run(name: str, rounds: int) -> tuple[str, bool]:
+    return (MEASURES[name](), True) if name in MEASURES else report(CASES[name](), rounds)
 
 
 def main() -> None:
@@ -35,14 +44,28 @@ def main() -> None:
     names = [*CASES, *MEASURES]
     parser.add_argument("starts", nargs="*", help=f"how names begin, of: {', '.join(names)}")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--brief", action="store_true", help="run each for a moment, only to see that it works"
+    )
     args = parser.parse_args()
+    settings.is_brief = args.brief
     chosen = [name for name in names if name.startswith(tuple(args.starts or [""]))]
     chosen = [name for name in chosen if args.starts or not name.startswith("soak")]
     if not chosen:
         parser.error(f"no benchmark starts with that; there are: {', '.join(names)}")
-    for name in chosen:
-        text = MEASURES[name]() if name in MEASURES else report(CASES[name](), args.rounds)
-        print(f"## {name}\n{text}\n", flush=True)
+    failed = []
+    with contextlib.ExitStack() as stack:
+        each = map
+        if args.brief:  # its figures mean nothing, so several may run at once
+            forking = multiprocessing.get_context("fork")
+            each = stack.enter_context(ProcessPoolExecutor(3, forking)).map
+        results = each(run, chosen, [brief(args.rounds, 1)] * len(chosen))
+        for name, (text, has_run) in zip(chosen, results, strict=True):
+            print(f"## {name}\n{text}\n", flush=True)
+            if not has_run:
+                failed.append(name)
+    if failed:
+        parser.exit(1, f"a contestant failed in: {', '.join(failed)}\n")
 
 
 if __name__ == "__main__":

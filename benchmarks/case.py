@@ -7,9 +7,18 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from batchenv.tools.compare import Contestant
+
+_T = TypeVar("_T")
+
+# Whether each benchmark runs only for a moment, to show that it still works.
+is_brief = False
+
+
+def brief(usual: _T, in_a_brief_run: _T) -> _T:
+    return in_a_brief_run if is_brief else usual
 
 
 class Target(NamedTuple):

@@ -27,8 +27,7 @@ RAY, ACTORS, BARE = "on Ray", "one Ray actor per env", "an empty Ray call around
 
 @contextlib.contextmanager
 def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[StepFunction, int]]:
-    from batchenv.pool.cluster.connection import ray
-    from batchenv.remote.connection import Connection
+    from batchenv.pool.cluster.connection import RayLease, ray
 
     @ray.remote(num_cpus=0, enable_task_events=False)
     class One:
@@ -41,7 +40,7 @@ def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[StepF
             done = terminated or truncated
             return self.env.reset()[0] if done else ob, rew, done
 
-    with contextlib.closing(Connection("local")):
+    with contextlib.closing(RayLease("local")):
         actors = [One.remote(seed) for seed in range(num)]
         actions = itertools.cycle(compare.action_cycle(discrete_scalar(6), num))
 
@@ -56,8 +55,7 @@ def actor_per_env(make_one: Callable[[], Any], num: int) -> Iterator[tuple[StepF
 @contextlib.contextmanager
 def bare_call(num: int) -> Iterator[tuple[StepFunction, int]]:
     """The limit on Ray: an actor steps the pool, and neither actions nor results travel."""
-    from batchenv.pool.cluster.connection import ray
-    from batchenv.remote.connection import Connection
+    from batchenv.pool.cluster.connection import RayLease, ray
 
     @ray.remote(num_cpus=0, enable_task_events=False)
     class Host:
@@ -70,7 +68,7 @@ def bare_call(num: int) -> Iterator[tuple[StepFunction, int]]:
             self.env.act(next(self.actions))
             self.env.observe()
 
-    with contextlib.closing(Connection("local")):
+    with contextlib.closing(RayLease("local")):
         host = Host.remote()
         yield (lambda: ray.get(host.step.remote())), num
 

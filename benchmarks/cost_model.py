@@ -18,6 +18,7 @@ from batchenv.cli.terminal import table
 from batchenv.pool.cores import usable_cores
 from batchenv.testing import TimingEnv
 from batchenv.types import Discrete, TensorType
+from benchmarks.case import brief
 
 _ROWS = 8
 _ROW_BYTES = (16, 50_000, 400_000)
@@ -61,7 +62,7 @@ class Model(NamedTuple):
 
 def _step_seconds(env: batchenv.Env) -> float:
     ac, times = np.zeros(env.num, np.int64), []
-    while sum(times) < 0.5 or len(times) < 20:
+    while sum(times) < brief(0.5, 0) or len(times) < brief(20, 1):
         start = time.perf_counter()
         env.act(ac)
         env.observe()
@@ -87,11 +88,11 @@ def _fit(build: Callable[..., batchenv.Env], counts: tuple[int, ...]) -> tuple[M
 
 
 def fit_and_predict() -> str:
-    from batchenv.remote.connection import Connection
+    from batchenv.pool.cluster.connection import RayLease
 
-    fits = {"pool": _fit(batchenv.PoolEnv, (1, 2, 4, 8))}
-    with contextlib.closing(Connection("local")):
-        fits["Ray"] = _fit(partial(batchenv.RayEnv, workers=1), (1, 2, 4))
+    fits = {"pool": _fit(batchenv.PoolEnv, brief((1, 2, 4, 8), (1,)))}
+    with contextlib.closing(RayLease("local")):
+        fits["Ray"] = _fit(partial(batchenv.RayEnv, workers=1), brief((1, 2, 4), (1,)))
     lines = [
         f"{name}: {model.round_trip * 1e6:.0f} us + {model.per_part * 1e6:.0f} us a part + "
         f"{model.per_byte * 1e9:.2f} ns a byte + {model.slowdown:.2f} x env time; over "

@@ -16,7 +16,8 @@ import psutil
 
 import batchenv
 from batchenv.tools.rollout import Tally, play_randomly
-from benchmarks import cost_model, peers, remote, service, start_up, windows
+from benchmarks import cost_model, peers, release, remote, service, start_up, windows
+from benchmarks.case import brief
 
 
 def memory() -> str:
@@ -25,9 +26,9 @@ def memory() -> str:
         return sum(process.memory_info().rss for process in [me, *me.children()])
 
     with batchenv.make("CartPole-v1", num=4, seed=0, workers=2) as env:
-        play_randomly(env, 20_000, 0, Tally(), lambda: None)
+        play_randomly(env, brief(20_000, 10), 0, Tally(), lambda: None)
         before = resident()
-        play_randomly(env, 1_000_000, 0, Tally(), lambda: None)
+        play_randomly(env, brief(1_000_000, 10), 0, Tally(), lambda: None)
         growth = resident() - before
     return f"caller and 2 workers: {before / 1e6:.0f} MB, {growth / 1e6:+.2f} MB after 1M steps"
 
@@ -41,7 +42,8 @@ def warm_make() -> str:
         variables = {**os.environ, "XDG_CACHE_HOME": cache}
         command = [sys.executable, "-c", source]
         cold, *warm = (
-            float(subprocess.check_output(command, env=variables, timeout=300)) for _ in range(6)
+            float(subprocess.check_output(command, env=variables, timeout=300))
+            for _ in range(brief(6, 2))
         )
     return (
         f"imports and make: {cold:.1f} s at first, then {statistics.median(warm):.2f} s; target 1 s"
@@ -55,7 +57,7 @@ def episode_length() -> str:
         with tempfile.TemporaryDirectory() as directory:
             env = library.TrajectoryRecorderWrapper(inner, directory)
             start = time.perf_counter()
-            for _ in range(100_000):
+            for _ in range(brief(100_000, 10)):
                 env.act(ac)
             return (time.perf_counter() - start) * 10
 
@@ -70,6 +72,7 @@ def episode_length() -> str:
 
 MEASURES = {
     **start_up.MEASURES,
+    **release.MEASURES,
     **service.MEASURES,
     **remote.MEASURES,
     "window-play": windows.playing,

@@ -17,7 +17,7 @@ from batchenv.remote import BlockingReset, KeyTable, Synchronous
 from batchenv.testing import CountingEnv
 from batchenv.tools.compare import batch_steps, race
 from batchenv.wrappers import Throttle
-from benchmarks.case import Case, Target
+from benchmarks.case import Case, Target, brief
 from benchmarks.peers import Entry
 from tests.remote.servers import XServer
 
@@ -108,8 +108,9 @@ def scrolling() -> str:
     """One at a time, since each has a terminal that never rests."""
     lines = []
     for name, contestant in _contestants(SCROLL, False).items():
-        (result,) = race({name: contestant}, 5, 0.5).values()
-        lines.append(f"{name}: {result.error or f'{result.rate:.0f} frames a second'}")
+        (result,) = race({name: contestant}, brief(5, 1), brief(0.5, 0)).values()
+        assert not result.error, f"{name}: {result.error}"
+        lines.append(f"{name}: {result.rate:.0f} frames a second")
     return "\n".join([*lines, "target 60"])
 
 
@@ -119,14 +120,14 @@ def eight_remotes() -> str:
         env = stack.enter_context(Throttle(batchenv.VNCEnv(",".join(urls)), 60))
         idle, observing = types_np.zeros(env.ac_space, (8,)), []
         start, used = time.perf_counter(), time.process_time()
-        for _ in range(600):
+        for _ in range(brief(600, 5)):
             env.act(idle)
             before = time.perf_counter()
             env.observe()
             observing.append(time.perf_counter() - before)
         seconds = time.perf_counter() - start
         return (
-            f"{600 / seconds:.2f} steps a second (target 60) on "
+            f"{len(observing) / seconds:.2f} steps a second (target 60) on "
             f"{(time.process_time() - used) / seconds:.0%} of a core; observe takes a median of "
             f"{np.median(observing) * 1e3:.1f} ms"
         )
@@ -134,9 +135,10 @@ def eight_remotes() -> str:
 
 def throttle() -> str:
     env, start = Throttle(CountingEnv(), 60), time.perf_counter()
-    for _ in range(300):
+    steps = brief(300, 5)
+    for _ in range(steps):
         env.act([0])
-    rate, figures = 300 / (time.perf_counter() - start), batchenv.profile
+    rate, figures = steps / (time.perf_counter() - start), batchenv.profile
     start = time.perf_counter()
     for _ in range(100_000):
         with figures.push("off"):
@@ -167,9 +169,9 @@ def served_pong(seconds: float) -> str:
     lines, me = [], psutil.Process()
     with BlockingReset(batchenv.VNCEnv(1, PONG)) as env:
         idle, rng = types_np.zeros(env.ac_space, (1,)), np.random.default_rng(0)
-        for _ in range(round(seconds / 10)):
+        for _ in range(brief(round(seconds / 10), 1)):
             start, frames, lags = time.perf_counter(), 0, []
-            while time.perf_counter() < start + 10:
+            while time.perf_counter() < start + brief(10, 0.2):
                 time.sleep(rng.uniform(0, 1 / 60))  # so that actions fall anywhere within a frame
                 sent = time.perf_counter()
                 env.act(idle)

@@ -18,7 +18,7 @@ import psutil
 
 import batchenv
 from batchenv.tools.compare import batch_steps
-from benchmarks.case import Case, Target
+from benchmarks.case import Case, Target, brief
 from benchmarks.peers import Entry
 from benchmarks.stepping import CARTPOLE, PONG, ours
 
@@ -108,13 +108,14 @@ def crowd() -> str:
         return count
 
     with server(OURS) as (url, pid), concurrent.futures.ThreadPoolExecutor(32) as threads:
-        end, sizes = time.monotonic() + 60, []
+        seconds = brief(60, 1)
+        end, sizes = time.monotonic() + seconds, []
         counts = threads.map(work, [url] * 32)
-        for pause in (10, 49):
+        for pause in brief((10, 49), (0, 0)):
             time.sleep(pause)
             sizes.append(psutil.Process(pid).memory_info().rss / 1e6)
         memory = f"{sizes[0]:.1f} MB after 10 s, {sizes[1]:.1f} MB at the end"
-        return f"{sum(counts):,} steps in 60 s with no error; {memory}"
+        return f"{sum(counts):,} steps in {seconds} s with no error; {memory}"
 
 
 CASES = {

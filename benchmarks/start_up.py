@@ -8,6 +8,7 @@ import sys
 import time
 
 import batchenv
+from benchmarks.case import brief
 
 _ROUNDS = 11
 
@@ -21,7 +22,7 @@ def importing() -> str:
         "import time, numpy; start = time.perf_counter(); import batchenv; "
         "print(time.perf_counter() - start)"
     )
-    seconds = statistics.median(float(_output(source)) for _ in range(_ROUNDS))
+    seconds = statistics.median(float(_output(source)) for _ in range(brief(_ROUNDS, 1)))
     return f"import batchenv, after NumPy: {seconds * 1e3:.1f} ms; target 30 ms"
 
 
@@ -29,7 +30,7 @@ def _pool_beside_interpreter(id: str, imports: str) -> str:
     # It leaves at once, so that its exit is not counted, as the pool's is not.
     source = f"import os, {imports}; gymnasium.make({id!r}).reset(); os._exit(0)"
     pools, ones = [], []
-    for _ in range(_ROUNDS):
+    for _ in range(brief(_ROUNDS, 1)):
         start = time.perf_counter()
         with batchenv.make(id, 2, 0, workers=2):
             pools.append(time.perf_counter() - start)

@@ -18,7 +18,7 @@ from batchenv.interactive import player
 from batchenv.interactive.screen import Screen
 from batchenv.tools import compare
 from benchmarks import peers
-from benchmarks.case import Case, Target
+from benchmarks.case import Case, Target, brief
 from tests.desktop import Desktop
 
 
@@ -59,7 +59,7 @@ def playing() -> str:
         with subprocess.Popen(["xdotool", "-"], stdin=subprocess.PIPE, bufsize=0) as keyboard:
             time.sleep(0.5)
             marks.append((time.monotonic(), screens[0]._link.frames))
-            for _ in range(60):
+            for _ in range(taps):
                 arrivals.clear()
                 start = time.monotonic()
                 keyboard.stdin.write(b"key --delay 0 Left\n")
@@ -72,6 +72,7 @@ def playing() -> str:
         screens.append(Screen(*args))
         return screens[0]
 
+    taps = brief(60, 10)
     marks: list[tuple[float, int]] = []
     env = Timed(batchenv.make("BreakoutNoFrameskip-v4"))
     with display() as desktop, env, mock.patch.object(player, "Screen", screen):
@@ -80,7 +81,7 @@ def playing() -> str:
     rate = (marks[1][1] - marks[0][1]) / (marks[1][0] - marks[0][0])
     return (
         f"{rate:.1f} frames/s at 768x768; target 60\n"
-        f"{len(delays)} of 60 taps reached the env, in a median of "
+        f"{len(delays)} of {taps} taps reached the env, in a median of "
         f"{statistics.median(delays) * 1e3:.1f} ms and at most {max(delays) * 1e3:.1f}; "
         "a tick is 16.7"
     )
