@@ -1,8 +1,8 @@
 """Abuses a recorded pool for a long time, and then makes many pools. Run it by ``scripts/soak``.
 
-A program steps a pool under both recorders and a Monitor, while this one kills and stops its
-workers and presses Ctrl-C. Each env notes the episodes that it finishes, and every one of them
-must be found, whole, in what was recorded.
+A program steps a pool under a time limit, both recorders, a Monitor, the normalizers and adapters,
+while this one kills and stops its workers and presses Ctrl-C. Each env notes the episodes that it
+finishes, and every one of them must be found, whole, in what was recorded.
 """
 
 import argparse
@@ -28,10 +28,12 @@ import psutil
 from gymnasium import spaces
 
 import batchenv
+from batchenv import wrappers
 from batchenv.pool import launcher
 from tests import scripts
 
 ROWS, WORKERS, TIMEOUT, HANG_SECONDS = 8, 2, 3.0, 60.0
+TIME_LIMIT = 150
 LOW_BITS = 20
 ALLOWED_GROWTH = 10e6  # bytes
 
@@ -77,8 +79,7 @@ class Numbered(gymnasium.Env):
 
 
 def be_abused(directory):
-    """Goes on after each Ctrl-C, as a notebook's user does, until it is told to let one through."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    """Goes on after each Ctrl-C, as a notebook's user does, until it is told to stop."""
     faulthandler.register(signal.SIGUSR1)
     logging.basicConfig(filename=directory / "log")
     launcher.IMPORT_SECONDS = 10  # or each worker that is stopped while it starts costs two minutes
@@ -90,20 +91,73 @@ def be_abused(directory):
         timeout=TIMEOUT,
         restarts=10**9,
     )
+    env = wrappers.TimeLimit(env, TIME_LIMIT)
     env = batchenv.TrajectoryRecorderWrapper(env, directory / "episodes", drop_info=["rgb"])
     env = batchenv.VideoRecorderWrapper(env, directory / "videos", episodes=40)
-    rng, pulse, is_last = np.random.default_rng(0), directory / "pulse", False
-    with batchenv.Monitor(env, directory / "monitor") as env:
-        while not is_last:
-            try:
-                append(directory / "listening", b".")
-                while True:
-                    for _ in range(20):
-                        env.act(rng.integers(5, size=ROWS))
-                        env.observe()
-                    pulse.touch()
-            except KeyboardInterrupt:
-                is_last = (directory / "enough").exists()
+    env = batchenv.Monitor(env, directory / "monitor")
+    env = tally = Tally(env)
+    env = scaled = wrappers.NormalizeObservation(env)
+    env = wrappers.NormalizeReward(env)
+    with env:
+        step_until_enough(env, directory)
+        # Each normalizer has taken in just the steps that the layer beneath them has seen.
+        assert (count_of(env), count_of(scaled) - ROWS) == (tally.steps, tally.steps)
+    assert tally.jumps == 0
+
+
+class Tally(batchenv.StepWrapper, changes=()):
+    steps = jumps = 0
+
+    def on_step(self, step):
+        self.steps += step.moved.sum()
+
+    def on_jump(self, jump):
+        self.jumps += 1
+
+
+def count_of(normalizer):
+    (moments,) = normalizer.state_dict()["moments"].values()
+    return round(moments["count"])
+
+
+def step_until_enough(env, directory):
+    """Steps by turns directly and through an adapter."""
+    is_armed = False
+
+    def interrupt(*_):
+        nonlocal is_armed
+        if is_armed:  # a press outside the `try` below would end the program, and test nothing
+            is_armed = False
+            raise KeyboardInterrupt
+        append(directory / "listening", b".")
+
+    signal.signal(signal.SIGINT, interrupt)
+    rng = np.random.default_rng(0)
+    adapters = [batchenv.ToGymnasiumVectorEnv(env), batchenv.ToBaselinesVecEnv(env)]
+    while not (directory / "enough").exists():
+        adapter = rng.choice([None, *adapters])
+        try:
+            is_armed = True
+            append(directory / "listening", b".")
+            while not (directory / "enough").exists():
+                for ac in rng.integers(5, size=(20, ROWS)):
+                    take_step(env, adapter, ac)
+                (directory / "pulse").touch()
+            is_armed = False
+        except KeyboardInterrupt:
+            pass
+
+
+def take_step(env, adapter, ac):
+    if adapter is None:
+        env.act(ac)
+        env.observe()
+        return
+    try:
+        adapter.step(ac)
+    except batchenv.ClosedError as error:  # a Ctrl-C has kept it from returning the last step
+        assert "call reset()" in str(error)
+        adapter.reset()
 
 
 def holdings(process):
@@ -162,7 +216,6 @@ def abuse(directory, seconds, pause, seed):
             samples.append(holdings(subject))
         (directory / "enough").touch()
         workers()
-        os.killpg(child.pid, signal.SIGINT)
         assert child.wait(HANG_SECONDS) == 0
         scripts.eventually(lambda: all(map(scripts.is_gone, seen)))
     finally:
@@ -196,6 +249,7 @@ def check_recordings(directory):
         number = int(obs[0, 0])
         assert (obs[:, 0] == number).all() and (obs[:, 1] == np.arange(length + 1)).all(), path
         assert (obs[1:, 2] == episode["act"]).all() and number not in whole, path
+        assert length <= TIME_LIMIT, path
         if not episode["complete"]:
             unfinished[number] = length
         elif episode["truncated"]:
@@ -205,6 +259,7 @@ def check_recordings(directory):
                 path
             )
             whole.add(number)
+    assert TIME_LIMIT in cut.values()
     assert len(unfinished) <= ROWS, "episodes were left unfinished before the end"
     # A worker may be killed, or the program end, after an episode's last step and before its reply.
     for number in set(map(int, (directory / "finished").read_bytes().split())) - whole:
