@@ -1,6 +1,7 @@
 """The fixtures that no other test reads, and that every format has one."""
 
 import json
+import re
 import tarfile
 
 import numpy as np
@@ -14,9 +15,15 @@ from tests.scripts import ROOT
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
-def test_every_format_in_the_docs_has_a_fixture():
+def test_every_format_in_the_docs_has_a_fixture_of_each_version_that_a_test_reads():
     table = (ROOT / "docs" / "limits.md").read_text().partition("## Formats")[2]
-    assert table.count("\n| [") == len(list(FIXTURES.glob("*-v1*")))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    listed = set()
+    for version, pattern in re.findall(r"^\| \[.* \| (\d+) \| .* \| `(.*)` \|$", table, re.M):
+        listed |= {pattern.replace("N", str(n)) for n in range(1, int(version) + 1)}
+    assert listed == {path.name for path in FIXTURES.glob("*-v[0-9]*")}
+    assert len(listed) >= table.count("\n| [")
+    assert not [name for name in listed if name not in tests]
 
 
 def test_the_binary_encoding_of_version_1_is_read_and_written():
