@@ -1,7 +1,12 @@
-"""Uses one extra of the installed batchenv, for ``scripts/matrix``. With no name, it lists them."""
+"""Uses one extra of the installed batchenv, for ``scripts/matrix``.
 
+With no name, it lists them. With ``--oldest``, it prints each lower bound as a constraint.
+"""
+
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 _START = """
 import numpy as np, batchenv
@@ -75,6 +80,10 @@ PPO("MlpPolicy", ToSB3VecEnv(make("CartPole-v1", 2)), n_steps=32).learn(64)""",
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         print(*(name for name in USES if name != "core"))
+    elif sys.argv[1] == "--oldest":
+        config = (Path(__file__).parent.parent / "setup.cfg").read_text()
+        for name, bound in re.findall(r"^ +([\w-]+)(?:\[.*\])?>=([\d.]+)", config, re.M):
+            print(f"{name}=={bound}")
     else:
         source = f"{_START}{USES[sys.argv[1]]}\nprint('works, with NumPy', np.__version__)"
         run = subprocess.run(

@@ -6,11 +6,14 @@ import subprocess
 import numpy as np
 from PIL import ImageGrab
 
+from tests.needs import need
+
 
 class Desktop:
     """An X server of the test's own, with a keyboard and a camera."""
 
     def __init__(self):
+        need("Xvfb", "xdotool")
         read, write = os.pipe()
         options = ["-displayfd", str(write), "-screen", "0", "1024x800x24"]
         self.server = subprocess.Popen(

@@ -26,10 +26,10 @@ def start(source, directory, **options):
 
 
 def run(source, directory, **options):
-    """The program's standard output. It must succeed."""
+    """The program's standard output. It must succeed, and so must its threads and workers."""
     process = start(source, directory, **options)
     out, err = process.communicate(timeout=200)
-    assert process.returncode == 0, err
+    assert process.returncode == 0 and "Traceback" not in err, err
     return out
 
 

@@ -3,6 +3,7 @@ import graphlib
 import os
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import pytest
 import batchenv
 from scripts import reference
 from tests import scripts
+from tests.needs import need
 from tests.remote.servers import XServer
 
 # A module may import from its own line and from those below it.
@@ -71,6 +73,12 @@ def test_no_modules_import_each_other_in_a_circle():
         for module, path in paths.items()
     }
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(paths)
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")]
+    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert not [name for name, count in Counter(names).items() if count > 1]
 
 
 def test_the_http_service_imports_nothing_of_vnc():
@@ -156,16 +164,15 @@ def test_the_core_needs_no_extra_and_a_missing_one_names_its_install(tmp_path):
 
 PAGES = [*sorted(scripts.ROOT.glob("*.md")), *sorted((scripts.ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+EXAMPLES_NEED = {}
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_the_examples_in_the_docs_run(page, tmp_path):
     shutil.copy(scripts.ROOT / "examples" / "corridor.c", tmp_path)
-    assert "Traceback" not in scripts.run(
-        "\n".join(EXAMPLES[page]),
-        tmp_path,
-        env={**os.environ, "MINARI_DATASETS_PATH": str(tmp_path)},
-    )
+    need(*EXAMPLES_NEED.get(page, ()))
+    variables = {**os.environ, "MINARI_DATASETS_PATH": str(tmp_path)}
+    scripts.run("\n".join(EXAMPLES[page]), tmp_path, env=variables)  # which fails if they do
 
 
 def prose(page):

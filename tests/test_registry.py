@@ -94,7 +94,6 @@ def test_arguments_reach_the_env_and_the_version_may_be_left_out():
         (("procgen/maze",), {"levels": 1}, "no option 'levels'"),
         (("Qwxzy-v0",), {}, "import that first"),
         (("no_such_module:X-v0",), {}, "cannot import 'no_such_module'"),
-        (("LunarLander-v3",), {}, "pip install"),
         (("CartPole-v1",), {"workers": 0, "restarts": 1}, "restarts needs worker"),
         (("CartPole-v1",), {"timeout": -1}, "timeout must be"),
         (("CartPole-v1", 0), {}, "num must be"),
@@ -105,6 +104,18 @@ def test_arguments_reach_the_env_and_the_version_may_be_left_out():
 def test_mistakes_are_explained(args, kwargs, words):
     with pytest.raises(BatchEnvError, match=words):
         batchenv.make(*args, **kwargs)
+
+
+def test_an_env_whose_package_is_missing_names_its_install(tmp_path):
+    source = """
+        sys.modules["Box2D"] = None
+        import batchenv
+        try:
+            batchenv.make("LunarLander-v3")
+        except batchenv.BatchEnvError as error:
+            print(error)
+    """
+    assert "pip install" in scripts.run(source, tmp_path)
 
 
 WORKERS_IMPORT_IT = True  # and so miss a change to this:

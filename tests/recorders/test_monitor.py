@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import gymnasium
@@ -13,10 +12,10 @@ import batchenv
 from batchenv import BatchEnvError, Monitor, RecordingError, load_results
 from batchenv.recorders.monitor import stats_file
 from batchenv.testing import CountingEnv, check_conformance
-from tests import scripts
+from tests import needs, scripts
 from tests.gym_envs import Counter, OldCounter
 
-OLD_GYM = f"import sys; sys.path.insert(0, {str(Path(sys.prefix) / 'old-gym')!r}); import gym, json"
+OLD_GYM = f"import sys; sys.path.insert(0, {str(needs.OLD_GYM)!r}); import gym, json"
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "monitor-v1"
 
 

@@ -7,6 +7,7 @@ import shutil
 from selenium import webdriver
 
 from tests.gym_envs import Counter
+from tests.needs import need
 from tests.scripts import eventually
 from tests.service.conftest import registered
 
@@ -15,6 +16,7 @@ MARKUP = "<img src=x onerror=\"document.title='broken'\">"
 
 @contextlib.contextmanager
 def browser(url):
+    need("chromium", "chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"

@@ -246,6 +246,12 @@ def is_listed_refusal(error, names):
     )
 
 
+def packages_for(names):
+    """Those that ``names`` need, and that not every machine has."""
+    packages = {"sb3": "stable_baselines3", "torch": "torch"}
+    return [packages[name] for name in names if name in packages]
+
+
 def build(source, names, directory, made, num):
     """The stack of ``names``, innermost first. ``made`` gets each layer with its level."""
     if not names:

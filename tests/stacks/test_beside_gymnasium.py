@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers as theirs
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from hypothesis import Phase, given, reject, settings, strategies as st
+from hypothesis import Phase, assume, given, reject, settings, strategies as st
 
 import batchenv
 from batchenv import wrappers as ours
 from batchenv.core.reset import can_restart
 from batchenv.errors import UsageError
-from tests.stacks.layers import is_listed_refusal
+from tests.needs import why_missing
+from tests.stacks.layers import is_listed_refusal, packages_for
 
 
 class Walk(gymnasium.Env):
@@ -264,7 +265,7 @@ def random_moves(rng, num, knows_endings, shares):
 OUTERMOST = {
     None: unchanged,
     "gym3": lambda env: batchenv.FromGym3Env(batchenv.ToGym3Env(env)),
-    "torch": batchenv.TorchWrapper,
+    "torch": lambda env: batchenv.TorchWrapper(env),
 }
 
 
@@ -277,6 +278,7 @@ OUTERMOST = {
     st.integers(0, 99),
 )
 def test_any_stack_gives_what_a_plain_loop_does(source, names, num, top, seed):
+    assume(not any(map(why_missing, packages_for([*names, top]))))
     with tempfile.TemporaryDirectory() as directory:
         taps = {}
         plain = [plain_stack(source, names, taps, row) for row in range(num)]

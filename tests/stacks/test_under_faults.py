@@ -17,6 +17,7 @@ import batchenv
 from batchenv import ClosedError, RecordingError, SpaceError, wrappers
 from batchenv.core.reset import can_restart
 from batchenv.errors import BatchEnvError
+from tests.needs import need
 from tests.stacks import faults, layers, oracle
 from tests.stacks.layers import ADAPTERS, OUTERMOST, POOLS, RECORDERS, ROW_ADAPTERS, WRAPPERS
 
@@ -314,6 +315,7 @@ def test_no_fault_costs_any_stack_a_step(seed):
     rng = random.Random(seed)
     source, names, num = random_stack(rng)
     print(source, names, num)
+    need(*layers.packages_for(names))
     with tempfile.TemporaryDirectory() as name, faults.disk_that_fills(Path(name, "full")):
         put_through_faults(source, names, num, rng, Path(name))
 
