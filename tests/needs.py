@@ -66,14 +66,15 @@ def need(*names):
 def _reason_to_skip(error):
     while error is not None:
         name = None
-        if isinstance(error, ModuleNotFoundError):
+        if isinstance(error, MissingExtraError):
+            name = next((name for name in PACKAGES if f"needs {name}:" in str(error)), None)
+        elif isinstance(error, ModuleNotFoundError):
             name = (error.name or "").partition(".")[0]
         elif isinstance(error, FileNotFoundError):
             name = error.filename
         if name in (*PROGRAMS, *PACKAGES):
             return why_missing(name)
-        is_rephrased = isinstance(error, MissingExtraError)
-        error = error.__context__ if is_rephrased else error.__cause__
+        error = error.__cause__
     return None
 
 
