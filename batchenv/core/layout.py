@@ -137,7 +137,9 @@ class Leaf:
 
     def row_writer(self, out: np.ndarray) -> RowWriter:
         """A function that checks one row's value and stores a copy of it in ``out``."""
-        dtype, shape, fit = self.dtype, self.shape, self.fit
+        dtype = self.dtype
+        shape = self.shape
+        fit = self.fit
 
         def write_object(row: int, value: Any) -> None:
             out[row] = snapshot(value)
@@ -288,7 +290,9 @@ class ActionCheck:
 
 
 def _leaf_check(leaf: Leaf, num: int, reals: Reals) -> Callable[[Any], np.ndarray]:
-    space, dtype, shape = leaf.space, leaf.dtype, (num, *leaf.shape)
+    space = leaf.space
+    dtype = leaf.dtype
+    shape = (num, *leaf.shape)
 
     if isinstance(space, ObjectType):
         kind = space.kind

@@ -62,7 +62,8 @@ class Stepper:
         """Start episodes, and give the observation and each row's reset info. A row whose episode
         is unclaimed keeps it, unless it gets a seed or options."""
         env = self.env
-        seeds, asked = row_seeds(seed, env.num), row_mask(mask, env.num)
+        seeds = row_seeds(seed, env.num)
+        asked = row_mask(mask, env.num)
         each = list(options) if isinstance(options, list) else [options] * env.num
         is_plain = np.array([s is None and not o for s, o in zip(seeds, each, strict=True)])
         try:

@@ -79,9 +79,8 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
         if not len(rows):
             return
         if self._mode != "SameStep":
-            self._infos = InfosByRow(
-                functools.partial(_row_info, snapshot(infos))
-            )  # a reset may reuse them
+            kept = snapshot(infos)  # since a reset may reuse them
+            self._infos = InfosByRow(functools.partial(_row_info, kept))
             for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
                 last[rows] = current[rows]
             self._reset_rows([None] * self.num, buffers.first.copy(), None)

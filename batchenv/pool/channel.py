@@ -71,7 +71,8 @@ def open_ends() -> tuple[list[int], list[int]]:
 
         (file,) = own(memory.open_file())
         memory.reserve(file, _HEADER_BYTES)
-        (twin,), down, up, lifeline = own(os.dup(file)), *(own(*os.pipe()) for _ in range(3))
+        (twin,) = own(os.dup(file))
+        down, up, lifeline = (own(*os.pipe()) for _ in range(3))
         undo.pop_all()
     return [file, up[0], down[1], lifeline[1]], [twin, down[0], up[1], lifeline[0]]
 
@@ -85,7 +86,8 @@ class Channel:
         os.set_blocking(self._bell_out, False)
         words = memory.map_file(self._file, _HEADER_BYTES).data.cast("q")
         sides = words[:_SIDE_WORDS], words[_SIDE_WORDS:]
-        self._mine, self._theirs = sides[is_worker], sides[not is_worker]
+        self._mine = sides[is_worker]
+        self._theirs = sides[not is_worker]
         self._poll = select.poll()
         self._poll.register(self._bell_in, select.POLLIN)
         self.hung_up = False

@@ -83,7 +83,9 @@ class _WorkerRows(BufferedEnv, changes=()):
     @one_thread_at_a_time
     def act(self, ac: Any) -> None:
         arrays = self._check(ac)
-        group, handles, progress = self._group, self._handles, self._progress
+        group = self._group
+        handles = self._handles
+        progress = self._progress
         for handle in handles:
             if handle.state is not READY:
                 group.settle(handles)

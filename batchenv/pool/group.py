@@ -87,10 +87,11 @@ class WorkerGroup:
         for handle in self.handles:
             handle.shared = self.shared[handle.rows.start : handle.rows.stop]
         self._attach(self.handles)
-        for handle in self.handles if self.restarts else ():
-            shown = self.buffers[handle.rows.start : handle.rows.stop]
-            handle.shown = ShownRows(shown, handle.shared.buffers)
-            handle.shown.update()
+        if self.restarts:
+            for handle in self.handles:
+                shown = self.buffers[handle.rows.start : handle.rows.stop]
+                handle.shown = ShownRows(shown, handle.shared.buffers)
+                handle.shown.update()
 
     def _build(self, handles: list[WorkerHandle], seeds: list[int] | None) -> list[Description]:
         for handle in handles:

@@ -239,7 +239,8 @@ class WorkerHandle:
 
     def result(self) -> Any:
         """What the collected call returned; or its error, raised."""
-        reply, self.reply = self.reply, Reply()
+        reply = self.reply
+        self.reply = Reply()
         if reply.failure is not None:
             raise reply.failure.to_error(self.rows)
         return reply.value

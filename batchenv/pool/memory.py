@@ -51,7 +51,8 @@ def write_at(fd: int, data: bytes, offset: int) -> None:
     rest = memoryview(data)
     while rest:
         written = os.pwrite(fd, rest, offset)
-        rest, offset = rest[written:], offset + written
+        rest = rest[written:]
+        offset = offset + written
 
 
 def read_at(fd: int, size: int, offset: int) -> bytes:
@@ -115,7 +116,8 @@ class Shared:
         cls.allocate(ob, ac, num, measure)
         if create:
             reserve(fd, offsets[-1])
-        memory, starts = map_file(fd, offsets[-1]), iter(offsets)
+        memory = map_file(fd, offsets[-1])
+        starts = iter(offsets)
         return cls.allocate(
             ob, ac, num, lambda shape, dtype: np.ndarray(shape, dtype, memory, next(starts))
         )

@@ -31,7 +31,9 @@ class Pacer:
         if now >= self._window_end:
             if self._steps:
                 self._judge((now - self._window_start) / self._steps)
-            self._window_start, self._window_end, self._steps = now, now + _WINDOW_SECONDS, 0
+            self._window_start = now
+            self._window_end = now + _WINDOW_SECONDS
+            self._steps = 0
         self._steps += 1
         return self.spin
 

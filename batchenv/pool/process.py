@@ -14,8 +14,8 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from batchenv.core.env import Env
-from batchenv.pool import channel as line, worker
-from batchenv.pool.channel import Channel
+from batchenv.pool import worker
+from batchenv.pool.channel import CLOSE_FAILED, CLOSED, CLOSING, SERVING, Channel, open_ends
 from batchenv.pool.messages import Failure
 
 _THREAD_VARIABLES = (
@@ -43,7 +43,7 @@ class Process:
         self.close_failure: Failure | None = None
         self.last_reply = 0, b""  # its word and message, once it has stopped
         self._popen: subprocess.Popen[bytes] | None = None
-        mine, theirs = line.open_ends()
+        mine, theirs = open_ends()
         self.channel = Channel(mine, is_worker=False)
         _live.add(self)
         # The worker inherits the mask, so that a Ctrl-C cannot hit it before it can ignore one.
@@ -144,11 +144,11 @@ def stop(processes: Sequence[Process], timeout: float | None) -> None:
     """End ``processes`` side by side, letting each close its env if it can. It always returns."""
     running = [process for process in processes if process.pid]
     allowed = {
-        line.SERVING: worker.FINISH_SECONDS + _EXIT_SECONDS,
-        line.CLOSING: close_seconds(timeout),
+        SERVING: worker.FINISH_SECONDS + _EXIT_SECONDS,
+        CLOSING: close_seconds(timeout),
     }
     start = time.monotonic()
-    stages = dict.fromkeys(running, (line.SERVING, start))
+    stages = dict.fromkeys(running, (SERVING, start))
     warned = False
     try:
         for process in running:
@@ -158,7 +158,7 @@ def stop(processes: Sequence[Process], timeout: float | None) -> None:
             if not warned and now - start > worker.FINISH_SECONDS:
                 warned = True
                 for process in stages:
-                    if process.channel.their_stage() == line.SERVING:
+                    if process.channel.their_stage() == SERVING:
                         process.send(signal.SIGTERM)
             for process, (stage, since) in list(stages.items()):
                 if process.channel.their_stage() != stage:
@@ -167,11 +167,11 @@ def stop(processes: Sequence[Process], timeout: float | None) -> None:
                     del stages[process]
             time.sleep(0.002)
         for process in running:
-            if process.channel.their_stage() == line.CLOSE_FAILED:
+            if process.channel.their_stage() == CLOSE_FAILED:
                 process.close_failure = pickle.loads(process.channel.read_message())
-            elif process.channel.their_stage() == line.CLOSED:
+            elif process.channel.their_stage() == CLOSED:
                 process.last_reply = process.channel.peek(), process.channel.read_message()
-            elif process.channel.their_stage() == line.CLOSING:
+            elif process.channel.their_stage() == CLOSING:
                 process.close_failure = Failure.of(TimeoutError("it did not finish"), "close")
     finally:
         for process in running:

@@ -75,7 +75,8 @@ def _wait(
                     kinds.setdefault(type(handle.channel), []).append(handle)
         for kind, handles in kinds.items():
             kind.refresh([handle.channel for handle in handles])
-        now, finished = time.monotonic(), []
+        now = time.monotonic()
+        finished = []
         for index, pairs in enumerate(workers):
             for group, handle in pairs:
                 if handle.state is not READY and handle.needs_check(now):

@@ -39,7 +39,7 @@ from batchenv.pool.messages import Description, Failure, Infos, Reply, dump_rows
 
 _log = logging.getLogger("batchenv")
 
-# Given the layouts of observations and actions, the size of the whole batch, and this host's rows.
+# It takes the layouts of observations and actions, the whole batch's size, and this worker's rows.
 FindArrays = Callable[[Layout, Layout, int, range], Shared]
 _CALL_NAMES = {"build": "make", "load": "unpickling make"}
 
@@ -65,7 +65,8 @@ class EnvRunner:
         """Carry out a request, and give the word and message of the reply."""
         self._word = word
         reply = word >> FLAG_BITS << FLAG_BITS
-        call, value = "act", None
+        call = "act"
+        value = None
         try:
             if message is None:
                 self.act()
@@ -117,7 +118,9 @@ class EnvRunner:
         self._ob_layout = Layout(spaces.ob_space, "observation")
         self._ac_layout = Layout(spaces.ac_space, "action")
         shared = self._find_arrays(self._ob_layout, self._ac_layout, spaces.num, rows)
-        self._buffers, self._actions, self._held = shared.buffers, shared.actions, shared.held
+        self._buffers = shared.buffers
+        self._actions = shared.actions
+        self._held = shared.held
         self._rews: Any = self._buffers.rew.data
         self._firsts: Any = self._buffers.first.data
         self._write_ob = self._ob_layout.batch_writer(self._buffers.ob)

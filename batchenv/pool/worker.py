@@ -17,8 +17,10 @@ from typing import Any
 
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
-from batchenv.pool import channel as line
 from batchenv.pool.channel import (
+    CLOSE_FAILED,
+    CLOSED,
+    CLOSING,
     MESSAGE,
     SPIN,
     Channel,
@@ -45,7 +47,8 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     def find_arrays(ob: Layout, ac: Layout, num: int, rows: range) -> Shared:
         return Shared.in_file(shared_file, ob, ac, num, create=False)[rows.start : rows.stop]
 
-    channel, runner = Channel(ends, is_worker=True), EnvRunner(find_arrays, make)
+    channel = Channel(ends, is_worker=True)
+    runner = EnvRunner(find_arrays, make)
     closing = threading.Event()
 
     def terminate(*_: Any) -> None:
@@ -86,7 +89,9 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
 def _serve(channel: Channel, runner: EnvRunner, core: int) -> None:
     seen = spin = 0
     everywhere = os.sched_getaffinity(0) if core >= 0 else set()
-    wait, post, answer = channel.wait, channel.post, runner.answer
+    wait = channel.wait
+    post = channel.post
+    answer = runner.answer
     while True:
         word = wait(seen, spin, None)
         if word == seen:
@@ -108,14 +113,14 @@ def _serve(channel: Channel, runner: EnvRunner, core: int) -> None:
 
 
 def _close(channel: Channel, runner: EnvRunner) -> None:
-    channel.set_stage(line.CLOSING)
+    channel.set_stage(CLOSING)
     try:
         runner.close()
     except Exception as error:
         channel.write_message(pickle.dumps(Failure.of(error, "close")))
-        channel.set_stage(line.CLOSE_FAILED)
+        channel.set_stage(CLOSE_FAILED)
     else:
-        channel.set_stage(line.CLOSED)
+        channel.set_stage(CLOSED)
     finally:
         flush_streams()
 

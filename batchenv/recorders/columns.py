@@ -21,7 +21,9 @@ class Column:
     """
 
     def __init__(self, name: str, rows: list[int], num: int, is_object: bool) -> None:
-        self._name, self._num, self._is_object = name, num, is_object
+        self._name = name
+        self._num = num
+        self._is_object = is_object
         self._rows: Any = slice(None) if rows == list(range(num)) else rows
         self._sources = rows
         self._store: _Together | _Apart | None = None
@@ -68,7 +70,8 @@ class _Together:
     """Small values: one array, and one assignment for all rows."""
 
     def __init__(self, sources: list[int], rows: Any, batch: np.ndarray) -> None:
-        self._rows, self._places = rows, np.arange(len(sources))
+        self._rows = rows
+        self._places = np.arange(len(sources))
         self.arrays = np.zeros((len(sources), _FIRST_CAPACITY, *batch.shape[1:]), batch.dtype)
 
     def put(self, times: np.ndarray, latest: int, batch: np.ndarray) -> None:

@@ -35,7 +35,8 @@ def export_demos(
 
     Gives the keysyms that the actions stand for, and a line for each directory that had no use.
     """
-    root, fps = Path(source).expanduser(), per_second("fps", fps)
+    root = Path(source).expanduser()
+    fps = per_second("fps", fps)
     places = [
         path.parent
         for pattern in ("", "*/")
@@ -44,7 +45,9 @@ def export_demos(
     if not places:
         raise RecordingError(f"there is no demonstration in {root}: no {session.SERVER} is there")
     pressed: set[int] = set()
-    usable, problems, sizes = [], [], []
+    usable = []
+    problems = []
+    sizes = []
     for place in places:
         try:
             demo = Demo(place)

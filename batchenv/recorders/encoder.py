@@ -181,7 +181,8 @@ class Encoder:
                 status = self._process.wait(_STALL_SECONDS)
             except subprocess.TimeoutExpired:
                 self._process.kill()
-                status, trouble = self._process.wait(), f"did not finish in {_STALL_SECONDS:g} s"
+                status = self._process.wait()
+                trouble = f"did not finish in {_STALL_SECONDS:g} s"
             is_empty = not self.path.exists() or not self.path.stat().st_size
             if status or trouble or is_empty:
                 self._messages.seek(max(0, self._messages.seek(0, os.SEEK_END) - 2000))

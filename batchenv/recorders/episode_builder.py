@@ -29,7 +29,7 @@ class Track:
     number: int = 0
     is_wanted: bool = True
     saw_start: bool = True
-    # The forced resets since the last step, as (seed, options); None once the thread is lost.
+    # The forced resets since the last step, as (seed, options); None if replay could not get here.
     resets: list[tuple[Any, Any]] | None = field(default_factory=list)
     infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
 
@@ -40,7 +40,8 @@ class EpisodeBuilder:
     def __init__(
         self, env: Env, rows: list[int], schedule: Callable[[int], bool], sink: Sink
     ) -> None:
-        self._schedule, self._sink = schedule, sink
+        self._schedule = schedule
+        self._sink = sink
         self._ob_layout = Layout(env.ob_space, "observation")
         self._ac_layout = Layout(env.ac_space, "action")
         self._obs, self._acs = (
@@ -90,8 +91,9 @@ class EpisodeBuilder:
         times = np.where(mask, 0, self.lengths + 1)
         for column, value in zip(self._obs, self._ob_layout.flatten(ob), strict=True):
             column.put(times, self._latest + 1, value)
-        for index in mask.nonzero()[0].tolist() if infos is not None else ():
-            self.tracks[index].infos[0] = infos[index]  # type: ignore[index]
+        if infos is not None:
+            for index in mask.nonzero()[0].tolist():
+                self.tracks[index].infos[0] = infos[index]
 
     def ob_at(self, index: int, time: int) -> Any:
         return self._ob_layout.build([column.at(index, time) for column in self._obs])

@@ -48,10 +48,8 @@ class Reel:
         if not self._places:
             raise RecordingError(f"there are no frames, and nothing to replay: {report.skipped[0]}")
         self._env: Env | None = None
-        self._done: tuple[list[int], int] = (
-            [],
-            0,
-        )  # a chain, and how much of it the env has played
+        # A chain, and how many of its episodes the env has played.
+        self._done: tuple[list[int], int] = ([], 0)
         self._run: Iterator[None] = iter(())
         self.tps = DEFAULT_TPS
 
@@ -60,20 +58,25 @@ class Reel:
 
     def load(self, number: int) -> dict[str, Any]:
         chain, place = self._places[number]
-        self.path, episode = self._episodes.paths[chain[place]], self._episodes[chain[place]]
-        self._stored, self._made = stored_pictures(episode), list[tuple[Any, bytes]]()
+        self.path = self._episodes.paths[chain[place]]
+        episode = self._episodes[chain[place]]
+        self._stored = stored_pictures(episode)
+        self._made: list[tuple[Any, bytes]] = []  # each frame's shape and compressed pixels
         if place < 0:
             return episode
         if self._env is None or self._done[0] is not chain or self._done[1] > place:
             self.close()
             self._env = replay.make_again(episode["origin"], renders=True)
             self._camera = Camera(self._env, or_text=True)
-            self._done, self._run, self.tps = (chain, 0), iter(()), default_tps(self._env)
+            self._done = (chain, 0)
+            self._run = iter(())
+            self.tps = default_tps(self._env)
         if self._stored is None:
             list(self._run)
             for index in chain[self._done[1] : place]:
                 list(replay.play(self._env, self._episodes[index], self._episodes.paths[index]))
-            self._done, self._run = (chain, place + 1), replay.play(self._env, episode, self.path)
+            self._done = (chain, place + 1)
+            self._run = replay.play(self._env, episode, self.path)
         return episode
 
     def picture(self, step: int) -> np.ndarray:
@@ -96,7 +99,9 @@ class Playback:
     """Where in a reel the viewer is."""
 
     def __init__(self, reel: Reel) -> None:
-        self._reel, self._speed, self._shows_overlay = reel, 1.0, True
+        self._reel = reel
+        self._speed = 1.0
+        self._shows_overlay = True
         self.is_paused = False
         self._open(0)
 
@@ -126,9 +131,14 @@ class Playback:
                 self.is_paused |= key in ("LEFT", "RIGHT")
             elif key in ("PAGE_UP", "PAGE_DOWN"):
                 self._open(self.number + (1 if key == "PAGE_DOWN" else -1))
-            self.is_paused ^= key in ("SPACE", "P")
-            self._shows_overlay ^= key == "O"
-            self._speed = min(max(self._speed * {"MINUS": 0.5, "EQUAL": 2}.get(key, 1), 1 / 64), 64)
+            elif key in ("SPACE", "P"):
+                self.is_paused = not self.is_paused
+            elif key == "O":
+                self._shows_overlay = not self._shows_overlay
+            elif key == "MINUS":
+                self._speed = max(self._speed / 2, 1 / 64)
+            elif key == "EQUAL":
+                self._speed = min(self._speed * 2, 64)
         if not self.is_paused and not keys_clicked:
             rate = self._reel.tps * self._speed
             self._time += min(dt, 0.25) * rate
@@ -136,8 +146,10 @@ class Playback:
                 self._open(self.number + 1)
 
     def overlay(self) -> str:
+        if not self._shows_overlay:
+            return ""
         state = "paused" if self.is_paused else f"{self._speed:g}x"
-        return self._shows_overlay * (
+        return (
             f"{self._reel.path.name}: episode {self.number + 1} of {len(self._reel)} ({state})\n"
             f"step {self.step} of {len(self._rewards)}  "
             f"reward {self._rewards[self.step]:.4g}  "
@@ -152,7 +164,9 @@ def watch(path: str | os.PathLike[str], trusted: bool) -> None:
         contextlib.closing(Reel(path, trusted)) as reel,
         contextlib.closing(Screen(f"batchenv: {path}")) as screen,
     ):
-        playback, previous, shown = Playback(reel), time.monotonic(), None
+        playback = Playback(reel)
+        previous = time.monotonic()
+        shown = None
         while screen.is_open:
             if shown != (view := (playback.number, playback.step, playback.overlay())):
                 screen.show(reel.picture(playback.step), view[2])

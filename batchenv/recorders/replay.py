@@ -49,7 +49,8 @@ def replay(
     An env's generator carries on from one episode to the next, so each row of each run is replayed
     from its start, or from a seeded reset.
     """
-    episodes, report = load_some(path, True, trusted), Report()
+    episodes = load_some(path, True, trusted)
+    report = Report()
     for chain in chains(episodes, trusted, report):
         with contextlib.ExitStack() as stack:
             env = None
@@ -75,10 +76,13 @@ class _Stored(Env):
 
     def __init__(self, pictures: Callable[[int], np.ndarray], rewards: Any) -> None:
         super().__init__(tensor_of(np.uint8, pictures(0).shape), discrete_scalar(1), 1)
-        self._pictures, self._rewards, self._step = pictures, [0, *rewards], 0
+        self._pictures = pictures
+        self._rewards = [0, *rewards]
+        self._step = 0
 
     def observe(self) -> Observed:
-        step, last = self._step, len(self._rewards) - 1
+        step = self._step
+        last = len(self._rewards) - 1
         rew, first = np.array([self._rewards[step]], np.float32), np.array([step in (0, last)])
         return rew, self._pictures(min(step, last - 1))[None], first
 
@@ -109,7 +113,8 @@ def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[li
                 report.skipped.append(f"{episodes.paths[index]} is a copy of another file")
     report.skipped += episodes.damaged.values()
     for found in rows.values():
-        chain, due = [], 0
+        chain = []
+        due = 0
         for number, (index, resets) in sorted(found.items()):
             if resets is not None and (number == due or any(s is not None for s, _ in resets)):
                 chain.append(index)
@@ -155,7 +160,9 @@ def _make(origin: dict[str, Any], video: Any, video_options: dict[str, Any]) -> 
 def play(env: Env, episode: dict[str, Any], path: Path) -> Iterator[None]:
     """Take the episode's actions and confirm their results, pausing before each."""
     ob_layout, ac_layout = Layout(env.ob_space, "ob"), Layout(env.ac_space, "act")
-    origin, length, step = episode["origin"], len(episode["reward"]), 0
+    origin = episode["origin"]
+    length = len(episode["reward"])
+    step = 0
 
     def confirm(key: str, recorded: Any, replayed: Any) -> None:
         if not same(recorded, replayed):
@@ -169,7 +176,8 @@ def play(env: Env, episode: dict[str, Any], path: Path) -> Iterator[None]:
     try:
         for seed, options in origin["resets"]:
             reset(env, [seed], options=options)
-        obs, acs = ob_layout.flatten(episode["ob"]), ac_layout.flatten(episode["act"])
+        obs = ob_layout.flatten(episode["ob"])
+        acs = ac_layout.flatten(episode["act"])
         ob = env.observe()[1]
         for step in range(length):
             confirm_ob("ob", [leaf[step] for leaf in obs], ob)
@@ -204,5 +212,7 @@ def _difference(recorded: Any, replayed: Any) -> str:
         else:
             both_nan = (recorded != recorded) & (replayed != replayed)
             index = tuple(np.argwhere((recorded != replayed) & ~both_nan)[0].tolist())
-            place, recorded, replayed = str(list(index)), recorded[index], replayed[index]
+            place = str(list(index))
+            recorded = recorded[index]
+            replayed = replayed[index]
     return f"{place} was {recorded!s} in the recording, and is {replayed!s} now"

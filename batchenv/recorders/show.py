@@ -101,7 +101,8 @@ def show(
 
 def stored_pictures(episode: Mapping[str, Any]) -> Callable[[int], np.ndarray] | None:
     """The picture at each step, if the episode holds frames in its infos or observations."""
-    convert, ob = Converter("the episode's frame", None, None), episode["ob"]
+    convert = Converter("the episode's frame", None, None)
+    ob = episode["ob"]
     if all("rgb" in info for info in episode["info"]):
         return lambda step: convert(episode["info"][step]["rgb"])
     frames = ob.get("rgb") if isinstance(ob, dict) else ob

@@ -173,7 +173,8 @@ def _buffers(episodes: Trajectories, ob_layout: Layout, ac_layout: Layout) -> It
     buffer = require("minari.data_collector", _PURPOSE).EpisodeBuffer
     warned = False
     for _, episode in episodes._numbered():
-        origin, length = episode["origin"] or {}, len(episode["reward"])
+        origin = episode["origin"] or {}
+        length = len(episode["reward"])
         truncated = episode["truncated"] or not origin.get("ended_by_env", True)
         obs = [list(leaf) for leaf in ob_layout.flatten(episode["ob"])]
         if episode["last_ob"] is not None:

@@ -63,7 +63,8 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
             raise UsageError(f"drop_info must be a list of keys, or True; got {drop_info!r}")
         self._keeps_info = drop_info is not True
         self._dropped = frozenset(() if isinstance(drop_info, bool) else drop_info)
-        schedule, limit = as_schedule(episodes), whole_number("queue_bytes", queue_bytes, 0)
+        schedule = as_schedule(episodes)
+        limit = whole_number("queue_bytes", queue_bytes, 0)
         path = prepare_directory(directory)
         whole = Series(path, filename_prefix, 9, episode_file.SUFFIX)
         apart = path / episode_file.UNFINISHED_DIRECTORY

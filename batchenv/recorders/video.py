@@ -135,7 +135,8 @@ class VideoRecorderWrapper(Recorder, changes=()):
             self._end_video()
 
     def _end_video(self) -> None:
-        encoder, self._encoder = self._encoder, None
+        encoder = self._encoder
+        self._encoder = None
         if encoder is not None:
             encoder.close()
 

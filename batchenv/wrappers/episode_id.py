@@ -66,7 +66,7 @@ class EpisodeID(StepWrapper, changes=("rewards", "boundaries", "infos")):
 
     def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         hidden = self._is_hidden
-        return (rew * ~hidden, ob, first & ~hidden) if hidden.any() else (rew, ob, first)
+        return np.where(hidden, np.float32(0), rew), ob, first & ~hidden
 
     def show_ending(self, ending: Ending) -> Ending:
         return ending._replace(truncated=ending.truncated & ~self._is_hidden)

@@ -28,7 +28,8 @@ class FlattenObservation(MapOb):
         self._layout = Layout(env.ob_space, "observation")
         # For each leaf: its columns, or for choices, what to add to a value to find its column.
         self._places: list[slice | np.ndarray] = []
-        bounds, self._width = [], 0
+        bounds = []
+        self._width = 0
         for leaf in self._layout.leaves:
             low, high = self._place(leaf)
             bounds.append((low, high))

@@ -106,7 +106,8 @@ class FrameStack(StepWrapper, changes="observations"):
     def show_ending(self, ending: Ending) -> Ending:
         if ending.ob is None:
             return ending
-        stacks, rows = self._stacks(), self._first.nonzero()[0]
+        stacks = self._stacks()
+        rows = self._first.nonzero()[0]
         for stack, tail, last in zip(
             stacks, self._tails, self._layout.flatten(ending.ob), strict=True
         ):

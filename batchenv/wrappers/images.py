@@ -93,7 +93,8 @@ class CropObservation(_MapImages):
 def _overlaps(old: int, new: int) -> np.ndarray:
     """How much of each new cell each old one covers, in whole numbers."""
     unit = math.gcd(old, new)
-    olds, news = np.arange(old + 1) * (new // unit), np.arange(new + 1)[:, None] * (old // unit)
+    olds = np.arange(old + 1) * (new // unit)
+    news = np.arange(new + 1)[:, None] * (old // unit)
     return np.maximum(np.minimum(olds[1:], news[1:]) - np.maximum(olds[:-1], news[:-1]), 0)  # type: ignore[no-any-return]
 
 
@@ -103,7 +104,8 @@ def _resizer(old: tuple[int, ...], height: int, width: int) -> Callable[[np.ndar
     # The sums are whole numbers that the float holds exactly, so no result depends on the order in
     # which BLAS adds, and thereby on the size of the batch.
     dtype = np.float32 if 256 * area < 2**24 else np.float64
-    down, across = down.astype(dtype), across.T.astype(dtype)
+    down = down.astype(dtype)
+    across = across.T.astype(dtype)
 
     def resize(images: np.ndarray) -> np.ndarray:
         num = len(images)

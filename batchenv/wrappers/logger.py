@@ -78,7 +78,8 @@ class Logger(StepWrapper, changes=()):
         self._returned = None
 
     def _line(self, seconds: float) -> str:
-        sums, means = self._sums, {}
+        sums = self._sums
+        means = {}
         parts = [f"fps={sums['steps'] / seconds:.2f}", f"n={self.num}"]
         parts += [f"vnc_{name}_ps={sums[name] / seconds:.1f}" for name in _TRAFFIC if name in sums]
         parts += [f"reward_ps={sums['reward'] / seconds:.4g}", f"reward_total={self._total:.6g}"]

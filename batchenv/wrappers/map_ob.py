@@ -76,7 +76,8 @@ class Vision(MapOb):
         keys = [key for key in keys if key in ("vision", "rgb")] or keys
         if len(keys) != 1:
             raise UsageError(f"Vision needs one image in the observation; it is {space}")
-        self._key, self.ob_space = keys[0], children[keys[0]]
+        self._key = keys[0]
+        self.ob_space = children[keys[0]]
 
     def map_ob(self, ob: Any) -> Any:
         return ob if self._key is None else ob[self._key]

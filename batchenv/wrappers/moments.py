@@ -23,7 +23,9 @@ class Moments:
     def __init__(self, shape: tuple[int, ...], num: int, name: str) -> None:
         self.shape, self.name = shape, name
         self._size = size = math.prod(shape)
-        self.mean, self.var, self.count = np.zeros(size), np.ones(size), _PRIOR_COUNT
+        self.mean = np.zeros(size)
+        self.var = np.ones(size)
+        self.count = _PRIOR_COUNT
         # Short rows are laid side by side, this many at a time, and the moments repeated to match.
         # That takes more calls, which a small batch does not repay.
         most = min(num, max(1, _RUN // size)) if size > 1 and num >= _MANY_ROWS else 1
@@ -51,10 +53,13 @@ class Moments:
             self._update_scalar(batch.ravel() if mask is None else batch[mask].ravel(), batch)
             return
         if mask is None:
-            work, count, fold = self._work, len(batch), self._fold
+            work = self._work
+            count = len(batch)
+            fold = self._fold
             work[...] = batch.reshape(work.shape)
         else:
-            count, fold = int(np.count_nonzero(mask)), 1
+            count = int(np.count_nonzero(mask))
+            fold = 1
             work = batch[mask].reshape(count, self._size).astype(np.float64)
         sums = self._sum_rows(work, fold)
         if np.count_nonzero(np.isfinite(sums)) < self._size:
@@ -73,7 +78,8 @@ class Moments:
     def _update_scalar(self, values: np.ndarray, batch: np.ndarray) -> None:
         """The same in Python's floats, which are several times quicker than arrays of one."""
         values = values.astype(np.float64, copy=False)
-        count, old_mean = len(values), self.mean.item()
+        count = len(values)
+        old_mean = self.mean.item()
         total = self.count + count
         shift = (float(self._sum_rows(values, 1)) - old_mean * count) / total
         if not math.isfinite(shift):
@@ -104,7 +110,8 @@ class Moments:
 
     def standardize(self, batch: np.ndarray, epsilon: float) -> np.ndarray:
         """A whole batch less the mean, over the standard deviation, as float32."""
-        work, is_folded = self._work, self._fold > 1
+        work = self._work
+        is_folded = self._fold > 1
         scale = (self.var + epsilon) ** -0.5
         if batch is not self._centered:
             work[...] = batch.reshape(work.shape)
@@ -118,7 +125,9 @@ class Moments:
         return {"count": self.count, "mean": mean, "var": var}
 
     def load(self, mean: np.ndarray, var: np.ndarray, count: float) -> None:
-        self.mean, self.var, self.count = mean, var, count
+        self.mean = mean
+        self.var = var
+        self.count = count
         self._centered = None
 
     def read(self, state: Any) -> tuple[np.ndarray, np.ndarray, float]:

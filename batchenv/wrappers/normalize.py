@@ -54,7 +54,8 @@ class _Normalizer(StepWrapper):
             raise UsageError(
                 f"these statistics are of version {state.get('version')!r}; upgrade batchenv"
             )
-        stored, names = state.get("moments"), [moments.name for moments in self._moments]
+        stored = state.get("moments")
+        names = [moments.name for moments in self._moments]
         if not isinstance(stored, dict) or set(stored) != set(names):
             found = list(stored) if isinstance(stored, dict) else "nothing"
             raise UsageError(f"this wrapper needs statistics of {names}; these are of {found}")
@@ -114,7 +115,8 @@ class NormalizeObservation(_Normalizer, changes="observations"):
     def _plan(self, leaf: TensorType) -> LeafMap | None:
         if not self._takes(leaf):
             return None
-        moments, limit = Moments(leaf.shape, self.num, ""), self._clip
+        moments = Moments(leaf.shape, self.num, "")
+        limit = self._clip
         self._moments.append(moments)
         limit = math.inf if limit is None else limit
         space = TensorType(Real(low=-limit, high=limit), leaf.shape)

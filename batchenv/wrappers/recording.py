@@ -46,7 +46,8 @@ class _Log:
     """One row's two files. A write that failed may be tried again: it goes to the same place."""
 
     def __init__(self, stem: Path) -> None:
-        self._lines, self._arrays = Path(f"{stem}.jsonl"), Path(f"{stem}.bin")
+        self._lines = Path(f"{stem}.jsonl")
+        self._arrays = Path(f"{stem}.bin")
         self._ends = {self._lines: 0, self._arrays: 0}
 
     def write(self, line: dict[str, Any]) -> None:
@@ -137,7 +138,8 @@ class Recording(StepWrapper, changes="infos"):
         self._add(row, {**line, "timestamp": time.time(), "observation": ob}, size)
 
     def _begin(self, row: int, ob: Any) -> None:
-        episode, self._episodes = self._episodes, self._episodes + 1
+        episode = self._episodes
+        self._episodes = self._episodes + 1
         self._places[row] = {"episode_id": episode, "step_id": 0} if self._policy(episode) else None
         if self._places[row] is not None:
             self._add_observed(row, {"type": "reset", "episode_id": episode}, ob)
@@ -227,7 +229,8 @@ def read_recording(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 def _array(directory: Path, item: dict[str, Any]) -> Any:
     if item.get("__type") != "ndarray":
         return item
-    dtype, source = np.dtype(item["dtype"]), directory / Path(item["npyfile"]).name
+    dtype = np.dtype(item["dtype"])
+    source = directory / Path(item["npyfile"]).name
     count = math.prod(item["shape"])
     end = item["npyoff"] + count * dtype.itemsize
     if dtype.kind not in "biuf" or not 0 <= item["npyoff"] <= end <= source.stat().st_size:

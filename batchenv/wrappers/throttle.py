@@ -59,7 +59,8 @@ class Throttle(StepWrapper, changes="infos"):
 
     def act(self, ac: Any) -> None:
         with profile.push("vnc_env.Throttle.step"):
-            began, acted_at = self._clock(), time.time()
+            began = self._clock()
+            acted_at = time.time()
             super().act(ac)
             self._due = (began if self._due is None else self._due) + self._period
             slept = self._wait(self._due)
@@ -70,7 +71,8 @@ class Throttle(StepWrapper, changes="infos"):
             }
 
     def _wait(self, due: float) -> float:
-        slept, now = 0.0, self._clock()
+        slept = 0.0
+        now = self._clock()
         if now > due and self._period:
             profile.timing("vnc_env.Throttle.lost_sleep", now - due)
             self._due = now

@@ -19,7 +19,9 @@ class Unvectorize:
 
     def __init__(self, env: Env) -> None:
         self._stepper = SingleStepper(env)
-        self.env, self.ob_space, self.ac_space = env, env.ob_space, env.ac_space
+        self.env = env
+        self.ob_space = env.ob_space
+        self.ac_space = env.ac_space
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -40,7 +40,8 @@ class _HostPool(PoolEnv):
         load = load_request(lambda some: make(rows[some.start : some.stop]))
         launcher = LocalLauncher(len(rows), workers, timeout, None)
         # The next step is a round trip away, and Ray's threads need the cores meanwhile.
-        launcher.may_spin, launcher.first_row = False, rows.start
+        launcher.may_spin = False
+        launcher.first_row = rows.start
         self._open(WorkerGroup(launcher, load, len(rows), restarts), copy=False)
 
 
@@ -80,7 +81,8 @@ class Actor:
             # The pool's own arrays, which NumPy then knows not to copy onto themselves.
             buffers = dataclasses.replace(shared.buffers, ob=ob.flatten(pool.observe()[1]))
             shared = dataclasses.replace(shared, buffers=buffers)
-        self._shared, self._results = shared, Results(shared.buffers)
+        self._shared = shared
+        self._results = Results(shared.buffers)
         return shared
 
     def serve(self, request: list[Any]) -> list[Any]:
@@ -97,7 +99,8 @@ class Actor:
                 reply |= FATAL
         elif self._results and (word & STEP or self._runner.last_call in _WRITING_CALLS):
             results = self._results.pack()
-        self._word, self._reply = word, [reply, message, results]
+        self._word = word
+        self._reply = [reply, message, results]
         return self._reply
 
     def interrupt(self) -> bool:

@@ -82,7 +82,8 @@ def _expect_joined(address: str | None) -> None:
     if address in (None, _AUTO, _LOCAL) or "://" in str(address):
         return
     joined = ray.get_runtime_context().gcs_address
-    (host, port), (own_host, own_port) = _split(str(address)), _split(joined)
+    (host, port) = _split(str(address))
+    (own_host, own_port) = _split(joined)
     with contextlib.suppress(OSError):
         host = socket.gethostbyname(host)
     if port != own_port or not (host == own_host or host.startswith("127.")):

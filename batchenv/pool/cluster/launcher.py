@@ -92,7 +92,9 @@ class RayLauncher(Launcher):
 
     def _shortfall(self, hosts: int) -> str:
         """What the cluster lacks for ``hosts`` more, in words."""
-        free, nodes, lacks = ray.available_resources(), _nodes(), []
+        free = ray.available_resources()
+        nodes = _nodes()
+        lacks = []
         for name, need in self._bundle.items():
             most = max((node["Resources"].get(name, 0) for node in nodes), default=0)
             if most < need:
@@ -156,7 +158,9 @@ class RayLauncher(Launcher):
         stop(workers, close_seconds(self.timeout) + self._grace)
 
     def release(self) -> None:
-        group, self._group, self._shared = self._group, None, None
+        group = self._group
+        self._group = None
+        self._shared = None
         try:
             self.stop(self.workers)
             if group is not None and self._connection.is_open:

@@ -59,8 +59,10 @@ class _Changes:
     """
 
     def __init__(self, leaf: np.ndarray, is_private: bool) -> None:
-        self._leaf, self._copy = leaf, leaf if is_private else np.zeros(leaf.shape, leaf.dtype)
-        (self._now, self._rest), (self._sent, self._sent_rest) = _words(leaf), _words(self._copy)
+        self._leaf = leaf
+        self._copy = leaf if is_private else np.zeros(leaf.shape, leaf.dtype)
+        (self._now, self._rest) = _words(leaf)
+        (self._sent, self._sent_rest) = _words(self._copy)
         self._changed = np.zeros(len(self._now), bool)
         self._is_large = _SMALL_BYTES < leaf.nbytes < 2**32
         self._whole_steps = 1  # those left before changes are sent; the last of them is kept

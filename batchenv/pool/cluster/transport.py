@@ -38,7 +38,8 @@ class ActorTransport:
 
     def attach(self, shared: Shared, is_private: bool) -> None:
         """``shared`` is this host's rows of the caller's arrays."""
-        self._shared, self._results = shared, Results(shared.buffers, is_private)
+        self._shared = shared
+        self._results = Results(shared.buffers, is_private)
 
     def write_message(self, data: bytes) -> None:
         self._request = data
@@ -94,13 +95,15 @@ class ActorTransport:
     def _is_up(self) -> bool:
         # Any call into a Ray that was shut down would start a new one.
         if not self.hung_up and not ray.is_initialized():
-            self.hung_up, self._fate = True, "was lost to ray.shutdown()"
+            self.hung_up = True
+            self._fate = "was lost to ray.shutdown()"
         return not self.hung_up
 
     def _lose(self, error: Exception) -> None:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         said = lines[-1] if lines else ""
-        self.hung_up, self._fate = True, f"on Ray was lost ({type(error).__name__}: {said})"
+        self.hung_up = True
+        self._fate = f"on Ray was lost ({type(error).__name__}: {said})"
 
     def has_exited(self) -> bool:
         self.refresh([self])
@@ -132,7 +135,8 @@ def stop(transports: Sequence[ActorTransport], close_seconds: float) -> None:
                 transport.close_failure = pickle.loads(failure)
     finally:
         for transport in transports:
-            transport.hung_up, transport._posted = True, (0, None)
+            transport.hung_up = True
+            transport._posted = (0, None)
             for name in ("_shared", "_results"):
                 vars(transport).pop(name, None)
             ray.kill(transport._actor)

@@ -91,7 +91,8 @@ class MeterLogger:
         """Lines average their values, and a stacked line those of each key of its dicts. A heatmap
         sums matrices, and a histogram gathers numbers. An image or a video, which is a file or
         frames, keeps the latest. Text is appended."""
-        meters, kind = self._of(mode), self._kinds.get(name, "line")
+        meters = self._of(mode)
+        kind = self._kinds.get(name, "line")
         try:
             meters[name] = self._combined(kind, meters.get(name), value)
         except (TypeError, ValueError) as error:
@@ -142,7 +143,9 @@ class MeterLogger:
 
     def flush(self, step: float, mode: str = "train") -> dict[str, Any]:
         """Show the mode's meters at ``step``, empty them, and give what they held."""
-        values, step, mode = self.peek(mode), number("step", step, 0), mode.lower()
+        values = self.peek(mode)
+        step = number("step", step, 0)
+        mode = mode.lower()
         for name, value in values.items():
             kind = self._kinds[name]
             if kind == "line" and self._combines:

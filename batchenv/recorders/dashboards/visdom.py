@@ -48,7 +48,8 @@ def visdom_sinks(
 
 class _Poster:
     def __init__(self, link: HttpLink) -> None:
-        self._link, self._failed = link, -math.inf
+        self._link = link
+        self._failed = -math.inf
 
     def __call__(self, endpoint: str, message: dict[str, Any]) -> bool:
         """Gives whether the server had the pane. To an update it would open one with no past."""
@@ -75,7 +76,9 @@ class VisdomSink(Sink):
     """Visdom shows HTML, in its plots' labels too, so all text is escaped."""
 
     def __init__(self, name: str, env: str, send: Callable[[str, dict[str, Any]], bool]) -> None:
-        self._name, self._env, self._send = name, env, send
+        self._name = name
+        self._env = env
+        self._send = send
         self._kept: dict[str, Any] = {}
         self._current: set[str] = set()  # the panes that have all that was posted
 
@@ -92,7 +95,9 @@ class VisdomSink(Sink):
     ) -> None:
         is_current = pane in self._current
         self._current.discard(pane)
-        for item in additions if is_current else ():
+        if not is_current:
+            additions = []  # the pane is drawn afresh below
+        for item in additions:
             message: dict[str, Any] = {
                 "data": [item],
                 "name": item.get("name"),
@@ -105,7 +110,8 @@ class VisdomSink(Sink):
         self._current.add(pane)
 
     def _plot(self, pane: str, step: float, values: dict[str, float], **style: str) -> None:
-        traces, additions = self._kept.setdefault(pane, {}), []
+        traces = self._kept.setdefault(pane, {})
+        additions = []
         for name, value in values.items():
             point = {"x": [step], "y": [value if math.isfinite(value) else None]}
             additions.append(

@@ -43,7 +43,9 @@ def load_results(directory: str | os.PathLike[str]) -> dict[str, Any]:
     if not (manifests := manifests_in(place)):
         raise RecordingError(f"there are no results of a Monitor in {place}")
     rows: list[tuple[Any, ...]] = []
-    videos, starts, infos = [], [], []
+    videos = []
+    starts = []
+    infos = []
     for source, path in enumerate(manifests):
         manifest = read_json(path)
         try:

@@ -210,7 +210,8 @@ class Run:
     def note(self, episodes: Episodes) -> None:
         """Have the next ``save`` add ``episodes`` to the statistics."""
         self.expect_open()
-        lengths, returns = episodes.lengths.tolist(), episodes.returns.tolist()
+        lengths = episodes.lengths.tolist()
+        returns = episodes.returns.tolist()
         self._writes.add(functools.partial(self._stats.add, lengths, returns), 0)
 
     def save(self) -> None:

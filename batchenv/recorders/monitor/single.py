@@ -31,7 +31,8 @@ def _text_or_picture(env: Any) -> GymRow:
 
 def camera_for(env: Any) -> Callable[[], np.ndarray]:
     """A function that pictures one env. Text is drawn."""
-    row, convert = _text_or_picture(env), Converter("the env's frame", None, None)
+    row = _text_or_picture(env)
+    convert = Converter("the env's frame", None, None)
     if row.render_mode not in ("rgb_array", "ansi"):
         raise UsageError("the env gives no frames; make it with render_mode='rgb_array'")
 
@@ -50,8 +51,12 @@ class SingleMonitor:
     def __init__(self, env: Any, run: Run) -> None:
         if type(self).__mro__[-2] is not SingleMonitor:  # it is a library's wrapper too
             super().__init__(env)  # type: ignore[call-arg]
-        self.env, self._run, self._row = env, run, GymRow(env, None)
-        self._totals, self._is_playing, self._episode = EpisodeTotals(1), False, 0
+        self.env = env
+        self._run = run
+        self._row = GymRow(env, None)
+        self._totals = EpisodeTotals(1)
+        self._is_playing = False
+        self._episode = 0
         metadata = getattr(env, "metadata", None) or {}
         fps = metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30
 
@@ -80,7 +85,8 @@ class SingleMonitor:
             result = self._reset_through_wrappers(layers[0], path, kwargs)
         else:
             result = self.env.reset(**{**(path if layers else {}), **kwargs})
-        self._episode, self._is_playing = self._run.next_episode, True
+        self._episode = self._run.next_episode
+        self._is_playing = True
         self._run.begin(0)
         self._film()
         return result
@@ -89,7 +95,8 @@ class SingleMonitor:
         self, owner: Any, path: dict[str, str], kwargs: dict[str, Any]
     ) -> Any:
         """Gymnasium's wrappers pass on only a seed and options."""
-        own, reset = vars(owner).get("reset"), owner.reset
+        own = vars(owner).get("reset")
+        reset = owner.reset
         owner.reset = functools.partial(
             reset, **{_REPLAY_PATH: kwargs.pop(_REPLAY_PATH, path[_REPLAY_PATH])}
         )
@@ -125,7 +132,8 @@ class SingleMonitor:
             self._run.add_frame(0, self._picture())
 
     def _end_episode(self) -> None:
-        ended, self._is_playing = self._totals.end(_ROW), False
+        ended = self._totals.end(_ROW)
+        self._is_playing = False
         if ended.lengths[0]:
             self._run.note(ended)
         self._run.end_film(0)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import mmap
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from batchenv.system.files import replace_file, writing
@@ -19,20 +20,36 @@ COLUMNS = ("timestamps", "episode_lengths", "episode_rewards", "episode_types")
 _LEAST_ROOM = 4096
 
 
+@dataclass
+class _Span:
+    """Where a list's items stand in the file, and where the spaces after them end."""
+
+    start: int
+    end: int
+    limit: int
+
+
 class StatsFile:
+    """The file at ``path``, all of whose episodes are of the type ``kind``."""
+
     def __init__(self, path: Path, kind: str) -> None:
-        self.path, self._kind, self._began = path, f',"{kind}"'.encode(), time.time()
+        self.path = path
+        self._kind = f',"{kind}"'.encode()
+        self._began = time.time()
         self._map: mmap.mmap | None = None
-        self._spans: list[list[int]] = []  # each list's start, its end, and the end of its room
+        self._spans: list[_Span] = []
         self._is_empty = True
         self._rewrite([b""] * len(COLUMNS), is_last=False)
 
     def add(self, lengths: list[int], rewards: list[float]) -> None:
-        count, text = len(lengths), repr(rewards)
+        count = len(lengths)
+        text = repr(rewards)  # which is quicker than `json`, and the same for finite numbers
+        if "nan" in text or "inf" in text:
+            text = json.dumps(rewards)
         texts = [
             b",%.6f" % time.time() * count,
             b"," + repr(lengths)[1:-1].encode(),
-            b"," + (json.dumps(rewards) if "n" in text else text)[1:-1].encode(),  # as for NaN
+            b"," + text[1:-1].encode(),
             self._kind * count,
         ]
         if self._is_empty:
@@ -40,29 +57,33 @@ class StatsFile:
         spans, memory = self._spans, self._map
         assert memory is not None
         for span, piece in zip(spans, texts, strict=True):
-            if span[1] + len(piece) > span[2]:
+            if span.end + len(piece) > span.limit:
                 self._rewrite(texts, is_last=False)
                 break
         else:
             for span, piece in zip(spans[::-1], texts[::-1], strict=True):
-                memory[span[1] : span[1] + len(piece)] = piece
+                memory[span.end : span.end + len(piece)] = piece
             for span, piece in zip(spans, texts, strict=True):
-                span[1] += len(piece)
+                span.end += len(piece)
         self._is_empty = False
 
     def _rewrite(self, more: list[bytes], is_last: bool) -> None:
-        old = [self._map[a:b] for a, b, _ in self._spans] if self._map else [b""] * len(COLUMNS)
-        data, spans = bytearray(b'{"initial_reset_timestamp": %.6f' % self._began), []
+        old = [b""] * len(COLUMNS)
+        if self._map is not None:
+            old = [self._map[span.start : span.end] for span in self._spans]
+        data = bytearray(b'{"initial_reset_timestamp": %.6f' % self._began)
+        spans = []
         for name, kept, added in zip(COLUMNS, old, more, strict=True):
             items = kept + added
             data += f', "{name}": ['.encode()
             room = len(items) if is_last else 2 * len(items) + _LEAST_ROOM
-            spans.append([len(data), len(data) + len(items), len(data) + room])
+            spans.append(_Span(len(data), len(data) + len(items), len(data) + room))
             data += items.ljust(room) + b"]"
         replace_file(self.path, bytes(data + b"}\n"))
         if self._map is not None:
             self._map.close()
-        self._map, self._spans = None, spans
+        self._map = None
+        self._spans = spans
         if not is_last:
             with writing(self.path), self.path.open("r+b") as file:
                 self._map = mmap.mmap(file.fileno(), 0)
