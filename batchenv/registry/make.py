@@ -112,7 +112,7 @@ def make(
         env = place(factory, functools.partial(spare, range(1)), num, pool)
     origin = Origin(id, snapshot(env_kwargs), seeds)
     env._traits = env._traits.replace(origin=origin)
-    for part in env.parts if isinstance(env, PoolEnv) else ():
+    for part in env._parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop
         own = origin._replace(seeds=seeds[start:stop], start=start)
         part._traits = part._traits.replace(origin=own)
@@ -231,4 +231,4 @@ def _suggest(id: str, known: list[str]) -> str:
 def workers_of(env: Env) -> int:
     """How many worker processes ``make`` gave ``env``; or, on a cluster, how many hosts."""
     source = unwrap(env)
-    return len(source.parts) if isinstance(source, PoolEnv) else 0
+    return len(source._parts) if isinstance(source, PoolEnv) else 0
