@@ -13,7 +13,7 @@ import pytest
 from gymnasium import spaces
 
 import batchenv
-from batchenv import ClosedError, RecordingError, SpaceError, StepWrapper, Wrapper, wrappers
+from batchenv import ClosedError, RecordingError, SpaceError, StepWrapper, Wrapper, types, wrappers
 from batchenv.pool.channel import FLAG_BITS, Channel
 from batchenv.recorders import episode_file
 from batchenv.testing import CountingEnv, IdentityEnv
@@ -476,3 +476,57 @@ def test_mistakes_in_a_subclass_are_named():
         Told(CountingEnv()).truncate([True])
     with pytest.raises(batchenv.BatchEnvError, match="keeps must be"):
         StepWrapper(CountingEnv(), keeps="all")
+
+
+@pytest.mark.parametrize("id", ["CartPole-v1", "native/CartPole-v1"])
+def test_a_state_that_is_refused_leaves_a_stack_as_it_was(id, workers):
+    with wrappers.FrameStack(batchenv.make(id, 2, 0, workers), 3) as env:
+        env.act([0, 1])
+        before = env.observe()
+        with pytest.raises(batchenv.BatchEnvError):
+            env.callmethod("set_state", [b"x", b"x"])
+        np.testing.assert_equal(env.observe(), before)
+
+
+class SkipsInit(Wrapper):
+    def __init__(self, env):
+        self.env, self.ob_space, self.ac_space, self.num = env, env.ob_space, env.ac_space, env.num
+
+
+def swapped(env):
+    wrapper = Wrapper(Plain(CountingEnv(2)))
+    batchenv.ToGymnasiumVectorEnv(wrapper, "NextStep")
+    wrapper.env = env
+    return wrapper
+
+
+@pytest.mark.parametrize("wrap", [SkipsInit, swapped])
+def test_a_wrapper_that_sets_its_env_by_hand_passes_on_what_that_can_do(wrap):
+    counted = wrappers.EpisodeStatistics(CountingEnv(2, [2, 5]))
+    envs = batchenv.ToGymnasiumVectorEnv(wrap(counted), "NextStep")
+    envs.reset()
+    for _ in range(11):
+        envs.step(np.array([1, 1]))
+    assert counted.lengths.tolist() == [2, 2, 5, 2, 2, 5]
+
+
+def test_a_users_env_may_refuse_with_any_exception_and_have_a_progress_of_its_own():
+    class Own(batchenv.Env):
+        def __init__(self):
+            super().__init__(types.discrete_scalar(9), types.discrete_scalar(2), 1)
+            self._progress = 0
+
+        def observe(self):
+            return np.zeros(1, "f4"), np.array([self._progress]), np.array([not self._progress])
+
+        def act(self, ac):
+            if ac[0]:
+                raise ValueError("not now")
+            self._progress += 1
+
+    envs = batchenv.ToGymnasiumVectorEnv(wrappers.FrameStack(Own(), 3))
+    envs.reset()
+    envs.step([0])
+    with pytest.raises(ValueError, match="not now"):
+        envs.step([1])
+    assert envs.step([0])[0].tolist() == [[0, 1, 2]]

@@ -102,7 +102,7 @@ def test_the_attributes_that_the_guides_name_are_on_real_objects(tmp_path):
         return batchenv.testing.CountingEnv()
 
     class Keeper(batchenv.StepWrapper):
-        def prepare(self, event):
+        def prefetch(self, event):
             events[type(event).__name__] = lambda: event
 
     events = {}
@@ -139,6 +139,7 @@ def test_the_reference_is_up_to_date():
 
 
 def test_type_checkers_see_every_name_that_is_imported_on_use():
+    need("stable_baselines3", "torch")  # since `__all__` leaves out what cannot be imported
     for package in (batchenv, batchenv.remote):
         source = Path(package.__file__).read_text()
         assert sorted(re.findall(r"\b([a-zA-Z]\w+) as \1\b", source)) == package.__all__
@@ -164,7 +165,14 @@ def test_the_core_needs_no_extra_and_a_missing_one_names_its_install(tmp_path):
 
 PAGES = [*sorted(scripts.ROOT.glob("*.md")), *sorted((scripts.ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
-EXAMPLES_NEED = {}
+EXAMPLES_NEED = {
+    "from-gym3.md": ["procgen"],
+    "from-sb3.md": ["stable_baselines3"],
+    "libenv.md": ["cc", "procgen"],
+    "recording.md": ["minari"],
+    "scaling.md": ["ray"],
+    "serving.md": ["Xvnc", "xterm"],
+}
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])

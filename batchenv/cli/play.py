@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _window(env: Env) -> tuple[int, int]:
     """A remote's own size, so that its text stays sharp, unless that is small."""
-    size = ask(env, "get_size") if env._traits.is_real_time else (0, 0)
+    size = ask(env, "get_size") if env._stack_traits.is_real_time else (0, 0)
     return size if max(size) > 768 else (768, 768)
 
 

@@ -13,10 +13,15 @@ from typing import Any
 from batchenv.core.env import Env
 from batchenv.core.progress import Hold, out_of_step
 from batchenv.core.wrapper import layers
-from batchenv.errors import NoMethodError, UsageError
+from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 
 # An env raises these before it has changed anything.
 REFUSALS = (UsageError, NoMethodError)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """A user's env refuses with whatever exception it likes."""
+    return isinstance(error, REFUSALS) or not isinstance(error, BatchEnvError)
 
 
 class Outcome(enum.Enum):
@@ -35,7 +40,7 @@ class Attempt:
 
     def __init__(self, env: Env) -> None:
         self.env = env
-        self.progress = progress = env._progress
+        self.progress = progress = env._stack_progress
         self._moves = progress.moves
         self._gaps = progress.gaps
         self.has_returned = self._was_refused = self._is_step = False
@@ -48,8 +53,8 @@ class Attempt:
                 self.env.act(ac)
             else:
                 self._act_holding(ac, hold)
-        except REFUSALS:
-            self._was_refused = True
+        except Exception as error:
+            self._was_refused = _is_refusal(error)
             raise
         self.has_returned = True
 
@@ -57,7 +62,7 @@ class Attempt:
         # The mask means nothing beneath a layer that regroups rows.
         is_regrouped = hold.is_filler and any(x.num != self.env.num for x in layers(self.env))
         try:
-            if self.env._traits.counts_moves and not is_regrouped:
+            if self.env._stack_traits.counts_moves and not is_regrouped:
                 self.progress.hold = hold
             self.env.act(ac)
         finally:
@@ -66,8 +71,8 @@ class Attempt:
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         try:
             results = self.env.callmethod(method, *args, **kwargs)
-        except REFUSALS:
-            self._was_refused = True
+        except Exception as error:
+            self._was_refused = _is_refusal(error)
             raise
         self.has_returned = True
         return results
@@ -78,7 +83,7 @@ class Attempt:
             return UNKNOWN
         if self.has_returned:
             return DONE
-        traits = self.env._traits
+        traits = self.env._stack_traits
         if not traits.counts_moves:
             return NOTHING if self._was_refused else UNKNOWN
         if self.progress.moves == self._moves:

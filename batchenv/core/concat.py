@@ -28,14 +28,14 @@ class _JoinedProgress(Progress):
 
     @property
     def gaps(self) -> int:
-        return sum([env._progress.gaps for env in self._envs])
+        return sum([env._stack_progress.gaps for env in self._envs])
 
     @gaps.setter
     def gaps(self, count: int) -> None:
         """It has none but its envs'."""
 
     def lost_rows(self) -> np.ndarray | None:
-        return join_lost_rows([(env._progress.lost_rows(), env.num) for env in self._envs])
+        return join_lost_rows([(env._stack_progress.lost_rows(), env.num) for env in self._envs])
 
 
 class ConcatEnv(Env, changes=()):
@@ -59,10 +59,10 @@ class ConcatEnv(Env, changes=()):
         head = self.envs[0]
         for env, rows in zip(self.envs, self._slices, strict=True):
             expect_same_spaces(head, env, range(rows.start, rows.stop))
-        self._traits = Traits.join([env._traits for env in self.envs])
+        self._stack_traits = Traits.join([env._stack_traits for env in self.envs])
         super().__init__(head.ob_space, head.ac_space, ends[-1])
-        self._check = ActionCheck(self.ac_space, self.num, self._traits.reals)
-        self._progress = _JoinedProgress(self.envs)
+        self._check = ActionCheck(self.ac_space, self.num, self._stack_traits.reals)
+        self._stack_progress = _JoinedProgress(self.envs)
         self._locks = Locks()
         # Each env's share of the step or reset that is under way. If Ctrl-C or a full disk cuts
         # that off between two envs, the next call finishes it.
@@ -79,7 +79,7 @@ class ConcatEnv(Env, changes=()):
         # Copies, since the step may be finished after the caller has reused its arrays.
         arrays = [array.copy() for array in self._check(ac)]
         self._finish_move()
-        build, hold = self._check.layout.build, self._progress.hold
+        build, hold = self._check.layout.build, self._stack_progress.hold
         self._move = [
             OnceOnly.step(env, build([array[rows] for array in arrays]), hold and hold.of(rows))
             for env, rows in zip(self.envs, self._slices, strict=True)
@@ -107,7 +107,7 @@ class ConcatEnv(Env, changes=()):
             self._reset(reset, calls)
         else:
             if method == SET_STATE:
-                self._progress.moves += 1
+                self._stack_progress.moves += 1
             remaining = iter(calls)
             self._gather(lambda env: next(remaining).finish())
         results = []
@@ -128,7 +128,7 @@ class ConcatEnv(Env, changes=()):
 
     def _finish_move(self) -> None:
         if not self._move:
-            self._progress.expect_whole()
+            self._stack_progress.expect_whole()
             return
         for index, share in enumerate(self._move):
             try:
@@ -139,8 +139,8 @@ class ConcatEnv(Env, changes=()):
                 if not isinstance(error, RecordingError):  # only that is worth trying again
                     self._give_up(index, error)
                 raise
-        self._progress.moves += 1
-        self._progress.is_whole = True
+        self._stack_progress.moves += 1
+        self._stack_progress.is_whole = True
         self._move = []
 
     def _give_up(self, index: int, error: Exception) -> None:
@@ -148,7 +148,7 @@ class ConcatEnv(Env, changes=()):
         others_moved = any(share.moves_rows for share in self._move[:index])
         was_refused = isinstance(error, REFUSALS) and self._move[index].did_nothing()
         if others_moved or not was_refused:
-            self._progress.begin_move()  # which now has no end, until a reset
+            self._stack_progress.begin_move()  # which now has no end, until a reset
         self._move = []
 
     def _gather(self, call: Callable[[Env], Any]) -> list[Any]:

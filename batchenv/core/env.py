@@ -53,10 +53,12 @@ class Env:
     closed = False
 
     # These two are all that layers know of each other. docs/architecture.md explains them.
-    _traits = Traits()
-    _progress = Progress()  # shared by every env that counts nothing, and never changed by one
+    _stack_traits = Traits()
+    _stack_progress = (
+        Progress()
+    )  # shared by every env that counts nothing, and never changed by one
 
-    _changes: ClassVar[Change] = Change.NOTHING
+    _layer_changes: ClassVar[Change] = Change.NOTHING
     _hides_last_ob: ClassVar[str | None] = None
     __released = False
 
@@ -65,7 +67,9 @@ class Env:
         self.ac_space = ac_space
         self.num = whole_number("num", num, 1)
         # A subclass is a layer on its base, but one that takes the actions of the same space.
-        self._traits = self._traits.under(self._changes & ~Change.ACTIONS, self._hides_last_ob)
+        self._stack_traits = self._stack_traits.under(
+            self._layer_changes & ~Change.ACTIONS, self._hides_last_ob
+        )
 
     def __init_subclass__(cls, changes: str | Iterable[str] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -140,7 +144,7 @@ _MAY_CHANGE = {
     "ending": Change.BOUNDARIES,
     "get_info": Change.INFOS,
     "on_step": Change.REWARDS | Change.BOUNDARIES,
-    "show": _SHOWN,
+    "show_observed": _SHOWN,
     "show_ending": Change.BOUNDARIES,
     "show_infos": Change.INFOS,
 }
@@ -160,14 +164,16 @@ def _declare(cls: type[Env], declared: str | Iterable[str] | None) -> None:
     else:
         for name in overrides & _MAY_CHANGE.keys():
             changes |= _MAY_CHANGE[name]
-    cls._changes = changes
+    cls._layer_changes = changes
     for base in bases:
-        cls._changes |= base._changes
+        cls._layer_changes |= base._layer_changes
 
     has_own_ending = bool(overrides & {"ending", "show_ending"})
     if has_own_ending:
         cls._hides_last_ob = None
-    elif overrides & {"observe", "show"} and changes & (Change.OBSERVATIONS | Change.BOUNDARIES):
+    elif overrides & {"observe", "show_observed"} and changes & (
+        Change.OBSERVATIONS | Change.BOUNDARIES
+    ):
         # It would pass on a last observation that it has not changed as it does the others.
         if cls.ending is not Env.ending:
             cls._hides_last_ob = cls.__name__

@@ -84,14 +84,14 @@ class BufferedEnv(Env, changes=()):
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
         super().__init__(ob_space, ac_space, num)
-        self._progress = type(self)._new_progress()
+        self._stack_progress = type(self)._new_progress()
         self._ob_layout = Layout(ob_space, "observation")
-        self._check = ActionCheck(ac_space, self.num, self._traits.reals)
+        self._check = ActionCheck(ac_space, self.num, self._stack_traits.reals)
         self._copy = copy
         self._is_tensor = self._ob_layout.is_leaf and not self._ob_layout.leaves[0].is_object
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
-        if not self._progress.is_whole:
+        if not self._stack_progress.is_whole:
             raise out_of_step()
         buffers = self._buffers
         if not self._copy:
@@ -102,7 +102,7 @@ class BufferedEnv(Env, changes=()):
         return buffers.rew.copy(), ob, buffers.first.copy()
 
     def ending(self) -> Ending:
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         buffers = self._buffers
         rows = buffers.first.nonzero()[0]
         leaves = [_copy_leaf(array) for array in buffers.ob]
@@ -114,7 +114,7 @@ class BufferedEnv(Env, changes=()):
         return Ending(buffers.truncated & buffers.first, self._ob_layout.build(leaves))
 
     def _truncated(self) -> np.ndarray:
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         return self._buffers.truncated & self._buffers.first  # type: ignore[no-any-return]
 
 
@@ -127,7 +127,7 @@ def _copy_leaf(array: np.ndarray) -> np.ndarray:
 class Source(BufferedEnv, changes=()):
     """A ``BufferedEnv`` that computes its own steps. A pool has it write to shared memory."""
 
-    _traits = Traits(counts_moves=True)
+    _stack_traits = Traits(counts_moves=True)
     _is_movable = True  # not so if it may lack last observations, which the buffers cannot say
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int, copy: bool) -> None:
@@ -163,7 +163,7 @@ class Source(BufferedEnv, changes=()):
 
     def _advance(self, actions: list[np.ndarray]) -> None:
         """``act``, for actions that have been checked. A failure leaves the env out of step."""
-        progress = self._progress
+        progress = self._stack_progress
         if not progress.is_whole:
             raise out_of_step()
         # This is `begin_move`, without the cost of a call.
@@ -179,21 +179,21 @@ class Source(BufferedEnv, changes=()):
     def _resetting(self, request: ResetRequest) -> Iterator[None]:
         """Around the work of a reset. One of every row mends an env that is out of step."""
         if not request.is_of_every_row:
-            self._progress.expect_whole()
-        self._progress.begin_move()
+            self._stack_progress.expect_whole()
+        self._stack_progress.begin_move()
         yield
-        self._progress.is_whole = True
+        self._stack_progress.is_whole = True
 
     def _open_episodes(self) -> None:
         """Flag the observations that a new env has just written as first ones."""
-        self._progress.moves = 0
+        self._stack_progress.moves = 0
         self._buffers.first[:] = True
         self._buffers.truncated[:] = False
         for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
             last[...] = current
 
     def _release(self) -> None:
-        self._progress.begin_move()  # which ends the lease of every frame
+        self._stack_progress.begin_move()  # which ends the lease of every frame
 
 
 def move_into(env: Env, buffers: Buffers) -> Callable[[list[np.ndarray]], None] | None:
@@ -206,7 +206,7 @@ def move_into(env: Env, buffers: Buffers) -> Callable[[list[np.ndarray]], None] 
         getattr(method, "__func__", None) is not getattr(type(env), name)
         for name, method in methods.items()
     )
-    if env._changes & ~Change.INFOS or is_patched:
+    if env._layer_changes & ~Change.INFOS or is_patched:
         return None
     env._write_in_place(buffers)
     return env._advance

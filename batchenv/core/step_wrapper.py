@@ -18,11 +18,11 @@ from batchenv.core.attempt import DONE, NOTHING, Attempt, OnceOnly
 from batchenv.core.calls import EXTEND, SET_STATE, is_per_row
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.events import Event, Jump, Reset, Step
-from batchenv.core.layout import Leaf
+from batchenv.core.layout import Layout, Leaf
 from batchenv.core.progress import Hold, Progress
 from batchenv.core.reset import RESTART, ResetRequest, row_mask
-from batchenv.core.snapshot import snapshot
-from batchenv.core.traits import Change
+from batchenv.core.snapshot import same, snapshot
+from batchenv.core.traits import Change, Traits
 from batchenv.core.wrapper import Wrapper
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.system.interrupts import Uninterrupted
@@ -68,6 +68,16 @@ class _ResetMove(_Move):
 
 class _JumpMove(_Move):
     mask: np.ndarray
+    ob_before: Any
+
+    def rows_moved(self, ob: Any) -> np.ndarray:
+        """If the call has raised, it may have been refused by some rows and not by others."""
+        if self.has_returned:
+            return self.mask
+        layout = Layout(self.env.ob_space, "observation")
+        rows = range(self.env.num)
+        is_same = [same(layout.row(self.ob_before, row), layout.row(ob, row)) for row in rows]
+        return self.mask & ~np.array(is_same)  # type: ignore[no-any-return]
 
 
 class _Truncation:
@@ -113,7 +123,7 @@ class StepWrapper(Wrapper, changes=()):
     array([0.5], dtype=float32)
     """
 
-    _progress = Env._progress  # type: ignore[assignment]  # it has its own, unlike a `Wrapper`
+    _stack_progress = Env._stack_progress  # type: ignore[assignment]  # it has its own, unlike a `Wrapper`
 
     def __init__(
         self,
@@ -129,21 +139,12 @@ class StepWrapper(Wrapper, changes=()):
         if keeps not in _KEEPS:
             raise UsageError(f"keeps must be one of {list(_KEEPS)}; got {keeps!r}")
         self._keeps = keeps
-        # It sorts out what the env has done, so the layers above can go by its own count, unless
-        # a subclass takes steps in an `act` of its own.
-        traits = self._traits
-        self._traits = traits.replace(
-            can_hold=traits.can_hold and keeps != "records",
-            allows_filler=traits.allows_filler and keeps in ("nothing", "state"),
-            counts_moves=True,
-            splits_steps=Change.STEPS in self._changes,
-        )
-        self._progress = Progress()  # type: ignore[misc]
+        self._stack_progress = Progress()  # type: ignore[misc]
         self._locks = Locks()
         # The names of the rest are mangled, so that a subclass may choose its own freely.
-        self.__is_eager = eager and not traits.steps_apart
+        self.__is_eager = eager and not env._stack_traits.steps_apart
         self.__keeps_actions = actions
-        self.__has_prepare = type(self).prepare is not StepWrapper.prepare
+        self.__has_prefetch = type(self).prefetch is not StepWrapper.prefetch
         self.__has_afterwards = type(self).afterwards is not StepWrapper.afterwards
         self.__every_row = np.ones(env.num, bool)
         self.__every_row.flags.writeable = False
@@ -154,12 +155,22 @@ class StepWrapper(Wrapper, changes=()):
         self.__is_catching_up = self.__is_in_on_step = False
         self.__to_truncate: np.ndarray | None = None
 
+    def _own_traits(self, derived: Traits) -> Traits:
+        # It sorts out what the env has done, so the layers above can go by its own count, unless
+        # a subclass takes steps in an `act` of its own.
+        return derived.replace(
+            can_hold=derived.can_hold and self._keeps != "records",
+            allows_filler=derived.allows_filler and self._keeps in ("nothing", "state"),
+            counts_moves=True,
+            splits_steps=Change.STEPS in self._layer_changes,
+        )
+
     # The hooks, in the order in which they are called.
 
     def before_step(self) -> None:
         """Called before each step. If it raises, the step is not taken."""
 
-    def prepare(self, event: Event) -> None:
+    def prefetch(self, event: Event) -> None:
         """Read here what is slow to get of an event, such as its frames. Unlike the hooks that
         follow, Ctrl-C can cut it short, and it is then called again."""
 
@@ -183,12 +194,12 @@ class StepWrapper(Wrapper, changes=()):
         """Slow work after an event, such as writing files. If Ctrl-C cuts it short, it is called
         again. If it raises, the caller gets the error, and nothing is lost."""
 
-    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+    def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         """What ``observe`` gives. It must have no side effect."""
         return rew, ob, first
 
     def show_ending(self, ending: Ending) -> Ending:
-        """What ``ending`` gives. Define it if ``show`` changes observations or boundaries."""
+        """What ``ending`` gives. Define it too, if observations or boundaries are changed."""
         return ending
 
     def show_infos(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -232,7 +243,7 @@ class StepWrapper(Wrapper, changes=()):
             self.__catch_up()
         self.before_step()
         self.__observed = None
-        progress = self._progress
+        progress = self._stack_progress
         move = _StepMove(self.env)
         move.ac = snapshot(ac) if self.__keeps_actions else None
         move.hold = progress.hold
@@ -254,7 +265,7 @@ class StepWrapper(Wrapper, changes=()):
         observed = self.__observed if self.__todo is None else self.__catch_up()
         self.__observed = None
         rew, ob, first = observed or self.env.observe()
-        return self.show(rew if self.__rew is None else self.__rew.copy(), ob, first)
+        return self.show_observed(rew if self.__rew is None else self.__rew.copy(), ob, first)
 
     @one_thread_at_a_time
     def ending(self) -> Ending:
@@ -280,12 +291,13 @@ class StepWrapper(Wrapper, changes=()):
             self.__catch_up()
             move = _JumpMove(self.env)
             move.mask = np.array([state is not None for state in states[0]])
+            move.ob_before = snapshot(self.env.observe()[1])
         else:
             self.__catch_up()
-            if request is None:
+            if request is None and type(self).on_call is not StepWrapper.on_call:
                 self.__todo = _TELL_OF_CALL
             return self.env.callmethod(method, *args, **kwargs)
-        move.number = self._progress.moves + 1
+        move.number = self._stack_progress.moves + 1
         self.__todo = move
         results = move.call(method, args, kwargs)
         self.__catch_up()
@@ -358,7 +370,7 @@ class StepWrapper(Wrapper, changes=()):
             return observed
         events = self.__events(todo, observed)
         for event in events:
-            self.__prepare(event)
+            self.__prefetch(event)
         self.__is_waiting = False
         with Uninterrupted():
             self.__todo = _TELL_OF_GAP  # which stays if a hook raises
@@ -367,20 +379,20 @@ class StepWrapper(Wrapper, changes=()):
 
     def __take_in_ordinary_step(self, move: _StepMove, observed: Observed) -> None:
         """What the rest of ``__look_into`` would do, in a third of the calls."""
-        progress = self._progress
+        progress = self._stack_progress
         progress.moves = move.number
         progress.lost = None
         step = Step(self.env, move.ac, observed, self.__every_row, True)
-        if self.__has_prepare:
-            self.__prepare(step)
+        if self.__has_prefetch:
+            self.__prefetch(step)
         self.__is_waiting = False
         with Uninterrupted():
             self.__todo = _TELL_OF_GAP
             self.__todo = self.__tell_of_step(step, observed)
 
-    def __prepare(self, event: Event) -> None:
+    def __prefetch(self, event: Event) -> None:
         try:
-            self.prepare(event)
+            self.prefetch(event)
         except Exception:  # asking again would fail again, so the event is given up
             self.__todo = _TELL_OF_GAP
             raise
@@ -388,12 +400,12 @@ class StepWrapper(Wrapper, changes=()):
     def __carry_out(self, truncation: _Truncation) -> None:
         with Uninterrupted():  # an env in this process could not go on from half a reset
             truncation.reset.finish()
-        if self._traits.is_real_time:
+        if self._stack_traits.is_real_time:
             self.env.callmethod(EXTEND)
 
     def __events(self, todo: _Move | _Truncation | _Chore, observed: Observed) -> list[Event]:
         """What the subclass is to hear of. The layers above can read the same in the progress."""
-        env, progress = self.env, self._progress
+        env, progress = self.env, self._stack_progress
         if isinstance(todo, _Move):
             outcome = todo.outcome()
             if outcome is NOTHING:
@@ -406,7 +418,8 @@ class StepWrapper(Wrapper, changes=()):
             elif type(todo) is _ResetMove:
                 return [Reset(env, observed[1], todo.request, todo.after_failure)]
             elif type(todo) is _JumpMove:
-                return [Jump(env, observed, todo.mask, after_failure=False)]
+                mask = todo.rows_moved(observed[1])
+                return [Jump(env, observed, mask, after_failure=False)] if mask.any() else []
         elif isinstance(todo, _Truncation):
             # In real time, other episodes may have ended meanwhile.
             mask = todo.mask | (np.asarray(observed[2], bool) & ~todo.first)
@@ -423,7 +436,7 @@ class StepWrapper(Wrapper, changes=()):
 
     def __step_events(self, move: _StepMove, observed: Observed) -> list[Event]:
         env = self.env
-        self._progress.lost = lost = move.progress.lost_rows()
+        self._stack_progress.lost = lost = move.progress.lost_rows()
         events: list[Event] = []
         moved = np.ones(self.num, bool) if move.hold is None else ~move.hold.rows
         if lost is not None and len(lost) == self.num:
@@ -483,5 +496,5 @@ class StepWrapper(Wrapper, changes=()):
             return
         if not isinstance(todo, _Truncation):
             self.__rew[reset.mask] = 0
-        elif self._traits.is_real_time:  # more may have come since the step
+        elif self._stack_traits.is_real_time:  # more may have come since the step
             self.__rew += env_rew - np.where(todo.mask, 0, todo.rew)

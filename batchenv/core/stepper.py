@@ -91,7 +91,7 @@ class Stepper:
         attempt = Attempt(self.env)
         self._not_handed_over = self._not_handed_over or attempt
         attempt.call(RESTART, args, kwargs)
-        if self.env._traits.is_real_time:
+        if self.env._stack_traits.is_real_time:
             self.env.callmethod(EXTEND)
 
     def hand_over(self, result: _T) -> _T:
@@ -151,7 +151,7 @@ class Stepper:
         return StepResult(ob, rew, first & ~truncated, truncated, last_ob, first, rows)
 
     def _warn_of_stand_in(self) -> None:
-        name = self.env._traits.last_ob_hidden_by
+        name = self.env._stack_traits.last_ob_hidden_by
         if name is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(

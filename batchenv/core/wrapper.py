@@ -9,6 +9,7 @@ import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed, expect_env
 from batchenv.core.progress import Progress
+from batchenv.core.traits import Traits
 from batchenv.types import ValType
 
 
@@ -41,11 +42,31 @@ class Wrapper(Env, changes=()):
             env.num,
         )
         self.env = env
-        self._traits = env._traits.under(self._changes, self._hides_last_ob)
+
+    # The traits are worked out on first use, and again if `env` has been replaced.
+    __traits = Traits()
+    __traits_are_of: Env | None = None
 
     @property
-    def _progress(self) -> Progress:  # type: ignore[override]
-        return self.env._progress
+    def _stack_traits(self) -> Traits:
+        if getattr(self, "env", None) is not self.__traits_are_of:
+            self._stack_traits = self._own_traits(
+                self.env._stack_traits.under(self._layer_changes, self._hides_last_ob)
+            )
+        return self.__traits
+
+    @_stack_traits.setter
+    def _stack_traits(self, traits: Traits) -> None:
+        self.__traits = traits
+        self.__traits_are_of = getattr(self, "env", None)
+
+    def _own_traits(self, derived: Traits) -> Traits:
+        """For a layer that can do more or less than follows from what it changes."""
+        return derived
+
+    @property
+    def _stack_progress(self) -> Progress:  # type: ignore[override]
+        return self.env._stack_progress
 
     def observe(self) -> Observed:
         return self.env.observe()

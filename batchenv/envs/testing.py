@@ -30,7 +30,7 @@ class CountingEnv(Source):
     An episode is truncated at ``episode_len`` steps: one length, or a list with one for each row.
     """
 
-    _traits = Traits(counts_moves=True, can_hold=True)
+    _stack_traits = Traits(counts_moves=True, can_hold=True)
 
     def __init__(self, num: int = 1, episode_len: int | Sequence[int] = 3) -> None:
         super().__init__(discrete_scalar(2**31), _BIT, num, copy=True)

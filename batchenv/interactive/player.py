@@ -100,7 +100,7 @@ class Interactive:
         self._is_paused = self._shows_help = self._has_quit = False
         self._is_polite = self._needs_key = self._was_played = False
         # A remote runs on regardless, and its whole picture is for clicking on.
-        self._is_remote = env._traits.is_real_time
+        self._is_remote = env._stack_traits.is_real_time
         self._last_keys: Sequence[str] = ()
         self._shows_overlay = not self._is_remote
         if self._is_remote:

@@ -39,7 +39,7 @@ def check_size(width: int, height: int) -> None:
 
 
 def title_for(env: Env) -> str:
-    origin = env._traits.origin
+    origin = env._stack_traits.origin
     return f"batchenv: {origin.id}" if origin else "batchenv"
 
 

@@ -65,7 +65,7 @@ class ForeignBatch(Source, changes=()):
     def _frame(self, row: int) -> Any:
         """A copy of one row's frame. Most libraries render every row at once."""
         if self._rendered is None or self._rendered[0].is_over:
-            self._rendered = FrameLease(self._progress), self._frames()
+            self._rendered = FrameLease(self._stack_progress), self._frames()
         return snapshot(self._rendered[1][row])
 
     def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
@@ -116,18 +116,18 @@ class ForeignBatch(Source, changes=()):
         return [None] * self.num
 
     def get_info(self) -> list[dict[str, Any]]:
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         stored = map(self._infos.__getitem__, range(self.num))
         infos: list[Any] = [snapshot(dict(info)) if info else {} for info in stored]
         for row, info in self._reset_infos.items():
             infos[row]["reset_info"] = snapshot(info() if callable(info) else info)
-        return with_frames(infos, self._frame, self._progress) if self._has_frames else infos
+        return with_frames(infos, self._frame, self._stack_progress) if self._has_frames else infos
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         if ResetRequest.parse(self.num, method, args, kwargs) is not None:
             return self.restart(*args, **kwargs)
         if method == SET_STATE:
-            self._progress.moves += 1
+            self._stack_progress.moves += 1
         with _blaming_the_env(method):
             return self._call(method, *args, **kwargs)
 

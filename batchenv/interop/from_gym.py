@@ -32,7 +32,7 @@ TIME_STEPS = "batchenv: time steps"
 class GymBatch(ForeignBatch, changes=()):
     """A row for each of ``gym_envs``, which it resets now and closes with itself."""
 
-    _traits = Traits(counts_moves=True, can_hold=True)
+    _stack_traits = Traits(counts_moves=True, can_hold=True)
 
     def __init__(
         self, gym_envs: Sequence[Any], render_mode: str | None, seed: Seed, copy: bool

@@ -19,9 +19,9 @@ class NextStepper(Stepper):
     def __init__(self, env: Env, advice: str | None = None) -> None:
         super().__init__(env)
         self._must_restart = False
-        if env.num == 1 or env._traits.can_hold:
+        if env.num == 1 or env._stack_traits.can_hold:
             return
-        if not env._traits.allows_filler:
+        if not env._stack_traits.allows_filler:
             why = "a recorder or EpisodeStatistics in this env would take it for a real one"
             fix = "Use Gymnasium's own wrapper for that, above the adapter, or"
         elif not can_restart(env):
@@ -45,7 +45,7 @@ class NextStepper(Stepper):
         if all(flags):
             self.skip()
         elif any(flags):
-            hold = Hold(held, is_filler=not self.env._traits.can_hold)
+            hold = Hold(held, is_filler=not self.env._stack_traits.can_hold)
             self.start(ac, hold)
             self._must_restart = hold.is_filler
         else:

@@ -98,7 +98,7 @@ class ToEnvPool:
         self._taken: _Batch | None = None  # kept until it is handed over, in case of Ctrl-C
         self._has_started = False
         self._checks: dict[int, ActionCheck] = {}
-        self._reals = max(part._traits.reals for part in parts)
+        self._reals = max(part._stack_traits.reals for part in parts)
         self.ob_space, self.ac_space = parts[0].ob_space, parts[0].ac_space
 
     @property

@@ -65,11 +65,11 @@ class _WorkerRows(BufferedEnv, changes=()):
         self, group: WorkerGroup, handles: list[WorkerHandle], copy: bool, steps_apart: bool
     ) -> None:
         start, stop = handles[0].rows.start, handles[-1].rows.stop
-        self._traits = group.spaces.traits.replace(steps_apart=steps_apart)
+        self._stack_traits = group.spaces.traits.replace(steps_apart=steps_apart)
         super().__init__(group.spaces.ob_space, group.spaces.ac_space, stop - start, copy)
         self._group = group
         self._handles = handles
-        self._progress = _PoolProgress(handles)
+        self._stack_progress = _PoolProgress(handles)
         # One lock is enough for a whole pool, until its parts are handed out.
         self._locks = Locks([handles[0].lock])
         self._slices = [slice(h.rows.start - start, h.rows.stop - start) for h in handles]
@@ -85,7 +85,7 @@ class _WorkerRows(BufferedEnv, changes=()):
         arrays = self._check(ac)
         group = self._group
         handles = self._handles
-        progress = self._progress
+        progress = self._stack_progress
         for handle in handles:
             if handle.state is not READY:
                 group.settle(handles)
@@ -217,7 +217,7 @@ class _WorkerRows(BufferedEnv, changes=()):
             if method == SET_STATE:
                 handle.progress.moves += 1
         if method == SET_STATE:
-            self._progress.moves += 1
+            self._stack_progress.moves += 1
         results = self._call(f"callmethod({method!r})", messages)
         self._expect_none_lost()
         return list(results.values())
@@ -237,7 +237,7 @@ class _WorkerRows(BufferedEnv, changes=()):
             is_mendable = any(handle.state is WorkerState.OUT_OF_STEP for handle in handles)
             if not (is_mendable and reset.mends(error)) or group.is_closed:
                 raise
-        shared = SharedReset(handles, self._progress if reset.mask.any() else Progress())
+        shared = SharedReset(handles, self._stack_progress if reset.mask.any() else Progress())
         word = next(group.tickets) | group.flags
 
         def send() -> None:

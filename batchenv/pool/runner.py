@@ -111,7 +111,9 @@ class EnvRunner:
         self.env = env
         if fresh_seeds is not None:
             _reseed(env, fresh_seeds)
-        return Description(env.ob_space, env.ac_space, env.num, env._traits.replace(origin=None))
+        return Description(
+            env.ob_space, env.ac_space, env.num, env._stack_traits.replace(origin=None)
+        )
 
     def attach(self, spaces: Description, rows: range) -> None:
         # Row 0's spaces, since equal dict spaces may list their keys in different orders.
@@ -149,7 +151,7 @@ class EnvRunner:
         self._move.finish()
         if self._advance is None:
             self._publish()
-            self._lost = self.env._progress.lost_rows()
+            self._lost = self.env._stack_progress.lost_rows()
 
     def ending(self) -> None:
         truncated, ob = self.env.ending()
@@ -188,7 +190,7 @@ class EnvRunner:
         if self._advance is None:
             self._publish()
         else:
-            self.env._progress.expect_whole()
+            self.env._stack_progress.expect_whole()
 
     def _refresh_after_failure(self) -> None:
         try:

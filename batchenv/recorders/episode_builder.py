@@ -55,7 +55,7 @@ class EpisodeBuilder:
         self._strides = np.array([track.is_wanted for track in self.tracks], np.intp)
         self._all_wanted = bool(self._strides.all())
         self._latest = 0  # no less than any of the lengths
-        origin = env._traits.origin
+        origin = env._stack_traits.origin
         self._seeds = None if origin is None else origin.seeds
         self._start = 0 if origin is None else origin.start
         self._origin = {

@@ -81,7 +81,7 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
         self._builder = EpisodeBuilder(env, self._rows, schedule, send)
         _, ob, first = env.observe()
         every_row = np.ones(self.num, bool)
-        self._pick_up(every_row, first, resets_known=unwrap(env)._progress.is_fresh())
+        self._pick_up(every_row, first, resets_known=unwrap(env)._stack_progress.is_fresh())
         self._store(every_row, ob, first, env.get_info() if self._keeps_info else [])
         self._writes = writes = WriteQueue(path, limit if background else None)
         self._start_recording()
@@ -125,7 +125,7 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
         if self._writes.waiting:  # after a failed write, no step until there is room for it
             self._writes.drain()
 
-    def prepare(self, event: Event) -> None:
+    def prefetch(self, event: Event) -> None:
         has_ending = isinstance(event, Step) and event.ended[self._places].any()
         self._infos = event.infos if self._keeps_info or has_ending else []
         if self._keeps_info and "rgb" not in self._dropped and any(self._infos):

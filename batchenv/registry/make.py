@@ -111,11 +111,11 @@ def make(
         spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
         env = place(factory, functools.partial(spare, range(1)), num, pool)
     origin = Origin(id, snapshot(env_kwargs), seeds)
-    env._traits = env._traits.replace(origin=origin)
+    env._stack_traits = env._stack_traits.replace(origin=origin)
     for part in env._parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop
         own = origin._replace(seeds=seeds[start:stop], start=start)
-        part._traits = part._traits.replace(origin=own)
+        part._stack_traits = part._stack_traits.replace(origin=own)
     return env
 
 

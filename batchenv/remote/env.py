@@ -79,7 +79,7 @@ class VNCEnv(Source, changes=()):
         metadata_encoding: How the server draws its clock: ``"pixels"``, a QR code's box, or None.
     """
 
-    _traits = Traits(counts_moves=True, is_real_time=True)
+    _stack_traits = Traits(counts_moves=True, is_real_time=True)
     _is_movable = False
     _local: LocalRemotes | None = None
 
@@ -252,7 +252,7 @@ class VNCEnv(Source, changes=()):
         self._publish()
 
     def _publish(self) -> None:
-        self._progress.moves += 1
+        self._stack_progress.moves += 1
         buffers, rows = self._buffers, self._rows
         buffers.rew[:] = [row.rew for row in rows]
         buffers.first[:] = [row.first for row in rows]
@@ -266,7 +266,7 @@ class VNCEnv(Source, changes=()):
         infos = [snapshot(row.info) for row in self._rows]
         if self.render_mode is None:
             return infos
-        return with_frames(infos, lambda row: self._buffers.ob[0][row].copy(), self._progress)
+        return with_frames(infos, lambda row: self._buffers.ob[0][row].copy(), self._stack_progress)
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         expect_per_row(args, kwargs, self.num)

@@ -48,7 +48,7 @@ class _MapReals(TransformAction):
             f"{type(self).__name__} needs real actions",
         )
         super().__init__(env, lambda ac: maps(maps.layout.flatten(ac)), maps.space)
-        self._traits = self._traits.replace(reals=reals)
+        self._stack_traits = self._stack_traits.replace(reals=reals)
 
 
 class ClipAction(_MapReals):
@@ -100,4 +100,4 @@ class RescaleAction(_MapReals):
             return space, rescale
 
         expect_env(env, "env")
-        super().__init__(env, plan, env._traits.reals)
+        super().__init__(env, plan, env._stack_traits.reals)

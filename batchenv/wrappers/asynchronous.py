@@ -14,6 +14,7 @@ from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress
 from batchenv.core.reset import ResetRequest
+from batchenv.core.traits import Traits
 from batchenv.core.wrapper import Wrapper
 from batchenv.errors import RecordingError, WorkerTimeoutError
 from batchenv.system.executor import SerialExecutor, Submission
@@ -29,10 +30,10 @@ class _ThreadedProgress(Progress):
         self._env = env
 
     def is_fresh(self) -> bool:
-        return super().is_fresh() and self._env._progress.is_fresh()
+        return super().is_fresh() and self._env._stack_progress.is_fresh()
 
     def lost_rows(self) -> np.ndarray | None:
-        return self._env._progress.lost_rows()
+        return self._env._stack_progress.lost_rows()
 
 
 class AsynchronousWrapper(Wrapper, changes=()):
@@ -41,15 +42,14 @@ class AsynchronousWrapper(Wrapper, changes=()):
     The next call waits for the step, for at most ``timeout`` seconds, and raises what it raised.
     """
 
-    _progress = Env._progress  # type: ignore[assignment]  # it has its own, unlike a `Wrapper`
+    _stack_progress = Env._stack_progress  # type: ignore[assignment]  # it has its own, unlike a `Wrapper`
 
     def __init__(self, env: Env, *, timeout: float | None = 120.0) -> None:
         super().__init__(env)
-        self._traits = self._traits.replace(counts_moves=True, splits_steps=False)
-        self._progress = _ThreadedProgress(env)  # type: ignore[misc]
+        self._stack_progress = _ThreadedProgress(env)  # type: ignore[misc]
         self._locks = Locks()
         self._timeout = timeout
-        self._check = ActionCheck(self.ac_space, self.num, self._traits.reals)
+        self._check = ActionCheck(self.ac_space, self.num, self._stack_traits.reals)
         # The step that `act` has promised, until it has been taken; and the thread's try at it.
         self._step: OnceOnly | None = None
         self._task: Submission | None = None
@@ -57,13 +57,16 @@ class AsynchronousWrapper(Wrapper, changes=()):
         self._executor = SerialExecutor("batchenv-stepper")
         self._stop = weakref.finalize(self, self._executor.stop)
 
+    def _own_traits(self, derived: Traits) -> Traits:
+        return derived.replace(counts_moves=True, splits_steps=False)
+
     @one_thread_at_a_time
     def act(self, ac: Any) -> None:
         own = self._check.layout.build([array.copy() for array in self._check(ac)])
         self._wait()
         with Uninterrupted():
-            self._step = OnceOnly.step(self.env, own, self._progress.hold)
-            self._progress.moves += 1
+            self._step = OnceOnly.step(self.env, own, self._stack_progress.hold)
+            self._stack_progress.moves += 1
             self._task = self._executor.submit(self._step.finish)
 
     @one_thread_at_a_time
@@ -88,12 +91,12 @@ class AsynchronousWrapper(Wrapper, changes=()):
         if request is None or not request.is_of_every_row:  # which needs no state to start from
             self._count_reset()
         if method == SET_STATE:
-            self._progress.moves += 1
+            self._stack_progress.moves += 1
         if request is None or not request.mask.any():
             return self.env.callmethod(method, *args, **kwargs)
         self._reset = Attempt(self.env)
         results = self._reset.call(method, args, kwargs)
-        self._progress.moves += 1
+        self._stack_progress.moves += 1
         self._reset = None
         return results
 
@@ -110,9 +113,9 @@ class AsynchronousWrapper(Wrapper, changes=()):
             self.env.observe()
             outcome = self._reset.outcome()
             if outcome is not NOTHING:
-                self._progress.moves += 1
+                self._stack_progress.moves += 1
             if outcome is UNKNOWN:
-                self._progress.gaps += 1
+                self._stack_progress.gaps += 1
             self._reset = None
 
     def _wait_for_step(self) -> None:
@@ -135,7 +138,9 @@ class AsynchronousWrapper(Wrapper, changes=()):
             self._task = None
             if not isinstance(error, RecordingError):
                 self._step = None
-                self._progress.gaps += 1  # the step that was promised has not been taken whole
+                self._stack_progress.gaps += (
+                    1  # the step that was promised has not been taken whole
+                )
         raise error
 
     def _release(self) -> None:

@@ -64,7 +64,7 @@ class EpisodeID(StepWrapper, changes=("rewards", "boundaries", "infos")):
             self._turn(jump.first & self._has_begun, self._has_begun)
             self._has_begun = ~jump.first
 
-    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+    def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         hidden = self._is_hidden
         return np.where(hidden, np.float32(0), rew), ob, first & ~hidden
 

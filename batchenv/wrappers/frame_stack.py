@@ -100,7 +100,7 @@ class FrameStack(StepWrapper, changes="observations"):
     def _stacks(self) -> list[np.ndarray]:
         return [ring.take(self._order, axis=1, mode="wrap") for ring in self._rings]
 
-    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+    def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         return rew, self._layout.build(self._stacks()), first
 
     def show_ending(self, ending: Ending) -> Ending:

@@ -53,7 +53,7 @@ class Logger(StepWrapper, changes=()):
         if self._returned is not None:
             self._add_lag("thinking", self._clock() - self._returned)
 
-    def prepare(self, event: Event) -> None:
+    def prefetch(self, event: Event) -> None:
         self._infos = event.infos if isinstance(event, Step) and event.has_infos else []
 
     def on_step(self, step: Step) -> None:

@@ -135,7 +135,7 @@ class NormalizeObservation(_Normalizer, changes="observations"):
             moments.update(leaves[index], moved)
 
     def _forget_batch(self) -> None:
-        """With ``copy=False``, the env shows its new observation in the same array."""
+        """An env may show other values in the same array, as with ``copy=False``."""
         for moments in self._moments:
             moments.forget_batch()
 
@@ -153,12 +153,13 @@ class NormalizeObservation(_Normalizer, changes="observations"):
     def on_call(self, ob: Any) -> None:
         self._forget_batch()
 
-    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+    def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         return rew, self._maps(self._maps.layout.flatten(ob)), first
 
     def show_ending(self, ending: Ending) -> Ending:
         if ending.ob is None:
             return ending
+        self._forget_batch()
         return Ending(ending.truncated, self._maps(self._maps.layout.flatten(ending.ob)))
 
 
@@ -182,7 +183,7 @@ class NormalizeReward(_Normalizer, changes="rewards"):
         self._returns = np.zeros(self.num)
         self._moments.append(Moments((), self.num, "the discounted return"))
 
-    def prepare(self, event: Event) -> None:
+    def prefetch(self, event: Event) -> None:
         if isinstance(event, Step):
             self._ended = event.ended.nonzero()[0]
             self._was_truncated = event.truncated[self._ended] if len(self._ended) else True
@@ -209,6 +210,6 @@ class NormalizeReward(_Normalizer, changes="rewards"):
     def on_jump(self, jump: Jump) -> None:
         self._returns[jump.mask & jump.first] = 0
 
-    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+    def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         scale = (self._moments[0].var.item() + self._epsilon) ** -0.5
         return self._clipped(np.multiply(rew, scale, dtype=np.float32)), ob, first

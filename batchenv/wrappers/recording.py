@@ -156,7 +156,7 @@ class Recording(StepWrapper, changes="infos"):
         profile.gauge("recording.qsize", len(self._writes.waiting))
         self._writes.drain()
 
-    def prepare(self, event: Event) -> None:
+    def prefetch(self, event: Event) -> None:
         if isinstance(event, Step):
             is_recorded = any(self._places)
             self._infos = event.infos if is_recorded else []

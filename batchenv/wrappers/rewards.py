@@ -48,7 +48,7 @@ class TransformReward(StepWrapper, changes="rewards"):
         if jump.after_failure:
             self._unearned = None
 
-    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+    def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         rew = _REWARD.fit(self._func(rew), self.num).astype(np.float32)
         if self._unearned is not None:
             rew[self._unearned] = 0

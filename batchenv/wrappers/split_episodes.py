@@ -35,7 +35,7 @@ class SplitLongEpisodes(StepWrapper, changes="boundaries"):
         self._steps[reset.mask] = 0
         self._is_cut[reset.mask] = False
 
-    def show(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+    def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
         return rew, ob, first | self._is_cut
 
     def show_ending(self, ending: Ending) -> Ending:

@@ -53,7 +53,7 @@ class Throttle(StepWrapper, changes="infos"):
         self._sleep = sleep
         self._due: float | None = None
         self._notes: dict[str, float] = {}
-        self._is_real_time = env._traits.is_real_time
+        self._is_real_time = env._stack_traits.is_real_time
         if self._is_real_time:
             expect_extensible(env, self)
 

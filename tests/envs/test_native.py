@@ -13,6 +13,7 @@ from batchenv.core.snapshot import same
 from batchenv.envs.native.fingerprint import Fingerprint
 from batchenv.types import DictType, Discrete, Real, TensorType, discrete_scalar
 from tests import scripts
+from tests.needs import need
 
 
 def history(env, rows, actions):
@@ -249,6 +250,7 @@ def test_a_frame_is_of_the_step_on_which_it_was_offered(workers):
 
 
 def test_the_ppo_example_solves_both_cartpoles(tmp_path):
+    need("torch")
     path = str(scripts.ROOT / "examples" / "ppo.py")
     source = f"import runpy; runpy.run_path({path!r}, run_name='__main__')"
     lines = scripts.run(source, tmp_path).splitlines()

@@ -173,10 +173,8 @@ def test_closing_one_part_leaves_the_others_working():
 
 
 def test_the_portable_path_conforms(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
-    monkeypatch.delattr(os, "posix_fallocate")
-    monkeypatch.delattr(os, "sched_getaffinity")
-    monkeypatch.delattr(os, "sched_setaffinity")
+    for name in ("memfd_create", "posix_fallocate", "sched_getaffinity", "sched_setaffinity"):
+        monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(channel, "_WEAKLY_ORDERED", True)
     for method in ("spawn", "fork"):
         check_conformance(lambda: PoolEnv(counting, 3, 2, start_method=method))  # noqa: B023

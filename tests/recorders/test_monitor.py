@@ -15,12 +15,18 @@ from batchenv.testing import CountingEnv, check_conformance
 from tests import needs, scripts
 from tests.gym_envs import Counter, OldCounter
 
-OLD_GYM = f"import sys; sys.path.insert(0, {str(needs.OLD_GYM)!r}); import gym, json"
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "monitor-v1"
 
 
+def importing_old_gym():
+    needs.need("gym 0.21")
+    # It looks for plugins in a way that Python 3.12 has dropped.
+    no_plugins = "import importlib.metadata; importlib.metadata.entry_points = dict"
+    return f"{no_plugins}; sys.path.insert(0, {str(needs.OLD_GYM)!r}); import gym, json"
+
+
 def by_old_gym(directory):
-    source = f"""{OLD_GYM}
+    source = f"""{importing_old_gym()}
 assert gym.__version__ == "0.21.0"
 print(json.dumps(gym.wrappers.monitor.load_results({str(directory)!r})))"""
     return json.loads(scripts.run(source, directory.parent))
@@ -56,7 +62,7 @@ def test_gym_reads_what_we_write_of_every_row(tmp_path):
 
 
 def test_we_read_and_resume_what_gym_wrote(tmp_path):
-    source = f"""{OLD_GYM}
+    source = f"""{importing_old_gym()}
 env = gym.wrappers.Monitor(gym.make("CartPole-v1"), "out", video_callable=False)
 for _ in range(3):
     env.reset()

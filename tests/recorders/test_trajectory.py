@@ -243,7 +243,7 @@ def _no_links(*args, **kwargs):
 @pytest.mark.parametrize("way", ["nameless", "linked", "renamed"])
 def test_many_writers_and_later_runs_overwrite_nothing(tmp_path, way, monkeypatch):
     if way != "nameless":
-        monkeypatch.delattr(os, "O_TMPFILE")
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     if way == "renamed":
         monkeypatch.setattr(os, "link", _no_links)
     for _ in range(2):

@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import tracemalloc
@@ -7,7 +8,6 @@ import imageio_ffmpeg
 import numpy as np
 import psutil
 import pytest
-import torch
 from PIL import Image
 
 import batchenv
@@ -134,7 +134,7 @@ STACK = np.stack([0 * PICTURE[..., 0]] * 3 + [PICTURE[..., 0]])
     ("frame", "options", "expected"),
     [
         (PICTURE.transpose(2, 0, 1), {}, PICTURE),
-        (torch.from_numpy(PICTURE).permute(2, 0, 1) / 255, {}, PICTURE),
+        (lambda torch: torch.from_numpy(PICTURE).permute(2, 0, 1) / 255, {}, PICTURE),
         (PICTURE / 127.5 - 1, {}, PICTURE),
         (PICTURE.astype("f"), {}, PICTURE),
         (PICTURE * 4.0, {"value_range": (0, 1020)}, PICTURE),
@@ -148,6 +148,8 @@ STACK = np.stack([0 * PICTURE[..., 0]] * 3 + [PICTURE[..., 0]])
     ],
 )
 def test_common_layouts(frame, options, expected):
+    if callable(frame):
+        frame = frame(importlib.import_module("torch"))
     convert = Converter("it", options.get("layout"), options.get("value_range"))
     assert np.array_equal(convert(frame), expected)
 

@@ -18,8 +18,14 @@ from batchenv.remote.desktop.scoring import Scorer
 from batchenv.remote.server import controller
 from batchenv.remote.server.controller import TryAgain
 from batchenv.wrappers import Throttle
+from tests.needs import need
 from tests.remote.conftest import step_until
 from tests.scripts import ROOT, eventually
+
+
+@pytest.fixture(autouse=True)
+def programs():
+    need("Xvnc", "xterm", "chromium")
 
 
 def example(name):

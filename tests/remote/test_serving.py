@@ -37,6 +37,7 @@ from batchenv.service.vnc import serve_env
 from batchenv.wrappers import Throttle
 from tests import scripts
 from tests.desktop import Desktop
+from tests.needs import need
 from tests.remote.conftest import idle, step_until
 from tests.remote.test_faults import mutate
 from tests.scripts import eventually
@@ -388,6 +389,8 @@ def test_fuzzed_viewers_are_refused_or_taken():
     ],
 )
 def test_mistakes_in_a_command_are_named(arguments, words, capsys):
+    if "xterm" in arguments:
+        need("xterm")
     assert main(arguments) == 2 and words in capsys.readouterr().err
 
 
@@ -414,6 +417,7 @@ def test_the_command_serves_until_it_has_been_idle():
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("way", ["DesktopEnv", "command"])
 def test_nothing_outlives_its_parent(way, signum, tmp_path):
+    need("Xvnc", "xterm")
     program = "setsid sleep 600 & exec xterm"
     source = f"""
         import time, batchenv, batchenv.cli

@@ -31,7 +31,7 @@ class CEnv(Env):
         reuse_arrays: Return the arrays that the library writes, and not copies of them.
     """
 
-    _traits = Traits(reals=Reals.IN_BOUNDS)
+    _stack_traits = Traits(reals=Reals.IN_BOUNDS)
 
     def __init__(
         self,

@@ -80,8 +80,8 @@ class NativeEnv(Source, changes=()):
     keys: ClassVar[dict[Any, Any]] = {}
     action_meanings: ClassVar[Sequence[str]] = ()
     tps: ClassVar[float | None] = None
-    _traits = Traits(reals=Reals.IN_BOUNDS, counts_moves=True, can_hold=True)
-    _progress: _CompiledProgress
+    _stack_traits = Traits(reals=Reals.IN_BOUNDS, counts_moves=True, can_hold=True)
+    _stack_progress: _CompiledProgress
     _new_progress = _CompiledProgress
 
     def __init__(
@@ -142,7 +142,7 @@ class NativeEnv(Source, changes=()):
         # The one call that does a whole step, once the batch is known to need no threads.
         self._run: Any = None
         self._status = self._whole.words
-        self._progress.follow(self._whole)
+        self._stack_progress.follow(self._whole)
 
     def act(self, ac: Any) -> None:
         if (
@@ -153,7 +153,7 @@ class NativeEnv(Source, changes=()):
             (ac,) = self._check(ac)
         self._ac[...] = ac
         run = self._run
-        if run is None or self._progress.hold is not None:
+        if run is None or self._stack_progress.hold is not None:
             self._step_in_stages()
         elif run():
             self._begin_move()
@@ -165,7 +165,7 @@ class NativeEnv(Source, changes=()):
         NativeEnv.act(self, actions[0])
 
     def _step_in_stages(self) -> None:
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         self._checker.run()
         if self._checker.words[STATUS]:
             self._check(self._ac)  # which says what is wrong
@@ -188,11 +188,11 @@ class NativeEnv(Source, changes=()):
 
     def _begin_move(self) -> None:
         self._run = None  # so that the next step looks at whether this move has ended
-        self._progress.begin_move()
+        self._stack_progress.begin_move()
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         if self._run is None:  # otherwise the last move was a step that has ended
-            self._progress.expect_whole()
+            self._stack_progress.expect_whole()
         if not self._copy:
             return self._outputs
         rew, ob, first = self._outputs
@@ -202,7 +202,7 @@ class NativeEnv(Source, changes=()):
         return rew.copy(), ob, first.copy()
 
     def ending(self) -> Ending:
-        if self._is_direct and self._progress.is_whole:
+        if self._is_direct and self._stack_progress.is_whole:
             self._write_obs()
         return super().ending()
 
@@ -217,10 +217,12 @@ class NativeEnv(Source, changes=()):
         return True
 
     def get_info(self) -> list[dict[str, Any]]:
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         infos = super().get_info()
         return (
-            infos if self.render_mode is None else with_frames(infos, self._frame, self._progress)
+            infos
+            if self.render_mode is None
+            else with_frames(infos, self._frame, self._stack_progress)
         )
 
     def get_keys_to_action(self) -> list[dict[Any, Any]]:
@@ -263,7 +265,7 @@ class NativeEnv(Source, changes=()):
             return [None] * self.num
         seeded = [row for row in request.rows if seeds[row] is not None]
         keys = np.array([(seeds[row] or 0) % 2**64 for row in seeded], np.uint64)
-        if self._is_direct and self._progress.is_whole:
+        if self._is_direct and self._stack_progress.is_whole:
             self._write_obs()
         self._run = None
         with Uninterrupted(), self._resetting(request):
@@ -283,7 +285,7 @@ class NativeEnv(Source, changes=()):
 
     def get_state(self) -> list[dict[str, Any]]:
         """Each row's fields, with its ``steps``, ``rng``, ``rew``, ``first`` and ``truncated``."""
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         place = self._place(range(self.num))
         columns = {key: self._blocks[key][place] for key in self._blueprint.row.names or ()}
         columns |= {key: getattr(self._buffers, key).copy() for key in OUTPUTS}
@@ -293,7 +295,7 @@ class NativeEnv(Source, changes=()):
     def set_state(self, states: Sequence[Mapping[str, Any] | None]) -> list[None]:
         """Set any of the fields that ``get_state`` gives. ``None`` leaves a row as it is."""
         expect_per_row([states], {}, self.num)
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         changes = self._check_states(states)
         was_first = self._buffers.first.copy()
         with Uninterrupted():
@@ -317,9 +319,9 @@ class NativeEnv(Source, changes=()):
             for array, before in saved:
                 array[...] = before
             self._write_obs()
-            self._progress.is_whole = True
+            self._stack_progress.is_whole = True
             raise
-        self._progress.is_whole = True
+        self._stack_progress.is_whole = True
 
     def _check_states(self, states: Sequence[Any]) -> dict[str, tuple[list[int], list[np.ndarray]]]:
         row_dtype = self._blueprint.row

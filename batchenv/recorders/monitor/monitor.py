@@ -32,7 +32,7 @@ def _id_of(env: Any) -> str:
     if not isinstance(env, Env):
         GymRow(env, None)  # which refuses what is no env, before anything is written
         return str(getattr(getattr(env, "spec", None), "id", "(unknown)"))
-    source = next(filter(None, (layer._traits.origin for layer in layers(env))), None)
+    source = next(filter(None, (layer._stack_traits.origin for layer in layers(env))), None)
     named = (vars(layer).get("env_id") for layer in layers(env))  # as one on a server is
     id = source.id if source else next(filter(None, named), None)
     return str(id or getattr(ask(env, "spec"), "id", "(unknown)"))
@@ -104,7 +104,7 @@ class Monitor(EpisodeStatistics, changes=()):
     def before_step(self) -> None:
         self._run.save()  # after a failed write, no step until there is room for it
 
-    def prepare(self, event: Event) -> None:
+    def prefetch(self, event: Event) -> None:
         if self._run.films:
             ended = [r for r in self._run.films if isinstance(event, Step) and event.ended[r]]
             self._last_pictures = {row: self._camera.last_picture(row) for row in ended}

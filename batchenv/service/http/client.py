@@ -45,7 +45,7 @@ class HttpEnv(Env, changes=()):
         env_kwargs: Those that the server allows, such as ``max_episode_steps``.
     """
 
-    _traits = Traits(counts_moves=True)
+    _stack_traits = Traits(counts_moves=True)
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class HttpEnv(Env, changes=()):
             self._headers["Authorization"] = f"Bearer {token}"
         self._path = "/v1/envs/"
         self._wants_infos = False
-        self._progress = Progress()
+        self._stack_progress = Progress()
         with contextlib.ExitStack() as undo:
             undo.callback(self._link.close)
             wanted = {
@@ -111,7 +111,7 @@ class HttpEnv(Env, changes=()):
         raise kind(f"{self._link}: {message}")
 
     def _move(self, route: str, body: dict[str, Any]) -> None:
-        progress = self._progress
+        progress = self._stack_progress
         was_whole = progress.is_whole
         progress.is_whole = False  # until it is known where the rows have got to
         try:
@@ -124,7 +124,7 @@ class HttpEnv(Env, changes=()):
         self._wants_infos = False
 
     def _now(self) -> dict[str, Any]:
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         return self._state
 
     def act(self, ac: Any) -> None:
@@ -155,10 +155,10 @@ class HttpEnv(Env, changes=()):
         infos: list[dict[str, Any]] = snapshot(state["info"])
         if self.render_mode != "rgb_array":
             return infos
-        return with_frames(infos, self._frame, self._progress)
+        return with_frames(infos, self._frame, self._stack_progress)
 
     def _frame(self, row: int) -> np.ndarray:
-        self._progress.expect_whole()
+        self._stack_progress.expect_whole()
         return self._ask(f"frame/?row={row}")["frame"].copy()  # type: ignore[no-any-return]
 
     def restart(
@@ -174,7 +174,7 @@ class HttpEnv(Env, changes=()):
         return [None] * self.num
 
     def _release(self) -> None:
-        self._progress.begin_move()  # which ends the lease of every frame
+        self._stack_progress.begin_move()  # which ends the lease of every frame
         self._link.close()
         self._leave()
 
