@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterable
+
+MOST_ROWS = 2**24
 
 
 class BatchEnvError(Exception):
@@ -90,6 +93,8 @@ def blame(error: Exception, row: int, call: str) -> BatchEnvError:
     """The error to raise when ``call`` on one row's env failed with ``error``."""
     if isinstance(error, SpaceError):
         return SpaceError(error.message, [row])
+    if isinstance(error, UsageError) and call == "render":
+        return UsageError(error.message, [row])
     if isinstance(error, MissingExtraError):
         return MissingExtraError(error.message)
     return EnvError(f"{call} raised {type(error).__name__}: {error}", [row])
@@ -103,22 +108,31 @@ def raised_at(error: BaseException) -> str:
     return f"{frame.filename}:{frame.lineno}"
 
 
-def whole_number(name: str, value: object, minimum: int) -> int:
+def whole_number(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
     """``value`` as an int, or an error that names the argument."""
     index = getattr(value, "__index__", None)
     is_vector = getattr(value, "ndim", 0)
     if index is None or isinstance(value, bool) or is_vector or index() < minimum:
         raise UsageError(f"{name} must be a whole number, {minimum} or more; got {value!r}")
+    if maximum is not None and index() > maximum:
+        raise UsageError(f"{name} must be at most {maximum:,}; got {index():,}")
     return int(index())
+
+
+def row_count(num: object) -> int:
+    """``num`` as the number of rows of a batch."""
+    return whole_number("num", num, 1, MOST_ROWS)
 
 
 def chosen_rows(name: str, rows: Iterable[int] | None, num: int) -> list[int]:
     """``rows`` as a list, with ``None`` for all, or an error that names the argument."""
     if rows is None:
         return list(range(num))
-    chosen = [whole_number(name, row, 0) for row in rows] if isinstance(rows, Iterable) else []
+    # One more than there are rows is enough to tell that a list is wrong, however long it is.
+    given = itertools.islice(rows, num + 1) if isinstance(rows, Iterable) else ()
+    chosen = [whole_number(name, row, 0) for row in given]
     if not chosen or max(chosen) >= num or len(set(chosen)) < len(chosen):
-        raise UsageError(f"{name} must list different rows from 0 to {num - 1}; got {rows!r}")
+        raise UsageError(f"{name} must list different rows from 0 to {num - 1}; got {rows!r:.200}")
     return chosen
 
 

@@ -32,6 +32,7 @@ PROGRAMS = {
 }
 # What pip cannot install on every system, or `--quick` does without. All else must be there.
 PACKAGES = [
+    "Box2D",
     "envpool",
     "minari",
     "procgen",

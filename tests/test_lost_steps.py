@@ -14,7 +14,8 @@ from gymnasium import spaces
 
 import batchenv
 from batchenv import ClosedError, RecordingError, SpaceError, StepWrapper, Wrapper, types, wrappers
-from batchenv.pool.channel import FLAG_BITS, Channel
+from batchenv.pool.channel import Channel
+from batchenv.pool.flags import FLAG_BITS
 from batchenv.recorders import episode_file
 from batchenv.testing import CountingEnv, IdentityEnv
 from tests import scripts
@@ -105,6 +106,7 @@ def test_a_step_that_a_dead_worker_never_took_is_not_counted():
 def test_a_request_that_ctrl_c_has_repeated_leaves_its_reply_whole(objects, monkeypatch):
     space = spaces.Text(5) if objects else spaces.Discrete(2)
     with batchenv.vectorize_gym(1, lambda: Echo(space), workers=1, start_method="fork") as env:
+        env.observe()
         post = Channel.post
 
         def post_and_be_interrupted(channel, word):

@@ -13,6 +13,15 @@ SET_STATE = "set_state"
 # A call of real-time envs: add what has happened since to the current step. Right after a reset,
 # it takes in the boundary that the next step would otherwise show again.
 EXTEND = "extend_step"
+# A call of envs whose rows can be empty: which rows are not.
+AGENT_MASK = "agent_mask"
+# A call of Gymnasium rows, which brings on no reset. It takes, for each row, a function of its
+# `GymRow`, or None to leave it alone.
+VISIT = "batchenv: visit"
+
+
+class _NotPerRowError(UsageError, AssertionError):
+    """gym3 asserts this, and its programs catch that."""
 
 
 def ask(env: Env, name: str) -> Any:
@@ -33,7 +42,7 @@ def expect_per_row(args: Sequence[Any], kwargs: Mapping[str, Any], num: int) -> 
     """Refuse the arguments of a ``callmethod`` unless each has an item for each row."""
     for name, value in [*enumerate(args, 1), *kwargs.items()]:
         if not is_per_row(value, num):
-            raise UsageError(
+            raise _NotPerRowError(
                 f"callmethod's argument {name!r} must be a list with an item for each of the "
                 f"{num} rows; to give every row the same, pass [value] * {num}"
             )

@@ -13,11 +13,12 @@ from batchenv import types_np
 from batchenv.core.attempt import REFUSALS, OnceOnly
 from batchenv.core.calls import SET_STATE, per_row_results, slice_arguments
 from batchenv.core.env import Ending, Env, Observed, expect_env
+from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress, join_lost_rows
 from batchenv.core.reset import ResetRequest
 from batchenv.core.traits import Traits
-from batchenv.errors import BatchEnvError, RecordingError, SpaceError, UsageError
+from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.system.locks import Locks, one_thread_at_a_time
 
 
@@ -39,7 +40,8 @@ class _JoinedProgress(Progress):
 
 
 class ConcatEnv(Env, changes=()):
-    """The rows of ``envs``, one after another. They must all have the same spaces.
+    """The rows of ``envs``, one after another. All need the same spaces, but for the bounds of
+    observations.
 
     >>> from batchenv.testing import TimingEnv
     >>> ConcatEnv([TimingEnv(num=2), TimingEnv(num=3)]).num
@@ -57,10 +59,12 @@ class ConcatEnv(Env, changes=()):
         ends = list(itertools.accumulate(env.num for env in self.envs))
         self._slices = list(map(slice, [0, *ends], ends))
         head = self.envs[0]
+        ob_space = head.ob_space
         for env, rows in zip(self.envs, self._slices, strict=True):
-            expect_same_spaces(head, env, range(rows.start, rows.stop))
-        self._stack_traits = Traits.join([env._stack_traits for env in self.envs])
-        super().__init__(head.ob_space, head.ac_space, ends[-1])
+            ob_space = join_spaces(ob_space, head.ac_space, env, range(rows.start, rows.stop))
+        traits = Traits.join([env._stack_traits for env in self.envs])
+        self._stack_traits = traits.replace(is_exact=False)  # it has no buffers to read that from
+        super().__init__(ob_space, head.ac_space, ends[-1])
         self._check = ActionCheck(self.ac_space, self.num, self._stack_traits.reals)
         self._stack_progress = _JoinedProgress(self.envs)
         self._locks = Locks()
@@ -166,16 +170,3 @@ class ConcatEnv(Env, changes=()):
         with contextlib.ExitStack() as stack:  # closes them all, even if one raises
             for env in reversed(self.envs):
                 stack.callback(env.close)
-
-
-def expect_same_spaces(head: Any, other: Any, rows: Iterable[int]) -> None:
-    """Refuse ``other``, which stands for ``rows``, unless its spaces are those of ``head``."""
-    for name in ("ob_space", "ac_space"):
-        expected, found = getattr(head, name), getattr(other, name)
-        if expected != found:
-            detail = " in dtype or bounds" if str(expected) == str(found) else ""
-            raise SpaceError(
-                f"{name} is {found}, which differs{detail} from row 0's {expected}; "
-                "all rows of a batch need the same spaces",
-                rows,
-            )

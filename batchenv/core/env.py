@@ -9,7 +9,7 @@ import numpy as np
 
 from batchenv.core.progress import Progress
 from batchenv.core.traits import Change, Traits
-from batchenv.errors import ClosedError, NoMethodError, UsageError, whole_number
+from batchenv.errors import ClosedError, NoMethodError, UsageError, row_count
 from batchenv.types import ValType
 
 _E = TypeVar("_E", bound="Env")
@@ -65,7 +65,7 @@ class Env:
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
         self.ob_space = ob_space
         self.ac_space = ac_space
-        self.num = whole_number("num", num, 1)
+        self.num = row_count(num)
         # A subclass is a layer on its base, but one that takes the actions of the same space.
         self._stack_traits = self._stack_traits.under(
             self._layer_changes & ~Change.ACTIONS, self._hides_last_ob

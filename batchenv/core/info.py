@@ -34,7 +34,8 @@ class LazyInfo(dict[str, Any]):
 
     def __init__(self, items: dict[str, Any], render: Callable[[], Any], lease: FrameLease) -> None:
         super().__init__(items)
-        super().pop("rgb", None)
+        # What the env itself has under that key, if anything, for those who do not want the frame.
+        self.displaced = {"rgb": super().pop("rgb")} if "rgb" in items else {}
         self._render: Callable[[], Any] | None = render
         self._lease = lease
 
@@ -101,7 +102,7 @@ class LazyInfo(dict[str, Any]):
 
     def copy(self) -> dict[str, Any]:
         if self.unread and self._render is not None:
-            return LazyInfo(self.stored(), self._render, self._lease)
+            return LazyInfo({**self.stored(), **self.displaced}, self._render, self._lease)
         return self.stored()
 
     def __eq__(self, other: object) -> bool:
@@ -127,7 +128,7 @@ def with_frames(
 
 def without_unread_frame(info: dict[str, Any]) -> dict[str, Any]:
     """A shallow copy of ``info`` that does not cause a render."""
-    return info.stored() if isinstance(info, LazyInfo) else dict(info)
+    return {**info.stored(), **info.displaced} if isinstance(info, LazyInfo) else dict(info)
 
 
 def with_items(

@@ -27,6 +27,7 @@ RowWriter = Callable[[int, Any], None]
 class Reals(enum.IntEnum):
     """Which real actions an env takes, from the most to the fewest."""
 
+    UNCHECKED = -1  # and integers need not be in their range either
     ANY = 0
     NOT_NAN = 1
     IN_BOUNDS = 2  # and finite
@@ -57,6 +58,8 @@ class Leaf:
         if array.dtype.kind not in "biuf":
             found = type(value).__name__ if array.ndim == 0 else f"dtype {array.dtype}"
             raise SpaceError(f"{self.name} must be numbers of shape {shape}; got {found}")
+        if array.shape == () and shape == (1,) and num == 1:  # gym3's programs write `act(0)`
+            array = array.reshape(1)
         if array.shape != shape:
             note = "" if num is None else f" ({num} rows of {self.space})"
             raise SpaceError(f"{self.name} must have shape {shape}{note}; got {array.shape}")
@@ -307,7 +310,7 @@ def _leaf_check(leaf: Leaf, num: int, reals: Reals) -> Callable[[Any], np.ndarra
 
         return check_objects
 
-    is_discrete = isinstance(space.eltype, Discrete)
+    is_discrete = isinstance(space.eltype, Discrete) and reals is not Reals.UNCHECKED
     ranged = (reals is Reals.IN_BOUNDS or is_discrete) and space.size > 0
     refuses_nan = reals is Reals.NOT_NAN and not is_discrete
     # Values between these are right for every element, which spares the elementwise comparison.

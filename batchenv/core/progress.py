@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,25 @@ class Progress:
         # Set by the caller, for the length of one `act`.
         self.hold: Hold | None = None
         self.lost: np.ndarray | None = None
+        # Set by an adapter, for the length of one `act`: the dtype in which the rows are to get
+        # real actions, if that is not their space's.
+        self.real_dtype: np.dtype | None = None
+        # The thread of an adapter, while that is in a call. For it alone, a row whose episode ends
+        # waits for its reset, and no look at the row brings that on.
+        self.patient_thread: int | None = None
+        self._owes_resets = False
+
+    @property
+    def owes_resets(self) -> bool:
+        """Whether some Gymnasium rows have yet to get the reset that opens their episode. Each gets
+        it when it is first needed, or by ``OPEN``."""
+        return self._owes_resets
+
+    def note_owed_resets(self, are_owed: bool) -> None:
+        self._owes_resets = are_owed
+
+    def is_patient(self) -> bool:
+        return self.patient_thread is not None and self.patient_thread == threading.get_ident()
 
     def begin_move(self) -> None:
         self.is_whole = False

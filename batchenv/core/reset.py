@@ -14,6 +14,9 @@ from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import NoMethodError, RecordingError, UsageError
 
 RESTART = "restart"
+# A call like `restart`, which resets only those rows that are owed a reset, and gives a flag for
+# each row that says whether it was. It is no move: nobody has seen those rows' episodes.
+OPEN = "batchenv: open"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class ResetRequest:
     @property
     def is_of_every_row(self) -> bool:
         return bool(self.mask.all())
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has neither seeds nor options."""
+        return all(seed is None for seed in self.seeds) and not any(self.options)
 
     def mends(self, error: Exception) -> bool:
         """Whether it goes ahead although looking at the last step has raised ``error``. A reset of

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from batchenv.errors import UsageError, whole_number
+from batchenv.errors import UsageError, row_count, whole_number
 
 Seed: TypeAlias = "int | Sequence[int | None] | None"
 
@@ -35,7 +35,7 @@ def spawn_seeds(seed: int | None, num: int) -> list[int]:
     True
     """
     entropy = None if seed is None else whole_number("seed", seed, 0)
-    words = np.random.SeedSequence(entropy).generate_state(whole_number("num", num, 1), np.uint32)
+    words = np.random.SeedSequence(entropy).generate_state(row_count(num), np.uint32)
     # 32 bits, since many envs hand their seed to RandomState or to C. A repeat would give two
     # rows one stream, so it moves on to the next free value.
     seeds: dict[int, None] = {}

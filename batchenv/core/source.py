@@ -16,34 +16,48 @@ from batchenv.core.progress import Progress, out_of_step
 from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Change, Traits
+from batchenv.errors import UsageError
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.types import ValType
 
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+LARGEST_BATCH_BYTES = 2**36
 
 
 @dataclass(frozen=True)
 class Buffers:
-    """A step's outputs, with an array for each leaf. The ending is valid only where ``first``."""
+    """A step's outputs, with an array for each leaf. The ending is valid only where ``first``.
+
+    Only a source whose traits say ``is_exact`` fills in the last two.
+    """
 
     rew: np.ndarray
     first: np.ndarray
     truncated: np.ndarray
     ob: list[np.ndarray]
     last_ob: list[np.ndarray]
+    exact_rew: np.ndarray  # float64
+    exact_truncated: np.ndarray  # which may be true of an episode that has terminated too
 
     @classmethod
     def allocate(cls, layout: Layout, num: int, allocator: Allocator) -> Buffers:
+        expect_room(layout, num)
         return cls(
             allocator((num,), np.dtype(np.float32)),
             allocator((num,), np.dtype(bool)),
             allocator((num,), np.dtype(bool)),
             allocate_leaves(layout, num, allocator),
             allocate_leaves(layout, num, allocator),
+            allocator((num,), np.dtype(np.float64)),
+            allocator((num,), np.dtype(bool)),
         )
 
     def arrays(self) -> list[np.ndarray]:
-        return [self.rew, self.first, self.truncated, *self.ob, *self.last_ob]
+        return [*self.scalars(), *self.ob, *self.last_ob]
+
+    def scalars(self) -> list[np.ndarray]:
+        """The arrays that have one number for each row."""
+        return [self.rew, self.first, self.truncated, self.exact_rew, self.exact_truncated]
 
     def __getitem__(self, rows: slice) -> Buffers:
         return Buffers(
@@ -52,12 +66,14 @@ class Buffers:
             self.truncated[rows],
             [array[rows] for array in self.ob],
             [array[rows] for array in self.last_ob],
+            self.exact_rew[rows],
+            self.exact_truncated[rows],
         )
 
     def cut_short(self, rows: Any) -> None:
         """Mark a forced boundary in ``rows``, whose current observation becomes their last."""
-        self.rew[rows] = 0
-        self.first[rows] = self.truncated[rows] = True
+        self.rew[rows] = self.exact_rew[rows] = 0
+        self.first[rows] = self.truncated[rows] = self.exact_truncated[rows] = True
         for last, current in zip(self.last_ob, self.ob, strict=True):
             last[rows] = current[rows]
 
@@ -66,6 +82,16 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Zeros that start on a cache line, so that no vector load straddles two."""
     memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
+def expect_room(layout: Layout, num: int) -> None:
+    """Refuse a batch that is too large to be meant, before the system runs out of memory."""
+    size = num * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in layout.leaves)
+    if size > LARGEST_BATCH_BYTES:
+        raise UsageError(
+            f"the observations of {num:,} rows would take {size / 2**30:,.0f} GiB, and the limit "
+            f"is {LARGEST_BATCH_BYTES >> 30} GiB; use fewer rows, or smaller observations"
+        )
 
 
 def allocate_leaves(layout: Layout, num: int, allocator: Allocator) -> list[np.ndarray]:
@@ -116,6 +142,13 @@ class BufferedEnv(Env, changes=()):
     def _truncated(self) -> np.ndarray:
         self._stack_progress.expect_whole()
         return self._buffers.truncated & self._buffers.first  # type: ignore[no-any-return]
+
+
+def direct_progress(env: Env) -> Progress | None:
+    """The progress of ``env``, if that is a source or a pool with no code of a user's on top. Only
+    then may an adapter have rows wait for their resets, or pass actions on uncast."""
+    is_direct = isinstance(env, BufferedEnv) and not env._layer_changes
+    return env._stack_progress if is_direct else None
 
 
 def _copy_leaf(array: np.ndarray) -> np.ndarray:

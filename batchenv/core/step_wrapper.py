@@ -245,6 +245,8 @@ class StepWrapper(Wrapper, changes=()):
         self.__observed = None
         progress = self._stack_progress
         move = _StepMove(self.env)
+        if self.__keeps_actions and self.num == 1 and np.isscalar(ac):
+            ac = np.array([ac])  # gym3's programs write `act(0)`
         move.ac = snapshot(ac) if self.__keeps_actions else None
         move.hold = progress.hold
         move.number = progress.moves + 1

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import operator
+import threading
 import warnings
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from batchenv.core.attempt import NOTHING, Attempt
-from batchenv.core.calls import EXTEND
+from batchenv.core.calls import EXTEND, VISIT, ask
 from batchenv.core.env import Env, expect_env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
 from batchenv.core.progress import Hold
-from batchenv.core.reset import RESTART, row_mask
+from batchenv.core.reset import OPEN, RESTART, row_mask
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
+from batchenv.core.source import BufferedEnv, direct_progress
+from batchenv.core.wrapper import unwrap
 from batchenv.errors import BatchEnvError, ClosedError, NoMethodError, UsageError
 
 _T = TypeVar("_T")
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class StepResult(NamedTuple):
@@ -39,22 +45,49 @@ class Stepper:
     through ``hand_over``. If an exception keeps a step or a reset from being handed over, the next
     action would be for an observation that the env has left, so it is refused."""
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, *, uncast_actions: bool = False) -> None:
+        """With ``uncast_actions``, Gymnasium rows get real actions in the caller's dtype."""
         expect_env(env, "env")
         self.env = env
         self.ob_layout = Layout(env.ob_space, "observation")
-        # The rows that stand at the start of an episode that has not been handed out yet.
-        self.unclaimed = np.array(env.observe()[2], bool)
-        self.unclaimed &= self.unclaimed.all()
-        self._is_blind = env.ending().ob is None
+        self._direct = direct_progress(env)
+        self._has_looked = self._has_started = self._has_warned = False
         self._previous: Any = None
+        self._not_handed_over: Attempt | None = None
+        self._nobody = np.zeros(env.num, bool)
+        # The rows that stand at the start of an episode that has not been handed out yet.
+        self.unclaimed = np.ones(env.num, bool)
+        if not self._owes_resets():
+            self.unclaimed &= np.all(env.observe()[2])
+            self._look()
+        ac_layout = Layout(env.ac_space, "action")
+        self._flatten_action = ac_layout.flatten
+        leaves = enumerate(ac_layout.leaves if uncast_actions and self._direct else [])
+        self._real_leaves = [(i, leaf.dtype) for i, leaf in leaves if leaf.dtype.kind == "f"]
+
+    def _look(self) -> None:
+        """Learn the env's habits. That takes an observation, so it waits for the first reset."""
+        env = self.env
+        self._is_blind = env.ending().ob is None
         # Trainers keep an observation across the next step, which `copy=False` would overwrite.
         twice = [self.ob_layout.flatten(env.observe()[1]) for _ in range(2)]
         reuses = any(map(np.may_share_memory, *twice))
         self._observe = (lambda: snapshot(env.observe())) if reuses else (lambda: env.observe())
-        self._has_started = self._has_warned = False
-        self._not_handed_over: Attempt | None = None
-        self._nobody = np.zeros(env.num, bool)
+        self._has_looked = True
+
+    def _owes_resets(self) -> bool:
+        source = unwrap(self.env)
+        return source._stack_progress.owes_resets and source.num == self.env.num
+
+    def patiently(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call ``function``, during which a Gymnasium row gets no reset unless asked to."""
+        if self._direct is None:
+            return function(*args)
+        try:
+            self._direct.patient_thread = threading.get_ident()
+            return function(*args)
+        finally:
+            self._direct.patient_thread = None
 
     def reset(
         self, seed: Seed = None, mask: Any = None, options: Any = None
@@ -72,20 +105,33 @@ class Stepper:
             if not asked.all():
                 raise
             self.unclaimed = self._nobody
-        due = asked & ~(self.unclaimed & is_plain)
+        due = asked & ~self._open(seeds, asked, each) & ~(self.unclaimed & is_plain)
         if due.any():
-            extra = {"options": [item or None for item in each]} if any(each) else {}
+            # A Gymnasium row gets even empty options as they are, and others need not take any.
+            is_given = any(each) or (env._stack_traits.is_exact and each != [None] * env.num)
             try:
-                self._restart([seeds, due.tolist()], extra)
+                self._restart([seeds, due.tolist()], {"options": each} if is_given else {})
             except NoMethodError:
                 if not is_plain.all() or not np.all(env.observe()[2]):
                     warnings.warn(
                         "reset is ignored, seed included: the env has no restart(seeds, mask)",
                         stacklevel=3,
                     )
+        if not self._has_looked:
+            self._look()
         self.unclaimed = self.unclaimed & ~asked
         self._has_started = True
         return self._observe()[1], [info.get("reset_info", {}) for info in env.get_info()]
+
+    def _open(self, seeds: list[Any], mask: np.ndarray, options: list[Any]) -> np.ndarray:
+        """Give the rows of ``mask`` the resets that they are owed, and tell which were owed one."""
+        if not self._owes_resets():
+            return self._nobody
+        try:
+            return np.array(self.env.callmethod(OPEN, seeds, mask.tolist(), options), bool)
+        except BaseException:
+            self.unclaimed = self._nobody  # some rows may have had theirs, and others not
+            raise
 
     def _restart(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         attempt = Attempt(self.env)
@@ -116,16 +162,39 @@ class Stepper:
         if not self._has_started:
             self.unclaimed = self._nobody
 
+    def begin(self) -> None:
+        """Start the first episodes, if the caller needs them before any reset."""
+        if not self._has_looked:
+            self._open([None] * self.env.num, ~self._nobody, [None] * self.env.num)
+            self._look()
+
     def start(self, ac: Any, hold: Hold | None = None) -> None:
         """Act, in all rows but those of ``hold``."""
         if self._not_handed_over is not None:
             self._expect_nothing_missed()
+        if not self._has_looked:
+            self.begin()
         # Where the last observation cannot be known, the one before it stands in, as in gym3:
         # it is at least of the same episode.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
         self._not_handed_over = attempt = Attempt(self.env)
-        attempt.act(ac, hold)
+        if self._real_leaves and (dtype := self._other_dtype(ac)) is not None:
+            try:
+                attempt.progress.real_dtype = dtype
+                attempt.act(ac, hold)
+            finally:
+                attempt.progress.real_dtype = None
+        else:
+            attempt.act(ac, hold)
         self.unclaimed = self._nobody
+
+    def _other_dtype(self, ac: Any) -> np.dtype | None:
+        """The dtype of the real actions, if it is not that of their space."""
+        leaves = self._flatten_action(ac)
+        given = [getattr(leaves[index], "dtype", _FLOAT64) for index, _ in self._real_leaves]
+        if given == [dtype for _, dtype in self._real_leaves]:
+            return None
+        return _FLOAT32 if all(dtype == _FLOAT32 for dtype in given) else _FLOAT64
 
     def skip(self) -> None:
         """Let every row sit out a step, whose result is handed over like any other."""
@@ -133,6 +202,7 @@ class Stepper:
         attempt = Attempt(self.env)
         attempt.has_returned = True
         self._not_handed_over = attempt
+        self._open([None] * self.env.num, ~self._nobody, [None] * self.env.num)
         self.unclaimed = self._nobody
 
     def finish(self, held: np.ndarray | None = None) -> StepResult:
@@ -149,6 +219,15 @@ class Stepper:
             last_ob = self._previous
             self._warn_of_stand_in()
         return StepResult(ob, rew, first & ~truncated, truncated, last_ob, first, rows)
+
+    def as_gymnasium_has_them(self, step: StepResult) -> tuple[np.ndarray, np.ndarray]:
+        """The step's rewards in float64, and its truncation flags, which may be true beside those
+        of termination. They are the env's own, unless a layer has changed them."""
+        if not self.env._stack_traits.is_exact:
+            return np.array(step.rew, np.float64), step.truncated
+        buffers = cast(BufferedEnv, unwrap(self.env))._buffers
+        truncated = buffers.exact_truncated & step.ended if step.rows else step.truncated
+        return buffers.exact_rew.copy(), truncated
 
     def _warn_of_stand_in(self) -> None:
         name = self.env._stack_traits.last_ob_hidden_by
@@ -184,9 +263,23 @@ class Stepper:
         ]
 
     def frames(self) -> list[Any]:
+        self.begin()
         return [info.get("rgb") for info in self.env.get_info()]
 
+    def ask(self, name: str) -> Any:
+        """As ``calls.ask``, but it brings on no reset."""
+        if not self._owes_resets():
+            return ask(self.env, name)
+        peek = operator.methodcaller("peek", name)
+        try:
+            return self.env.callmethod(VISIT, [peek] + [None] * (self.env.num - 1))[0]
+        except NoMethodError:
+            return None
+
     def render_mode(self) -> str | None:
+        if self._owes_resets():  # so the rows are Gymnasium's, which say it without being reset
+            mode = self.ask("render_mode")
+            return mode if mode == "rgb_array" else None
         return "rgb_array" if "rgb" in self.env.get_info()[0] else None
 
 
@@ -212,4 +305,5 @@ class SingleStepper(Stepper):
         info.pop("reset_info", None)
         self.unclaimed = step.ended
         ob = self.ob_layout.row(step.ob if step.last_ob is None else step.last_ob, 0)
-        return ob, float(step.rew[0]), bool(step.terminated[0]), bool(step.truncated[0]), info
+        rew, truncated = self.as_gymnasium_has_them(step)
+        return ob, float(rew[0]), bool(step.terminated[0]), bool(truncated[0]), info

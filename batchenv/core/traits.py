@@ -35,6 +35,9 @@ class Change(enum.Flag):
         return changes
 
 
+_INEXACT = Change.REWARDS | Change.BOUNDARIES | Change.STEPS
+
+
 class Origin(NamedTuple):
     """What ``make`` was given, which is enough to make any one row again."""
 
@@ -64,6 +67,8 @@ class Traits:
     counts_moves: bool = False
     # Whether one `act` may be any number of those moves.
     splits_steps: bool = False
+    # Whether its source's `Buffers` hold the env's own float64 rewards and truncation flags.
+    is_exact: bool = False
     # The name of a class that keeps `ending().ob` from being known, though the source knows it.
     last_ob_hidden_by: str | None = None
     # How to make it again, if it gives the very transitions of something that `make` built.
@@ -76,9 +81,10 @@ class Traits:
         """The traits of this stack with one more layer on top."""
         changes_steps = Change.STEPS in changes
         return self.replace(
-            reals=Reals.ANY if Change.ACTIONS in changes else self.reals,
+            reals=min(self.reals, Reals.ANY) if Change.ACTIONS in changes else self.reals,
             can_hold=self.can_hold and not changes_steps,
             splits_steps=self.splits_steps or changes_steps,
+            is_exact=self.is_exact and not changes & _INEXACT,
             last_ob_hidden_by=self.last_ob_hidden_by or hides_last_ob,
             origin=None if changes & ~Change.INFOS else self.origin,
         )
@@ -95,5 +101,6 @@ class Traits:
             is_real_time=all(part.is_real_time for part in parts),
             steps_apart=any(part.steps_apart for part in parts),
             counts_moves=True,
+            is_exact=all(part.is_exact for part in parts),
             last_ob_hidden_by=hiders[0] if hiders else None,
         )

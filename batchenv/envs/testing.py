@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.core.env import Ending, Env
-from batchenv.core.layout import ActionCheck
+from batchenv.core.layout import ActionCheck, Reals
 from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import Source
@@ -68,6 +68,7 @@ class IdentityEnv(Env):
     """
 
     DEFAULT_TYPE = _BIT
+    _stack_traits = Traits(reals=Reals.UNCHECKED)  # as in gym3, a wrong answer may be anything
 
     def __init__(
         self, space: ValType = _BIT, episode_len: int = 1, delay_steps: int = 0, seed: int = 0
@@ -75,7 +76,7 @@ class IdentityEnv(Env):
         super().__init__(space, space, 1)
         self._episode_len = whole_number("episode_len", episode_len, 1)
         self._delay_steps = whole_number("delay_steps", delay_steps, 0)
-        self._check = ActionCheck(space, 1)
+        self._check = ActionCheck(space, 1, Reals.UNCHECKED)
         self._rng = np.random.RandomState(seed)
         self._answers: deque[Any] = deque(maxlen=delay_steps + 1)  # oldest first
         self._rew = 0.0

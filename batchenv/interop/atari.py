@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from batchenv.errors import UsageError, whole_number
 from batchenv.system.extras import require
+from batchenv.system.import_paths import find_func
 
 if TYPE_CHECKING:
     import gymnasium
 else:
     gymnasium = require("gymnasium", "Atari preprocessing")
+
+_LOADED_WITH = ("_game", "_game_mode", "_game_difficulty")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +38,62 @@ class Options:
             raise UsageError(f"atari must be True, or a dict with some of {names}; got {given!r}")
         options = cls(**given)
         for name, least in (("noop_max", 0), ("frame_skip", 1), ("screen_size", 1), ("stack", 1)):
-            whole_number(f"atari[{name!r}]", getattr(options, name), least)
+            whole_number(f"atari[{name!r}]", getattr(options, name), least, 16384)
         for name in ("grayscale", "episodic_life", "fire_reset"):
             if getattr(options, name) not in (True, False):
                 raise UsageError(f"atari[{name!r}] must be True or False; got {given[name]!r}")
         return options
 
 
-def make_preprocessed(spec: Any, given: Any, env_kwargs: dict[str, Any]) -> Any:
+def make_game(spec: Any, first_seed: int | None, env_kwargs: dict[str, Any]) -> Any:
+    """The env of an ale-py ``spec``, preprocessed if ``env_kwargs`` has ``atari``."""
+    given = env_kwargs.pop("atari", False)
+    if given in (False, None):
+        return _make_seeded(spec, first_seed, env_kwargs)
     options = Options.read(given)
     for name, usual in (("frameskip", 1), ("continuous", False), ("obs_type", "rgb")):
         if env_kwargs.get(name, usual) != usual:
             raise UsageError(f"atari= replaces {name}; see its frame_skip and grayscale options")
     kwargs = {**env_kwargs, "frameskip": 1}
     limit = kwargs.pop("max_episode_steps", None)  # of whole steps, not of frames
-    env = Preprocessed(gymnasium.make(spec, **kwargs).unwrapped, options)
+    env = Preprocessed(_make_seeded(spec, first_seed, kwargs).unwrapped, options)
     return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def _make_seeded(spec: Any, seed: int | None, kwargs: dict[str, Any]) -> Any:
+    """``gymnasium.make``, for a game whose first reset will probably have ``seed``.
+
+    ale-py, from 0.10 to 0.12, loads the ROM as it makes a game, and again at a seeded reset. That
+    takes most of the start-up. Here the first load has the seed, and so can stand for the second.
+    """
+    kind: Any = find_func(spec.entry_point)
+    if seed is None or not hasattr(kind, "seed_game"):
+        return gymnasium.make(spec, **kwargs)
+
+    def create(**arguments: Any) -> Any:
+        game = kind.__new__(kind)
+        game.seed_game = functools.partial(kind.seed_game, game, seed)
+        game.__init__(**arguments)
+        del game.seed_game
+        game.reset = functools.partial(_first_reset, game, seed, dict(vars(game)))
+        return game
+
+    create.metadata = kind.metadata  # type: ignore[attr-defined]
+    env: Any = gymnasium.make(dataclasses.replace(spec, entry_point=create), **kwargs)
+    env.unwrapped.spec.entry_point = spec.entry_point
+    return env
+
+
+def _first_reset(game: Any, loaded_seed: int, as_made: dict[str, Any], **arguments: Any) -> Any:
+    del game.reset
+    is_as_made = all(getattr(game, name) is as_made[name] for name in _LOADED_WITH)
+    if arguments.get("seed") != loaded_seed or not is_as_made:
+        return game.reset(**arguments)
+    game.load_game = lambda: None
+    try:
+        return game.reset(**arguments)
+    finally:
+        del game.load_game
 
 
 class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]

@@ -120,7 +120,7 @@ class ToBaselinesVecEnv:
 
     def __init__(self, env: Env) -> None:
         spaces = old_spaces("ToBaselinesVecEnv")
-        self._stepper = VecStepper(env)
+        self._stepper = VecStepper(env, uncast_actions=True)
         self.env, self.num_envs = env, env.num
         self.observation_space = to_gym_space(env.ob_space, spaces)
         self.action_space = to_gym_space(env.ac_space, spaces)

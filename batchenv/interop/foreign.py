@@ -57,7 +57,7 @@ class ForeignBatch(Source, changes=()):
         """What ``_reset_rows`` gets as ``options``. Most libraries take one dict for all rows."""
         if not all(same(item, request.options[0]) for item in request.options):
             raise UsageError(f"{type(self).__name__} needs the same options for every row")
-        return request.options[0]
+        return request.options[0] or None
 
     def _frames(self) -> Sequence[Any]:
         raise NotImplementedError

@@ -27,6 +27,7 @@ class FromDmEnv(GymBatch):
             raise UsageError("expected a dm_env.Environment, or a list of them")
         super().__init__([_AsGym(env) for env in envs], render_mode, None, copy)
         self.dm_env = dm_env
+        self._open_owed_rows()
 
 
 class _AsGym:
@@ -49,7 +50,8 @@ class _AsGym:
         step = self._env.step(ac if type(ac) is np.ndarray else _like(self._action_spec, ac))
         is_last = step.last()
         terminated = is_last and not np.any(step.discount)
-        return step.observation, step.reward, terminated, is_last, {"discount": step.discount}
+        truncated = is_last and not terminated
+        return step.observation, step.reward, terminated, truncated, {"discount": step.discount}
 
     def render(self) -> Any:
         return getattr(self._env, "physics", self._env).render()

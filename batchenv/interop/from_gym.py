@@ -5,34 +5,36 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import slice_arguments
-from batchenv.core.concat import expect_same_spaces
-from batchenv.core.reset import ResetRequest
+from batchenv.core.calls import AGENT_MASK, VISIT, slice_arguments
+from batchenv.core.env import Ending, Observed
+from batchenv.core.joined_spaces import join_spaces
+from batchenv.core.reset import OPEN, ResetRequest
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
-from batchenv.core.source import Buffers
+from batchenv.core.source import BufferedEnv, Buffers
 from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, SpaceError, UsageError, blame
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.gym_api import GymRow, from_four_values
 from batchenv.interop.spaces import from_gym_space
 
-# A callmethod that takes, for each row, a function of its `GymRow`, or None to leave it alone.
-VISIT = "batchenv: visit"
 # A callmethod that starts timing the envs' own `step`, and gives each row's seconds so far.
 TIME_STEPS = "batchenv: time steps"
 
 
 class GymBatch(ForeignBatch, changes=()):
-    """A row for each of ``gym_envs``, which it resets now and closes with itself."""
+    """A row for each of ``gym_envs``, which it closes with itself.
 
-    _stack_traits = Traits(counts_moves=True, can_hold=True)
+    A row gets its first reset when it is first needed, so that an adapter's can be that one.
+    """
+
+    _stack_traits = Traits(counts_moves=True, can_hold=True, is_exact=True)
 
     def __init__(
         self, gym_envs: Sequence[Any], render_mode: str | None, seed: Seed, copy: bool
@@ -40,54 +42,104 @@ class GymBatch(ForeignBatch, changes=()):
         self._rows = [GymRow(env, render_mode) for env in gym_envs]
         head = gym_envs[0]
         spaces = _spaces_of(head)
+        ob_space = spaces.ob_space
         for row, env in enumerate(gym_envs):
-            if (env.observation_space, env.action_space) != (
-                head.observation_space,
-                head.action_space,
-            ):
-                expect_same_spaces(spaces, _spaces_of(env), [row])
-        super().__init__(spaces.ob_space, spaces.ac_space, len(gym_envs), copy)
+            is_same = env.observation_space == head.observation_space
+            if not (is_same and env.action_space == head.action_space):
+                ob_space = join_spaces(ob_space, spaces.ac_space, _spaces_of(env), [row])
+        super().__init__(ob_space, spaces.ac_space, len(gym_envs), copy)
         self._windows = [row for row in self._rows if row.draws_on_request]
         self._has_frames = self._rows[0].render_mode == "rgb_array"
-        self._open(row_seeds(seed, self.num))
-        self._steps = [row.direct_step() for row in self._rows]
+        self._steps: list[Any] = [None] * self.num  # each is found at its row's first reset
         self._step_seconds: list[float] = []
+        # The rows that are owed a reset, each with the seed to use if no other is given.
+        self._owed = dict(enumerate(row_seeds(seed, self.num)))
+        self._stack_progress.note_owed_resets(True)
+        self._open_episodes()
+
+    def _open_owed_rows(self) -> None:
+        if self._owed and not self._stack_progress.is_patient():
+            self._stack_progress.expect_whole()
+            self._open_rows(ResetRequest.unseeded(np.ones(self.num, bool)))
+
+    def _open_rows(self, request: ResetRequest) -> list[bool]:
+        progress = self._stack_progress
+        mask = request.mask.copy()
+        if progress.is_whole or not request.is_of_every_row:  # or else it mends every row
+            progress.expect_whole()
+            mask &= [row in self._owed for row in range(self.num)]
+        if not request.is_plain:  # the rows are no longer as `make` would build them
+            progress.moves += 1
+        progress.is_whole = False
+        self._reset_rows(request.seeds, mask, request.options)
+        progress.is_whole = True
+        return mask.tolist()  # type: ignore[no-any-return]
+
+    def observe(self) -> Observed:
+        if self._owed:
+            self._open_owed_rows()
+        return BufferedEnv.observe(self)
+
+    def ending(self) -> Ending:
+        self._open_owed_rows()
+        return super().ending()
+
+    def get_info(self) -> list[dict[str, Any]]:
+        self._open_owed_rows()
+        return super().get_info()
 
     def _bind(self, buffers: Buffers) -> None:
         super()._bind(buffers)
         # Memoryviews store in half of NumPy's time, and check as they do: they refuse a reward of
         # None, which NumPy takes for NaN, and a vector of another length or dtype.
         self._rews: Any = buffers.rew.data
-        self._firsts, self._truncateds = buffers.first.data, buffers.truncated.data
+        self._exact_rews: Any = buffers.exact_rew.data
+        self._firsts = buffers.first.data
+        self._truncateds = buffers.truncated.data
+        self._exact_truncateds = buffers.exact_truncated.data
         is_vector = self._is_tensor and buffers.ob[0].ndim == 2
         self._vectors = [buffers.ob[0][row].data if is_vector else None for row in range(self.num)]
 
     def _step(self, actions: list[np.ndarray]) -> None:
+        if self._owed:
+            self._reset_owed_rows(but=())
+        self._step_every_row(actions, self._steps)
+
+    def _reset_owed_rows(self, but: Container[int]) -> None:
+        for row in [row for row in self._owed if row not in but]:
+            self._reset_row(row, None, None)
+
+    def _step_every_row(self, actions: list[np.ndarray], steps: list[Any]) -> None:
         # Copies, since an env may keep its action. Each env gets the NumPy scalar or array that
         # Gymnasium's vector envs would give it: a Python number can round differently.
         layout = self._check.layout
+        dtypes = self._ac_dtypes
+        if (real := self._stack_progress.real_dtype) is not None:
+            dtypes = [real if dtype.kind == "f" else dtype for dtype in dtypes]
         acs: Any
         if layout.is_leaf:
-            acs = actions[0].astype(self._ac_dtypes[0])
+            acs = actions[0].astype(dtypes[0])
         else:
-            acs = layout.rows(list(map(np.ndarray.astype, actions, self._ac_dtypes)), self.num)
+            acs = layout.rows(list(map(np.ndarray.astype, actions, dtypes)), self.num)
         if self._reset_infos:
             self._reset_infos = {}
             self._buffers.first.fill(False)
-        rews, infos = self._rews, self._infos
+        rews, exact_rews, infos = self._rews, self._exact_rews, self._infos
         row, call = 0, "step"
         try:
             # Not strict: an array signals its end by raising, which is slow.
-            for step, ac, vector in zip(self._steps, acs, self._vectors):  # noqa: B905
+            for step, ac, vector in zip(steps, acs, self._vectors):  # noqa: B905
                 result = step(ac)
                 try:
-                    ob, rews[row], terminated, truncated, infos[row] = result
+                    ob, rew, terminated, truncated, infos[row] = result
+                    rews[row] = exact_rews[row] = rew
                 except (TypeError, ValueError):
-                    ob, rews[row], terminated, truncated, infos[row] = _mend(result)
+                    ob, rew, terminated, truncated, infos[row] = _mend(result)
+                    rews[row] = exact_rews[row] = rew
                 if terminated or truncated:
-                    self._end_episode(row, ob, not terminated)
+                    self._end_episode(row, ob, terminated, truncated)
                     call = "reset"
-                    ob, self._reset_infos[row] = self._rows[row].reset(None, None)
+                    ob = self._next_episode(row, ob)
                     call = "step"
                 if vector is None:
                     self._write_row(row, ob)
@@ -103,44 +155,70 @@ class GymBatch(ForeignBatch, changes=()):
             window.render()
 
     def _step_holding(self, actions: list[np.ndarray], held: np.ndarray) -> None:
-        steps, reset_infos = self._steps, self._reset_infos
         rows = held.nonzero()[0].tolist()
+        self._reset_owed_rows(but=rows)
+        reset_infos = self._reset_infos
+
         # A held row gets a step that gives again what it has, which keeps a test out of the loop.
-        self._steps = list(steps)
-        for row in rows:
+        def stay(row: int, ac: Any) -> tuple[Any, float, bool, bool, Any]:
+            if row in self._owed:  # in its turn, as it would be in a `SyncVectorEnv`
+                self._reset_row(row, None, None)
+                reset_infos[row] = self._reset_infos[row]
             ob = self._ob_layout.build([array[row] for array in self._buffers.ob])
-            again = ob, self._rews[row], False, False, self._infos[row]
-            self._steps[row] = lambda _, again=again: again  # type: ignore[misc]
-        try:
-            self._step(actions)
-        finally:
-            self._steps = steps
+            return ob, self._exact_rews[row], False, False, self._infos[row]
+
+        steps = list(self._steps)
+        for row in rows:
+            steps[row] = functools.partial(stay, row)
+        self._step_every_row(actions, steps)
         for row in reset_infos.keys() & rows:
             self._firsts[row] = True
             self._reset_infos[row] = reset_infos[row]
 
-    def _end_episode(self, row: int, ob: Any, truncated: bool) -> None:
+    def _end_episode(self, row: int, ob: Any, terminated: Any, truncated: Any) -> None:
         # Before the reset, which may overwrite both in place.
         self._write_last_row(row, ob)
         info = self._infos[row]
         self._infos[row] = snapshot(info) if info else None
         self._firsts[row] = True
-        self._truncateds[row] = truncated
+        self._truncateds[row] = not terminated
+        self._exact_truncateds[row] = bool(truncated)
+
+    def _next_episode(self, row: int, last_ob: Any) -> Any:
+        """The observation to show, in a row whose episode has just ended."""
+        if self._stack_progress.is_patient():
+            self._owed[row] = None
+            self._stack_progress.note_owed_resets(True)
+            self._reset_infos[row] = {}
+            return last_ob
+        ob, self._reset_infos[row] = self._rows[row].reset(None, None)
+        return ob
 
     def _options_of(self, request: ResetRequest) -> Any:
         return request.options
 
     def _reset_rows(self, seeds: Sequence[int | None], mask: np.ndarray, options: Any) -> None:
         for row in mask.nonzero()[0].tolist():
-            try:
-                ob, self._reset_infos[row] = self._rows[row].reset(
-                    seeds[row], options and options[row]
-                )
-                self._write_row(row, ob)
-            except Exception as error:
-                raise blame(error, row, "reset") from error
+            self._reset_row(row, seeds[row], options and options[row])
+
+    def _reset_row(self, row: int, seed: int | None, options: dict[str, Any] | None) -> None:
+        gym_row = self._rows[row]
+        try:
+            ob, self._reset_infos[row] = gym_row.reset(
+                self._owed.get(row) if seed is None else seed, options
+            )
+            self._write_row(row, ob)
+        except Exception as error:
+            raise blame(error, row, "reset") from error
+        if self._steps[row] is None:
+            self._write_last_row(row, ob)
+            self._steps[row] = gym_row.direct_step()
+        self._owed.pop(row, None)
+        self._stack_progress.note_owed_resets(bool(self._owed))
 
     def _has_no_infos(self) -> bool:
+        if self._owed:
+            self._open_owed_rows()
         return not (any(self._infos) or any(self._reset_infos.values()))
 
     def _frame(self, row: int) -> Any:
@@ -155,9 +233,13 @@ class GymBatch(ForeignBatch, changes=()):
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
         if method == VISIT:
             return [self._visit(row, function) for row, function in enumerate(args[0])]
+        if method == OPEN:
+            return self._open_rows(ResetRequest.of(self.num, *args))
+        refuse_stepping(method)
+        if method != AGENT_MASK:  # which wrappers ask every env for, as they are made
+            self._open_owed_rows()
         if method == TIME_STEPS:
             return self._time_steps()
-        refuse_stepping(method)
         targets: list[Any] = []
         for row, gym_row in enumerate(self._rows):
             try:
@@ -203,6 +285,8 @@ class GymBatch(ForeignBatch, changes=()):
         mask: Sequence[bool],
         options: Sequence[dict[str, Any] | None] | None = None,
     ) -> list[None]:
+        if any(mask) and self._stack_progress.is_whole:
+            self._open_owed_rows()
         return super().restart(seeds, mask, () if options is None else options)
 
     def _release(self) -> None:
@@ -213,7 +297,7 @@ class GymBatch(ForeignBatch, changes=()):
 class FromGymEnv(GymBatch):
     """One Gymnasium or gym env as a batch of one row.
 
-    With ``render_mode="rgb_array"``, each info has the current frame under ``"rgb"``.
+    It is reset now. With ``render_mode="rgb_array"``, each info has its frame under ``"rgb"``.
 
     >>> import gymnasium
     >>> FromGymEnv(gymnasium.make("FrozenLake-v1"), seed=0).observe()
@@ -225,6 +309,7 @@ class FromGymEnv(GymBatch):
     ) -> None:
         super().__init__([gym_env], render_mode, seed, copy)
         self.gym_env = gym_env
+        self._open_owed_rows()  # the caller has the env, and may look into it at once
 
 
 def refuse_stepping(method: str) -> None:

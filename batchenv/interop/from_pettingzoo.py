@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.calls import AGENT_MASK
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, SpaceError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.spaces import from_gym_space
-from batchenv.wrappers.statistics import AGENT_MASK
 
 
 class FromPettingZooEnv(ForeignBatch, changes=()):

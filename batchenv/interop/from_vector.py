@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import slice_arguments
+from batchenv.core.calls import VISIT, slice_arguments
 from batchenv.core.env import Env
 from batchenv.core.reset import can_restart
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import same, snapshot
-from batchenv.errors import NoMethodError, UsageError
+from batchenv.core.traits import Traits
+from batchenv.errors import NoMethodError, SpaceError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
-from batchenv.interop.from_gym import VISIT, refuse_stepping
+from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.gym_api import autoreset_mode
 from batchenv.interop.spaces import from_gym_space
+from batchenv.interop.vector_infos import row_info
 
 _KNOW_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "AtariVectorEnv", "ToGymnasiumVectorEnv")
 _FORGET_EVERY_ROW = ("RecordEpisodeStatistics", "NormalizeReward", "RecordVideo")  # at any reset
@@ -34,6 +36,8 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
     ...     env.observe()[1].shape
     (3, 3)
     """
+
+    _stack_traits = Traits(counts_moves=True, is_exact=True)
 
     def __init__(self, vector_env: Any, seed: Seed = None, *, copy: bool = True) -> None:
         if not hasattr(vector_env, "single_observation_space"):
@@ -71,30 +75,65 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
         ob, rew, terminated, truncated, infos = self.vector_env.step(ac)
         buffers = self._buffers
         self._write_ob(ob)
-        buffers.rew[:] = rew
+        if np.shape(rew) != (self.num,):
+            raise SpaceError(
+                f"the rewards must be one number for each row; got shape {np.shape(rew)}. Sum or "
+                "weigh a vector of rewards in a wrapper, and keep the vector in the info"
+            )
+        buffers.rew[:] = buffers.exact_rew[:] = rew
         np.logical_or(terminated, truncated, out=buffers.first)
         np.logical_not(terminated, out=buffers.truncated)
-        self._infos = InfosByRow(functools.partial(_row_info, infos))
+        self._infos = InfosByRow(functools.partial(row_info, infos))
         rows = buffers.first.nonzero()[0]
         if not len(rows):
             return
-        if self._mode != "SameStep":
-            kept = snapshot(infos)  # since a reset may reuse them
-            self._infos = InfosByRow(functools.partial(_row_info, kept))
-            for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
-                last[rows] = current[rows]
-            self._reset_rows([None] * self.num, buffers.first.copy(), None)
+        buffers.exact_truncated[:] = truncated
+        if self._mode == "SameStep":
+            self._take_final_values(infos, rows.tolist())
             return
-        if "final_obs" not in infos:
-            raise UsageError("a vector env in same-step mode must give infos['final_obs']")
-        infos, ended = dict(infos), buffers.first.copy()
-        final_obs, final_infos = infos.pop("final_obs"), infos.pop("final_info", {})
-        statistics = {key: infos.pop(key) for key in ("episode", "_episode") if key in infos}
-        final_infos = {**final_infos, **statistics}  # a vector wrapper puts them beside the reset's
-        self._infos = InfosByRow(lambda row: _row_info(final_infos if ended[row] else infos, row))
-        for row in rows.tolist():
-            self._write_last_row(row, final_obs[row])
-            self._reset_infos[row] = functools.partial(_row_info, infos, row)
+        kept = snapshot(infos)  # since a reset may reuse them
+        self._infos = InfosByRow(functools.partial(row_info, kept))
+        for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
+            last[rows] = current[rows]
+        if self._is_envpool:
+            # To EnvPool, a reset starts a new game. Its own filler step knows when the game goes on
+            # with the next life, and only the rows that have ended need take it.
+            layout = self._check.layout
+            filler = layout.build([leaf[rows] for leaf in layout.flatten(ac)])
+            ob, *_, infos = self.vector_env.step(filler, rows.astype(np.int32))
+            self._take_envpool_rows(ob, infos)
+        else:
+            self._reset_rows([None] * self.num, buffers.first.copy(), None)
+
+    def _take_envpool_rows(self, ob: Any, infos: dict[str, Any]) -> None:
+        """It gives only the rows that it has reset, in any order."""
+        order = np.asarray(infos["env_id"])
+        for array, leaf in zip(self._buffers.ob, self._ob_layout.flatten(ob), strict=True):
+            array[order] = leaf
+        for place, row in enumerate(order.tolist()):
+            self._reset_infos[row] = functools.partial(row_info, infos, place)
+
+    def _take_final_values(self, infos: Any, rows: list[int]) -> None:
+        """In same-step mode, the infos of a row that has ended are its reset's, with the rest of
+        the step inside them."""
+        final_infos = {}
+        for row in rows:
+            self._reset_infos[row] = info = row_info(infos, row)
+            if "final_obs" not in info:
+                raise UsageError("a vector env in same-step mode must give infos['final_obs']")
+            self._write_last_row(row, info.pop("final_obs"))
+            final_infos[row] = info.pop("final_info", {})
+            if "episode" in info:  # a vector wrapper puts its statistics beside the reset's info
+                final_infos[row]["episode"] = info.pop("episode")
+
+        def info_of(row: int) -> dict[str, Any]:
+            if row in final_infos:
+                return final_infos[row]  # type: ignore[no-any-return]
+            info = row_info(infos, row)
+            info.pop("final_obs", None)  # ale-py's has no mask
+            return info
+
+        self._infos = InfosByRow(info_of)
 
     def _reset_rows(self, seeds: Sequence[int | None], mask: np.ndarray, options: Any) -> None:
         rows, is_whole = mask.nonzero()[0], bool(mask.all())
@@ -107,13 +146,10 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
             if is_whole or self._knows_masks:
                 raise
             raise self._refusal(f"raised {error!r}") from error
-        places = np.arange(self.num)
-        if self._is_envpool:  # it gives only the rows that it has reset
-            order = np.asarray(infos["env_id"])
-            places[order] = np.arange(len(order))
-            for array, leaf in zip(self._buffers.ob, self._ob_layout.flatten(ob), strict=True):
-                array[order] = leaf
-        elif self._knows_masks:
+        if self._is_envpool:
+            self._take_envpool_rows(ob, infos)
+            return
+        if self._knows_masks:
             self._write_ob(ob)
         else:
             others = [array[~mask] for array in self._buffers.ob]
@@ -121,7 +157,7 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
             if not same(others, [array[~mask] for array in self._buffers.ob]):
                 raise self._refusal("changed the other rows too")
         for row in rows.tolist():
-            self._reset_infos[row] = functools.partial(_row_info, infos, places[row])
+            self._reset_infos[row] = functools.partial(row_info, infos, row)
 
     def _expect_seedable(self, seeds: Sequence[int | None], mask: np.ndarray) -> None:
         if self._is_envpool and any(seeds[row] is not None for row in mask.nonzero()[0].tolist()):
@@ -172,21 +208,3 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
     def _release(self) -> None:
         super()._release()
         self.vector_env.close()
-
-
-def _row_info(infos: dict[Any, Any], row: int) -> dict[Any, Any]:
-    """One row's share of a dict of arrays, in which ``_key`` marks the rows that have ``key``."""
-    return dict(_row_items(infos, row))
-
-
-def _row_items(infos: dict[Any, Any], row: int) -> Iterator[tuple[Any, Any]]:
-    for key, values in infos.items():
-        is_mask = isinstance(key, str) and key[:1] == "_" and (key[1:] in infos or "final_" in key)
-        mask = infos.get(f"_{key}")
-        if is_mask or (mask is not None and not mask[row]):
-            continue
-        if isinstance(values, dict):
-            yield key, _row_info(values, row)
-        else:
-            is_column = isinstance(values, list | tuple) or np.ndim(values) > 0
-            yield key, snapshot(values[row] if is_column else values)

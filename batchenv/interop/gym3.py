@@ -112,6 +112,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module).update(__getattr__=look_up, __all__=_EXPORTS)
 
 
+_INSTALL = f"{__name__}:install"
 _EXPORTS = [
     "AsynchronousWrapper", "ConcatEnv", "Env", "ExtractDictObWrapper", "FromBaselinesVecEnv",
     "FromGymEnv", "Interactive", "SubprocEnv", "SubprocError", "ToBaselinesVecEnv", "ToGymEnv",
@@ -120,10 +121,14 @@ _EXPORTS = [
 ]  # fmt: skip
 
 
+def is_installed() -> bool:
+    return _INSTALL in registrations.SET_UP
+
+
 def install() -> None:
     """From now on, ``import gym3`` and its public submodules give batchenv's classes, here and in
     pools' workers. Call it before anything imports gym3; a second call does nothing."""
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+    if is_installed():
         return
     if sys.modules.get("gym3") is not None:
         raise UsageError(
@@ -132,4 +137,4 @@ def install() -> None:
         )
     sys.modules.pop("gym3", None)
     sys.meta_path.insert(0, _Finder())
-    registrations.SET_UP.append(f"{__name__}:install")
+    registrations.SET_UP.append(_INSTALL)

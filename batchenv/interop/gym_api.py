@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchenv.errors import NoMethodError, UsageError
 
 _CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
+_MUJOCO_SCREENS = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
+NO_MUJOCO_DISPLAY = "MuJoCo has no display to draw with; set MUJOCO_GL to egl or osmesa"
 
 
 def takes(function: Callable[..., Any], name: str) -> bool:
@@ -18,6 +23,27 @@ def takes(function: Callable[..., Any], name: str) -> bool:
         return name in inspect.signature(function).parameters
     except (TypeError, ValueError):
         return False
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    """Whether ``function`` has ``**kwargs``, or a signature that cannot be read."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return True
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def metadata_of(env: Any) -> dict[str, Any]:
+    """Some old envs have ``None`` there."""
+    return getattr(env, "metadata", None) or {}
+
+
+def lacks_a_display(kind: Any) -> bool:
+    """Whether ``kind`` is the class of a MuJoCo env that has nothing to draw with. Its first try
+    would raise OpenGL's error, and its second abort the process."""
+    is_mujoco = any(base.__name__ == "MujocoEnv" for base in getattr(kind, "__mro__", ()))
+    return is_mujoco and sys.platform == "linux" and not any(map(os.environ.get, _MUJOCO_SCREENS))
 
 
 class GymRow:
@@ -33,7 +59,11 @@ class GymRow:
         self.env = env
         core = getattr(env, "unwrapped", env)
         self._seeds_by_method = not takes(core.reset, "seed") and hasattr(env, "seed")
+        self._takes_seeds = (
+            self._seeds_by_method or takes(core.reset, "seed") or takes_any_keyword(core.reset)
+        )
         self._renders_by_argument = takes(getattr(core, "render", len), "mode")
+        self._lacks_a_display = lacks_a_display(type(core))
         pair = getattr(env.observation_space, "spaces", None)
         second = getattr(pair[1], "spaces", None) if type(pair) is tuple and len(pair) == 2 else 0
         self._ob_keys = second.keys() if isinstance(second, dict) else None
@@ -55,8 +85,14 @@ class GymRow:
         arguments: dict[str, Any] = {} if options is None else {"options": options}
         if seed is not None and self._seeds_by_method:
             self.env.seed(seed)
-        elif seed is not None:
+        elif seed is not None and self._takes_seeds:
             arguments["seed"] = seed
+        elif seed is not None:
+            warnings.warn(
+                f"{type(self._layers()[-1]).__name__} cannot be seeded, since it has no seed() and "
+                "its reset takes no seed. If its constructor takes one, give it there",
+                stacklevel=1,
+            )
         return self.env.reset(**arguments)
 
     def direct_step(self) -> Callable[[Any], Any]:
@@ -75,6 +111,8 @@ class GymRow:
         return self._renders_by_argument and self.render_mode == "human"
 
     def render(self) -> Any:
+        if self._lacks_a_display:
+            raise UsageError(NO_MUJOCO_DISPLAY)
         if self._renders_by_argument and self.render_mode is not None:
             return self.env.render(mode=self.render_mode)
         return self.env.render()
@@ -85,6 +123,12 @@ class GymRow:
             with contextlib.suppress(AttributeError):
                 return getattr(layer, name)
         raise NoMethodError(f"{self.env} has no method or attribute {name!r}")
+
+    def peek(self, name: str) -> Any:
+        """``attribute``, or ``None``."""
+        if name == "render_mode":
+            return self.render_mode
+        return self.attribute(name) if self.has_attribute(name) else None
 
     def has_attribute(self, name: str) -> bool:
         return any(hasattr(layer, name) for layer in self._layers())
@@ -112,6 +156,30 @@ class GymRow:
         return layers
 
 
+class OldTimeLimit:
+    """A time limit for an env whose ``step`` gives four values, which gym 0.26's cannot take."""
+
+    def __init__(self, env: Any, limit: int) -> None:
+        self.env = env
+        self.unwrapped = getattr(env, "unwrapped", env)
+        self._limit = limit
+        self._steps = 0
+
+    def reset(self, **kwargs: Any) -> Any:
+        self._steps = 0
+        return self.env.reset(**kwargs)
+
+    def step(self, ac: Any) -> tuple[Any, Any, bool, Any]:
+        ob, rew, done, info = self.env.step(ac)
+        self._steps += 1
+        if self._steps >= self._limit:
+            return ob, rew, True, {**(info or {}), "TimeLimit.truncated": not done}
+        return ob, rew, done, info
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
 def from_four_values(result: Any) -> tuple[Any, Any, bool, bool, Any]:
     """The result of an old env's ``step``, as Gymnasium's five values."""
     if len(result) != 4:
@@ -123,7 +191,7 @@ def from_four_values(result: Any) -> tuple[Any, Any, bool, bool, Any]:
 
 def _set_render_mode(env: Any, core: Any, render_mode: str) -> None:
     current = getattr(env, "render_mode", None)
-    modes = getattr(env, "metadata", {}).get("render_modes")
+    modes = metadata_of(env).get("render_modes")
     if current is None and (not modes or render_mode in modes):
         core.render_mode = render_mode  # gym3 programs name the mode only after making the env
     elif current != render_mode:
@@ -145,5 +213,5 @@ def autoreset_mode(envs: Any) -> str:
     """``"NextStep"``, ``"SameStep"`` or ``"Disabled"``."""
     # The attribute first: some classes write the mode into metadata that all their objects share.
     mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
-    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode") or "NextStep"
+    mode = mode or metadata_of(envs).get("autoreset_mode") or "NextStep"
     return str(getattr(mode, "value", mode))

@@ -6,12 +6,13 @@ import contextlib
 import importlib
 import inspect
 import logging
-import os
 import re
 import sys
 from typing import Any
 
 from batchenv.errors import MissingExtraError, UsageError
+from batchenv.interop.gym_api import NO_MUJOCO_DISPLAY, OldTimeLimit, lacks_a_display, takes
+from batchenv.pool.registrations import specs_of
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
 
@@ -19,7 +20,6 @@ from batchenv.system.import_paths import find_func
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 
 _log = logging.getLogger("batchenv")
-_MUJOCO_SCREENS = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
 
 
 def registered_ids() -> list[str]:
@@ -47,21 +47,45 @@ def find_spec(id: str) -> Any | None:
         return registry[name]
     known = registered_ids()  # Atari's older ids have no prefix to go by
     versions = [other for other in known if re.fullmatch(re.escape(name) + r"(-v\d+)?", other)]
-    return max((registry[v] for v in versions), key=lambda spec: spec.version or 0, default=None)
+    newest = max((registry[v] for v in versions), key=lambda spec: spec.version or 0, default=None)
+    return newest or _spec_in_old_gym(name)
 
 
-def make_gym_env(spec: Any, **env_kwargs: Any) -> Any:
-    """``gymnasium.make``, with a missing dependency reported as ours are."""
+def _spec_in_old_gym(name: str) -> Any | None:
+    """A package that is built on gym registers its envs there, and has imported it to do so."""
+    return specs_of(sys.modules.get("gym.envs.registration")).get(name)
+
+
+def _make_old_env(spec: Any, env_kwargs: dict[str, Any]) -> Any:
+    gym = require("gym", f"making {spec.id}")
+    if takes(gym.make, "disable_env_checker"):  # gym 0.26, whose wrappers expect its own interface
+        creator = find_func(spec.entry_point)
+        if isinstance(creator, type) and not takes(creator.reset, "seed"):  # type: ignore[attr-defined]
+            limit = env_kwargs.pop("max_episode_steps", spec.max_episode_steps)
+            if not takes(creator, "render_mode"):
+                env_kwargs.pop("render_mode", None)
+            env = creator(**{**spec.kwargs, **env_kwargs})
+            return env if limit is None else OldTimeLimit(env, limit)
+        return gym.make(spec, **env_kwargs)
+    env_kwargs.pop("render_mode", None)  # it is an argument of `render` there
+    return gym.make(spec.id, **env_kwargs)
+
+
+def make_gym_env(spec: Any, *, first_seed: int | None = None, **env_kwargs: Any) -> Any:
+    """``gymnasium.make``, with a missing dependency reported as ours are. ``first_seed`` is the
+    seed that the first reset is likely to get, which saves some envs time."""
+    if type(spec).__module__.startswith("gym."):
+        return _make_old_env(spec, env_kwargs)
     gymnasium = require("gymnasium", f"making {spec.id}")
     is_atari = str(spec.entry_point).startswith("ale_py.")
     if is_atari:
         ale_py = require("ale_py", f"making {spec.id}")
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner per worker
     try:
-        if is_atari and (options := env_kwargs.pop("atari", False)) not in (False, None):
-            from batchenv.interop.atari import make_preprocessed
+        if is_atari:
+            from batchenv.interop.atari import make_game
 
-            return make_preprocessed(spec, options, env_kwargs)
+            return make_game(spec, first_seed, env_kwargs)
         return gymnasium.make(spec, **env_kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise MissingExtraError(f"making {spec.id}: {error}") from error
@@ -72,14 +96,14 @@ def best_render_mode(spec: Any) -> str | None:
     creator: Any = getattr(spec, "entry_point", None)
     with contextlib.suppress(Exception):  # making the env will say what is wrong with it
         creator = find_func(creator)
-    is_mujoco = any(base.__name__ == "MujocoEnv" for base in getattr(creator, "__mro__", ()))
-    if is_mujoco and sys.platform == "linux" and not any(map(os.environ.get, _MUJOCO_SCREENS)):
-        # Its first try would raise, and its second abort the process.
-        _log.warning("MuJoCo has no display to draw with; set MUJOCO_GL to egl or osmesa")
+    if lacks_a_display(creator):
+        _log.warning(NO_MUJOCO_DISPLAY)
         return None
     with contextlib.suppress(TypeError, ValueError):  # some callables have no signature
         parameters = inspect.signature(creator).parameters.values()
         if not any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
             return None
-    modes = getattr(creator, "metadata", {"render_modes": ["rgb_array"]}).get("render_modes", [])
+    modes = (getattr(creator, "metadata", {"render_modes": ["rgb_array"]}) or {}).get(
+        "render_modes", []
+    )
     return next((mode for mode in ("rgb_array", "ansi") if mode in modes), None)

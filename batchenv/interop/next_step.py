@@ -16,8 +16,10 @@ from batchenv.errors import UsageError
 class NextStepper(Stepper):
     """It holds those rows still if the env can. If not, they take a filler step, and are reset."""
 
-    def __init__(self, env: Env, advice: str | None = None) -> None:
-        super().__init__(env)
+    def __init__(
+        self, env: Env, advice: str | None = None, *, uncast_actions: bool = False
+    ) -> None:
+        super().__init__(env, uncast_actions=uncast_actions)
         self._must_restart = False
         if env.num == 1 or env._stack_traits.can_hold:
             return

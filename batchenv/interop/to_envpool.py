@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.concat import expect_same_spaces
 from batchenv.core.env import Env, expect_env
+from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import ActionCheck
 from batchenv.errors import BatchEnvError, UsageError, name_rows, whole_number
 from batchenv.interop.next_step import NextStepper
@@ -85,8 +85,10 @@ class ToEnvPool:
         for part in parts:
             expect_env(part, "env, or each of its parts,")
         *starts, self.num_envs = itertools.accumulate([0, *(part.num for part in parts)])
+        self.ob_space, self.ac_space = parts[0].ob_space, parts[0].ac_space
         for part, start in zip(parts, starts, strict=True):
-            expect_same_spaces(parts[0], part, range(start, start + part.num))
+            rows = range(start, start + part.num)
+            self.ob_space = join_spaces(self.ob_space, self.ac_space, part, rows)
         self.batch_size = self.num_envs if batch_size is None else batch_size
         self._parts_per_batch = _parts_per_batch(
             whole_number("batch_size", self.batch_size, 1), parts
@@ -99,7 +101,6 @@ class ToEnvPool:
         self._has_started = False
         self._checks: dict[int, ActionCheck] = {}
         self._reals = max(part._stack_traits.reals for part in parts)
-        self.ob_space, self.ac_space = parts[0].ob_space, parts[0].ac_space
 
     @property
     def observation_space(self) -> Any:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import numpy as np
+
 from batchenv.core.env import Env
 from batchenv.core.stepper import SingleStepper
+from batchenv.interop.gym3 import is_installed
 from batchenv.interop.spaces import to_gym_space
 from batchenv.system.extras import require
 
@@ -51,9 +54,12 @@ class ToGymEnv:
 
     def step(self, ac: Any) -> tuple[Any, float, bool, dict[str, Any]]:
         ob, rew, terminated, truncated, info = self._stepper.step_one(ac)
-        if truncated:
+        if truncated and not terminated:
             info["TimeLimit.truncated"] = True
-        return self._stepper.hand_over((ob, rew, terminated or truncated, info))
+        done: Any = terminated or truncated
+        if is_installed():  # gym3 gives NumPy's flag, where gym's own checks want Python's
+            done = np.bool_(done)
+        return self._stepper.hand_over((ob, np.float64(rew), done, info))
 
     def render(self, mode: str = "human") -> Any:
         return self._stepper.frames()[0] if mode == "rgb_array" else None

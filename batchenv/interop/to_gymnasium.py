@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.core.calls import ask
 from batchenv.core.env import Env
 from batchenv.core.seeds import Seed
 from batchenv.core.stepper import SingleStepper, Stepper, StepResult
 from batchenv.errors import UsageError
 from batchenv.interop.next_step import NextStepper
 from batchenv.interop.spaces import to_gym_space
+from batchenv.interop.vector_infos import join_infos
 from batchenv.interop.vectorize import as_batch
 from batchenv.system.extras import require
 
@@ -24,6 +25,7 @@ else:
     gymnasium = require("gymnasium", "showing an env to Gymnasium")
 
 Mode = gymnasium.vector.AutoresetMode
+_Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
@@ -53,8 +55,10 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         **pool: Any,
     ) -> None:
         self.autoreset_mode = mode = _mode(autoreset_mode)
+        self._was_given_a_batch = isinstance(env, Env)
         self.env = env = as_batch(env, workers, **pool)
-        self._stepper = stepper = NextStepper(env) if mode is Mode.NEXT_STEP else Stepper(env)
+        kind = NextStepper if mode is Mode.NEXT_STEP else Stepper
+        self._stepper = stepper = kind(env, uncast_actions=True)
         self._waiting_ob: Any = None  # holds the last observations of the unclaimed rows
         self.num_envs = env.num
         self.single_observation_space = to_gym_space(env.ob_space, gymnasium.spaces)
@@ -62,35 +66,64 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         batch_space = gymnasium.vector.utils.batch_space
         self.observation_space = batch_space(self.single_observation_space, env.num)
         self.action_space = batch_space(self.single_action_space, env.num)
-        self.render_mode = stepper.render_mode() or ask(env, "render_mode")
-        own = ask(env, "metadata") or {}
+        self.render_mode = stepper.render_mode() or stepper.ask("render_mode")
+        own = stepper.ask("metadata") or {}
         self.metadata = {**_metadata(self.render_mode), **own, "autoreset_mode": mode}
         self._has_objects = any(leaf.is_object for leaf in self._stepper.ob_layout.leaves)
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        options = dict(options or {})
-        mask = options.pop("reset_mask", None)
-        ob, reset_infos = self._stepper.reset(seed, mask, options)
-        infos: dict[str, Any] = {}
-        for row, info in enumerate(reset_infos):
-            if mask is None or mask[row]:
-                self._add_info(infos, info, row)
+        options = None if options is None else dict(options)
+        mask = options.pop("reset_mask", None) if options else None
+        ob, reset_infos = self._stepper.patiently(self._stepper.reset, seed, mask, options)
+        each = [pair for pair in enumerate(reset_infos) if mask is None or mask[pair[0]]]
+        infos = join_infos(each, self.num_envs)
         if self._waiting_ob is not None and self._stepper.unclaimed.any():
             ob = self._stepper.where(self._stepper.unclaimed, self._waiting_ob, ob)
         return self._stepper.hand_over((self._observation(ob), infos))
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        stepper, is_same_step = self._stepper, self.autoreset_mode is Mode.SAME_STEP
-        held = (
-            None
-            if self._waiting_ob is None or not any(stepper.unclaimed.tolist())
-            else stepper.unclaimed
-        )
-        if held is None:
+    def step(self, actions: Any) -> _Results:
+        if self.autoreset_mode is Mode.SAME_STEP:
+            return self._stepper.hand_over(self._step_and_reset(actions))
+        return self._stepper.hand_over(self._stepper.patiently(self._step_and_wait, actions))
+
+    def _step_and_reset(self, actions: Any) -> _Results:
+        stepper = self._stepper
+        step = stepper.step(actions)
+        rewards, truncated = stepper.as_gymnasium_has_them(step)
+        each = [] if self.env._has_no_infos() else stepper.infos()
+        final_infos = []
+        for row in step.rows if each else ():
+            final_infos.append((row, each[row]))
+            each[row] = each[row].pop("reset_info", {})
+        infos = self._final_infos(step, final_infos) if step.rows else {}
+        if each:
+            infos.update(join_infos(enumerate(each), self.num_envs))
+        return self._observation(step.ob), rewards, step.terminated, truncated, infos
+
+    def _final_infos(
+        self, step: StepResult, final_infos: list[tuple[int, dict[str, Any]]]
+    ) -> dict[str, Any]:
+        final_obs = np.empty(self.num_envs, object)
+        for row in step.rows:
+            final_obs[row] = self._stepper.ob_layout.row(step.last_ob, row)
+        return {
+            "final_obs": final_obs,
+            "_final_obs": step.ended,
+            "final_info": join_infos(final_infos, self.num_envs) if final_infos else {},
+            "_final_info": step.ended.copy(),
+        }
+
+    def _step_and_wait(self, actions: Any) -> _Results:
+        """A step after which the rows that have ended show their last observations."""
+        stepper = self._stepper
+        held = stepper.unclaimed
+        if self._waiting_ob is None or not any(held.tolist()):
+            held_rows = []
             step = stepper.step(actions)
         elif isinstance(stepper, NextStepper):
+            held_rows = held.nonzero()[0].tolist()
             step = stepper.step_except(actions, held)
         else:
             raise UsageError(
@@ -98,43 +131,21 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
                 "reset(options={'reset_mask': terminated | truncated})",
                 held.nonzero()[0],
             )
-        infos = self._final_infos(step) if is_same_step and step.rows else {}
+        rewards, truncated = stepper.as_gymnasium_has_them(step)
+        for row in held_rows:
+            rewards[row] = 0
+        infos = {}
         if not self.env._has_no_infos():
-            self._add_row_infos(infos, step, held)
-        ob = step.ob
-        if not is_same_step:
-            stepper.unclaimed, self._waiting_ob = step.ended, step.last_ob
-            ob = ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, ob)
-        rewards = np.array(step.rew, np.float64)
-        result = self._observation(ob), rewards, step.terminated, step.truncated, infos
-        return stepper.hand_over(result)
-
-    def _final_infos(self, step: StepResult) -> dict[str, Any]:
-        final_obs, row_of = np.empty(self.num_envs, object), self._stepper.ob_layout.row
-        for row in step.rows:
-            final_obs[row] = row_of(step.last_ob, row)
-        ended = step.ended
-        return {
-            "final_obs": final_obs,
-            "_final_obs": ended,
-            "final_info": {},
-            "_final_info": ended.copy(),
-        }
-
-    def _add_row_infos(
-        self, infos: dict[str, Any], step: StepResult, held: np.ndarray | None
-    ) -> None:
-        each = self._stepper.infos()
-        for row in step.rows:
-            reset_info = each[row].pop("reset_info", {})
-            if self.autoreset_mode is Mode.SAME_STEP:
-                self._add_info(infos["final_info"], each[row], row)
-                each[row] = reset_info
-        for row in () if held is None else held.nonzero()[0].tolist():
-            each[row] = each[row].get("reset_info", {})
-        for row, info in enumerate(each):
-            if info:
-                self._add_info(infos, info, row)
+            each = stepper.infos()
+            for row in step.rows:
+                each[row].pop("reset_info", None)
+            for row in held_rows:
+                each[row] = each[row].get("reset_info", {})
+            infos = join_infos(enumerate(each), self.num_envs)
+        stepper.unclaimed = step.ended
+        self._waiting_ob = step.last_ob
+        ob = step.ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, step.ob)
+        return self._observation(ob), rewards, step.terminated, truncated, infos
 
     def _observation(self, ob: Any) -> Any:
         if not self._has_objects:
@@ -145,19 +156,25 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
 
     def render(self) -> tuple[Any, ...] | None:
         if self.render_mode == "rgb_array":
-            return tuple(self._stepper.frames())
+            return tuple(self._stepper.patiently(self._stepper.frames))
         return self.call("render") if self.render_mode else None
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env with the same arguments, or read an attribute."""
+        if self._was_given_a_batch or name == "render":  # a batch is always in mid-episode
+            self._stepper.begin()
+        return self._call(name, *args, **kwargs)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if args or kwargs:
             self._stepper.note_change()
         num = self.num_envs
         each = {key: [value] * num for key, value in kwargs.items()}
-        return tuple(self.env.callmethod(name, *([arg] * num for arg in args), **each))
+        call = functools.partial(self.env.callmethod, name, **each)
+        return tuple(self._stepper.patiently(call, *([arg] * num for arg in args)))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
+        return self._call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env. A list or tuple gives each its own value."""
@@ -166,7 +183,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         if len(values) != self.num_envs:
             raise UsageError(f"values must have {self.num_envs} items; got {len(values)}")
         self._stepper.note_change()
-        self.env.callmethod("set_attr", [name] * self.num_envs, values)
+        self._stepper.patiently(self.env.callmethod, "set_attr", [name] * self.num_envs, values)
 
     def close_extras(self, **kwargs: Any) -> None:
         self.env.close()

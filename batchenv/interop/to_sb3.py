@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchenv.core.calls import VISIT
 from batchenv.core.env import Env, expect_env
 from batchenv.core.layout import Layout
 from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 from batchenv.interop.baselines import TRUNCATED, VecStepper
-from batchenv.interop.from_gym import VISIT, refuse_stepping
+from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.spaces import to_gym_space
 from batchenv.interop.vectorize import as_batch
 from batchenv.interop.zero_based import zero_based
@@ -43,10 +44,11 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
     def __init__(
         self, env: Env | Sequence[Callable[[], Any]], *, workers: int | None = None, **pool: Any
     ) -> None:
+        self._was_given_a_batch = isinstance(env, Env)
         self.env = env = as_batch(env, workers, **pool)
         expect_env(env, "env")
         shown = zero_based(env)
-        self._stepper = VecStepper(shown)
+        self._stepper = VecStepper(shown, uncast_actions=True)
         self._ac_layout = Layout(shown.ac_space, "action")
         spaces = require("gymnasium", "ToSB3VecEnv").spaces
         self.num_envs = env.num
@@ -63,10 +65,11 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
             if self._has_gym_rows and self.has_attr("metadata")
             else {}
         )
-        self.metadata: dict[str, Any] = {"render_fps": 30, **own, **self.metadata}
+        self.metadata: dict[str, Any] = {"render_fps": 30, **(own or {}), **self.metadata}
 
     def reset(self) -> Any:
-        ob, self.reset_infos = self._stepper.reset(self._seeds, None, self._options)
+        options = [item or None for item in self._options]
+        ob, self.reset_infos = self._stepper.reset(self._seeds, None, options)
         self._reset_seeds()
         self._reset_options()
         return self._stepper.hand_over(ob)
@@ -128,6 +131,8 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
         self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
     ) -> list[Any]:
         refuse_stepping(method_name)
+        if self._was_given_a_batch or method_name == "render":  # a batch is always in mid-episode
+            self._stepper.begin()
         self._stepper.note_change()
         if self._has_gym_rows:
             return self._visit(indices, "call", method_name, method_args, method_kwargs)
@@ -143,7 +148,7 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         """``EpisodeStatistics`` counts as SB3's ``Monitor``, whose ``info["episode"]`` it gives."""
         is_monitor = wrapper_class is require("stable_baselines3.common.monitor", "SB3").Monitor
-        kinds = (wrapper_class, *[EpisodeStatistics] * is_monitor)
+        kinds = (wrapper_class, EpisodeStatistics) if is_monitor else (wrapper_class,)
         is_outside = any(isinstance(layer, kinds) for layer in layers(self.env))
         if is_outside or not self._has_gym_rows:
             return [is_outside for _ in self._rows(indices)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchenv.core.env import Env
 from batchenv.core.seeds import Seed, row_seeds
-from batchenv.errors import BatchEnvError, UsageError, blame, whole_number
+from batchenv.errors import BatchEnvError, EnvError, UsageError, blame, row_count, whole_number
 from batchenv.interop.from_gym import GymBatch, close_all
 from batchenv.interop.gym_api import takes
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
@@ -27,16 +27,18 @@ class GymFactory:
     render_mode: str | None
     seeds: list[int | None]
     copy: bool = True
+    tells_first_seed: bool = False  # whether `env_fn` takes each row's seed as `first_seed`
 
     def __call__(self, rows: range) -> Env:
         envs: list[Any] = []
         try:
             for index, row in enumerate(rows):
                 env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
+                own = {"first_seed": self.seeds[row]} if self.tells_first_seed else {}
                 try:
-                    envs.append(env_fn(**self.env_kwargs))
+                    envs.append(env_fn(**self.env_kwargs, **own))
                 except Exception as error:
-                    raise blame(error, index, "making the env") from error
+                    raise _why_not_made(error, index) from error
                 if any(env is envs[-1] for env in envs[:1] + envs[-2:-1] if index):
                     raise UsageError(
                         "env_fn gave the same env twice; it must make a new one", [index]
@@ -46,6 +48,16 @@ class GymFactory:
             with contextlib.suppress(BatchEnvError):
                 close_all(envs)
             raise
+
+
+def _why_not_made(error: Exception, index: int) -> BatchEnvError:
+    failure = blame(error, index, "making the env")
+    if index and isinstance(failure, EnvError):
+        failure.message += (
+            ". Another row of this process was made without fault. If the env allows only one "
+            "instance in a process, as stable-retro does, give each row its own by workers=num"
+        )
+    return failure
 
 
 def vectorize_gym(
@@ -71,7 +83,7 @@ def vectorize_gym(
     ...     env.observe()[1].shape
     (4, 3)
     """
-    num = whole_number("num", num, 1)
+    num = row_count(num)
     check_limits(timeout, restarts, workers if use_subproc else 0)
     if env_fn is None:
         if not env_kwargs:

@@ -17,22 +17,6 @@ from collections.abc import Sequence
 
 from batchenv.pool import memory
 
-# A word is ticket << FLAG_BITS | flags. A reply repeats the ticket of its request.
-FLAG_BITS = 13
-MESSAGE = 1  # a pickle goes with this word
-STEP = 2  # request: take the actions in shared memory
-SPIN = 4  # request: the cores are ours; spin a moment before sleeping
-INFOS = 8  # request: send the infos with the reply
-ENDING = 16  # request: write the ending too. Reply: it is written
-NO_LAST_OB = 32  # reply: the env does not know its last observations
-BROKEN = 64  # reply: the call failed, and the env needs a reset of every row
-HOLD = 128  # request: the rows that are marked as held sit this step out
-NO_INFOS = 256  # request: say if the infos of a step are all empty. Reply: they are
-FATAL = 512  # reply: the env is itself a pool, and has no restarts left
-FILLER = 1024  # request: the held rows take the step after all, and will be reset
-FAILED = 2048  # reply: its message holds an exception
-RETRY = 4096  # reply: a recorder could not write. Request: finish the call that met that
-
 # A worker's stages, by which the caller knows how long to wait for its exit.
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)
 
@@ -61,7 +45,7 @@ def _fence() -> None:
 
 
 def open_ends() -> tuple[list[int], list[int]]:
-    """The descriptors for the caller's ``Channel`` and for the worker's."""
+    """The descriptors for the caller and for the worker: a ``Channel``'s, and then the log's."""
     with contextlib.ExitStack() as undo:
 
         def own(*fds: int) -> tuple[int, ...]:
@@ -72,9 +56,9 @@ def open_ends() -> tuple[list[int], list[int]]:
         (file,) = own(memory.open_file())
         memory.reserve(file, _HEADER_BYTES)
         (twin,) = own(os.dup(file))
-        down, up, lifeline = (own(*os.pipe()) for _ in range(3))
+        down, up, lifeline, log = (own(*os.pipe()) for _ in range(4))
         undo.pop_all()
-    return [file, up[0], down[1], lifeline[1]], [twin, down[0], up[1], lifeline[0]]
+    return [file, up[0], down[1], lifeline[1], log[0]], [twin, down[0], up[1], lifeline[0], log[1]]
 
 
 class Channel:
@@ -100,10 +84,14 @@ class Channel:
         if _WEAKLY_ORDERED:
             _fence()
         if self._theirs[_ASLEEP]:
-            try:  # noqa: SIM105 (suppress() would double the cost)
-                os.write(self._bell_out, b"\0")
-            except OSError:
-                pass  # it has rung plenty already, or they are gone, which a wait will find
+            self.ring()
+
+    def ring(self) -> None:
+        """Wake the other side, or cut its next sleep short."""
+        try:  # noqa: SIM105 (suppress() would double the cost)
+            os.write(self._bell_out, b"\0")
+        except OSError:
+            pass  # it has rung plenty already, or they are gone, which a wait will find
 
     def peek(self) -> int:
         """The other side's latest word."""

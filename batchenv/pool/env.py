@@ -15,10 +15,12 @@ from batchenv.core.calls import SET_STATE, per_row_results, slice_arguments
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, LazyInfo, expect_current
 from batchenv.core.progress import FrameLease, Progress, join_lost_rows
-from batchenv.core.reset import ResetRequest
+from batchenv.core.reset import OPEN, ResetRequest
 from batchenv.core.source import BufferedEnv
-from batchenv.errors import BatchEnvError, SubprocError, UsageError, whole_number
-from batchenv.pool.channel import (
+from batchenv.errors import BatchEnvError, SubprocError, UsageError, row_count
+from batchenv.pool.flags import (
+    AS_FLOAT32,
+    AS_FLOAT64,
     ENDING,
     FILLER,
     HOLD,
@@ -26,6 +28,8 @@ from batchenv.pool.channel import (
     MESSAGE,
     NO_INFOS,
     NO_LAST_OB,
+    OWES_RESETS,
+    PATIENT,
     SPIN,
     STEP,
 )
@@ -33,6 +37,7 @@ from batchenv.pool.group import WorkerGroup, check_limits, load_request
 from batchenv.pool.handle import READY, SharedReset, WorkerHandle, WorkerState, request
 from batchenv.pool.local import LocalLauncher
 from batchenv.pool.memory import objects_in
+from batchenv.pool.surroundings import Surroundings
 from batchenv.system.import_paths import find_func
 from batchenv.system.locks import Locks, one_thread_at_a_time
 
@@ -45,6 +50,10 @@ class _PoolProgress(Progress):
     def __init__(self, handles: list[WorkerHandle]) -> None:
         super().__init__()
         self._handles = handles
+
+    @property
+    def owes_resets(self) -> bool:
+        return any(handle.flags & OWES_RESETS for handle in self._handles)
 
     def is_fresh(self) -> bool:
         return all(handle.progress.is_fresh() for handle in self._handles)
@@ -76,6 +85,7 @@ class _WorkerRows(BufferedEnv, changes=()):
         shared = group.shared[start:stop]
         self._buffers = group.buffers[start:stop]
         self._actions = shared.actions
+        self._wide_actions = shared.wide_actions
         self._held = shared.held
         self._has_object_actions = bool(objects_in(shared.actions))
         group.on_close.append(weakref.WeakMethod(self._drop_memory))
@@ -87,13 +97,19 @@ class _WorkerRows(BufferedEnv, changes=()):
         handles = self._handles
         progress = self._stack_progress
         for handle in handles:
-            if handle.state is not READY:
-                group.settle(handles)
-        for target in self._actions:
+            # A worker makes owed resets as it steps, but its successor needs what they showed.
+            if handle.state is not READY or (group.restarts and handle.flags & OWES_RESETS):
+                self._settle()
+                break
+        for target in self._actions if progress.real_dtype is None else self._wide_actions:
             target[...] = arrays.pop(0)
         now = time.monotonic()
         group.flags = group.flags | SPIN if group.pacer.tick(now) else group.flags & ~SPIN
         word = next(group.tickets) | group.flags | STEP
+        if progress.patient_thread is not None:
+            word |= self._patience()
+        if progress.real_dtype is not None:
+            word |= AS_FLOAT64 if progress.real_dtype == np.float64 else AS_FLOAT32
         if progress.hold is not None:
             self._held[:] = progress.hold.rows
             word |= HOLD | FILLER if progress.hold.is_filler else HOLD
@@ -111,9 +127,33 @@ class _WorkerRows(BufferedEnv, changes=()):
                 handle.step(word, now)
             raise
 
+    def _patience(self) -> int:
+        return PATIENT if self._stack_progress.is_patient() else 0
+
+    def _settle(self) -> None:
+        """Wait for the workers, and have them make the resets that their rows are owed."""
+        self._group.settle(self._handles)
+        for handle in self._handles:
+            if handle.flags & OWES_RESETS and not self._patience():
+                owes = np.repeat(
+                    [bool(each.flags & OWES_RESETS) for each in self._handles],
+                    [len(each.rows) for each in self._handles],
+                )
+                self._open_rows(ResetRequest.unseeded(owes & self._buffers.first))
+                return
+
+    def _open_rows(self, reset: ResetRequest) -> list[bool]:
+        messages = {
+            handle: _request("open", reset.seeds[rows], reset.mask[rows], reset.options[rows])
+            for handle, rows in zip(self._handles, self._slices, strict=True)
+        }
+        results = self._reset(reset, messages, is_move=False)
+        each = zip(results, self._handles, strict=True)
+        return [flag for flags, h in each for flag in flags or [False] * len(h.rows)]
+
     @one_thread_at_a_time
     def observe(self) -> Observed:
-        self._group.settle(self._handles)
+        self._settle()
         return BufferedEnv.observe(self)
 
     @one_thread_at_a_time
@@ -131,7 +171,7 @@ class _WorkerRows(BufferedEnv, changes=()):
         return BufferedEnv._truncated(self)
 
     def _settle_endings(self) -> None:
-        self._group.settle(self._handles)
+        self._settle()
         self._group.flags |= ENDING  # asked once, it will be asked again: have it come with steps
         for handle in self._handles:
             if not handle.flags & ENDING:
@@ -141,7 +181,7 @@ class _WorkerRows(BufferedEnv, changes=()):
 
     @one_thread_at_a_time
     def _has_no_infos(self) -> bool:
-        self._group.settle(self._handles)
+        self._settle()
         self._group.flags |= NO_INFOS
         for handle in self._handles:
             if not handle.flags & NO_INFOS or handle.loss or (handle.shown and handle.shown.reason):
@@ -150,7 +190,7 @@ class _WorkerRows(BufferedEnv, changes=()):
 
     @one_thread_at_a_time
     def get_info(self) -> list[dict[str, Any]]:
-        self._group.settle(self._handles)
+        self._settle()
         due = [handle for handle in self._handles if handle.infos is None and handle.loss is None]
         for handle, data in self._call("get_info", dict.fromkeys(due, _GET_INFO)).items():
             handle.infos = data
@@ -194,20 +234,31 @@ class _WorkerRows(BufferedEnv, changes=()):
 
     @one_thread_at_a_time
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        shares = slice_arguments(args, kwargs, self.num, self._slices)
+        shares = self._shares_of(args, kwargs)
+        if method == OPEN:
+            opening = ResetRequest.of(self.num, *args)
+            if not opening.is_plain:  # the rows are no longer as `make` would build them
+                for handle in self._handles:
+                    handle.progress.moves += 1
+            return self._open_rows(opening)
         messages = {
             handle: _request("callmethod", method, *share)
             for handle, share in zip(self._handles, shares, strict=True)
         }
         reset = ResetRequest.parse(self.num, method, args, kwargs)
         pickled = (
-            self._call_every(method, messages) if reset is None else self._reset(reset, messages)
+            self._call_every(method, messages)
+            if reset is None
+            else self._reset(reset, messages, bool(reset.mask.any()))
         )
         values: list[Any] = [None if data is None else pickle.loads(data) for data in pickled]
         if len(values) == 1 and pickled[0] is not None:
             return values[0]  # type: ignore[no-any-return]
         each = zip(values, self._handles, strict=True)
         return [item for value, h in each for item in per_row_results(method, value, len(h.rows))]
+
+    def _shares_of(self, args: Any, kwargs: Any) -> list[tuple[list[Any], dict[str, Any]]]:
+        return slice_arguments(args, kwargs, self.num, self._slices)
 
     def _call_every(self, method: str, messages: dict[WorkerHandle, bytes]) -> list[bytes | None]:
         self._group.settle(self._handles)
@@ -228,8 +279,8 @@ class _WorkerRows(BufferedEnv, changes=()):
                 raise handle.loss
 
     def _reset(
-        self, reset: ResetRequest, messages: dict[WorkerHandle, bytes]
-    ) -> list[bytes | None]:
+        self, reset: ResetRequest, messages: dict[WorkerHandle, bytes], is_move: bool
+    ) -> list[Any]:
         group, handles = self._group, self._handles
         try:
             group.settle(handles)
@@ -237,8 +288,8 @@ class _WorkerRows(BufferedEnv, changes=()):
             is_mendable = any(handle.state is WorkerState.OUT_OF_STEP for handle in handles)
             if not (is_mendable and reset.mends(error)) or group.is_closed:
                 raise
-        shared = SharedReset(handles, self._stack_progress if reset.mask.any() else Progress())
-        word = next(group.tickets) | group.flags
+        shared = SharedReset(handles, self._stack_progress if is_move else None)
+        word = next(group.tickets) | group.flags | self._patience()
 
         def send() -> None:
             for handle, rows in zip(handles, self._slices, strict=True):
@@ -256,12 +307,12 @@ class _WorkerRows(BufferedEnv, changes=()):
         """Send each worker its message, and give the results of those that were not lost."""
         group = self._group
         for handle, message in messages.items():
-            handle.start_call(next(group.tickets) | group.flags, call, message)
+            handle.start_call(next(group.tickets) | group.flags | self._patience(), call, message)
         group.settle(list(messages))
         return {handle: handle.result() for handle in messages if handle.loss is None}
 
     def _drop_memory(self) -> None:
-        del self._buffers, self._actions, self._held
+        del self._buffers, self._actions, self._wide_actions, self._held
 
 
 class _Part(_WorkerRows):
@@ -349,6 +400,10 @@ class SubprocEnv(PoolEnv):
             _local_group(lambda rows: build(), None, 1, timeout, restarts, start_method), copy
         )
 
+    def _shares_of(self, args: Any, kwargs: Any) -> list[tuple[list[Any], dict[str, Any]]]:
+        """As in gym3, the arguments go to the env as they are."""
+        return [(list(args), kwargs)]
+
 
 def _local_group(
     make: Callable[[range], Env],
@@ -361,10 +416,12 @@ def _local_group(
     if start_method not in (None, "spawn", "fork"):
         raise UsageError(f"start_method must be 'spawn' or 'fork'; got {start_method!r}")
     check_limits(timeout, restarts)
-    num = None if num is None else whole_number("num", num, 1)
+    num = None if num is None else row_count(num)
     fork = make if start_method == "fork" else None
-    load = load_request(make, is_forked=fork is not None)
-    return WorkerGroup(LocalLauncher(num or 1, workers, timeout, fork), load, num, restarts)
+    surroundings = Surroundings.capture()
+    load = load_request(make, surroundings, is_forked=fork is not None)
+    launcher = LocalLauncher(num or 1, workers, timeout, surroundings, fork)
+    return WorkerGroup(launcher, load, num, restarts)
 
 
 def _request(method: str, *args: Any) -> bytes:

@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from batchenv.core.concat import expect_same_spaces
 from batchenv.core.env import Env
+from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import Layout
 from batchenv.core.progress import out_of_step
 from batchenv.core.seeds import spawn_seeds
@@ -20,7 +20,7 @@ from batchenv.core.source import Buffers, aligned_zeros
 from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.pool import registrations
-from batchenv.pool.channel import ENDING, FAILED, FLAG_BITS, SPIN
+from batchenv.pool.flags import ENDING, FAILED, FLAG_BITS, PATIENT, SPIN
 from batchenv.pool.handle import (
     CALLING,
     READY,
@@ -33,7 +33,9 @@ from batchenv.pool.handle import (
 from batchenv.pool.launcher import BUILDING, IMPORTING, Launcher
 from batchenv.pool.messages import Description
 from batchenv.pool.pacer import Pacer
+from batchenv.pool.settings import Settings
 from batchenv.pool.shown_rows import ShownRows
+from batchenv.pool.surroundings import Surroundings
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.timeouts import CHECK_SECONDS
 
@@ -103,14 +105,21 @@ class WorkerGroup:
         return self._set_up(handles, BUILDING, lambda handle: request("build", handle.rows, seeds))
 
     def _attach(self, handles: list[WorkerHandle]) -> None:
-        self._set_up(handles, "observe", lambda handle: request("attach", self.spaces, handle.rows))
+        def ask(handle: WorkerHandle) -> bytes:
+            return request("attach", self.spaces, handle.rows)
+
+        self._set_up(handles, "observe", ask, PATIENT)
 
     def _set_up(
-        self, handles: list[WorkerHandle], call: str, ask: Callable[[WorkerHandle], bytes]
+        self,
+        handles: list[WorkerHandle],
+        call: str,
+        ask: Callable[[WorkerHandle], bytes],
+        flags: int = 0,
     ) -> list[Any]:
         """Make a call that must succeed in each of ``handles``."""
         for handle in handles:
-            handle.start_set_up(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
+            handle.start_set_up(next(self.tickets) | flags | self.flags & ~SPIN, call, ask(handle))
         results: dict[WorkerHandle, Any] = {}
         while waiting := [handle for handle in handles if handle not in results]:
             waiting[0].channel.wait(waiting[0].seen, 0, CHECK_SECONDS)
@@ -125,7 +134,8 @@ class WorkerGroup:
                     f"num={len(handle.rows)}; got num={found.num}",
                     handle.rows,
                 )
-            expect_same_spaces(self.spaces, found, handle.rows)
+            ob_space = join_spaces(self.spaces.ob_space, self.spaces.ac_space, found, handle.rows)
+            self.spaces = self.spaces._replace(ob_space=ob_space)
 
     def settle(self, handles: Sequence[WorkerHandle]) -> None:
         """Wait until ``handles`` have done all that they were asked, or raise why they cannot."""
@@ -264,7 +274,7 @@ def _end_reset(reset: SharedReset) -> None:
             has_failed = any(handle.reply.failure is not None for handle in reset.handles)
             for handle in reset.handles:
                 handle.end_reset(has_failed)
-            if not has_failed:
+            if not has_failed and reset.progress is not None:
                 reset.progress.moves += 1
 
 
@@ -291,14 +301,18 @@ def check_limits(timeout: object, restarts: object, workers: object = None) -> N
         raise UsageError("restarts needs worker processes to replace; use workers=1 or more")
 
 
-def load_request(make: Callable[[range], Env], *, is_forked: bool = False) -> bytes:
-    """The first message to a worker, which gives it ``make`` unless it has that already."""
+def load_request(
+    make: Callable[[range], Env], surroundings: Surroundings | None, *, is_forked: bool = False
+) -> bytes:
+    """The first message to a worker, which gives it ``make`` unless it has that already. With no
+    ``surroundings``, it is for another machine, and so has only the interpreter's settings."""
     if not callable(make):
         raise UsageError(f"make must be a function from a range of rows to an Env; got {make!r}")
     if is_forked:
-        return request("load", {}, None)
+        return request("greet")
     try:
-        return request("load", registrations.pack(), cloudpickle.dumps(make))
+        pickled = cloudpickle.dumps(make) if surroundings is None else surroundings.dump(make)
+        return request("load", surroundings or Settings.capture(), registrations.pack(), pickled)
     except Exception as error:
         raise UnpicklableFactoryError(
             f"the function that builds the envs cannot be sent to a worker ({error}). Create that "

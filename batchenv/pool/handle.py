@@ -16,7 +16,7 @@ import numpy as np
 
 from batchenv.core.progress import Progress
 from batchenv.errors import BatchEnvError, SubprocError, WorkerTimeoutError
-from batchenv.pool.channel import BROKEN, FAILED, FATAL, FLAG_BITS, MESSAGE, RETRY
+from batchenv.pool.flags import BROKEN, FAILED, FATAL, FLAG_BITS, LOGGED, MESSAGE, RETRY
 from batchenv.pool.launcher import Worker
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Reply
@@ -43,15 +43,17 @@ class WorkerState(enum.Enum):
 # A step asks for these, and a global is quicker than a member.
 READY, STEPPING, CALLING = WorkerState.READY, WorkerState.STEPPING, WorkerState.CALLING
 _OWING_A_REPLY = (WorkerState.STEPPING, WorkerState.RESETTING, WorkerState.CALLING)
+_EXTRAS = MESSAGE | LOGGED
 _FLAGS = (1 << FLAG_BITS) - 1
 
 
 @dataclass
 class SharedReset:
-    """A reset that has been sent to ``handles``. ``progress`` counts it if all of them do it."""
+    """A reset that has been sent to ``handles``. ``progress``, if it is a move, counts it if all
+    of them do it."""
 
     handles: list[WorkerHandle]
-    progress: Progress
+    progress: Progress | None
 
 
 class WorkerHandle:
@@ -116,8 +118,9 @@ class WorkerHandle:
     def start_reset(self, word: int, message: bytes, mask: np.ndarray, reset: SharedReset) -> None:
         """Ask for a reset of the rows of ``mask``, which may be none. It too may be repeated."""
         if mask.any():
-            self.progress.moves += 1
             self.infos = None
+            if reset.progress is not None:
+                self.progress.moves += 1
         if self.state is WorkerState.OUT_OF_STEP:
             self._needs_mending = True
         self.reset = reset
@@ -169,8 +172,11 @@ class WorkerHandle:
 
     def collect(self, word: int) -> None:
         """Take in the reply ``word``. If that is a failure which costs the worker, raise it."""
-        if word & MESSAGE:
-            self._read_message(word)
+        if word & _EXTRAS:
+            if word & LOGGED:
+                self.worker.relay_logs()
+            if word & MESSAGE:
+                self._read_message(word)
         if self.state is STEPPING and not word & FAILED:
             self.wants_infos = 0
             if self.shown is not None:
@@ -253,6 +259,7 @@ class WorkerHandle:
     def poll(self, limit: float | None) -> bool:
         """Collect the reply, if it has come. Raise if it cannot come, or not within ``limit``."""
         is_gone = self.channel.hung_up or self.worker.has_exited()
+        self.worker.relay_logs()
         word = self.channel.peek()
         if word != self.seen:
             self.collect(word)

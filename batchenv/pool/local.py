@@ -12,6 +12,9 @@ from batchenv.pool import memory
 from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
 from batchenv.pool.launcher import Launcher
 from batchenv.pool.process import Process, stop
+from batchenv.pool.surroundings import Surroundings
+
+MOST_WORKERS = 4096
 
 
 class LocalLauncher(Launcher):
@@ -22,23 +25,27 @@ class LocalLauncher(Launcher):
         num: int,
         workers: int | None,
         timeout: float | None,
+        surroundings: Surroundings,
         fork: Callable[[range], Env] | None,
     ) -> None:
         if os.name != "posix":
             raise UsageError("worker processes need Linux or macOS; use workers=0 here")
         cores = usable_cores()
         count = cores if workers is None else whole_number("workers", workers, 1)
+        if min(count, num) > MOST_WORKERS:
+            raise UsageError(f"workers must be at most {MOST_WORKERS:,}; got {count:,}")
         super().__init__(split_rows(num, count), timeout)
         self.may_spin = 1 < cores >= len(self.shares)
         ids = allowed_cores()
         pin = hasattr(os, "sched_setaffinity") and len(ids) == len(self.shares)
         self._cores = {rows.start: ids[i] if pin else -1 for i, rows in enumerate(self.shares)}
+        self._surroundings = surroundings
         self._fork = fork
         self._file = memory.open_file()
 
     def start(self, rows: range) -> Process:
         try:
-            process = Process(self._file, self._cores[rows.start], self._fork)
+            process = Process(self._file, self._cores[rows.start], self._surroundings, self._fork)
         except OSError as error:
             raise BatchEnvError(
                 f"cannot start a worker: {error}. Use fewer workers, or raise the limits on "

@@ -15,6 +15,7 @@ import numpy as np
 from batchenv.core.layout import Layout
 from batchenv.core.source import Allocator, Buffers, allocate_leaves
 from batchenv.errors import BatchEnvError
+from batchenv.pool.flags import AS_FLOAT32, AS_FLOAT64
 
 _ALIGNMENT = 128  # no two arrays on one cache line
 
@@ -94,14 +95,22 @@ class Shared:
     buffers: Buffers
     actions: list[np.ndarray]
     held: np.ndarray
+    # The same arrays as `actions`, but with float64 ones for the real leaves.
+    wide_actions: list[np.ndarray]
 
     @classmethod
     def allocate(cls, ob: Layout, ac: Layout, num: int, allocator: Allocator) -> Shared:
-        return cls(
-            Buffers.allocate(ob, num, allocator),
-            allocate_leaves(ac, num, allocator),
-            allocator((num,), np.dtype(bool)),
-        )
+        buffers = Buffers.allocate(ob, num, allocator)
+        actions = allocate_leaves(ac, num, allocator)
+        wide_actions = [
+            allocator((num, *leaf.shape), np.dtype(np.float64)) if leaf.dtype.kind == "f" else array
+            for leaf, array in zip(ac.leaves, actions, strict=True)
+        ]
+        return cls(buffers, actions, allocator((num,), np.dtype(bool)), wide_actions)
+
+    def actions_for(self, word: int) -> list[np.ndarray]:
+        """The arrays in which the actions of the step ``word`` travel."""
+        return self.wide_actions if word & (AS_FLOAT32 | AS_FLOAT64) else self.actions
 
     @classmethod
     def in_file(cls, fd: int, ob: Layout, ac: Layout, num: int, *, create: bool) -> Shared:
@@ -123,7 +132,12 @@ class Shared:
         )
 
     def __getitem__(self, rows: slice) -> Shared:
-        return Shared(self.buffers[rows], [array[rows] for array in self.actions], self.held[rows])
+        return Shared(
+            self.buffers[rows],
+            [array[rows] for array in self.actions],
+            self.held[rows],
+            [array[rows] for array in self.wide_actions],
+        )
 
 
 def objects_in(arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
+import secrets
 import signal
 import subprocess
-import sys
 import time
 import traceback
 import weakref
@@ -16,16 +15,11 @@ from collections.abc import Callable, Sequence
 from batchenv.core.env import Env
 from batchenv.pool import worker
 from batchenv.pool.channel import CLOSE_FAILED, CLOSED, CLOSING, SERVING, Channel, open_ends
+from batchenv.pool.log_pipe import LogReader
 from batchenv.pool.messages import Failure
+from batchenv.pool.surroundings import Surroundings
+from batchenv.system.guard import WORKER_MARK, end_processes
 
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-)
-# An MPI launcher's variables would make a worker that imports mpi4py pose as its parent's rank.
-_MPI_PREFIXES = ("OMPI_", "PMI_")
 _BOOTSTRAP = (
     "import sys; core, *fds = map(int, sys.argv[1].split()); sys.path[:] = sys.argv[2:]; "
     "del sys.argv[1:]; from batchenv.pool.worker import run; run(fds, core)"
@@ -36,22 +30,35 @@ _EXIT_SECONDS = 2.0
 class Process:
     """One worker process and the caller's end of its channel."""
 
-    def __init__(self, shared_file: int, core: int, fork: Callable[[range], Env] | None) -> None:
+    def __init__(
+        self,
+        shared_file: int,
+        core: int,
+        surroundings: Surroundings,
+        fork: Callable[[range], Env] | None,
+    ) -> None:
         """Start a fresh interpreter; or, given ``fork``, a copy of this one that builds with it."""
         self.pid = 0
         self.status: int | None = None
         self.close_failure: Failure | None = None
         self.last_reply = 0, b""  # its word and message, once it has stopped
         self._popen: subprocess.Popen[bytes] | None = None
+        # It starts with the mark of the worker that this process may be, and so ends with that one.
+        self._mark = f"{os.environ.get(WORKER_MARK, '')}{secrets.token_hex(8)}/"
         mine, theirs = open_ends()
-        self.channel = Channel(mine, is_worker=False)
+        self.channel = Channel(mine[:-1], is_worker=False)
+        self._logs = LogReader(mine[-1])
+        self.relay_logs = self._logs.relay
         _live.add(self)
         # The worker inherits the mask, so that a Ctrl-C cannot hit it before it can ignore one.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             try:
                 fds = [*theirs, shared_file]
-                self.pid = self._spawn(fds, core) if fork is None else _fork(fds, core, fork)
+                if fork is None:
+                    self.pid = self._spawn(fds, core, surroundings)
+                else:
+                    self.pid = _fork(fds, core, surroundings, self._mark, fork)
             finally:
                 for fd in theirs:
                     os.close(fd)
@@ -60,17 +67,14 @@ class Process:
             self.kill()
             raise
 
-    def _spawn(self, fds: list[int], core: int) -> int:
-        variables = {k: v for k, v in os.environ.items() if not k.startswith(_MPI_PREFIXES)}
-        if not variables.keys() & set(_THREAD_VARIABLES):
-            variables.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
-        variables.setdefault("NUMBA_NUM_THREADS", "1")
+    def _spawn(self, fds: list[int], core: int, surroundings: Surroundings) -> int:
         numbers = " ".join(map(str, [core, *fds]))
         self._popen = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, numbers, *map(str, sys.path)],
+            [*surroundings.interpreter, "-c", _BOOTSTRAP, numbers, *surroundings.path],
             stdin=subprocess.DEVNULL,
-            env=variables,
-            pass_fds=fds,
+            cwd=surroundings.directory,
+            env={**surroundings.environ_to_spawn_with(), WORKER_MARK: self._mark},
+            pass_fds=[*fds, *surroundings.fds],
         )
         return self._popen.pid
 
@@ -86,8 +90,7 @@ class Process:
                 except ChildProcessError:  # the program reaps its children itself
                     self.status = 0
             if self.status is not None:
-                with contextlib.suppress(OSError):
-                    os.killpg(self.pid, signal.SIGKILL)
+                end_processes([self.pid], WORKER_MARK, self._mark)
         return self.status is not None or not self.pid
 
     def send(self, signum: int) -> None:
@@ -103,8 +106,10 @@ class Process:
         try:
             self.send(signal.SIGKILL)
             self.wait(_EXIT_SECONDS)
+            self.relay_logs()
         finally:
             self.channel.close()
+            self._logs.close()
 
     def fate(self) -> str:
         """How the process ended, in words."""
@@ -118,13 +123,17 @@ class Process:
         return f"was killed by {names.get(-self.status, f'signal {-self.status}')}{hint}"
 
 
-def _fork(fds: list[int], core: int, make: Callable[[range], Env]) -> int:
+def _fork(
+    fds: list[int], core: int, surroundings: Surroundings, mark: str, make: Callable[[range], Env]
+) -> int:
     worker.flush_streams()
     pid = os.fork()
     if pid:
         return pid
     status = 1
     try:
+        surroundings.enter_forked()
+        os.environ[WORKER_MARK] = mark
         worker.run(fds, core, make)
         status = 0
     except SystemExit as error:
@@ -161,6 +170,7 @@ def stop(processes: Sequence[Process], timeout: float | None) -> None:
                     if process.channel.their_stage() == SERVING:
                         process.send(signal.SIGTERM)
             for process, (stage, since) in list(stages.items()):
+                process.relay_logs()
                 if process.channel.their_stage() != stage:
                     stages[process] = process.channel.their_stage(), now
                 elif process.has_exited() or now - since > allowed.get(stage, _EXIT_SECONDS):
@@ -189,6 +199,7 @@ def _disown_all() -> None:
     for process in _live:
         process.pid = 0
         process.channel.close()
+        process._logs.close()
         if process._popen is not None:
             process._popen.returncode = 0
 

@@ -20,12 +20,18 @@ Registrations = dict[str, list[bytes]]
 SET_UP: list[str] = []
 
 
+def specs_of(registration: Any) -> Any:
+    """The specs by id, in a gym library's module ``envs.registration``, which may be ``None``."""
+    registry = getattr(registration, "registry", {})
+    return registry if isinstance(registry, dict) else registry.env_specs
+
+
 def pack() -> Registrations:
     """The specs of each gym library that the caller has imported."""
     packed: Registrations = {"": [path.encode() for path in SET_UP]}
     for library in ("gymnasium", "gym"):
-        registry = getattr(sys.modules.get(f"{library}.envs.registration"), "registry", None)
-        if not isinstance(registry, dict):
+        registry = specs_of(sys.modules.get(f"{library}.envs.registration"))
+        if not registry:
             continue
         packed[library] = []
         for spec in list(registry.values()):
@@ -48,7 +54,7 @@ def install(packed: Registrations) -> None:
         find_func(path.decode())()
     for library, specs in packed.items():
         # A package of envs registers its own again when its first env is made.
-        registry = importlib.import_module(f"{library}.envs.registration").registry
+        registry = specs_of(importlib.import_module(f"{library}.envs.registration"))
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for data in specs:
             with contextlib.suppress(Exception):

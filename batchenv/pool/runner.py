@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,15 @@ from batchenv.core.attempt import OnceOnly
 from batchenv.core.env import Env, expect_env
 from batchenv.core.info import LazyInfo, without_unread_frame
 from batchenv.core.layout import Layout
-from batchenv.core.progress import Hold
-from batchenv.core.reset import ResetRequest, reset
-from batchenv.core.source import move_into
+from batchenv.core.progress import Hold, Progress
+from batchenv.core.reset import OPEN, ResetRequest, reset
+from batchenv.core.source import direct_progress, move_into
+from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, RecordingError, SpaceError, UsageError
 from batchenv.pool import registrations
-from batchenv.pool.channel import (
+from batchenv.pool.flags import (
+    AS_FLOAT32,
+    AS_FLOAT64,
     BROKEN,
     ENDING,
     FAILED,
@@ -31,6 +35,8 @@ from batchenv.pool.channel import (
     MESSAGE,
     NO_INFOS,
     NO_LAST_OB,
+    OWES_RESETS,
+    PATIENT,
     RETRY,
     STEP,
 )
@@ -41,7 +47,12 @@ _log = logging.getLogger("batchenv")
 
 # It takes the layouts of observations and actions, the whole batch's size, and this worker's rows.
 FindArrays = Callable[[Layout, Layout, int, range], Shared]
-_CALL_NAMES = {"build": "make", "load": "unpickling make"}
+_CALL_NAMES = {"build": "make", "load": "unpickling make", "open": "reset"}
+_MANNERS = PATIENT | AS_FLOAT32 | AS_FLOAT64
+_REAL_DTYPES: dict[int, np.dtype] = {
+    AS_FLOAT32: np.dtype(np.float32),
+    AS_FLOAT64: np.dtype(np.float64),
+}
 
 
 class EnvRunner:
@@ -50,13 +61,23 @@ class EnvRunner:
 
     env: Env
 
-    def __init__(self, find_arrays: FindArrays, make: Callable[[range], Env] | None) -> None:
+    def __init__(
+        self,
+        find_arrays: FindArrays,
+        make: Callable[[range], Env] | None,
+        take_on: Callable[[Any], None],
+    ) -> None:
+        """``take_on`` is given what the caller has sent of its surroundings."""
+        self._take_on = take_on
         self._find_arrays = find_arrays
         self._make = make
         self._advance: Callable[[list[np.ndarray]], None] | None = None
         self._word = 0  # of the request that is being answered
         self._move: OnceOnly | None = None  # the last step or reset, in case it must be finished
         self._lost: np.ndarray | None = None
+        # The env's, if that is a source or a pool; and the flags of `_MANNERS` that are set in it.
+        self._progress = Progress()
+        self._manners = 0
         self.flags = 0
         self.objects: list[np.ndarray] = []
         self.last_call = ""  # of those that came with a message
@@ -64,6 +85,17 @@ class EnvRunner:
     def answer(self, word: int, message: bytes | None) -> tuple[int, bytes | None]:
         """Carry out a request, and give the word and message of the reply."""
         self._word = word
+        if word & _MANNERS != self._manners:
+            self._set_manners(word & _MANNERS)
+        reply, message = self._carry_out(word, message)
+        return reply | OWES_RESETS if self._progress.owes_resets else reply, message
+
+    def _set_manners(self, manners: int) -> None:
+        self._manners = manners
+        self._progress.patient_thread = threading.get_ident() if manners & PATIENT else None
+        self._progress.real_dtype = _REAL_DTYPES.get(manners & ~PATIENT)
+
+    def _carry_out(self, word: int, message: bytes | None) -> tuple[int, bytes | None]:
         reply = word >> FLAG_BITS << FLAG_BITS
         call = "act"
         value = None
@@ -99,16 +131,20 @@ class EnvRunner:
         # A wrapper has refused the action, or what came of it. Other workers may have stepped.
         return BROKEN if self._word & STEP and isinstance(error, SpaceError) else 0
 
-    def load(self, packed: registrations.Registrations, make: bytes | None) -> None:
+    def load(self, surroundings: Any, packed: registrations.Registrations, make: bytes) -> None:
+        self._take_on(surroundings)
         registrations.install(packed)
-        if make is not None:
-            self._make = pickle.loads(make)
+        self._make = pickle.loads(make)
+
+    def greet(self) -> None:
+        """In place of ``load``, for a worker that was forked with all that it needs."""
 
     def build(self, rows: range, fresh_seeds: list[int] | None) -> Description:
         assert self._make is not None
         env = self._make(rows)
         expect_env(env, "the result of make")
         self.env = env
+        self._progress = direct_progress(env) or self._progress
         if fresh_seeds is not None:
             _reseed(env, fresh_seeds)
         return Description(
@@ -121,14 +157,17 @@ class EnvRunner:
         self._ac_layout = Layout(spaces.ac_space, "action")
         shared = self._find_arrays(self._ob_layout, self._ac_layout, spaces.num, rows)
         self._buffers = shared.buffers
+        self._shared = shared
         self._actions = shared.actions
         self._held = shared.held
         self._rews: Any = self._buffers.rew.data
         self._firsts: Any = self._buffers.first.data
         self._write_ob = self._ob_layout.batch_writer(self._buffers.ob)
         self._write_last_ob = self._ob_layout.batch_writer(self._buffers.last_ob)
+        self._exact: Any = unwrap(self.env) if spaces.traits.is_exact else None
         self.objects = objects_in(self._buffers.arrays())
-        if str((spaces.ob_space, spaces.ac_space)) == str((self.env.ob_space, self.env.ac_space)):
+        own = Layout(self.env.ob_space, "observation"), Layout(self.env.ac_space, "action")
+        if _names(*own) == _names(self._ob_layout, self._ac_layout):
             self._advance = move_into(self.env, self._buffers)
         if self._advance is None:
             self._publish()
@@ -140,12 +179,18 @@ class EnvRunner:
             for target, array in zip(objects_in(self._actions), objects, strict=True):
                 target[...] = array
         word = self._word
+        actions = self._shared.actions_for(word) if self._manners else self._actions
         if self._advance is not None and not word & HOLD:
             self._move = None
-            self._advance(self._actions)
+            self._advance(actions)
             return
         if self._move is None or not word & RETRY:
-            ac = self._ac_layout.build([array.copy() for array in self._actions])  # the env's own
+            # Copies, since the env may keep them. An env under wrappers gets its space's dtypes.
+            is_direct = self._progress is self.env._stack_progress
+            like = actions if is_direct else self._actions
+            ac = self._ac_layout.build(
+                [a.astype(b.dtype) for a, b in zip(actions, like, strict=True)]
+            )
             hold = Hold(self._held.copy(), bool(word & FILLER)) if word & HOLD else None
             self._move = OnceOnly.step(self.env, ac, hold)
         self._move.finish()
@@ -185,6 +230,11 @@ class EnvRunner:
         rows = result if isinstance(result, list) else []
         return dump_rows(rows, result, f"the result of {method}")
 
+    def open(self, seeds: list[Any], mask: np.ndarray, options: list[Any]) -> list[bool] | None:
+        if not self._progress.owes_resets:
+            return None
+        return pickle.loads(self.callmethod(OPEN, [seeds, mask, options], {}))  # type: ignore[no-any-return]
+
     def _refresh(self) -> None:
         """A method may have changed what there is to observe, or left nothing."""
         if self._advance is None:
@@ -214,14 +264,24 @@ class EnvRunner:
                     raise SpaceError(message) from None
                 out[...] = value
         self._write_ob(ob)
+        if self._exact is not None:
+            buffers.exact_rew[:] = self._exact._buffers.exact_rew
+            buffers.exact_truncated[:] = self._exact._buffers.exact_truncated
         if not self._word & ENDING:
             self.flags = 0
         elif not self.flags or buffers.first.any():
             self.ending()
 
 
+def _names(*layouts: Layout) -> list[str]:
+    return [leaf.name for layout in layouts for leaf in layout.leaves]
+
+
 def _reseed(env: Env, seeds: list[int]) -> None:
     """Keep a restarted worker from playing the same episodes as the one before it."""
+    if (progress := direct_progress(env)) is not None and progress.owes_resets:
+        env.callmethod(OPEN, seeds, [True] * env.num, [None] * env.num)
+        return
     for seed in (seeds, seeds[0] // 2):  # a VecEnv takes only one int, to which it adds the row
         with contextlib.suppress(NoMethodError, UsageError):
             return reset(env, seed)

@@ -34,9 +34,8 @@ class ShownRows:
         else:
             own, current = ~(self.stale | self.cut), ~self.stale  # type: ignore[assignment]
             ended = (written.first & ~(self.stale | self.cut)).nonzero()[0]
-        shown.rew[own] = written.rew[own]
-        shown.first[own] = written.first[own]
-        shown.truncated[own] = written.truncated[own]
+        for target, source in zip(shown.scalars(), written.scalars(), strict=True):
+            target[own] = source[own]
         for target, source in zip(shown.ob, written.ob, strict=True):
             target[current] = source[current]
         for target, source in zip(shown.last_ob, written.last_ob, strict=True):

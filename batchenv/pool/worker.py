@@ -17,17 +17,13 @@ from typing import Any
 
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
-from batchenv.pool.channel import (
-    CLOSE_FAILED,
-    CLOSED,
-    CLOSING,
-    MESSAGE,
-    SPIN,
-    Channel,
-)
+from batchenv.pool.channel import CLOSE_FAILED, CLOSED, CLOSING, Channel
+from batchenv.pool.flags import LOGGED, MESSAGE, SPIN
+from batchenv.pool.log_pipe import LogWriter
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
 from batchenv.pool.runner import EnvRunner
+from batchenv.system.guard import WORKER_MARK, end_processes
 
 # How long a worker that was told to stop may take to finish its call, and then to close its env.
 FINISH_SECONDS = 1.0
@@ -40,7 +36,7 @@ class _Terminated(BaseException):
 
 def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = None) -> None:
     """Serve until the caller hangs up. ``core`` is the one to stay on while spinning, or -1."""
-    *ends, shared_file = fds
+    *ends, log_fd, shared_file = fds
     for fd in fds:
         os.set_inheritable(fd, False)
 
@@ -48,7 +44,8 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
         return Shared.in_file(shared_file, ob, ac, num, create=False)[rows.start : rows.stop]
 
     channel = Channel(ends, is_worker=True)
-    runner = EnvRunner(find_arrays, make)
+    logs = LogWriter(log_fd, channel.ring)
+    runner = EnvRunner(find_arrays, make, lambda surroundings: surroundings.enter_spawned(logs))
     closing = threading.Event()
 
     def terminate(*_: Any) -> None:
@@ -71,7 +68,7 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     lifeline.register(channel.lifeline, select.POLLIN)
     terminated = False
     try:
-        _serve(channel, runner, core)
+        _serve(channel, runner, logs, core)
     except _Terminated:
         terminated = True
     finally:
@@ -80,13 +77,19 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
         # With the caller gone, nobody else will end what the env has started. Its pipes close one
         # by one, so allow it a few milliseconds.
         if lifeline.poll(5):
-            os.killpg(0, signal.SIGKILL)
+            _end_everything()
     if terminated:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 
 
-def _serve(channel: Channel, runner: EnvRunner, core: int) -> None:
+def _end_everything() -> None:
+    """Kill all that the env has started, and then this process."""
+    end_processes([], WORKER_MARK, os.environ[WORKER_MARK])
+    os.killpg(0, signal.SIGKILL)
+
+
+def _serve(channel: Channel, runner: EnvRunner, logs: LogWriter, core: int) -> None:
     seen = spin = 0
     everywhere = os.sched_getaffinity(0) if core >= 0 else set()
     wait = channel.wait
@@ -109,6 +112,9 @@ def _serve(channel: Channel, runner: EnvRunner, core: int) -> None:
         word, message = answer(word, channel.read_message() if word & MESSAGE else None)
         if message is not None:
             channel.write_message(message)
+        if logs.has_written:
+            logs.has_written = False
+            word |= LOGGED
         post(word)
 
 
@@ -140,7 +146,7 @@ def _follow_caller(lifeline: int) -> None:
         time.sleep(FINISH_SECONDS)
         signal.pthread_kill(main, signal.SIGTERM)
         time.sleep(CLOSE_SECONDS)
-        os.killpg(0, signal.SIGKILL)
+        _end_everything()
 
     threading.Thread(target=watch, name="batchenv-lifeline", daemon=True).start()
     if sys.platform == "linux":

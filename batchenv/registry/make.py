@@ -18,7 +18,7 @@ from batchenv.core.traits import Origin
 from batchenv.core.wrapper import unwrap
 from batchenv.envs import games, procgen
 from batchenv.envs.native.blueprint import can_render
-from batchenv.errors import MissingExtraError, UsageError, whole_number
+from batchenv.errors import MissingExtraError, UsageError, row_count, whole_number
 from batchenv.interop import from_envpool, gym_ids
 from batchenv.interop.vectorize import GymFactory
 from batchenv.pool.cluster.env import RayEnv
@@ -68,7 +68,7 @@ def make(
     ...     env.observe()[1].shape
     (64, 4)
     """
-    num = whole_number("num", num, 1)
+    num = row_count(num)
     if workers not in ("auto", None):
         if isinstance(workers, str):
             raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
@@ -144,7 +144,7 @@ def _factory(
     if render_mode is not None:
         kwargs = {**kwargs, "render_mode": render_mode}
     if is_gymnasium(id):
-        return GymFactory(gym_maker(id), kwargs, render_mode, seeds, copy)
+        return GymFactory(gym_maker(id), kwargs, render_mode, seeds, copy, tells_first_seed=True)
     build: Callable[..., Env]
     if id.startswith(NATIVE):
         build, kwargs = _native_class(id), {**kwargs, "copy": copy}

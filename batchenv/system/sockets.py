@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import ipaddress
 import socket
 
@@ -17,10 +18,11 @@ def is_loopback(host: str) -> bool:
 
 def listen(host: str, port: int, what: str) -> socket.socket:
     """A listening socket. Port 0 takes any that is free."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port))
+        return socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
-        raise RemoteError(
-            f"cannot listen for {what} on {host}:{port} ({getattr(error, 'strerror', error)}); "
-            "choose another port"
-        ) from None
+        is_the_port = getattr(error, "errno", errno.EACCES) in (errno.EADDRINUSE, errno.EACCES)
+        fix = "choose another port" if is_the_port else "give an address of this machine as host"
+        reason = getattr(error, "strerror", error)
+        raise RemoteError(f"cannot listen for {what} on {host}:{port} ({reason}); {fix}") from None

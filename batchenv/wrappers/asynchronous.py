@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,23 @@ from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.locks import Locks, one_thread_at_a_time
 
 _CLOSE_SECONDS = 5.0
+_MOST_QUEUED = 1024
+
+
+class _Promise:
+    """A step, which is taken only if the one before it has been."""
+
+    def __init__(self, step: OnceOnly, before: _Promise | None) -> None:
+        self.step = step
+        self.before = before
+        self.task: Submission | None = None
+        self.is_kept = False
+
+    def keep(self) -> None:
+        if self.before is None or self.before.is_kept:
+            self.before = None
+            self.step.finish()
+            self.is_kept = True
 
 
 class _ThreadedProgress(Progress):
@@ -39,7 +57,8 @@ class _ThreadedProgress(Progress):
 class AsynchronousWrapper(Wrapper, changes=()):
     """Makes ``act`` return at once. It pays when the env releases the GIL, as C envs do.
 
-    The next call waits for the step, for at most ``timeout`` seconds, and raises what it raised.
+    Actions queue up, to 1,024 of them. Any other call waits for their steps, for at most
+    ``timeout`` seconds each, and raises what one raised; the actions after that one are dropped.
     """
 
     _stack_progress = Env._stack_progress  # type: ignore[assignment]  # it has its own, unlike a `Wrapper`
@@ -50,9 +69,8 @@ class AsynchronousWrapper(Wrapper, changes=()):
         self._locks = Locks()
         self._timeout = timeout
         self._check = ActionCheck(self.ac_space, self.num, self._stack_traits.reals)
-        # The step that `act` has promised, until it has been taken; and the thread's try at it.
-        self._step: OnceOnly | None = None
-        self._task: Submission | None = None
+        # The steps that `act` has promised, until they have been taken, each with the thread's try.
+        self._steps: collections.deque[_Promise] = collections.deque()
         self._reset: Attempt | None = None  # until it has been counted
         self._executor = SerialExecutor("batchenv-stepper")
         self._stop = weakref.finalize(self, self._executor.stop)
@@ -63,11 +81,16 @@ class AsynchronousWrapper(Wrapper, changes=()):
     @one_thread_at_a_time
     def act(self, ac: Any) -> None:
         own = self._check.layout.build([array.copy() for array in self._check(ac)])
-        self._wait()
+        steps = self._steps
+        while steps and (len(steps) >= _MOST_QUEUED or not steps[0].task or steps[0].task.is_done):
+            self._wait_for_oldest()
+        self._count_reset()
         with Uninterrupted():
-            self._step = OnceOnly.step(self.env, own, self._stack_progress.hold)
+            step = OnceOnly.step(self.env, own, self._stack_progress.hold)
+            promise = _Promise(step, steps[-1] if steps else None)
+            steps.append(promise)
             self._stack_progress.moves += 1
-            self._task = self._executor.submit(self._step.finish)
+            promise.task = self._executor.submit(promise.keep)
 
     @one_thread_at_a_time
     def observe(self) -> Observed:
@@ -119,28 +142,32 @@ class AsynchronousWrapper(Wrapper, changes=()):
             self._reset = None
 
     def _wait_for_step(self) -> None:
-        if self._step is None:
-            return
-        if self._task is None:  # the last try met a full disk
+        while self._steps:
+            self._wait_for_oldest()
+
+    def _wait_for_oldest(self) -> None:
+        promise = self._steps[0]
+        if promise.task is None:  # its last try, or one before it, met a full disk
             with Uninterrupted():
-                self._task = self._executor.submit(self._step.finish)
-        if not self._task.wait(self._timeout):
+                promise.task = self._executor.submit(promise.keep)
+        if not promise.task.wait(self._timeout):
             raise WorkerTimeoutError(
                 f"act did not return in {self._timeout:g} s. Raise timeout= if the env is that "
                 "slow, or run it in a PoolEnv, which can stop it",
                 range(self.num),
             )
-        error = self._task.error
-        if error is None:
-            self._step = None
+        error = promise.task.error
+        if promise.is_kept:
+            self._steps.popleft()
             return
+        assert error is not None
         with Uninterrupted():
-            self._task = None
+            for waiting in self._steps:
+                waiting.task = None
             if not isinstance(error, RecordingError):
-                self._step = None
-                self._stack_progress.gaps += (
-                    1  # the step that was promised has not been taken whole
-                )
+                self._steps.clear()
+                # The step that was promised has not been taken whole.
+                self._stack_progress.gaps += 1
         raise error
 
     def _release(self) -> None:
@@ -148,7 +175,7 @@ class AsynchronousWrapper(Wrapper, changes=()):
         if not self._executor.join(min(self._timeout or _CLOSE_SECONDS, _CLOSE_SECONDS)):
             return  # closing the env under a running step could crash the process
         try:
-            if self._task is not None:
+            if self._steps and self._steps[0].task is not None:
                 self._wait_for_step()
         finally:
             self.env.close()

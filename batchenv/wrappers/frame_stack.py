@@ -29,7 +29,7 @@ class FrameStack(StepWrapper, changes="observations"):
 
     def __init__(self, env: Env, size: int, padding: str = "reset") -> None:
         super().__init__(env, actions=False)
-        self._size = size = whole_number("size", size, 1)
+        self._size = size = whole_number("size", size, 1, 2**16)
         if padding not in ("reset", "zero"):
             raise UsageError(f"padding must be 'reset' or 'zero'; got {padding!r}")
         self._pads_zeros = padding == "zero"

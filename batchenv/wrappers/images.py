@@ -15,6 +15,7 @@ from batchenv.wrappers.map_ob import LeafMaps, MapOb
 
 _Plan = tuple[tuple[int, ...], Callable[[np.ndarray], np.ndarray]]
 _LUMA = (0.2125, 0.7154, 0.0721)  # Gymnasium's weights
+_LONGEST_SIDE = 16384
 
 
 class _MapImages(MapOb):
@@ -62,7 +63,9 @@ class ResizeObservation(_MapImages):
     def __init__(self, env: Env, shape: tuple[int, int]) -> None:
         if not isinstance(shape, tuple | list) or len(shape) != 2:
             raise UsageError(f"shape must be (height, width); got {shape!r}")
-        height, width = (whole_number("each side of shape", side, 1) for side in shape)
+        height, width = (
+            whole_number("each side of shape", side, 1, _LONGEST_SIDE) for side in shape
+        )
 
         def plan(old: tuple[int, ...]) -> _Plan | None:
             if len(old) != 2 and (len(old) != 3 or old[2] > 4):

@@ -9,13 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from batchenv.core.calls import ask
+from batchenv.core.calls import AGENT_MASK, ask
 from batchenv.core.env import Env
 from batchenv.core.events import Jump, Reset, Step
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import whole_number
-
-AGENT_MASK = "agent_mask"  # a callmethod of envs whose rows can be empty: which rows are not
 
 
 class Episodes(NamedTuple):

@@ -230,5 +230,5 @@ def test_rows_must_be_separate_envs_with_equal_spaces():
     one, sizes = Counter(), iter([2, 3])
     with pytest.raises(BatchEnvError, match="same env twice"):
         vectorize_gym(2, lambda: one, workers=0)
-    with pytest.raises(SpaceError, match="row 1: ob_space is D3"):
+    with pytest.raises(SpaceError, match="row 1: ac_space is D3"):
         vectorize_gym(2, lambda: Echo(spaces.Discrete(next(sizes))), workers=0)

@@ -8,6 +8,7 @@ from batchenv import BatchEnvError, FromGym3Env, ToGym3Env
 from batchenv.testing import CountingEnv
 from tests import scripts
 from tests.gym_envs import Echo
+from tests.recorders.test_monitor import importing_old_gym
 
 SPACE = gym3.types.DictType(
     a=gym3.types.discrete_scalar(5), b=gym3.types.TensorType(gym3.types.Real(), ())
@@ -87,3 +88,53 @@ def test_after_install_every_name_of_gym3_is_ours_and_procgen_runs(tmp_path):
     """
     assert len(public) > 15
     assert scripts.run(source, tmp_path).strip() == "(64, 64, 3) 4 (64, 64, 3)"
+
+
+# These cannot pass anywhere, or not here.
+LEFT_OUT = [
+    "test_libenv_fixedseq",  # its C file is not in the wheel
+    "test_recorder_dict",  # it reads a private attribute
+    "test_from_baselines_env",  # it needs OpenAI's baselines, which are not on PyPI
+    "test_subproc_retro",  # it needs gym-retro, whose wheels stop at Python 3.8
+    "test_subproc_mpiexec",  # it needs MPI, and runs the real gym3 in new interpreters
+]
+
+
+def test_the_tests_in_the_wheel_of_gym3_pass_after_install(tmp_path):
+    # Two of its files import those packages at the top, for the sake of one test each.
+    (tmp_path / "retro.py").touch()
+    (tmp_path / "baselines" / "common").mkdir(parents=True)
+    (tmp_path / "baselines" / "common" / "vec_env.py").write_text("DummyVecEnv = None")
+    (tmp_path / "from_wheel.py").write_text(
+        f"def add(): import gym3; gym3.__path__.append({gym3.__path__[0]!r})"
+    )
+    source = f"""
+        {importing_old_gym()}
+        import glob, batchenv, pytest, from_wheel
+        from batchenv.pool import registrations
+        batchenv.interop.gym3.install()
+        # From here on, what is not ours comes from the wheel: its tests, and their helpers.
+        from_wheel.add()
+        registrations.SET_UP.append("from_wheel:add")
+        gym.register("Pendulum-v0", entry_point=gym.spec("Pendulum-v1").entry_point)
+        import gym3
+        names = [path.split("/")[-1][:-3] for path in glob.glob(gym3.__path__[0] + "/*_test.py")]
+        for name in names:
+            open(name + ".py", "w").write(f"from gym3.{{name}} import *")
+        sys.exit(pytest.main(["-q", "--tb=short", "-k", "not ({" or ".join(LEFT_OUT)})"]))
+    """
+    process = scripts.start(source, tmp_path)
+    out, _ = process.communicate(timeout=200)
+    assert process.returncode == 0 and "23 passed" in out, out
+
+
+def test_the_habits_of_gym3_programs_are_accepted(tmp_path):
+    env = batchenv.testing.IdentityEnv()
+    env.act(99)
+    assert env.observe()[0].tolist() == [0]
+    with batchenv.TrajectoryRecorderWrapper(CountingEnv(episode_len=2), tmp_path) as env:
+        env.act(0)
+        env.act(1)
+    assert batchenv.load_trajectories(tmp_path)[0]["act"].tolist() == [0, 1]
+    with pytest.raises(AssertionError, match="an item for each"):
+        batchenv.ConcatEnv([CountingEnv(), CountingEnv()]).callmethod("restart", [0], [True])

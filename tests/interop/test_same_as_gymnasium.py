@@ -91,9 +91,8 @@ def test_the_vector_adapter_returns_what_sync_vector_env_does(make_one, workers)
         for _ in range(210):
             ac = peer.action_space.sample()
             ob, reward, terminated, truncated, info = peer.step(ac)
-            reward = reward.astype(np.float32).astype(float)
             got = ours.step(ac)
-            np.testing.assert_equal(got[:4], (ob, reward, terminated, truncated & ~terminated))
+            np.testing.assert_equal(got[:4], (ob, reward, terminated, truncated))
             assert got[4].keys() == info.keys()
             for key in info:
                 objects = key == "final_obs"

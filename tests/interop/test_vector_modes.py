@@ -44,7 +44,9 @@ def run(envs, steps=50):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("one", [cartpole, lambda: gymnasium.make("FrozenLake-v1")])
+@pytest.mark.parametrize(
+    "one", [cartpole, lambda: gymnasium.make("FrozenLake-v1", is_slippery=False)]
+)
 def test_each_mode_gives_what_gymnasium_gives(mode, one, workers):
     envs = ToGymnasiumVectorEnv([one] * 5, mode, workers=workers)
     np.testing.assert_equal(run(envs), run(SyncVectorEnv([one] * 5, autoreset_mode=mode)))

@@ -15,7 +15,7 @@ from batchenv.core.layout import ActionCheck, Reals
 from batchenv.core.source import aligned_zeros
 from batchenv.core.traits import Traits
 from batchenv.envs.libenv import abi
-from batchenv.errors import ClosedError, NoMethodError, whole_number
+from batchenv.errors import ClosedError, NoMethodError, row_count
 from batchenv.types import DictType
 
 
@@ -42,7 +42,7 @@ class CEnv(Env):
         options: Mapping[str, Any] | None = None,
         reuse_arrays: bool = False,
     ) -> None:
-        num = whole_number("num", num, 1)
+        num = row_count(num)
         self._reuse_arrays = reuse_arrays
         extra = (c_func_defs,) if isinstance(c_func_defs, str) else tuple(c_func_defs or ())
         self._ffi = ffi = abi.declare(extra)

@@ -23,7 +23,7 @@ from batchenv.envs.native.blueprint import CHECK, OBSERVE, OUTPUTS, RESET, STATU
 from batchenv.envs.native.jobs import Job, Team
 from batchenv.envs.native.machine_code import get_code
 from batchenv.envs.native.maths import scramble
-from batchenv.errors import EnvError, SpaceError, UsageError, whole_number
+from batchenv.errors import EnvError, SpaceError, UsageError, row_count, whole_number
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.types import Discrete, Real, TensorType
 
@@ -95,7 +95,7 @@ class NativeEnv(Source, changes=()):
         copy: bool = True,
     ) -> None:
         self._blueprint = blueprint = Blueprint.of(self)
-        num = whole_number("num", num, 1)
+        num = row_count(num)
         seeds = row_seeds(seed, num)
         if render_mode not in (None, "rgb_array"):
             raise UsageError(f"render_mode must be 'rgb_array' or None; got {render_mode!r}")

@@ -1,8 +1,9 @@
-"""What runs on a node: a ``EnvRunner`` whose env is a pool, and whose arrays travel in messages."""
+"""What runs on a node: an ``EnvRunner`` of a pool, whose arrays travel in messages."""
 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import pickle
 import sys
 import threading
@@ -12,18 +13,20 @@ from typing import Any
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.core.source import aligned_zeros
-from batchenv.pool.channel import FAILED, FATAL, STEP
 from batchenv.pool.cluster.transfer import Results, unpack_inputs
 from batchenv.pool.cores import usable_cores
 from batchenv.pool.env import PoolEnv
+from batchenv.pool.flags import FAILED, FATAL, STEP
 from batchenv.pool.group import WorkerGroup, load_request
 from batchenv.pool.local import LocalLauncher
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
 from batchenv.pool.runner import EnvRunner
+from batchenv.pool.settings import Settings
+from batchenv.pool.surroundings import Surroundings
 from batchenv.pool.worker import FINISH_SECONDS
 
-_WRITING_CALLS = ("attach", "ending", "callmethod")
+_WRITING_CALLS = ("attach", "ending", "callmethod", "open")
 
 
 class _HostPool(PoolEnv):
@@ -37,8 +40,9 @@ class _HostPool(PoolEnv):
         timeout: float | None,
         restarts: int,
     ) -> None:
-        load = load_request(lambda some: make(rows[some.start : some.stop]))
-        launcher = LocalLauncher(len(rows), workers, timeout, None)
+        surroundings = Surroundings.capture()
+        load = load_request(lambda some: make(rows[some.start : some.stop]), surroundings)
+        launcher = LocalLauncher(len(rows), workers, timeout, surroundings, None)
         # The next step is a round trip away, and Ray's threads need the cores meanwhile.
         launcher.may_spin = False
         launcher.first_row = rows.start
@@ -59,12 +63,18 @@ def build_host(
     return _HostPool(make, rows, workers or min(cores(), usable_cores()), timeout, restarts)
 
 
+def _take_on(settings: Settings) -> None:
+    settings.apply()
+    # The caller's handlers are out of reach, but Ray shows it what an actor prints.
+    logging.basicConfig()
+
+
 class Actor:
     """``serve`` and ``close`` run on one thread, and ``interrupt`` on another."""
 
     def __init__(self, path: list[str]) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
-        self._runner = EnvRunner(self._allocate, None)
+        self._runner = EnvRunner(self._allocate, None, _take_on)
         self._word = 0
         self._reply: list[Any] = []
         self._results: Results | None = None

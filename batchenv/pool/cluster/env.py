@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 from batchenv.core.env import Env
-from batchenv.errors import whole_number
+from batchenv.errors import row_count, whole_number
 from batchenv.pool.cluster.actor import build_host
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import WorkerGroup, check_limits, load_request
@@ -46,17 +46,17 @@ class RayEnv(PoolEnv):
         timeout: float | None = DEFAULT_TIMEOUT,
         restarts: int = 0,
     ) -> None:
-        num = whole_number("num", num, 1)
+        num = row_count(num)
         hosts = None if hosts is None else whole_number("hosts", hosts, 1)
         workers = None if workers is None else whole_number("workers", workers, 0)
         check_limits(timeout, restarts)
-        load_request(make)  # so that a bad one is refused before Ray starts
+        load_request(make, None)  # so that a bad one is refused before Ray starts
         from batchenv.pool.cluster.launcher import RayLauncher  # which needs Ray
 
         launcher = RayLauncher(num, hosts, workers, address, resources, timeout, copy)
         try:
             host = functools.partial(build_host, make, workers, launcher.cores, timeout, restarts)
-            group = WorkerGroup(launcher, load_request(host), num, restarts)
+            group = WorkerGroup(launcher, load_request(host, None), num, restarts)
         except BaseException:
             launcher.release()
             raise

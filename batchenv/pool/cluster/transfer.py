@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.source import Buffers
-from batchenv.pool.channel import HOLD
+from batchenv.pool.flags import HOLD
 from batchenv.pool.memory import Shared, numbers_in
 
 _SMALL_BYTES = 32_768
@@ -32,7 +32,7 @@ def _unpack(packed: Any, like: np.ndarray) -> np.ndarray:
 
 
 def _inputs(shared: Shared, word: int) -> list[np.ndarray]:
-    return numbers_in(shared.actions) + ([shared.held] if word & HOLD else [])
+    return numbers_in(shared.actions_for(word)) + ([shared.held] if word & HOLD else [])
 
 
 def pack_inputs(shared: Shared, word: int) -> list[Any]:
@@ -99,7 +99,7 @@ class Results:
 
     def __init__(self, buffers: Buffers, is_private: bool = False) -> None:
         self._first = buffers.first
-        self._flags = [buffers.rew, buffers.first, buffers.truncated]
+        self._flags = buffers.scalars()
         self._ob = [_Changes(leaf, is_private) for leaf in numbers_in(buffers.ob)]
         self._last_ob = numbers_in(buffers.last_ob)
 

@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from batchenv.pool.channel import MESSAGE, STEP
 from batchenv.pool.cluster.connection import RayLease, ray
 from batchenv.pool.cluster.transfer import Results, pack_inputs
+from batchenv.pool.flags import MESSAGE, STEP
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
 from batchenv.pool.worker import FINISH_SECONDS
@@ -108,6 +108,9 @@ class ActorTransport:
     def has_exited(self) -> bool:
         self.refresh([self])
         return self.hung_up
+
+    def relay_logs(self) -> None:
+        """Ray relays what its actors print."""
 
     def fate(self) -> str:
         return self._fate

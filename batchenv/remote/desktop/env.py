@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from batchenv.errors import whole_number
+from batchenv.errors import row_count
 from batchenv.remote.desktop.program import Task, serve_desktop
 from batchenv.remote.desktop.scoring import DONE_LINES, REWARD_LINES, Rule
 from batchenv.remote.desktop.vexpect import Macro
@@ -50,7 +50,7 @@ class DesktopEnv(VNCEnv):
     ) -> None:
         self._task = Task(command, size, reward, done, ready, max_steps, frozen_seconds, cursor)
         options = {"pointer": True, "metadata_encoding": None, **options}
-        super().__init__(whole_number("num", num, 1), **options)
+        super().__init__(row_count(num), **options)
 
     def _local_server(self, env_id: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
         return functools.partial(serve_desktop, self._task)

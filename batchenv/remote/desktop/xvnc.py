@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchenv.errors import EnvError, MissingExtraError, UsageError
-from batchenv.remote.desktop import guard
 from batchenv.remote.rfb.wire import pack
+from batchenv.system import guard
 from batchenv.system.extras import require
 from batchenv.system.sockets import listen
 
@@ -54,6 +54,7 @@ class XDesktop:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
+            env=guard.outside_the_worker(),
             bufsize=0,
         )
         try:
@@ -61,7 +62,7 @@ class XDesktop:
             options += [] if cursor else ["-nocursor"]
             for tries_left in range(0 if port else 2, -1, -1):  # a free port may be taken meanwhile
                 with listen(host, port, "viewers") as probe:
-                    interface, self.port = probe.getsockname()
+                    interface, self.port = probe.getsockname()[:2]
                 if interface.startswith("127."):  # one client's typos would lock all of them out
                     options.append("-UseBlacklist=0")
                 if self._start(
@@ -105,6 +106,7 @@ class XDesktop:
                     stdout=log,
                     stderr=log,
                     pass_fds=[write],
+                    env=guard.outside_the_worker(),
                     start_new_session=True,
                 )
             finally:
@@ -147,7 +149,7 @@ class XDesktop:
             "BATCHENV_OUTPUT": str(named),
             "BATCHENV_SEED": str(secrets.randbits(31) if seed is None else seed),
             "PYTHONUNBUFFERED": "1",
-            guard.MARK: f"{self._home}{os.sep}",
+            guard.DESKTOP_MARK: f"{self._home}{os.sep}",
         }
         read, write = os.pipe()
         outputs = [read, os.open(named, os.O_RDWR)]  # open for writing too, so it never ends
@@ -183,7 +185,7 @@ class XDesktop:
 
     def end_program(self) -> None:
         if (program := self.program) is not None:
-            guard.end_processes([program.pid], f"{self._home}{os.sep}")
+            guard.end_processes([program.pid], guard.DESKTOP_MARK, f"{self._home}{os.sep}")
             self.program = None
             self._tell_guard()
             program.wait(_STOP_SECONDS)

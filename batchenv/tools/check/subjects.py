@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchenv.core.calls import ask
+from batchenv.core.calls import AGENT_MASK, ask
 from batchenv.core.env import Env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
@@ -15,7 +15,6 @@ from batchenv.errors import UsageError
 from batchenv.interop.gym_api import GymRow, from_four_values, takes
 from batchenv.interop.spaces import from_gym_space
 from batchenv.types import ValType
-from batchenv.wrappers.statistics import AGENT_MASK
 
 
 class CallResult(NamedTuple):

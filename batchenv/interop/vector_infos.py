@@ -1,0 +1,119 @@
+"""Converts between a dict for each row and Gymnasium's one dict of arrays.
+
+In that dict, ``infos["_key"]`` is a mask of the rows that have ``"key"``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.snapshot import snapshot
+from batchenv.errors import UsageError
+
+_PYTHON_NUMBERS = (bool, int, float)
+
+
+def join_infos(infos: Iterable[tuple[int, dict[Any, Any]]], num: int) -> dict[Any, Any]:
+    """From rows and their infos, what Gymnasium's vector envs would make of them.
+
+    Those give a key the type of its first value, and so turn ``0.7`` into ``0`` after an int. Here
+    a key gets a type that holds all its values.
+
+    >>> join_infos([(0, {"x": 0}), (2, {"x": 0.7})], 3)
+    {'x': array([0. , 0. , 0.7]), '_x': array([ True, False,  True])}
+    """
+    columns: dict[Any, dict[int, Any]] = {}
+    for row, info in infos:
+        for key, value in info.items():
+            if key in columns:
+                columns[key][row] = value
+            else:
+                columns[key] = {row: value}
+    joined: dict[Any, Any] = {}
+    for key, column in columns.items():
+        if f"_{key}" in columns:
+            raise UsageError(
+                f"an info has both {key!r} and '_{key}', but Gymnasium's vector envs use the "
+                "second name for the mask of the first; rename one of them",
+                columns[f"_{key}"],
+            )
+        joined[key] = _objects(column, num) if key == "final_obs" else _join_column(column, num)
+        joined[f"_{key}"] = _mask(column, num)
+    return joined
+
+
+def _mask(column: dict[int, Any], num: int) -> np.ndarray:
+    mask = np.empty(num, bool)
+    mask.fill(len(column) == num)
+    if len(column) < num:
+        mask[list(column)] = True
+    return mask
+
+
+def _join_column(column: dict[int, Any], num: int) -> Any:
+    values = list(column.values())
+    kinds = set(map(type, values))
+    if all(issubclass(kind, dict) for kind in kinds):
+        return join_infos(column.items(), num)
+    stacked = _stacked(values, kinds)
+    if stacked is None:
+        return _objects(column, num)
+    if len(values) == num:
+        return stacked
+    array = np.zeros((num, *stacked.shape[1:]), stacked.dtype)
+    array[list(column)] = stacked
+    return array
+
+
+def _stacked(values: list[Any], kinds: set[type]) -> np.ndarray | None:
+    """``values`` as one array, if they are all numbers or all arrays, and it changes none."""
+    if all(issubclass(kind, np.ndarray) for kind in kinds):
+        if len({value.shape for value in values}) > 1:
+            return None
+        is_uniform = len({value.dtype for value in values}) == 1
+    elif all(kind in _PYTHON_NUMBERS or issubclass(kind, np.number) for kind in kinds):
+        is_uniform = len(kinds) == 1
+    else:
+        return None
+    with contextlib.suppress(OverflowError, TypeError):
+        array = np.array(values, int if kinds == {int} else None)
+        # Python compares an int with a float exactly, and NumPy does not.
+        if is_uniform or all(map(_is_kept, array, values)):
+            return array
+    return None
+
+
+def _is_kept(stored: Any, value: Any) -> bool:
+    given = np.asarray(value)
+    return given.dtype.kind in "fc" or bool(stored.tolist() == given.tolist())
+
+
+def _objects(column: dict[int, Any], num: int) -> np.ndarray:
+    array = np.empty(num, object)
+    for row, value in column.items():
+        array[row] = value
+    return array
+
+
+def row_info(infos: Any, row: int) -> dict[Any, Any]:
+    """One row's share of a dict of arrays, or of the list that ``DictInfoToList`` makes of one."""
+    if isinstance(infos, list | tuple):
+        return snapshot(dict(infos[row]))  # type: ignore[no-any-return]
+    return dict(_row_items(infos, row))
+
+
+def _row_items(infos: dict[Any, Any], row: int) -> Iterator[tuple[Any, Any]]:
+    for key, values in infos.items():
+        is_mask = isinstance(key, str) and key[:1] == "_" and key[1:] in infos
+        mask = infos.get(f"_{key}")
+        if is_mask or (mask is not None and not mask[row]):
+            continue
+        if isinstance(values, dict):
+            yield key, row_info(values, row)
+        else:
+            is_column = isinstance(values, list | tuple) or np.ndim(values) > 0
+            yield key, snapshot(values[row] if is_column else values)

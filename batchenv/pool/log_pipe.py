@@ -1,0 +1,105 @@
+"""Carries a worker's log records to the caller's handlers, as lines of JSON on a pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+
+from batchenv.pool.settings import loggers
+from batchenv.system.interrupts import Uninterrupted
+
+# The loggers that have handlers in the caller, each with whether it propagates.
+Routes = dict[str, bool]
+
+
+def find_routes() -> Routes:
+    return {
+        name: logger.propagate
+        for name, logger in loggers().items()
+        if any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers)
+    }
+
+
+class LogWriter:
+    """The worker's end. ``has_written`` is set by each record, and ``wake`` is called before it, so
+    that a caller who is asleep comes to empty the pipe."""
+
+    def __init__(self, fd: int, wake: Callable[[], None]) -> None:
+        self._pipe = open(fd, "w", closefd=False)  # noqa: SIM115 (it is for the process's life)
+        self._wake = wake
+        self.has_written = False
+
+    def follow(self, routes: Routes) -> None:
+        for name, propagates in routes.items():
+            logger = logging.getLogger(name)
+            logger.addHandler(_Forwarder(self, logger))
+            logger.propagate = propagates
+
+    def write(self, line: str) -> None:
+        self.has_written = True
+        with contextlib.suppress(BrokenPipeError):  # the caller is gone
+            self._wake()
+            self._pipe.write(line + "\n")
+            self._pipe.flush()
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, writer: LogWriter, logger: logging.Logger) -> None:
+        super().__init__()
+        self._writer = writer
+        self._logger = logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.format(record)  # which fills in `message` and `exc_text`
+            fields = {**vars(record), "msg": record.message, "args": None, "exc_info": None}
+            # A library that adds a handler as it is imported has done so on both sides.
+            handled = [_identity(other) for other in self._logger.handlers if other is not self]
+            line = json.dumps([self._logger.name, handled, fields], default=repr, skipkeys=True)
+            self._writer.write(line)
+        except Exception:
+            self.handleError(record)
+
+
+def _identity(handler: logging.Handler) -> str:
+    """What tells two handlers of one logger apart, and is the same in every process."""
+    if isinstance(handler, _Forwarder):
+        return ""
+    stream = getattr(handler, "stream", None)
+    is_console = stream in (sys.stdout, sys.stderr)
+    return f"{type(handler).__qualname__} {is_console} {getattr(handler, 'baseFilename', '')}"
+
+
+class LogReader:
+    """The caller's end, which owns ``fd``."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._pipe = open(fd, "rb", buffering=0)  # noqa: SIM115 (`close` closes it)
+        self._unfinished = b""
+
+    def relay(self) -> None:
+        """Hand the records that have arrived to this process's handlers."""
+        if self._pipe.closed:
+            return
+        with Uninterrupted():
+            data = self._unfinished + (self._pipe.read(1 << 20) or b"")
+            *lines, self._unfinished = data.split(b"\n")
+        for line in lines:
+            try:
+                name, handled, fields = json.loads(line)
+            except ValueError:  # two of the env's processes wrote long records at once
+                continue
+            record = logging.makeLogRecord(fields)
+            if not logging.getLogger(record.name).filter(record):
+                continue
+            for handler in logging.getLogger(name).handlers:
+                if record.levelno >= handler.level and _identity(handler) not in handled:
+                    handler.handle(record)
+
+    def close(self) -> None:
+        self._pipe.close()

@@ -1,0 +1,72 @@
+"""The settings of the caller's interpreter that a worker takes on, on any machine."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Settings:
+    argv: list[str]
+    warning_filters: list[tuple[Any, ...]]  # with each category as its module and name
+    logs_warnings: bool
+    float_errors: dict[str, Any]
+    log_levels: dict[str, int]
+    disabled_log_level: int
+
+    @classmethod
+    def capture(cls) -> Settings:
+        return cls(
+            argv=list(sys.argv),
+            warning_filters=[
+                (action, message, _name_of(category), module, line)
+                for action, message, category, module, line in warnings.filters
+            ],
+            logs_warnings=getattr(warnings.showwarning, "__module__", "") == "logging",
+            # The other two modes need a function, which would run in the wrong process.
+            float_errors={k: v for k, v in np.geterr().items() if v not in ("call", "log")},
+            log_levels={name: logger.level for name, logger in loggers().items() if logger.level},
+            disabled_log_level=logging.root.manager.disable,
+        )
+
+    def apply(self) -> None:
+        sys.argv[:] = self.argv
+        warnings.resetwarnings()
+        warnings.filters.extend(  # type: ignore[attr-defined]
+            (action, message, _CategoryByName(name[1], (Warning,), {"name": name}), module, line)
+            for action, message, name, module, line in self.warning_filters
+        )
+        logging.captureWarnings(self.logs_warnings)
+        np.seterr(**self.float_errors)
+        logging.root.setLevel(logging.NOTSET)
+        for name, level in self.log_levels.items():
+            logging.getLogger(name).setLevel(level)
+        logging.disable(self.disabled_log_level)
+
+
+def loggers() -> dict[str, logging.Logger]:
+    """Every logger by name, with the root under ``""``."""
+    named = list(logging.root.manager.loggerDict.items())
+    return {"": logging.root, **{k: v for k, v in named if isinstance(v, logging.Logger)}}
+
+
+def _name_of(category: Any) -> tuple[str, str]:
+    if isinstance(category, _CategoryByName):  # this process is itself a worker
+        return category.name
+    return getattr(category, "__module__", ""), getattr(category, "__qualname__", "")
+
+
+class _CategoryByName(type):
+    """Stands for a category in a filter, so that a worker need not import torch, say, to ignore
+    torch's warnings."""
+
+    name: tuple[str, str]
+
+    def __subclasscheck__(cls, category: type) -> bool:
+        return cls.name in map(_name_of, category.__mro__)

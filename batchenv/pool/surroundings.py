@@ -1,0 +1,158 @@
+"""What a worker on this machine inherits from its caller.
+
+It is noted when the pool is made, so that a restarted worker gets the same as the first did.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from batchenv.pool.log_pipe import LogWriter, Routes, find_routes
+from batchenv.pool.settings import Settings
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+# An MPI launcher's variables would make a worker that imports mpi4py pose as its parent's rank.
+_MPI_PREFIXES = ("OMPI_", "PMI_")
+# The modules of `multiprocessing` whose objects hold a descriptor, which a child must inherit.
+_SHARED_BY_DESCRIPTOR = tuple(
+    f"multiprocessing.{name}" for name in ("connection", "heap", "sharedctypes")
+)
+_kept_alive: dict[int, object] = {}
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    interpreter: list[str]  # the command that starts it, with its flags
+    environ: dict[str, str]
+    directory: str | None  # unless it has been deleted
+    path: list[str]
+    settings: Settings
+    log_routes: Routes
+    multiprocessing: dict[str, Any]  # for its `spawn.prepare`, if the caller uses it
+    tracker_fd: int | None  # of its resource tracker, if that is running
+    fds: list[int]  # that the worker inherits
+
+    @classmethod
+    def capture(cls) -> Surroundings:
+        directory = None
+        with contextlib.suppress(FileNotFoundError):
+            directory = os.getcwd()
+        # These private names are those that `multiprocessing` uses, on Python 3.10 to 3.14.
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        tracking = sys.modules.get("multiprocessing.resource_tracker")
+        tracker_fd = None if tracking is None else tracking._resource_tracker._fd
+        spawn = sys.modules.get("multiprocessing.spawn")
+        executable = (spawn and spawn.get_executable()) or sys.executable
+        return cls(
+            interpreter=[os.fsdecode(executable), *flags],
+            environ=dict(os.environ),
+            directory=directory,
+            path=list(map(str, sys.path)),
+            settings=Settings.capture(),
+            log_routes=find_routes(),
+            multiprocessing=_multiprocessing_data(),
+            tracker_fd=tracker_fd,
+            fds=[] if tracker_fd is None else [tracker_fd],
+        )
+
+    def environ_to_spawn_with(self) -> dict[str, str]:
+        variables = {k: v for k, v in self.environ.items() if not k.startswith(_MPI_PREFIXES)}
+        if not variables.keys() & set(_THREAD_VARIABLES):
+            variables.update(dict.fromkeys(_THREAD_VARIABLES, "1"))
+        variables.setdefault("NUMBA_NUM_THREADS", "1")
+        return variables
+
+    def enter_spawned(self, logs: LogWriter) -> None:
+        """In a fresh interpreter, which was started with the environment, path and directory."""
+        self.settings.apply()
+        logs.follow(self.log_routes)
+        for fd in self.fds:
+            os.set_inheritable(fd, False)
+        if self.multiprocessing:
+            from multiprocessing import resource_tracker, spawn
+
+            spawn.prepare(self.multiprocessing)
+            # With a tracker of its own, a worker's exit would delete the caller's shared memory.
+            resource_tracker._resource_tracker._fd = self.tracker_fd  # type: ignore[attr-defined]
+
+    def enter_forked(self) -> None:
+        """In a copy of the caller, which may have changed since. It has the caller's handlers."""
+        os.environ.clear()
+        os.environ.update(self.environ)
+        if self.directory is not None:
+            os.chdir(self.directory)
+        sys.path[:] = self.path
+        self.settings.apply()
+
+    def dump(self, make: Callable[..., Any]) -> bytes:
+        """Pickle ``make``, with any queues, locks, pipes and values of ``multiprocessing``."""
+        if not self.multiprocessing:
+            return cloudpickle.dumps(make)  # type: ignore[no-any-return]
+        from multiprocessing import context, reduction
+
+        reducers = {
+            kind: reduce
+            for kind, reduce in reduction.ForkingPickler._extra_reducers.items()  # type: ignore[attr-defined]
+            if getattr(reduce, "__module__", "") in _SHARED_BY_DESCRIPTOR
+        }
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
+
+        data = io.BytesIO()
+        context.set_spawning_popen(_Spawning(self.fds))  # type: ignore[arg-type]
+        try:
+            Pickler(data, cloudpickle.DEFAULT_PROTOCOL).dump(make)
+        finally:
+            context.set_spawning_popen(None)
+        if b"multiprocessing" in data.getvalue():
+            # What it shares is freed with its last reference, and a restart will need it.
+            _kept_alive[id(self)] = make
+            weakref.finalize(self, _kept_alive.pop, id(self))
+        return data.getvalue()
+
+
+def _multiprocessing_data() -> dict[str, Any]:
+    library = sys.modules.get("multiprocessing")
+    if library is None:
+        return {}
+    data: dict[str, Any] = {"authkey": bytes(library.current_process().authkey)}
+    if (start_method := library.get_start_method(allow_none=True)) is not None:
+        data["start_method"] = start_method
+    return data
+
+
+@dataclass
+class _InheritedFd:
+    fd: int
+
+    def detach(self) -> int:
+        return self.fd
+
+
+@dataclass
+class _Spawning:
+    """What the objects of ``multiprocessing`` ask for, as they are pickled for a new process."""
+
+    fds: list[int]
+    DupFd = _InheritedFd
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self.fds.append(fd)
+        return fd
