@@ -229,3 +229,57 @@ def test_text_is_filmed_though_its_pages_differ_in_size(tmp_path):
     with Monitor(batch, tmp_path, resume=True) as env:
         env.act([0])
     assert [len(imageio.imread(path)) for path, _ in load_results(tmp_path)["videos"]] == [2, 2]
+
+
+@pytest.mark.parametrize("base", [Monitor, batchenv.VisdomMonitor])
+def test_a_subclass_over_one_env_runs_its_own_methods_and_has_the_attributes_of_gym(base, tmp_path):
+    class Mine(base):
+        def __init__(self, directory):
+            options = {} if base is Monitor else {"server": None}
+            self.calls = []
+            super().__init__(Counter(render_mode="rgb_array"), directory, uid="me", **options)
+
+        def step(self, action):
+            self.calls.append("step")
+            return super().step(action)
+
+        def reset_video_recorder(self):
+            self.calls.append(self.episode_id)
+            super().reset_video_recorder()
+
+    with Mine(tmp_path) as env:
+        assert isinstance(env, Mine) and isinstance(env, gymnasium.Wrapper)
+        assert not isinstance(env, batchenv.Env)
+        for kind in "te":
+            env.stats_recorder.type = kind
+            env.reset()
+            for _ in range(3):
+                env.step(2)
+        assert env.calls == [0, *["step"] * 3, 1, *["step"] * 3]
+        assert (env.episode_id, env.file_infix, env.enabled) == (2, "0.me", True)
+        assert env.stats_recorder.episode_rewards == [6, 6] and env.get_total_steps() == 6
+    results = load_results(tmp_path)
+    assert env.videos == list(map(tuple, results["videos"])) and not env.enabled
+    assert results["episode_types"] == ["t", "e"]
+
+
+def test_a_reset_with_any_keywords_gets_the_replay_path_unless_it_only_hands_them_on(tmp_path):
+    class Taker(Counter):
+        def reset(self, **kwargs):
+            self.path = kwargs.pop("save_replay_file_path")
+            return super().reset(**kwargs)
+
+    class Passer(Counter):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)
+
+    with Monitor(gymnasium.wrappers.TimeLimit(Taker(), 9), tmp_path / "a", False) as env:
+        env.reset(seed=0)
+        assert env.path == env.episode_base_path
+    with Monitor(Passer(), tmp_path / "b", False) as env:
+        assert env.reset(options={"start": 2})[0] == [2]
+
+
+def test_step_physics_on_a_batch_is_refused(tmp_path):
+    with Monitor(CountingEnv(), tmp_path, False) as env, pytest.raises(BatchEnvError, match="act"):
+        env.callmethod("step_physics", [0])

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -15,13 +15,14 @@ from batchenv.core.calls import ask
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.wrapper import layers
+from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
 from batchenv.interop.gym_api import GymRow
 from batchenv.pictures.camera import Camera
 from batchenv.recorders.dashboards.sink import Dashboards
 from batchenv.recorders.dashboards.visdom import visdom_sinks
 from batchenv.recorders.monitor.run import Run
-from batchenv.recorders.monitor.single import single_monitor
+from batchenv.recorders.monitor.single import single_class
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.wrappers.statistics import Episodes, EpisodeStatistics
 
@@ -38,50 +39,13 @@ def _id_of(env: Any) -> str:
     return str(id or getattr(ask(env, "spec"), "id", "(unknown)"))
 
 
-class Monitor(EpisodeStatistics, changes=()):
-    """Writes each episode's length and return, and films some, in the format of gym 0.21's Monitor.
+class _BatchMonitor(EpisodeStatistics, changes=()):
+    """The methods of a ``Monitor`` whose env is a batch."""
 
-    Given a Gymnasium or gym env instead of an ``Env``, it gives an env of that kind.
+    _run: Run
 
-    Args:
-        video_callable: Which episodes to film, by their number across all rows. ``None`` is the
-            cubes below 1,000 and then every 1,000th, and ``False`` is none.
-        force: Delete the ``openaigym.*`` files of earlier runs.
-        resume: Add to them. With neither, a directory that has some is refused.
-        write_upon_reset: Has no effect: the statistics are always written at once.
-        uid: Goes into the files' names, instead of the process's id.
-        mode: ``"training"`` or ``"evaluation"``.
-
-    >>> import batchenv, tempfile
-    >>> with tempfile.TemporaryDirectory() as directory:
-    ...     with Monitor(batchenv.testing.CountingEnv(2, [1, 2]), directory, False) as env:
-    ...         env.act([1, 1]); env.act([0, 1])
-    ...     batchenv.load_results(directory)["episode_rewards"]
-    [1.0, 0.0, 2.0]
-    """
-
-    def __new__(cls, env: Any, *args: Any, **kwargs: Any) -> Any:
-        monitor = super().__new__(cls)
-        if isinstance(env, Env):
-            return monitor
-        monitor.__init__(env, *args, **kwargs)  # type: ignore[misc]
-        return single_monitor(env, monitor._run)
-
-    def __init__(
-        self,
-        env: Any,
-        directory: str | os.PathLike[str],
-        video_callable: Schedule = None,
-        force: bool = False,
-        resume: bool = False,
-        write_upon_reset: bool = False,
-        uid: str | int | None = None,
-        mode: str | None = None,
-    ) -> None:
-        self._run = run = Run(_id_of(env), directory, video_callable, force, resume, uid, mode)
-        self.directory = str(run.directory)
-        if not isinstance(env, Env):
-            return
+    def _watch(self, env: Env) -> None:
+        run = self._run
         run.start(functools.partial(self._prepare_camera, env))
         self._finish = weakref.finalize(self, run.close)
         # Eager, so that an episode is on disk when the act that ends it returns.
@@ -156,11 +120,60 @@ class Monitor(EpisodeStatistics, changes=()):
             for row, picture in zip(rows, pictures, strict=True):
                 self._run.add_frame(row, picture)
 
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        if method == "step_physics":
+            raise UsageError(
+                "step_physics would move the rows unseen by the Monitor; use act, or put a Monitor "
+                "around each single env"
+            )
+        return super().callmethod(method, *args, **kwargs)
+
     def _release(self) -> None:
         try:
             super()._release()
         finally:
             self._finish()
+
+
+class Monitor(_BatchMonitor):
+    """Writes each episode's length and return, and films some, in the format of gym 0.21's Monitor.
+
+    Given a Gymnasium or gym env instead of an ``Env``, it is an env of that kind, with the
+    attributes of gym's Monitor, and a subclass may override ``step`` and ``reset``.
+
+    Args:
+        video_callable: Which episodes to film, by their number across all rows. ``None`` is the
+            cubes below 1,000 and then every 1,000th, and ``False`` is none.
+        force: Delete the ``openaigym.*`` files of earlier runs.
+        resume: Add to them. With neither, a directory that has some is refused.
+        write_upon_reset: Has no effect: the statistics are always written at once.
+        uid: Goes into the files' names, instead of the process's id.
+        mode: ``"training"`` or ``"evaluation"``.
+
+    >>> import batchenv, tempfile
+    >>> with tempfile.TemporaryDirectory() as directory:
+    ...     with Monitor(batchenv.testing.CountingEnv(2, [1, 2]), directory, False) as env:
+    ...         env.act([1, 1]); env.act([0, 1])
+    ...     batchenv.load_results(directory)["episode_rewards"]
+    [1.0, 0.0, 2.0]
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        directory: str | os.PathLike[str],
+        video_callable: Schedule = None,
+        force: bool = False,
+        resume: bool = False,
+        write_upon_reset: bool = False,
+        uid: str | int | None = None,
+        mode: str | None = None,
+    ) -> None:
+        self._run = Run(_id_of(env), directory, video_callable, force, resume, uid, mode)
+        self.directory = str(self._run.directory)
+        if not isinstance(env, Env) and isinstance(self, Env):
+            self.__class__ = single_class(type(self), _BatchMonitor, env)
+        self._watch(env)
 
 
 def show_videos(monitor: Monitor, dashboards: Dashboards) -> None:

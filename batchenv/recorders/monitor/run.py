@@ -103,7 +103,7 @@ class Run:
             self.schedule = None
         env_id, force, resume, name, kind = self._request
         self._env_info = self._make_room(env_id, force, resume)
-        self._stats = self._claim(name, kind)
+        self.stats = self._claim(name, kind)
         self.is_open = True
         _started.add(self)
         self._write_manifest([])
@@ -147,7 +147,7 @@ class Run:
 
     def _write_manifest(self, videos: list[Path]) -> None:
         manifest = {
-            "stats": self._stats.path.name,
+            "stats": self.stats.path.name,
             "videos": [[path.name, path.with_suffix(".meta.json").name] for path in videos],
             "env_info": self._env_info,
             "batchenv_version": VERSION,
@@ -161,8 +161,11 @@ class Run:
     def begin(self, row: int) -> None:
         """A new episode; the row's last film ends."""
         self.expect_open()
-        episode = self.next_episode
         self.next_episode += 1
+        self.start_film(row, self.next_episode - 1)
+
+    def start_film(self, row: int, episode: int) -> None:
+        """End the row's film, and start that of ``episode`` if it is due."""
         self.end_film(row)
         if self.schedule is None or not self.schedule(episode):
             return
@@ -212,7 +215,7 @@ class Run:
         self.expect_open()
         lengths = episodes.lengths.tolist()
         returns = episodes.returns.tolist()
-        self._writes.add(functools.partial(self._stats.add, lengths, returns), 0)
+        self._writes.add(functools.partial(self.stats.add, lengths, returns), 0)
 
     def save(self) -> None:
         """Write what has been noted. What cannot be written stays in line for the next time."""
@@ -224,7 +227,7 @@ class Run:
             self.is_open = False
             with contextlib.ExitStack() as stack:
                 stack.callback(self.on_close)
-                stack.callback(self._stats.close)
+                stack.callback(self.stats.close)
                 stack.callback(self._writes.drain)
                 for row in list(self.films):
                     stack.callback(self.end_film, row)

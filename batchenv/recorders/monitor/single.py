@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError
-from batchenv.interop.gym_api import GymRow, takes
+from batchenv.interop.gym_api import GymRow, metadata_of, takes, takes_any_keyword
 from batchenv.pictures.convert import Converter
 from batchenv.pictures.text import draw_text
+from batchenv.recorders.monitor.results import PREFIX
 from batchenv.recorders.monitor.run import Run
 from batchenv.wrappers.statistics import EpisodeTotals
 
@@ -24,7 +26,7 @@ _REPLAY_PATH = "save_replay_file_path"
 def _text_or_picture(env: Any) -> GymRow:
     row = GymRow(env, None)
     if row._renders_by_argument:  # an old env
-        modes = getattr(env, "metadata", {}).get("render.modes") or ["rgb_array"]
+        modes = metadata_of(env).get("render.modes") or ["rgb_array"]
         row.render_mode = next((mode for mode in ("rgb_array", "ansi") if mode in modes), None)
     return row
 
@@ -45,19 +47,55 @@ def camera_for(env: Any) -> Callable[[], np.ndarray]:
     return picture
 
 
-class SingleMonitor:
-    """A reset in mid-episode ends that episode, which counts if it had a step."""
+class StatsRecorder:
+    """A single env's statistics so far, under gym's names. The files are written apart from it."""
 
-    def __init__(self, env: Any, run: Run) -> None:
+    def __init__(self, run: Run) -> None:
+        self._file = run.stats
+        self.directory = str(run.directory)
+        self.path = str(run.stats.path)
+        self.initial_reset_timestamp = run.stats.began
+        self.episode_lengths: list[int] = []
+        self.episode_rewards: list[float] = []
+        self.episode_types: list[str] = []
+        self.timestamps: list[float] = []
+        self.total_steps = 0
+        # Of the current episode.
+        self.steps = 0
+        self.rewards = 0.0
+        self.done = False
+
+    @property
+    def type(self) -> str:
+        """``"t"`` for training or ``"e"`` for evaluation, for the episodes that end from now on."""
+        return self._file.kind
+
+    @type.setter
+    def type(self, kind: str) -> None:
+        if kind not in ("t", "e"):
+            raise UsageError(f"the type must be 't' or 'e'; got {kind!r}")
+        self._file.kind = kind
+
+
+class SingleMonitor:
+    """The methods of a ``Monitor`` whose env is no batch. They are those of gym's.
+
+    A reset in mid-episode ends that episode, which counts if it had a step.
+    """
+
+    _run: Run
+
+    def _watch(self, env: Any) -> None:
         if type(self).__mro__[-2] is not SingleMonitor:  # it is a library's wrapper too
             super().__init__(env)  # type: ignore[call-arg]
         self.env = env
-        self._run = run
+        run = self._run
         self._row = GymRow(env, None)
         self._totals = EpisodeTotals(1)
-        self._is_playing = False
+        self._is_playing = self._is_resetting = False
         self._episode = 0
-        metadata = getattr(env, "metadata", None) or {}
+        self._path_taker = _path_taker(self._row._layers())
+        metadata = metadata_of(env)
         fps = metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30
 
         def prepare_camera() -> tuple[float, bool]:
@@ -66,10 +104,37 @@ class SingleMonitor:
 
         run.start(prepare_camera)
         self._finish = weakref.finalize(self, run.close)
+        self.enabled = True
+        self.file_prefix = PREFIX
+        self.file_infix = run.infix
+        self.stats_recorder = StatsRecorder(run)
 
     @property
-    def directory(self) -> str:
-        return str(self._run.directory)
+    def episode_id(self) -> int:
+        """The number that the next episode will get."""
+        return self._run.next_episode
+
+    @episode_id.setter
+    def episode_id(self, number: int) -> None:
+        self._run.next_episode = number
+
+    @property
+    def video_callable(self) -> Callable[[int], bool]:
+        return self._run.schedule or (lambda episode: False)
+
+    @property
+    def videos(self) -> list[tuple[str, str]]:
+        """The path of each finished video, with that of its metadata."""
+        return [(str(path), str(path.with_suffix(".meta.json"))) for path in self._run.videos]
+
+    def get_total_steps(self) -> int:
+        return self.stats_recorder.total_steps
+
+    def get_episode_rewards(self) -> list[float]:
+        return self.stats_recorder.episode_rewards
+
+    def get_episode_lengths(self) -> list[int]:
+        return self.stats_recorder.episode_lengths
 
     @property
     def episode_base_path(self) -> str:
@@ -78,34 +143,55 @@ class SingleMonitor:
 
     def reset(self, **kwargs: Any) -> Any:
         self._run.expect_open()
+        if not self.enabled:
+            return self.env.reset(**kwargs)
         self._end_episode()
-        path = {_REPLAY_PATH: self._run.base_path(self._run.next_episode)}
-        layers = [layer for layer in self._row._layers() if takes(layer.reset, _REPLAY_PATH)]
-        if layers and layers[0] is not self.env:
-            result = self._reset_through_wrappers(layers[0], path, kwargs)
-        else:
-            result = self.env.reset(**{**(path if layers else {}), **kwargs})
-        self._episode = self._run.next_episode
+        result = self._reset_env(kwargs)
+        self._episode = self.episode_id
         self._is_playing = True
-        self._run.begin(0)
-        self._film()
+        stats = self.stats_recorder
+        stats.steps, stats.rewards, stats.done = 0, 0.0, False
+        self._is_resetting = True
+        try:
+            self.reset_video_recorder()
+        finally:
+            self._is_resetting = False
+            self.episode_id += 1
         return result
 
-    def _reset_through_wrappers(
-        self, owner: Any, path: dict[str, str], kwargs: dict[str, Any]
-    ) -> Any:
-        """Gymnasium's wrappers pass on only a seed and options."""
-        own = vars(owner).get("reset")
-        reset = owner.reset
-        owner.reset = functools.partial(
-            reset, **{_REPLAY_PATH: kwargs.pop(_REPLAY_PATH, path[_REPLAY_PATH])}
-        )
+    def reset_video_recorder(self) -> None:
+        """End the video, and start that of ``episode_id`` if it is due. Each reset calls this."""
+        self._run.expect_open()
+        self._run.start_film(0, self.episode_id)
+        if not self._is_resetting and self._run.films:
+            self.episode_id += 1  # or the next episode's video would overwrite this one
+        self._film()
+
+    def _reset_env(self, kwargs: dict[str, Any]) -> Any:
+        """Gymnasium's wrappers pass on only a seed and options, so the path goes around them."""
+        taker = self._path_taker
+        if taker is None:
+            return self.env.reset(**kwargs)
+        path = kwargs.pop(_REPLAY_PATH, self._run.base_path(self.episode_id))
+        own = vars(taker).get("reset")
+        taker.reset = functools.partial(self._reset_with_path, taker.reset, path)
         try:
             return self.env.reset(**kwargs)
         finally:
-            del owner.reset
+            del taker.reset
             if own is not None:
-                owner.reset = own
+                taker.reset = own
+
+    def _reset_with_path(self, reset: Callable[..., Any], path: str, /, **kwargs: Any) -> Any:
+        try:
+            return reset(**kwargs, **{_REPLAY_PATH: path})
+        except TypeError as error:
+            # `reset(**kwargs)` may only hand them on, to a base class that does not take this one.
+            is_unwanted = f"unexpected keyword argument {_REPLAY_PATH!r}" in str(error)
+            if not is_unwanted or takes(reset, _REPLAY_PATH):
+                raise
+        self._path_taker = None
+        return reset(**kwargs)
 
     def step(self, action: Any) -> Any:
         return self._record(self.env.step, action)
@@ -118,12 +204,19 @@ class SingleMonitor:
         )
 
     def _record(self, step: Callable[[Any], Any], action: Any) -> Any:
+        if not self.enabled and self._run.is_open:
+            return step(action)
         if not self._is_playing:
             raise UsageError("no episode is under way; call reset first")
         result = step(action)
         self._totals.add(np.asarray(result[1], float).reshape(1))
+        stats = self.stats_recorder
+        stats.steps += 1
+        stats.total_steps += 1
+        stats.rewards += np.asarray(result[1], float).item()
+        stats.done = any(result[2:-1])
         self._film()
-        if any(result[2:-1]):
+        if stats.done:
             self._end_episode()
         return result
 
@@ -136,11 +229,16 @@ class SingleMonitor:
         self._is_playing = False
         if ended.lengths[0]:
             self._run.note(ended)
+            stats = self.stats_recorder
+            stats.episode_lengths += ended.lengths.tolist()
+            stats.episode_rewards += ended.returns.tolist()
+            stats.episode_types.append(stats.type)
+            stats.timestamps.append(time.time())
         self._run.end_film(0)
         self._run.save()
 
     def close(self) -> None:
-        self._is_playing = False
+        self._is_playing = self.enabled = False
         try:
             self._finish()
         finally:
@@ -158,13 +256,29 @@ class SingleMonitor:
         return self._row.attribute(name)
 
 
+def _path_taker(layers: list[Any]) -> Any:
+    """The layer whose ``reset`` takes the path of a replay, if any does."""
+    named = [layer for layer in layers if takes(layer.reset, _REPLAY_PATH)]
+    if named:
+        return named[0]
+    return layers[-1] if takes_any_keyword(layers[-1].reset) else None
+
+
+def single_class(kind: type, batch_part: type, env: Any) -> type:
+    """A subclass of ``kind`` that watches ``env``, and is a wrapper of that env's library. It has
+    ``SingleMonitor`` where ``kind`` has ``batch_part``, so it does not pass for a batch."""
+    libraries = filter(None, map(sys.modules.get, ("gymnasium", "gym")))
+    wrappers = [library.Wrapper for library in libraries if isinstance(env, library.Env)]
+    return _single_class(kind, batch_part, *wrappers[:1])
+
+
 @functools.cache
-def _as_wrapper(base: type) -> type:
-    return type("Monitor", (SingleMonitor, base), {})
+def _single_class(kind: type, batch_part: type, *wrapper: type) -> type:
+    dropped = batch_part.__mro__[:-1]
 
+    class WithoutTheBatch(type(kind)):  # type: ignore[misc]
+        def mro(cls) -> list[type]:
+            return [base for base in super().mro() if base not in dropped]
 
-def single_monitor(env: Any, run: Run) -> Any:
-    for library in filter(None, map(sys.modules.get, ("gymnasium", "gym"))):
-        if isinstance(env, library.Env):
-            return _as_wrapper(library.Wrapper)(env, run)
-    return SingleMonitor(env, run)
+    bases = (kind, SingleMonitor, *wrapper)
+    return WithoutTheBatch(kind.__name__, bases, {"__module__": kind.__module__})  # type: ignore[no-any-return]

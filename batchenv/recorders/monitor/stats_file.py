@@ -34,8 +34,8 @@ class StatsFile:
 
     def __init__(self, path: Path, kind: str) -> None:
         self.path = path
-        self._kind = f',"{kind}"'.encode()
-        self._began = time.time()
+        self.kind = kind
+        self.began = time.time()
         self._map: mmap.mmap | None = None
         self._spans: list[_Span] = []
         self._is_empty = True
@@ -50,7 +50,7 @@ class StatsFile:
             b",%.6f" % time.time() * count,
             b"," + repr(lengths)[1:-1].encode(),
             b"," + text[1:-1].encode(),
-            self._kind * count,
+            f',"{self.kind}"'.encode() * count,
         ]
         if self._is_empty:
             texts = [piece[1:] for piece in texts]
@@ -71,7 +71,7 @@ class StatsFile:
         old = [b""] * len(COLUMNS)
         if self._map is not None:
             old = [self._map[span.start : span.end] for span in self._spans]
-        data = bytearray(b'{"initial_reset_timestamp": %.6f' % self._began)
+        data = bytearray(b'{"initial_reset_timestamp": %.6f' % self.began)
         spans = []
         for name, kept, added in zip(COLUMNS, old, more, strict=True):
             items = kept + added
