@@ -26,7 +26,7 @@ from batchenv.errors import (
     RemoteError,
     SpaceError,
     UsageError,
-    whole_number,
+    row_count,
 )
 from batchenv.recorders.space_text import load_space
 from batchenv.service.http import binary
@@ -59,7 +59,7 @@ class HttpEnv(Env, changes=()):
         timeout: float | None = 150.0,
         **env_kwargs: Any,
     ) -> None:
-        num = whole_number("num", num, 1)
+        num = row_count(num)
         self.env_id = env_id
         self._link, self.render_mode = HttpLink(url, timeout), render_mode
         self._headers = {"Content-Type": binary.MEDIA_TYPE, "Accept": binary.MEDIA_TYPE}

@@ -45,6 +45,7 @@ from batchenv.system.http_link import HttpLink
 _log = logging.getLogger("batchenv.server")
 HARMLESS_ARGUMENTS = ("max_episode_steps",)
 _CLOSE_SECONDS = 30.0
+_MOST_STUCK = 1024
 _LONGEST_TEXT = 1 << 16
 
 
@@ -81,6 +82,7 @@ class InstanceTable:
         if upload_url is not None:
             HttpLink(upload_url, None)
         self._entries: dict[str, _Entry] = {}
+        self._stuck: list[Future[Any]] = []
         self._lock, self._closed = threading.Lock(), threading.Event()
         self.uploads: collections.deque[dict[str, Any]] = collections.deque(maxlen=100)
         self.close = weakref.finalize(self, _close_all, self._entries, self._lock, self._closed)
@@ -114,6 +116,7 @@ class InstanceTable:
                 f"kwargs may have only {', '.join(self._arguments)} and atari=true; the operator "
                 "can allow more, by --allow-arg"
             )
+        self._give_up_on_stuck_ones()
         with self._lock:
             if self._closed.is_set():
                 raise ClosedError("the manager is closed")
@@ -133,10 +136,22 @@ class InstanceTable:
                 if kwargs and isinstance(error, Exception) and not isinstance(error, UsageError):
                     raise UsageError(f"{env_id} cannot be made with {kwargs}: {error}") from error
                 raise
+            if time.monotonic() - entry.used > self.timeout:  # nobody will learn its id
+                _retire(self._entries, self._lock, id)
+                raise self.overdue()
             entry.used = time.monotonic()
             return id
 
         return submit(entry.thread, build)
+
+    def _give_up_on_stuck_ones(self) -> None:
+        """Free the slots of envs that have outlasted the timeout in being made. Their threads
+        cannot be stopped, so they have a limit of their own."""
+        self._stuck = [closing for closing in self._stuck if not closing.done()]
+        for id, entry in self._entries.copy().items():
+            is_stuck = entry.instance is None and time.monotonic() - entry.used > self.timeout
+            if is_stuck and len(self._stuck) < _MOST_STUCK:
+                self._stuck.append(_retire(self._entries, self._lock, id))
 
     def _may_import(self, env_id: str) -> bool:
         module, colon, _ = env_id.removeprefix(NATIVE).partition(":")

@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from batchenv.service.http.instance_table import InstanceTable
 from batchenv.service.http.instances import Instance
 from batchenv.service.http.json_values import plain
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _also_instance_id(method: _Method) -> _Method:
+    """Take ``instance_id=``, which is how gym-http-api's manager spells ``id=``."""
+
+    @functools.wraps(method)
+    def renaming(*args: Any, **kwargs: Any) -> Any:
+        if "instance_id" in kwargs and "id" not in kwargs:
+            kwargs["id"] = kwargs.pop("instance_id")
+        return method(*args, **kwargs)
+
+    return cast(_Method, renaming)
+
 
 class EnvironmentManager:
     """Each instance has a thread, so its calls take turns, and a slow one holds up no other.
+
+    Every ``id`` may also be given as ``instance_id``.
 
     Args:
         root: The directory for monitors, pictures and uploads.
@@ -74,18 +91,22 @@ class EnvironmentManager:
         """Each instance's ``env_id``, by its id."""
         return self._instances.list_all()
 
+    @_also_instance_id
     def reset(self, id: str, render: bool = False) -> dict[str, Any]:
         """Start an episode, and give its ``observation``."""
         return self._call(id, lambda instance: instance.reset(render))  # type: ignore[no-any-return]
 
+    @_also_instance_id
     def step(self, id: str, action: Any, render: bool = False) -> dict[str, Any]:
         """``observation``, ``reward``, ``done``, ``truncated`` and ``info``, as plain data."""
         return self._call(id, lambda instance: instance.step(plain(action), render))  # type: ignore[no-any-return]
 
+    @_also_instance_id
     def render(self, id: str) -> Path:
         """Write ``monitor/{id}/rendered/{N}.png``, and ``latest.png`` beside it."""
         return self._call(id, Instance.render)  # type: ignore[no-any-return]
 
+    @_also_instance_id
     def info(self, id: str) -> dict[str, Any]:
         """Its ``action_space`` and ``observation_space``."""
 
@@ -102,6 +123,7 @@ class EnvironmentManager:
 
         return self._call(id, describe)  # type: ignore[no-any-return]
 
+    @_also_instance_id
     def monitor_start(
         self,
         id: str,
@@ -116,10 +138,12 @@ class EnvironmentManager:
             id, self._instances.starting_monitor(id, force, resume, directory, video_callable)
         )
 
+    @_also_instance_id
     def monitor_close(self, id: str) -> None:
         """Finish the monitor's files."""
         self._call(id, Instance.monitor_close)
 
+    @_also_instance_id
     def upload(
         self,
         id: str,
@@ -134,6 +158,7 @@ class EnvironmentManager:
             place, algorithm_id, writeup, api_key, ignore_open_monitors
         )
 
+    @_also_instance_id
     def close(self, id: str | None = None) -> None:
         """Close one instance; or with no id, all of them and the manager. Monitors are flushed."""
         if id is None:

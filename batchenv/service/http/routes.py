@@ -90,6 +90,11 @@ def _route(
     return add
 
 
+def unless_empty(value: Any) -> Any:
+    """Lua, Ruby and MATLAB write nothing as ``""`` or ``[]``."""
+    return None if isinstance(value, str | list) and not value else value
+
+
 def _then(future: Future[Any], change: Callable[[Any], Any]) -> Future[Any]:
     changed: Future[Any] = Future()
     changed.set_running_or_notify_cancel()
@@ -131,9 +136,9 @@ def create(call: Call) -> Any:
     seed, num, kwargs = map(call.fields.get, ("seed", "num", "kwargs"))
     made = call.instances.start_creating(
         call.need("env_id"),
-        None if isinstance(seed, str) and not seed else seed,
+        unless_empty(seed),
         num,
-        {} if kwargs is None else kwargs,
+        {} if unless_empty(kwargs) is None else kwargs,
     )
     return _then(made, lambda id: call.reply({"instance_id": id}))
 
@@ -148,7 +153,7 @@ def list_all(call: Call) -> Any:
 def reset(call: Call) -> Any:
     """Start an episode, and give its observation."""
     render = call.flag("render")
-    return call.on_instance(lambda it: it.reset(render, call.fields.get("seed")))
+    return call.on_instance(lambda it: it.reset(render, unless_empty(call.fields.get("seed"))))
 
 
 @_route("GET", _ONE + "observe/")

@@ -25,6 +25,7 @@ from batchenv.system.sockets import is_loopback, listen
 
 LARGEST_BODY = 1 << 24
 _BODY_SECONDS, _GOODBYE_SECONDS = 60.0, 3
+_FIRST_REQUEST_SECONDS, _KEEP_ALIVE_SECONDS = 10.0, 600
 _MOST_CONNECTIONS = 1000
 _GLANCE_SECONDS = 0.0004  # for which the loop waits for a step: waking it again takes half as long
 _STEPPING = re.compile(r"/v1/envs/([^/]+)/(step|act)")
@@ -41,7 +42,12 @@ class _TooLargeError(UsageError):
     pass
 
 
+class _StalledError(UsageError):
+    pass
+
+
 _STATUSES = (
+    (_StalledError, 408),
     (_TooLargeError, 413),
     (UsageError, 400),
     (ClosedError, 400),
@@ -84,7 +90,8 @@ class _Endpoint:
         data = await _read_body(receive)
         came_binary = bool(data) and headers.get(b"content-type", b"").startswith(kind)
         body = binary.unpack(data) if came_binary else json_values.loads(data)
-        if not isinstance(body := {} if body is None else body, dict):
+        body = {} if routes.unless_empty(body) is None else body
+        if not isinstance(body, dict):
             raise UsageError("the body must be a JSON object")
         given = body
         if self._route.method == "GET":
@@ -134,8 +141,36 @@ async def _read_body(receive: Any) -> bytes:
                 raise _TooLargeError(f"the body is over the limit of {LARGEST_BODY:,} bytes")
             if not message.get("more_body"):
                 return b"".join(pieces)
+    except asyncio.CancelledError:
+        if asyncio.get_running_loop().time() < alarm.when() - 0.01:
+            raise
+        raise _StalledError(f"the body did not arrive within {_BODY_SECONDS:g} s") from None
     finally:
         alarm.cancel()
+
+
+def _protocol() -> Any:
+    """uvicorn's, which has a limit between requests, with one on the head of a request too."""
+
+    class Protocol(require("uvicorn.protocols.http.auto", "the HTTP service").AutoHTTPProtocol):  # type: ignore[misc]
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._watch(_FIRST_REQUEST_SECONDS)
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._alarm.cancel()
+            super().connection_lost(error)
+
+        def _watch(self, seconds: float) -> None:
+            self._alarm = self.loop.call_later(seconds, self._close_if_idle, self.cycle)
+
+        def _close_if_idle(self, last_request: Any) -> None:
+            if self.cycle is last_request and (self.cycle is None or self.cycle.response_complete):
+                self.transport.close()
+            else:
+                self._watch(2 * _KEEP_ALIVE_SECONDS)
+
+    return Protocol
 
 
 def make_app(instances: InstanceTable, token: str | None, stop: Callable[[], None]) -> Any:
@@ -204,12 +239,14 @@ class Server:
             proxy_headers=False,
             server_header=False,
             limit_concurrency=_MOST_CONNECTIONS,
-            timeout_keep_alive=600,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            http=_protocol(),
             timeout_graceful_shutdown=_GOODBYE_SECONDS,
         )
         self._manager, self._uvicorn = manager, uvicorn.Server(config)
         self._listener = listen(host, port, "HTTP")
-        self.url = f"http://{host}:{self._listener.getsockname()[1]}"
+        name = f"[{host}]" if ":" in host else host
+        self.url = f"http://{name}:{self._listener.getsockname()[1]}"
 
     def run(self) -> None:
         with self._manager, self._listener:
