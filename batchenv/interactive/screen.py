@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import pickle
@@ -120,6 +121,10 @@ class Screen:
         for module in ("pyglet", "PIL"):
             if importlib.util.find_spec(module) is None:
                 require(module, "a window")
+        if (version := importlib.metadata.version("pyglet")).partition(".")[0] != "2":
+            raise WindowError(
+                f"a window needs pyglet 2, and this is {version}: run `pip install 'pyglet<3'`"
+            )
         advice = "Without a display, record a video or use batchenv.show; or run under xvfb-run"
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             raise WindowError(f"a window needs a display, and DISPLAY is not set. {advice}")

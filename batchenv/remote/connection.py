@@ -245,6 +245,12 @@ class Connection:
                 calibrated = now
                 self.rewarder.calibrate()
 
+    @property
+    def needs_shift(self) -> bool:
+        """Whether the server is QEMU, which works out Shift only for letters."""
+        desktop = self._vnc and self._vnc.desktop
+        return bool(desktop and desktop.name.startswith("QEMU"))
+
     def send(self, events: Sequence[Event]) -> None:
         by_websocket = self._vnc is None or self._settings.acts_by_websocket
         others = [event for event in events if by_websocket or isinstance(event, JoystickEvent)]

@@ -68,6 +68,14 @@ class Controls:
                 self._pointer = event
         return events
 
+    def describe(self, action: dict[str, np.ndarray]) -> None:
+        """Fill in ``action`` so that going ``towards`` it sends nothing."""
+        action["keys"][:] = [code in self._held for code in self._codes]
+        if "pointer" in action:
+            self._pointer = pointer = self._pointer or PointerEvent(0, 0)
+            action["pointer"][:] = pointer.x, pointer.y
+            action["buttons"][:] = pointer.buttonmask >> np.arange(len(action["buttons"])) & 1
+
     def note(self, sent: Iterable[Event]) -> None:
         for event in sent:
             if isinstance(event, PointerEvent):

@@ -299,9 +299,18 @@ class VNCEnv(Source, changes=()):
             raise UsageError("a joystick needs a rewarder's port, as in +15900")
         return these
 
+    def current_action(self) -> list[dict[str, np.ndarray]]:
+        """For each row, the action that leaves its keys and pointer as the last one did."""
+        return [row.current_action(self.ac_space) for row in self._rows]
+
     def type_text(self, texts: Sequence[str]) -> list[None]:
         """Queue each row's text, to be typed by the next ``act``."""
-        return self.send_events([events.typed(text) for text in texts])
+        return self.send_events(
+            [
+                events.typed(text, with_shift=row.connection.needs_shift)
+                for row, text in zip(self._rows, texts, strict=True)
+            ]
+        )
 
     def extend_step(self, seconds: Sequence[float] = (0,)) -> list[bool]:
         """Add what has arrived since to the current step, having waited up to ``seconds`` for

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from batchenv.errors import UsageError, number, whole_number
 from batchenv.remote.keysyms import keysym
 
+_SHIFTED = '~!@#$%^&*()_+{}|:"<>?'
 _AXES = {
     **{name: f"JoystickAxis{name}Event" for name in ("X", "Y", "Z", "Rx", "Ry", "Rz")},
     **{name: f"Joystick{name}Event" for name in ("Slider0", "Slider1")},
@@ -113,8 +114,14 @@ def read_event(given: Any) -> Event:
     )
 
 
-def typed(text: str) -> list[KeyEvent]:
-    """A press and a release for each character. The server works out Shift."""
+def typed(text: str, *, with_shift: bool = False) -> list[KeyEvent]:
+    """A press and a release for each character. ``with_shift`` holds Shift for the symbols that
+    need it on a US keyboard, which most servers work out themselves."""
     if not isinstance(text, str):
         raise UsageError(f"only text can be typed; got {type(text).__name__}")
-    return [KeyEvent(key, down) for key in text.replace("\r\n", "\n") for down in (True, False)]
+    events = []
+    for key in text.replace("\r\n", "\n"):
+        tap = [KeyEvent(key), KeyEvent(key, False)]
+        is_shifted = with_shift and key in _SHIFTED
+        events += [KeyEvent("shift"), *tap, KeyEvent("shift", False)] if is_shifted else tap
+    return events

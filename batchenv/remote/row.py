@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv import profile
+from batchenv import profile, types_np
 from batchenv.remote.connection import Connection
 from batchenv.remote.controls import Controls
 from batchenv.remote.diagnostics import Diagnostics
@@ -17,6 +17,7 @@ from batchenv.remote.merge import TEXT, merge_info
 from batchenv.remote.reconnector import Reconnector
 from batchenv.remote.rewarder.buffer import ARTIFICIAL, MOST_BYTES, Popped
 from batchenv.remote.rewarder.messages import RUNNING
+from batchenv.types import ValType
 
 MASKED_ACTION, MASKED_OB = "mask.masked.action", "mask.masked.observation"
 DISCONNECTED = "env_status.disconnected"
@@ -69,6 +70,11 @@ class Row:
             events = [*self._controls.towards(*state), *queued]
             self._send([*events, *self._diagnostics.probe(self._clock())])
         self._look(out)
+
+    def current_action(self, space: ValType) -> dict[str, np.ndarray]:
+        action: dict[str, np.ndarray] = types_np.zeros(space, ())
+        self._controls.describe(action)
+        return action
 
     def extend(self, out: np.ndarray) -> None:
         """Take in what has come since. An episode's end is never followed by another's reward."""

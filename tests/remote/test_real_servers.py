@@ -16,10 +16,11 @@ import batchenv
 from batchenv import RemoteError, VNCEnv
 from batchenv.cli import main
 from batchenv.remote import ClickGrid, KeyEvent, KeyTable
-from batchenv.remote.rfb import wire
+from batchenv.remote.rfb import client, wire
 from batchenv.remote.rfb.client import RfbClient, Updated
 from batchenv.remote.rfb.decoders import Canvas
 from batchenv.testing import check_conformance
+from batchenv.wrappers import Unvectorize
 from tests.desktop import Desktop
 from tests.remote.conftest import idle, step_until
 from tests.remote.servers import PASSWORD, XServer, free_port
@@ -238,3 +239,58 @@ def test_play_passes_on_the_keyboard_and_the_mouse(tmp_path, monkeypatch):
             player.kill()
             player.wait()
             desktop.stop()
+
+
+def test_tight_without_zlib_gives_the_screenshot(server):
+    process, _ = server.terminal(PAINT, "45x16+3+5")
+    eventually(lambda: len(np.unique(server.screenshot().reshape(-1, 3), axis=0)) > 300)
+    options = {"encoding": "tight", "compress_level": 0}
+    with VNCEnv(server.url, pointer=True, vnc_kwargs=options) as env:
+        shows_the_screen(env, server)
+    process.terminate()
+
+
+@pytest.mark.parametrize("name", ["QEMU (vm)", "other"])
+def test_unvectorize_takes_events_and_qemu_gets_shift(name, monkeypatch):
+    sent = []
+    with XServer((64, 48), PASSWORD) as server, Unvectorize(VNCEnv(server.url)) as one:
+        connection = one.env._rows[0].connection
+        monkeypatch.setattr(connection, "send", sent.extend)
+        connection._vnc.desktop = connection._vnc.desktop._replace(name=name)
+        assert one.observation_space.contains(one.step([KeyEvent("a")])[0])
+        one.env.callmethod("type_text", [":"])
+        one.step([])
+        shift = name != "other"
+        expected = [KeyEvent("a"), *KeyEvent.build("shift-:" if shift else ":")]
+        assert sent == expected
+
+
+def test_a_viewer_that_asks_for_a_colour_map_gets_one():
+    with VNCEnv(1, "native/Snake-v0") as env:
+        address = env.addresses[0]
+        parser = wire.Parser(mapped_viewer(env.password))
+        with socket.create_connection((address.host, address.vnc_port), timeout=20) as link:
+            frame = None
+            while frame is None:
+                for event in parser.feed(link.recv(1 << 16)):
+                    if isinstance(event, bytes):
+                        link.sendall(event)
+                    else:
+                        frame = event[0]
+        step_until(env, lambda _: env.observe()[1].any())
+        ours = np.unique(env.observe()[1].reshape(-1, 3), axis=0).astype(int)
+        theirs = np.unique(frame, axis=0)
+        assert len(theirs) > 1 and abs(theirs[:, None] - ours).max(2).min(1).max() <= 43
+
+
+def mapped_viewer(password):
+    yield from client.log_in(password, 8)
+    yield b"\1"
+    desktop = yield from client.read_desktop()
+    yield bytes(4) + bytes([8, 8]) + bytes(14)
+    yield wire.pack("B?4H", 3, False, 0, 0, desktop.width, desktop.height)
+    assert (yield from wire.unpack("BxHH")) == (1, 0, 256)
+    colours = np.frombuffer((yield 1536), ">u2").reshape(256, 3) >> 8
+    *_, width, height, _ = yield from wire.unpack("BxH4Hi")
+    yield [colours[np.frombuffer((yield width * height), np.uint8)].astype(int)]
+    yield 1

@@ -130,9 +130,9 @@ class Demo:
                 (kind,) = yield 1
                 # Each file rounds its own times, and a viewer sets a format before it asks.
                 while formats and formats[0][0] <= now + 0.002:
-                    canvas.format, own = formats.popleft()[1], None
+                    canvas.format, own = formats.popleft()[1].expect_true_colour(), None
                 if own is not None and kind == 0:
-                    canvas.format, own = PixelFormat.read(own), None
+                    canvas.format, own = PixelFormat.read(own).expect_true_colour(), None
                 if isinstance(
                     update := (yield from client.read_message(kind, canvas)), client.Updated
                 ):

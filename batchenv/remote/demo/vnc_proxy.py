@@ -101,7 +101,7 @@ class ProxiedViewer(Viewer):
         if self._session is None or self._upstream is None:
             raise RemoteError("it spoke before it had been told of the desktop")
         if isinstance(message, PixelFormat):
-            data = bytes(4) + bytes(message)
+            data = bytes(4) + bytes(message.expect_true_colour())
         elif isinstance(message, Encodings):
             # The cursor always, which keeps it out of the frames.
             data = client.set_encodings(

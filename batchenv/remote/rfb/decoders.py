@@ -139,10 +139,11 @@ class Canvas:
         if kind == 9:
             self.frame[rect.slices] = _jpeg((yield from _compact_sized()), rect)
             return
-        (method,) = (yield 1) if kind & 4 and kind < 8 else (0,)
-        if kind > 9 or method > 2 or (method == 2 and size != 3):
+        is_plain = kind in (10, 14)  # like kinds 0 and 4, but without zlib
+        (method,) = (yield 1) if kind & 4 and (kind < 8 or is_plain) else (0,)
+        if (kind > 9 and not is_plain) or method > 2 or (method == 2 and size != 3):
             raise ProtocolError(f"it used an unknown kind of Tight rectangle ({kind}, {method})")
-        stream = self._tight[kind & 3]
+        stream = None if is_plain else self._tight[kind & 3]
         if method == 1:
             count = (yield 1)[0] + 1
             palette = self._tight_colours((yield count * size)).tobytes()
@@ -187,8 +188,11 @@ def _compact_sized() -> Steps[bytearray]:
     return data
 
 
-def _tight_data(stream: _Stream, size: int) -> Steps[Any]:
-    return (yield size) if size < 12 else stream.inflate((yield from _compact_sized()), size)
+def _tight_data(stream: _Stream | None, size: int) -> Steps[Any]:
+    if size < 12:
+        return (yield size)
+    data = yield from _compact_sized()
+    return data if stream is None else stream.inflate(data, size)
 
 
 def _jpeg(data: bytearray, rect: Rect) -> np.ndarray:

@@ -22,19 +22,33 @@ class PixelFormat:
     big_endian: bool = False
     maxima: tuple[int, ...] = (255, 255, 255)
     shifts: tuple[int, ...] = (0, 8, 16)
+    is_mapped: bool = False  # whether it stands for a colour map with these very colours
 
     @classmethod
     def read(cls, data: bytes) -> PixelFormat:
         bits, depth, big_endian, true_colour, *rest = _LAYOUT.unpack(data)
+        if not true_colour and bits in (8, 16, 32):
+            return cls(bits, depth, big_endian, (7, 7, 3), (0, 3, 6), is_mapped=True)
         maxima, shifts = tuple(rest[:3]), tuple(rest[3:])
         fits = all(
             0 < most << shift < 1 << bits for most, shift in zip(maxima, shifts, strict=True)
         )
-        if bits not in (8, 16, 32) or not true_colour or not fits:
+        if bits not in (8, 16, 32) or not fits:
             raise ProtocolError(
                 "it wants a pixel format that is not true colour of 8, 16 or 32 bits"
             )
         return cls(bits, depth, big_endian, maxima, shifts)
+
+    def expect_true_colour(self) -> PixelFormat:
+        if self.is_mapped:
+            raise ProtocolError("it wants a colour map, which cannot be recorded; use true colour")
+        return self
+
+    def colour_map(self) -> bytes:
+        """The SetColourMapEntries message that gives a viewer the colours of a mapped format."""
+        levels = np.arange(256)[:, None] >> self.shifts & self.maxima
+        colours = (levels * 65535 // self.maxima).astype(">u2")
+        return struct.pack(">BxHH", 1, 0, 256) + colours.tobytes()  # type: ignore[no-any-return]
 
     def __bytes__(self) -> bytes:
         return _LAYOUT.pack(

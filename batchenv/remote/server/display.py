@@ -68,6 +68,8 @@ class _Watcher(Viewer):
     def on_message(self, message: Any) -> None:
         if isinstance(message, PixelFormat):
             self._encoder.format = message
+            if message.is_mapped:
+                self.write(message.colour_map())
         elif isinstance(message, Encodings):
             self._encoder.choose(message.codes)
         elif not isinstance(message, Request):
