@@ -13,7 +13,7 @@ import numpy as np
 
 import batchenv
 from batchenv import wrappers
-from batchenv.interop.spaces import from_gym_space
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.registry.make import gym_maker
 from batchenv.tools import compare
 from benchmarks import peers

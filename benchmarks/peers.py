@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.interop.spaces import from_gym_space, to_gym_space
+from batchenv.core.gym_spaces import from_gym_space, to_gym_space
 from batchenv.pool.cores import allowed_cores, split_rows
 from batchenv.tools import compare
 from batchenv.tools.compare import StepFunction

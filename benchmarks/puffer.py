@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import batchenv
-from batchenv.interop.spaces import from_gym_space
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.pool.cores import usable_cores
 from batchenv.registry.make import gym_maker
 from batchenv.tools import compare

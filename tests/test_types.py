@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 
 from batchenv import BatchEnvError, types, types_np
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.snapshot import same
-from batchenv.interop.spaces import from_gym_space
 from batchenv.types import DictType, Discrete, Real, TensorType, TupleType, multimap
 from tests.strategies import gym_spaces
 

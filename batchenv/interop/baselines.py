@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, Env
+from batchenv.core.gym_spaces import from_gym_space, to_gym_space
 from batchenv.core.seeds import row_seeds
 from batchenv.core.stepper import Stepper, StepResult
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
-from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.interop.to_gym import old_spaces
 
 _LAST_OB, TRUNCATED = "terminal_observation", "TimeLimit.truncated"

@@ -13,6 +13,7 @@ import numpy as np
 
 from batchenv.core.calls import AGENT_MASK, VISIT, slice_arguments
 from batchenv.core.env import Ending, Observed
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.reset import OPEN, ResetRequest
 from batchenv.core.seeds import Seed, row_seeds
@@ -22,7 +23,6 @@ from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, SpaceError, UsageError, blame
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.gym_api import GymRow, from_four_values
-from batchenv.interop.spaces import from_gym_space
 
 # A callmethod that starts timing the envs' own `step`, and gives each row's seconds so far.
 TIME_STEPS = "batchenv: time steps"

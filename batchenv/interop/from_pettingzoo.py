@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.calls import AGENT_MASK
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, SpaceError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
-from batchenv.interop.spaces import from_gym_space
 
 
 class FromPettingZooEnv(ForeignBatch, changes=()):

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchenv.core.calls import VISIT, slice_arguments
 from batchenv.core.env import Env
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.reset import can_restart
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import same, snapshot
@@ -18,7 +19,6 @@ from batchenv.errors import NoMethodError, SpaceError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
 from batchenv.interop.gym_api import autoreset_mode
-from batchenv.interop.spaces import from_gym_space
 from batchenv.interop.vector_infos import row_info
 
 _KNOW_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "AtariVectorEnv", "ToGymnasiumVectorEnv")

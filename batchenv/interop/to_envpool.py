@@ -11,11 +11,11 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.core.env import Env, expect_env
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import ActionCheck
 from batchenv.errors import BatchEnvError, UsageError, name_rows, whole_number
 from batchenv.interop.next_step import NextStepper
-from batchenv.interop.spaces import to_gym_space
 from batchenv.pool.env import PoolEnv
 from batchenv.pool.readiness import ready
 from batchenv.system.extras import require

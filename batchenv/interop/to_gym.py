@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Env
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.stepper import SingleStepper
 from batchenv.interop.gym3 import is_installed
-from batchenv.interop.spaces import to_gym_space
 from batchenv.system.extras import require
 
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchenv.core.env import Env
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.seeds import Seed
 from batchenv.core.stepper import SingleStepper, Stepper, StepResult
 from batchenv.errors import UsageError
 from batchenv.interop.next_step import NextStepper
-from batchenv.interop.spaces import to_gym_space
 from batchenv.interop.vector_infos import join_infos
 from batchenv.interop.vectorize import as_batch
 from batchenv.system.extras import require

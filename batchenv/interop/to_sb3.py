@@ -10,12 +10,12 @@ import numpy as np
 
 from batchenv.core.calls import VISIT
 from batchenv.core.env import Env, expect_env
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.layout import Layout
 from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 from batchenv.interop.baselines import TRUNCATED, VecStepper
 from batchenv.interop.from_gym import refuse_stepping
-from batchenv.interop.spaces import to_gym_space
 from batchenv.interop.vectorize import as_batch
 from batchenv.interop.zero_based import zero_based
 from batchenv.system.extras import require

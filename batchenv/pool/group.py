@@ -33,7 +33,7 @@ from batchenv.pool.handle import (
 from batchenv.pool.launcher import BUILDING, IMPORTING, Launcher
 from batchenv.pool.messages import Description
 from batchenv.pool.pacer import Pacer
-from batchenv.pool.settings import Settings
+from batchenv.pool.settings import InterpreterSettings
 from batchenv.pool.shown_rows import ShownRows
 from batchenv.pool.surroundings import Surroundings
 from batchenv.system.interrupts import Uninterrupted
@@ -312,7 +312,9 @@ def load_request(
         return request("greet")
     try:
         pickled = cloudpickle.dumps(make) if surroundings is None else surroundings.dump(make)
-        return request("load", surroundings or Settings.capture(), registrations.pack(), pickled)
+        return request(
+            "load", surroundings or InterpreterSettings.capture(), registrations.pack(), pickled
+        )
     except Exception as error:
         raise UnpicklableFactoryError(
             f"the function that builds the envs cannot be sent to a worker ({error}). Create that "

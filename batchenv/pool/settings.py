@@ -12,7 +12,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Settings:
+class InterpreterSettings:
     argv: list[str]
     warning_filters: list[tuple[Any, ...]]  # with each category as its module and name
     logs_warnings: bool
@@ -21,7 +21,7 @@ class Settings:
     disabled_log_level: int
 
     @classmethod
-    def capture(cls) -> Settings:
+    def capture(cls) -> InterpreterSettings:
         return cls(
             argv=list(sys.argv),
             warning_filters=[

@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from batchenv.pool.log_pipe import LogWriter, Routes, find_routes
-from batchenv.pool.settings import Settings
+from batchenv.pool.settings import InterpreterSettings
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -42,7 +42,7 @@ class Surroundings:
     environ: dict[str, str]
     directory: str | None  # unless it has been deleted
     path: list[str]
-    settings: Settings
+    settings: InterpreterSettings
     log_routes: Routes
     multiprocessing: dict[str, Any]  # for its `spawn.prepare`, if the caller uses it
     tracker_fd: int | None  # of its resource tracker, if that is running
@@ -64,7 +64,7 @@ class Surroundings:
             environ=dict(os.environ),
             directory=directory,
             path=list(map(str, sys.path)),
-            settings=Settings.capture(),
+            settings=InterpreterSettings.capture(),
             log_routes=find_routes(),
             multiprocessing=_multiprocessing_data(),
             tracker_fd=tracker_fd,

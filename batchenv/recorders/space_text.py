@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.interop.spaces import from_gym_space, to_gym_space
+from batchenv.core.gym_spaces import from_gym_space, to_gym_space
 from batchenv.system.extras import require
 from batchenv.types import DictType, Discrete, ObjectType, Real, TensorType, TupleType, ValType
 

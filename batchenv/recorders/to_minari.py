@@ -16,11 +16,11 @@ from unittest import mock
 
 import numpy as np
 
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.layout import Layout
 from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.interop import gym_ids
-from batchenv.interop.spaces import to_gym_space
 from batchenv.recorders.episode_file import named_leaves
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.replay import why_not_makeable

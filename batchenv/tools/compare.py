@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import Layout
 from batchenv.core.random_actions import random_actions
 from batchenv.errors import BatchEnvError
-from batchenv.interop.spaces import from_gym_space
 from batchenv.pool.guarded import GuardedProcesses
 from batchenv.system.extras import require
 from batchenv.types import ValType

@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from batchenv.core.env import Env
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.stepper import SingleStepper
 from batchenv.core.wrapper import unwrap
-from batchenv.interop.spaces import to_gym_space
 from batchenv.system.extras import require
 
 

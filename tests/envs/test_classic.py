@@ -9,8 +9,8 @@ import pytest
 
 import batchenv
 from batchenv import types_np
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.envs.native.machine_code import compile_with_numba
-from batchenv.interop.spaces import to_gym_space
 
 PI, FALLEN = math.pi, 12 * 2 * math.pi / 360
 # For each field: the range to draw from, then the values where behaviour changes.

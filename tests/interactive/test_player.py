@@ -8,11 +8,11 @@ from PIL import Image
 
 import batchenv
 from batchenv import BatchEnvError, Interactive, Wrapper, types
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import ActionCheck, Reals
 from batchenv.interactive.defaults import default_keys
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.key_names import NAMES
-from batchenv.interop.spaces import from_gym_space
 from batchenv.pictures.text import draw_text
 from batchenv.registry.make import render_mode_of
 from batchenv.testing import CountingEnv, TimingEnv

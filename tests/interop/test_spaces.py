@@ -5,8 +5,8 @@ from hypothesis import example, given, settings
 
 import batchenv
 from batchenv import types, types_np
+from batchenv.core.gym_spaces import from_gym_space, to_gym_space
 from batchenv.core.snapshot import same
-from batchenv.interop.spaces import from_gym_space, to_gym_space
 from tests.gym_envs import Echo
 from tests.strategies import gym_spaces
 

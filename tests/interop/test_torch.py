@@ -5,8 +5,8 @@ from hypothesis import given
 
 import batchenv
 from batchenv import TorchWrapper, types, types_np, types_th
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import Layout
-from batchenv.interop.spaces import from_gym_space
 from batchenv.wrappers import TransformAction, TransformObservation
 from batchenv.wrappers.assert_spaces import expect_exact
 from tests import strategies

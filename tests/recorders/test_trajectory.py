@@ -21,9 +21,9 @@ from batchenv import (
     types_np,
     vectorize_gym,
 )
+from batchenv.core.gym_spaces import from_gym_space, to_gym_space
 from batchenv.core.layout import Layout
 from batchenv.core.snapshot import same
-from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.recorders import episode_file
 from batchenv.recorders.space_text import dump_space, load_space
 from batchenv.system import files

@@ -19,7 +19,7 @@ from hypothesis import given
 import batchenv
 from batchenv import BatchEnvError, EnvironmentManager
 from batchenv.cli import main
-from batchenv.interop.spaces import from_gym_space
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.service.http import json_values
 from batchenv.service.http.server import LARGEST_BODY
 from tests import strategies

@@ -8,8 +8,8 @@ from hypothesis import given, strategies as st
 
 import batchenv
 from batchenv import wrappers as ours
+from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.random_actions import random_actions
-from batchenv.interop.spaces import to_gym_space
 from batchenv.types import multimap
 from tests.gym_envs import Echo
 

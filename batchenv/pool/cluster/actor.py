@@ -22,7 +22,7 @@ from batchenv.pool.local import LocalLauncher
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
 from batchenv.pool.runner import EnvRunner
-from batchenv.pool.settings import Settings
+from batchenv.pool.settings import InterpreterSettings
 from batchenv.pool.surroundings import Surroundings
 from batchenv.pool.worker import FINISH_SECONDS
 
@@ -63,7 +63,7 @@ def build_host(
     return _HostPool(make, rows, workers or min(cores(), usable_cores()), timeout, restarts)
 
 
-def _take_on(settings: Settings) -> None:
+def _take_on(settings: InterpreterSettings) -> None:
     settings.apply()
     # The caller's handlers are out of reach, but Ray shows it what an actor prints.
     logging.basicConfig()

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from batchenv.core.env import Env
+from batchenv.core.gym_spaces import from_gym_space, to_gym_space
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.reset import reset, row_mask
 from batchenv.core.seeds import row_seeds
 from batchenv.errors import BatchEnvError, RecordingError, SpaceError, UsageError, whole_number
-from batchenv.interop.spaces import from_gym_space, to_gym_space
 from batchenv.pictures.camera import Camera
 from batchenv.pictures.convert import png
 from batchenv.recorders.monitor.monitor import Monitor

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import Leaf
 from batchenv.errors import SpaceError, UsageError
-from batchenv.interop.spaces import from_gym_space
 from batchenv.system.extras import require
 from batchenv.system.nesting import nesting
 from batchenv.types import DictType, ObjectType, TensorType, TupleType, ValType

@@ -8,12 +8,12 @@ import numpy as np
 
 from batchenv.core.calls import AGENT_MASK, ask
 from batchenv.core.env import Env
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
 from batchenv.core.reset import can_restart, reset
 from batchenv.errors import UsageError
 from batchenv.interop.gym_api import GymRow, from_four_values, takes
-from batchenv.interop.spaces import from_gym_space
 from batchenv.types import ValType
 
 
