@@ -6,6 +6,7 @@ from batchenv import types as types, types_np as types_np
 from batchenv.core.concat import ConcatEnv as ConcatEnv
 from batchenv.core.env import Ending as Ending, Env as Env
 from batchenv.core.events import Jump as Jump, Reset as Reset, Step as Step
+from batchenv.core.per_row import per_row as per_row
 from batchenv.core.reset import reset as reset
 from batchenv.core.seeds import spawn_seeds as spawn_seeds
 from batchenv.core.step_wrapper import StepWrapper as StepWrapper
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     )
     from batchenv.interop.to_sb3 import ToSB3VecEnv as ToSB3VecEnv
     from batchenv.interop.to_torch import TorchWrapper as TorchWrapper
+    from batchenv.interop.vector_infos import get_info_arrays as get_info_arrays
     from batchenv.interop.vectorize import vectorize_gym as vectorize_gym
     from batchenv.pool.cluster.env import RayEnv as RayEnv
     from batchenv.pool.env import PoolEnv as PoolEnv, SubprocEnv as SubprocEnv
@@ -124,6 +126,7 @@ _LAZY = {
     "VisdomMonitor": "recorders.monitor.monitor",
     "check_env": "tools.check",
     "export_minari": "recorders.to_minari",
+    "get_info_arrays": "interop.vector_infos",
     "interop": "interop",
     "libenv": "libenv",
     "load_results": "recorders.monitor.results",

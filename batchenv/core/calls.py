@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchenv.core.env import Env
-from batchenv.errors import BatchEnvError, UsageError
+from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 
 # The call that puts rows into other states. `None` in its list leaves a row as it is.
 SET_STATE = "set_state"
+# The calls of envs whose rows have parameters: to change those of their next episodes, and to ask.
+SET_PARAMS, GET_NEXT_PARAMS = "set_params", "get_next_params"
+# It raises what `set_params` would, and changes nothing.
+CHECK_PARAMS = "check_params"
 # A call of real-time envs: add what has happened since to the current step. Right after a reset,
 # it takes in the boundary that the next step would otherwise show again.
 EXTEND = "extend_step"
@@ -30,6 +35,14 @@ def ask(env: Env, name: str) -> Any:
         return env.callmethod(name)[0]
     except (BatchEnvError, AttributeError):
         return None
+
+
+def check_everywhere(env: Env, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Before a ``set_params`` of a batch that has parts, so that none changes if one refuses."""
+    with contextlib.suppress(
+        NoMethodError
+    ):  # the env is someone else's, with a method of that name
+        env.callmethod(CHECK_PARAMS, *args, **kwargs)
 
 
 def is_per_row(value: Any, num: int) -> bool:

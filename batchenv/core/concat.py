@@ -11,7 +11,13 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.core.attempt import REFUSALS, OnceOnly
-from batchenv.core.calls import SET_STATE, per_row_results, slice_arguments
+from batchenv.core.calls import (
+    SET_PARAMS,
+    SET_STATE,
+    check_everywhere,
+    per_row_results,
+    slice_arguments,
+)
 from batchenv.core.env import Ending, Env, Observed, expect_env
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import ActionCheck
@@ -103,6 +109,8 @@ class ConcatEnv(Env, changes=()):
     @one_thread_at_a_time
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = slice_arguments(args, kwargs, self.num, self._slices)
+        if method == SET_PARAMS:
+            check_everywhere(self, args, kwargs)
         reset = ResetRequest.parse(self.num, method, args, kwargs)
         calls = [
             OnceOnly.call(env, method, *share) for env, share in zip(self.envs, shares, strict=True)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
+from batchenv.core.info import InfoColumns
 from batchenv.core.progress import Progress
 from batchenv.core.traits import Change, Traits
 from batchenv.errors import ClosedError, NoMethodError, UsageError, row_count
@@ -128,6 +129,10 @@ class Env:
         """Whether every info, and every reset's, is known to be empty but for a frame."""
         return type(self).get_info is Env.get_info
 
+    def _info_columns(self) -> InfoColumns | None:
+        """The infos as arrays, if the source has them so."""
+        return None
+
     def __enter__(self: _E) -> _E:
         return self
 
@@ -155,7 +160,7 @@ def _declare(cls: type[Env], declared: str | Iterable[str] | None) -> None:
     bases = [base for base in cls.__bases__ if issubclass(base, Env)]
     overrides = {
         name
-        for name in (*_MAY_CHANGE, "_truncated", "_has_no_infos")
+        for name in (*_MAY_CHANGE, "_truncated", "_has_no_infos", "_info_columns")
         if _is_own(cls, name) and any(hasattr(base, name) for base in bases)
     }
     changes = Change.NOTHING
@@ -180,11 +185,12 @@ def _declare(cls: type[Env], declared: str | Iterable[str] | None) -> None:
         cls.ending = _without_last_ob(cls.ending)  # type: ignore[method-assign,assignment]
         has_own_ending = True
 
-    # The two short cuts must not bypass the methods that they stand for.
+    # The short cuts must not bypass the methods that they stand for.
     if has_own_ending and Change.BOUNDARIES in changes and "_truncated" not in overrides:
         cls._truncated = Env._truncated  # type: ignore[method-assign]
-    if overrides & {"get_info", "show_infos"} and "_has_no_infos" not in overrides:
-        cls._has_no_infos = Env._has_no_infos  # type: ignore[method-assign]
+    if overrides & {"get_info", "show_infos"}:
+        for name in {"_has_no_infos", "_info_columns"} - overrides:
+            setattr(cls, name, getattr(Env, name))
 
 
 def _is_own(cls: type[Env], name: str) -> bool:

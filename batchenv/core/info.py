@@ -1,16 +1,43 @@
-"""An info dict whose ``"rgb"`` is rendered when it is first read."""
+"""Infos that cost nothing until they are read: as arrays, or with a frame still to be rendered."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from batchenv.core.progress import FrameLease, Progress
 from batchenv.errors import BatchEnvError
 
 # The keys by which a pool's infos tell of a restart: its cause, and that it replaced a step.
 WORKER_ERROR, STEP_LOST = "worker_error", "step_lost"
+
+
+class InfoColumns(NamedTuple):
+    """A batch's infos, with an array for each key. The arrays are the caller's to keep."""
+
+    of_step: dict[str, np.ndarray]  # on a boundary, the last of the episode that has ended
+    has_step: np.ndarray  # False for a row whose last episode had no step, or that has had none
+    of_reset: dict[str, np.ndarray]  # valid on a boundary
+
+    def as_dicts(self, first: np.ndarray) -> list[dict[str, Any]]:
+        """As ``get_info`` gives them."""
+        infos = _dicts(self.of_step, self.has_step.nonzero()[0])
+        dicts: list[dict[str, Any]] = [{} for _ in range(len(first))]
+        for row, info in zip(self.has_step.nonzero()[0].tolist(), infos, strict=True):
+            dicts[row] = info
+        rows = first.nonzero()[0]
+        for row, info in zip(rows.tolist(), _dicts(self.of_reset, rows), strict=True):
+            dicts[row]["reset_info"] = info
+        return dicts
+
+
+def _dicts(columns: dict[str, np.ndarray], rows: np.ndarray) -> list[dict[str, Any]]:
+    lists = [x[rows].tolist() if x.ndim == 1 else list(x[rows]) for x in columns.values()]
+    each = zip(*lists, strict=True) if lists else [()] * len(rows)
+    return [dict(zip(columns, values, strict=True)) for values in each]
 
 
 class StaleFrameError(BatchEnvError, KeyError):

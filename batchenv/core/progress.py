@@ -32,6 +32,8 @@ class Progress:
         self.moves = 0
         # It grows whenever the env has moved in a way that is not one whole step or reset.
         self.gaps = 0
+        # It grows whenever the parameters of coming episodes may have changed.
+        self.param_changes = 0
         # False from the start of a move until its end, and so for good if it is cut off.
         self.is_whole = True
         # Set by the caller, for the length of one `act`.

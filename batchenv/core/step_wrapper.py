@@ -18,6 +18,7 @@ from batchenv.core.attempt import DONE, NOTHING, Attempt, OnceOnly
 from batchenv.core.calls import EXTEND, SET_STATE, is_per_row
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.events import Event, Jump, Reset, Step
+from batchenv.core.info import InfoColumns
 from batchenv.core.layout import Layout, Leaf
 from batchenv.core.progress import Hold, Progress
 from batchenv.core.reset import RESTART, ResetRequest, row_mask
@@ -292,7 +293,9 @@ class StepWrapper(Wrapper, changes=()):
         elif states and is_per_row(states[0], self.num):
             self.__catch_up()
             move = _JumpMove(self.env)
-            move.mask = np.array([state is not None for state in states[0]])
+            is_numbers = isinstance(states[0], np.ndarray) and states[0].dtype != object
+            given = [True] * self.num if is_numbers else [state is not None for state in states[0]]
+            move.mask = np.array(given)
             move.ob_before = snapshot(self.env.observe()[1])
         else:
             self.__catch_up()
@@ -320,6 +323,11 @@ class StepWrapper(Wrapper, changes=()):
     def _has_no_infos(self) -> bool:
         self.__catch_up()
         return self.env._has_no_infos()
+
+    @one_thread_at_a_time
+    def _info_columns(self) -> InfoColumns | None:
+        self.__catch_up()
+        return self.env._info_columns()
 
     # Catching up. Each part can be cut off anywhere, and leaves `__todo` saying where to go on.
 

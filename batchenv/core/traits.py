@@ -44,6 +44,7 @@ class Origin(NamedTuple):
     id: str
     kwargs: dict[str, Any]
     seeds: Sequence[int | None]
+    agents: int = 1  # how many neighbouring rows play one game
     start: int = 0  # where these rows stand in the batch that was made
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed, expect_env
+from batchenv.core.info import InfoColumns
 from batchenv.core.progress import Progress
 from batchenv.core.traits import Traits
 from batchenv.types import ValType
@@ -91,6 +92,9 @@ class Wrapper(Env, changes=()):
 
     def _has_no_infos(self) -> bool:
         return self.env._has_no_infos()
+
+    def _info_columns(self) -> InfoColumns | None:
+        return self.env._info_columns()
 
 
 def layers(env: Env) -> list[Env]:

@@ -15,7 +15,7 @@ from batchenv.core.seeds import Seed
 from batchenv.core.stepper import SingleStepper, Stepper, StepResult
 from batchenv.errors import UsageError
 from batchenv.interop.next_step import NextStepper
-from batchenv.interop.vector_infos import join_infos
+from batchenv.interop.vector_infos import join_columns, join_infos
 from batchenv.interop.vectorize import as_batch
 from batchenv.system.extras import require
 
@@ -92,26 +92,35 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         stepper = self._stepper
         step = stepper.step(actions)
         rewards, truncated = stepper.as_gymnasium_has_them(step)
-        each = [] if self.env._has_no_infos() else stepper.infos()
-        final_infos = []
-        for row in step.rows if each else ():
-            final_infos.append((row, each[row]))
-            each[row] = each[row].pop("reset_info", {})
-        infos = self._final_infos(step, final_infos) if step.rows else {}
-        if each:
-            infos.update(join_infos(enumerate(each), self.num_envs))
+        infos, final_info = self._split_infos(step)
+        if step.rows:
+            infos = {**self._final_infos(step, final_info), **infos}
         return self._observation(step.ob), rewards, step.terminated, truncated, infos
 
-    def _final_infos(
-        self, step: StepResult, final_infos: list[tuple[int, dict[str, Any]]]
-    ) -> dict[str, Any]:
+    def _split_infos(self, step: StepResult) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Those that go with the observations, and the last ones of the rows that have ended."""
+        if self.env._has_no_infos():
+            return {}, {}
+        if (columns := self.env._info_columns()) is not None:
+            of_step, has_step, of_reset = columns
+            if not step.rows:
+                return join_columns((of_step, has_step)), {}
+            current = join_columns((of_step, ~step.ended), (of_reset, step.ended))
+            return current, join_columns((of_step, step.ended & has_step))
+        each = self._stepper.infos()
+        final_infos = [(row, each[row]) for row in step.rows]
+        for row in step.rows:
+            each[row] = each[row].pop("reset_info", {})
+        return join_infos(enumerate(each), self.num_envs), join_infos(final_infos, self.num_envs)
+
+    def _final_infos(self, step: StepResult, final_info: dict[str, Any]) -> dict[str, Any]:
         final_obs = np.empty(self.num_envs, object)
         for row in step.rows:
             final_obs[row] = self._stepper.ob_layout.row(step.last_ob, row)
         return {
             "final_obs": final_obs,
             "_final_obs": step.ended,
-            "final_info": join_infos(final_infos, self.num_envs) if final_infos else {},
+            "final_info": final_info,
             "_final_info": step.ended.copy(),
         }
 
@@ -134,18 +143,26 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         rewards, truncated = stepper.as_gymnasium_has_them(step)
         for row in held_rows:
             rewards[row] = 0
-        infos = {}
-        if not self.env._has_no_infos():
-            each = stepper.infos()
-            for row in step.rows:
-                each[row].pop("reset_info", None)
-            for row in held_rows:
-                each[row] = each[row].get("reset_info", {})
-            infos = join_infos(enumerate(each), self.num_envs)
+        infos = {} if self.env._has_no_infos() else self._waiting_infos(step, held_rows)
         stepper.unclaimed = step.ended
         self._waiting_ob = step.last_ob
         ob = step.ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, step.ob)
         return self._observation(ob), rewards, step.terminated, truncated, infos
+
+    def _waiting_infos(self, step: StepResult, held_rows: list[int]) -> dict[str, Any]:
+        """The step's own; or, for a row that has sat it out, those of its reset."""
+        if (columns := self.env._info_columns()) is not None:
+            held = np.zeros(self.num_envs, bool)
+            held[held_rows] = True
+            return join_columns(
+                (columns.of_step, columns.has_step & ~held), (columns.of_reset, held)
+            )
+        each = self._stepper.infos()
+        for row in step.rows:
+            each[row].pop("reset_info", None)
+        for row in held_rows:
+            each[row] = each[row].get("reset_info", {})
+        return join_infos(enumerate(each), self.num_envs)
 
     def _observation(self, ob: Any) -> Any:
         if not self._has_objects:

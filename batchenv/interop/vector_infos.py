@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.env import Env, expect_env
+from batchenv.core.info import without_unread_frame
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError
 
@@ -44,6 +46,42 @@ def join_infos(infos: Iterable[tuple[int, dict[Any, Any]]], num: int) -> dict[An
         joined[key] = _objects(column, num) if key == "final_obs" else _join_column(column, num)
         joined[f"_{key}"] = _mask(column, num)
     return joined
+
+
+def join_columns(*parts: tuple[dict[str, np.ndarray], np.ndarray]) -> dict[str, Any]:
+    """``join_infos``, from arrays by key, each set with a mask of the rows that it holds for."""
+    joined: dict[str, Any] = {}
+    for columns, mask in parts:
+        count = np.count_nonzero(mask)
+        for key, values in columns.items() if count else ():
+            if key not in joined and count == len(mask):
+                joined[key], joined[f"_{key}"] = values, mask.copy()
+                continue
+            others = joined.get(key, np.zeros((), values.dtype))
+            joined[key] = np.where(mask.reshape(-1, *[1] * (values.ndim - 1)), values, others)
+            joined[f"_{key}"] = mask | joined.get(f"_{key}", False)
+    return joined
+
+
+def get_info_arrays(env: Env) -> dict[Any, Any]:
+    """The infos of the last step as an array for each key, with a mask of the rows that have it
+    under ``"_key"``. On a boundary they are the ended episode's, without ``"reset_info"``.
+
+    Over a compiled or accelerated env in this process, no dict is made for any row.
+
+    >>> import batchenv
+    >>> env = batchenv.make("FrozenLake-v1", 2, is_slippery=False)
+    >>> env.act([0, 0])
+    >>> get_info_arrays(env)["prob"]
+    array([1., 1.])
+    """
+    expect_env(env, "env")
+    if (columns := env._info_columns()) is not None:
+        return join_columns((columns.of_step, columns.has_step))
+    infos = list(map(without_unread_frame, env.get_info()))
+    for info in infos:
+        info.pop("reset_info", None)
+    return join_infos(enumerate(infos), env.num)
 
 
 def _mask(column: dict[int, Any], num: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchenv.core.env import Env
+from batchenv.core.per_row import expect_rows, of_row
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import BatchEnvError, EnvError, UsageError, blame, row_count, whole_number
 from batchenv.interop.from_gym import GymBatch, close_all
@@ -36,7 +37,7 @@ class GymFactory:
                 env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
                 own = {"first_seed": self.seeds[row]} if self.tells_first_seed else {}
                 try:
-                    envs.append(env_fn(**self.env_kwargs, **own))
+                    envs.append(env_fn(**of_row(self.env_kwargs, row), **own))
                 except Exception as error:
                     raise _why_not_made(error, index) from error
                 if any(env is envs[-1] for env in envs[:1] + envs[-2:-1] if index):
@@ -92,6 +93,7 @@ def vectorize_gym(
     function, kwargs = find_func(env_fn), dict(env_kwargs or {})
     if render_mode is not None and _takes_render_mode(function):
         kwargs.setdefault("render_mode", render_mode)
+    expect_rows(kwargs, num)
     factory = GymFactory(function, kwargs, render_mode, row_seeds(seed, num), copy)
     if not use_subproc or (workers is not None and whole_number("workers", workers, 0) == 0):
         return factory(range(num))

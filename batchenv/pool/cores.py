@@ -41,11 +41,14 @@ def _quotas(root: Path) -> Iterator[float]:
                     yield quota / period
 
 
-def split_rows(num: int, workers: int) -> list[range]:
-    """At most ``workers`` runs of rows, none empty, whose sizes differ by at most one.
+def split_rows(num: int, workers: int, together: int = 1) -> list[range]:
+    """At most ``workers`` runs of rows, none empty and as even as can be, each of which starts at a
+    multiple of ``together``.
 
-    >>> split_rows(7, 3)
-    [range(0, 2), range(2, 4), range(4, 7)]
+    >>> split_rows(7, 3), split_rows(6, 2, together=2)
+    ([range(0, 2), range(2, 4), range(4, 7)], [range(0, 2), range(2, 6)])
     """
-    workers = min(workers, num)
-    return [range(num * i // workers, num * (i + 1) // workers) for i in range(workers)]
+    groups = -(-num // together)
+    workers = min(workers, groups)
+    starts = [groups * index // workers * together for index in range(workers)]
+    return list(map(range, starts, [*starts[1:], num]))

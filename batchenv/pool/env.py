@@ -11,7 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import SET_STATE, per_row_results, slice_arguments
+from batchenv.core.calls import (
+    SET_PARAMS,
+    SET_STATE,
+    check_everywhere,
+    per_row_results,
+    slice_arguments,
+)
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, LazyInfo, expect_current
 from batchenv.core.progress import FrameLease, Progress, join_lost_rows
@@ -54,6 +60,14 @@ class _PoolProgress(Progress):
     @property
     def owes_resets(self) -> bool:
         return any(handle.flags & OWES_RESETS for handle in self._handles)
+
+    @property
+    def param_changes(self) -> int:
+        return sum(handle.progress.param_changes for handle in self._handles)
+
+    @param_changes.setter
+    def param_changes(self, count: int) -> None:
+        """The handles count them, since the pool's parts share those."""
 
     def is_fresh(self) -> bool:
         return all(handle.progress.is_fresh() for handle in self._handles)
@@ -235,6 +249,8 @@ class _WorkerRows(BufferedEnv, changes=()):
     @one_thread_at_a_time
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         shares = self._shares_of(args, kwargs)
+        if method == SET_PARAMS and len(self._handles) > 1:
+            check_everywhere(self, args, kwargs)
         if method == OPEN:
             opening = ResetRequest.of(self.num, *args)
             if not opening.is_plain:  # the rows are no longer as `make` would build them
@@ -267,6 +283,8 @@ class _WorkerRows(BufferedEnv, changes=()):
             handle.infos = None
             if method == SET_STATE:
                 handle.progress.moves += 1
+            if method in (SET_STATE, SET_PARAMS):
+                handle.progress.param_changes += 1
         if method == SET_STATE:
             self._stack_progress.moves += 1
         results = self._call(f"callmethod({method!r})", messages)
@@ -339,6 +357,7 @@ class PoolEnv(_WorkerRows):
         restarts: How many times each worker may be replaced after it raises, dies or times out.
         start_method: ``"spawn"``, the default, starts fresh interpreters. ``"fork"`` is quicker,
             but is unsafe in a process that has threads or a GPU context.
+        agents: How many neighbouring rows play one game, and so must share a worker.
 
     ``parts`` holds each worker as an ``Env`` of its own, with its place in ``part.rows``.
 
@@ -358,10 +377,13 @@ class PoolEnv(_WorkerRows):
         timeout: float | None = DEFAULT_TIMEOUT,
         restarts: int = 0,
         start_method: str | None = None,
+        *,
+        agents: int = 1,
     ) -> None:
         if num is None:
             raise UsageError("num must be the number of rows; got None")
-        self._open(_local_group(make, num, workers, timeout, restarts, start_method), copy)
+        group = _local_group(make, num, workers, timeout, restarts, start_method, agents)
+        self._open(group, copy)
 
     def _open(self, group: WorkerGroup, copy: bool) -> None:
         super().__init__(group, group.handles, copy, steps_apart=False)
@@ -412,6 +434,7 @@ def _local_group(
     timeout: float | None,
     restarts: int,
     start_method: str | None,
+    agents: int = 1,
 ) -> WorkerGroup:
     if start_method not in (None, "spawn", "fork"):
         raise UsageError(f"start_method must be 'spawn' or 'fork'; got {start_method!r}")
@@ -420,7 +443,7 @@ def _local_group(
     fork = make if start_method == "fork" else None
     surroundings = Surroundings.capture()
     load = load_request(make, surroundings, is_forked=fork is not None)
-    launcher = LocalLauncher(num or 1, workers, timeout, surroundings, fork)
+    launcher = LocalLauncher(num or 1, workers, timeout, surroundings, fork, agents)
     return WorkerGroup(launcher, load, num, restarts)
 
 

@@ -27,6 +27,7 @@ class LocalLauncher(Launcher):
         timeout: float | None,
         surroundings: Surroundings,
         fork: Callable[[range], Env] | None,
+        agents: int,
     ) -> None:
         if os.name != "posix":
             raise UsageError("worker processes need Linux or macOS; use workers=0 here")
@@ -34,7 +35,7 @@ class LocalLauncher(Launcher):
         count = cores if workers is None else whole_number("workers", workers, 1)
         if min(count, num) > MOST_WORKERS:
             raise UsageError(f"workers must be at most {MOST_WORKERS:,}; got {count:,}")
-        super().__init__(split_rows(num, count), timeout)
+        super().__init__(split_rows(num, count, whole_number("agents", agents, 1)), timeout)
         self.may_spin = 1 < cores >= len(self.shares)
         ids = allowed_cores()
         pin = hasattr(os, "sched_setaffinity") and len(ids) == len(self.shares)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from batchenv.core.env import Env
+from batchenv.core.per_row import PerRow, expect_rows, of_rows
 from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Origin
@@ -61,8 +62,8 @@ def make(
             always uses one.
         cluster: The address of a Ray cluster, ``"auto"`` or ``"local"``. The rows then go to a
             ``RayEnv`` with a host on each node, and ``workers`` counts the workers of each.
-        env_kwargs: Passed to the env. An Atari game also takes ``atari=True``, or a dict of
-            options, for the standard preprocessing.
+        env_kwargs: Passed to the env; a ``per_row`` gives each row its own. An Atari game also
+            takes ``atari=True``, or a dict of options, for the standard preprocessing.
 
     >>> with make("CartPole-v1", num=64, seed=0) as env:
     ...     env.observe()[1].shape
@@ -90,16 +91,28 @@ def make(
         seeds = [
             new if s is None else s for s, new in zip(seeds, spawn_seeds(None, num), strict=True)
         ]
+    expect_rows(env_kwargs, num)
     factory = _factory(id, env_kwargs, render_mode, seeds, copy)
+    agents = agents_of(id)
+    if num % agents:
+        raise UsageError(f"a game of {id} has {agents} rows, so num must be a multiple of that")
 
     def pool(make_rows: Factory, count: int | None) -> Env:
-        return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method)
+        return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method, agents=agents)
 
     env: Env
     if cluster is not None:
         each = None if workers == "auto" else workers
         env = RayEnv(
-            factory, num, None, each, address=cluster, copy=copy, timeout=timeout, restarts=restarts
+            factory,
+            num,
+            None,
+            each,
+            address=cluster,
+            copy=copy,
+            timeout=timeout,
+            restarts=restarts,
+            agents=agents,
         )
     elif workers != "auto":
         env = factory(range(num)) if workers == 0 else pool(factory, workers)
@@ -110,7 +123,7 @@ def make(
     else:
         spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
         env = place(factory, functools.partial(spare, range(1)), num, pool)
-    origin = Origin(id, snapshot(env_kwargs), seeds)
+    origin = Origin(id, snapshot(env_kwargs), seeds, agents)
     env._stack_traits = env._stack_traits.replace(origin=origin)
     for part in env._parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop
@@ -159,7 +172,21 @@ def _factory(
         inspect.signature(build).bind(num=1, seed=None, **kwargs)
     except TypeError as error:
         raise UsageError(f"cannot make {id}: {error}") from None
-    return lambda rows: build(num=len(rows), seed=seeds[rows.start : rows.stop], **kwargs)
+    takes_each = getattr(build, "params", ())
+    for name, value in kwargs.items():
+        if isinstance(value, PerRow) and name not in takes_each:
+            raise UsageError(f"the rows of {id} share one {name}, so it cannot be a per_row")
+
+    def make_rows(rows: range) -> Env:
+        return build(num=len(rows), seed=seeds[rows.start : rows.stop], **of_rows(kwargs, rows))
+
+    return make_rows
+
+
+def agents_of(id: str) -> int:
+    """How many rows one game has."""
+    count = getattr(_native_class(id), "agents", 1) if id.startswith(NATIVE) else 1
+    return count if isinstance(count, int) and count > 0 else 1
 
 
 def render_mode_of(id: str) -> str | None:

@@ -12,6 +12,7 @@ import numpy as np
 from batchenv.core.attempt import NOTHING, UNKNOWN, Attempt, OnceOnly
 from batchenv.core.calls import SET_STATE
 from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.info import InfoColumns
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress
 from batchenv.core.reset import ResetRequest
@@ -122,6 +123,10 @@ class AsynchronousWrapper(Wrapper, changes=()):
         self._stack_progress.moves += 1
         self._reset = None
         return results
+
+    def _info_columns(self) -> InfoColumns | None:
+        self._wait()
+        return self.env._info_columns()
 
     def _truncated(self) -> np.ndarray:
         return self.ending().truncated

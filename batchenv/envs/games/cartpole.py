@@ -5,15 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.envs.games.scenery import GREY, INK, PAPER, WOOD, within
+from batchenv.envs.games.scenery import GREY, INK, PAPER, WOOD, positive, within
 from batchenv.envs.native import draw
 from batchenv.envs.native.base import NativeEnv
 from batchenv.envs.native.maths import sin_cos, uniform
 from batchenv.types import discrete_scalar
 
-GRAVITY, PUSH, TICK = 9.8, 10.0, 0.02
-POLE_MASS, TOTAL_MASS, HALF_POLE = 0.1, 1.1, 0.5
 TRACK_END, FALLEN = 2.4, 12 * 2 * math.pi / 360
+
+
+def move(s: Any, acceleration: float, swing: float) -> bool:
+    """Take one of Euler's steps, and tell whether the pole is lost."""
+    s.x += s.tau * s.x_dot
+    s.x_dot += s.tau * acceleration
+    s.theta += s.tau * s.theta_dot
+    s.theta_dot += s.tau * swing
+    return (abs(s.x) > TRACK_END) | (abs(s.theta) > FALLEN)  # type: ignore[no-any-return]
 
 
 class CartPole(NativeEnv):
@@ -22,6 +29,14 @@ class CartPole(NativeEnv):
     ob_space = within([2 * TRACK_END, math.inf, 2 * FALLEN, math.inf])
     ac_space = discrete_scalar(2)
     state = {"x": float, "x_dot": float, "theta": float, "theta_dot": float}
+    params = {
+        "gravity": 9.8,
+        "masscart": positive(1.0),
+        "masspole": positive(0.1),
+        "length": positive(0.5),  # of half the pole
+        "force_mag": 10.0,
+        "tau": positive(0.02),
+    }
     max_episode_steps = 500
     keys, action_meanings, tps = {"LEFT": 0, "RIGHT": 1}, ("left", "right"), 50
     frame_shape = (400, 600, 3)
@@ -34,15 +49,12 @@ class CartPole(NativeEnv):
     @staticmethod
     def step(s: Any, ac: int) -> tuple[float, bool]:
         sine, cosine = sin_cos(s.theta)
-        share = POLE_MASS / TOTAL_MASS
-        push = PUSH / TOTAL_MASS if ac == 1 else -PUSH / TOTAL_MASS
-        drive = push + share * HALF_POLE * s.theta_dot**2 * sine
-        swing = (GRAVITY * sine - cosine * drive) / (HALF_POLE * (4 / 3 - share * cosine**2))
-        s.x += TICK * s.x_dot
-        s.x_dot += TICK * (drive - share * HALF_POLE * swing * cosine)
-        s.theta += TICK * s.theta_dot
-        s.theta_dot += TICK * swing
-        return 1.0, (abs(s.x) > TRACK_END) | (abs(s.theta) > FALLEN)
+        total_mass = s.masspole + s.masscart
+        share = s.masspole / total_mass
+        push = s.force_mag / total_mass if ac == 1 else -s.force_mag / total_mass
+        drive = push + share * s.length * s.theta_dot**2 * sine
+        swing = (s.gravity * sine - cosine * drive) / (s.length * (4 / 3 - share * cosine**2))
+        return 1.0, move(s, drive - share * s.length * swing * cosine, swing)
 
     @staticmethod
     def write_ob(s: Any, ob: np.ndarray) -> None:
@@ -51,10 +63,11 @@ class CartPole(NativeEnv):
     @staticmethod
     def write_frame(s: Any, frame: np.ndarray) -> None:
         x, (sine, cosine) = 300 + 125 * s.x, sin_cos(s.theta)
+        pole = 250 * s.length
         draw.fill(frame, PAPER)
         draw.box(frame, 0, 316, 600, 2, GREY)
         draw.line(frame, x - 18, 298.0, x + 18, 298.0, 26.0, INK)
         draw.disc(frame, x - 16, 309.0, 7.0, GREY)
         draw.disc(frame, x + 16, 309.0, 7.0, GREY)
-        draw.line(frame, x, 292.0, x + 125 * sine, 292 - 125 * cosine, 10.0, WOOD)
+        draw.line(frame, x, 292.0, x + pole * sine, 292 - pole * cosine, 10.0, WOOD)
         draw.disc(frame, x, 292.0, 3.0, PAPER)

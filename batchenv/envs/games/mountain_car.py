@@ -11,17 +11,17 @@ from batchenv.envs.native.base import NativeEnv
 from batchenv.envs.native.maths import clip, cos, sin, uniform
 from batchenv.types import Real, TensorType, discrete_scalar
 
-LEFT_WALL, RIGHT_WALL, TOP_SPEED, GRAVITY = -1.2, 0.6, 0.07, 0.0025
+LEFT_WALL, RIGHT_WALL, TOP_SPEED = -1.2, 0.6, 0.07
 GOAL, CONTINUOUS_GOAL = 0.5, 0.45
 PIXELS = 600 / (RIGHT_WALL - LEFT_WALL)
 
 
-def drive(s: Any, push: float, goal: float) -> bool:
+def drive(s: Any, push: float, steepness: float, goal: float) -> bool:
     """Move the car, and tell whether it has arrived."""
-    velocity = clip(s.velocity + (push - GRAVITY * cos(3 * s.position)), -TOP_SPEED, TOP_SPEED)
+    velocity = clip(s.velocity + (push - s.gravity * steepness), -TOP_SPEED, TOP_SPEED)
     s.position = clip(s.position + velocity, LEFT_WALL, RIGHT_WALL)
     s.velocity = 0.0 if (s.position == LEFT_WALL) & (velocity < 0) else velocity
-    return (s.position >= goal) & (s.velocity >= 0)  # type: ignore[no-any-return]
+    return (s.position >= goal) & (s.velocity >= s.goal_velocity)  # type: ignore[no-any-return]
 
 
 def ground(position: float) -> tuple[float, float]:
@@ -73,12 +73,13 @@ class MountainCar(_Valley):
     """Actions push left (0), not at all (1) or right (2). Every step costs 1."""
 
     ac_space = discrete_scalar(3)
+    params = {"force": 0.001, "gravity": 0.0025, "goal_velocity": 0.0}
     max_episode_steps = 200
     keys, action_meanings = {"LEFT": 0, (): 1, "RIGHT": 2}, ("left", "rest", "right")
 
     @staticmethod
     def step(s: Any, ac: int) -> tuple[float, bool]:
-        return -1.0, drive(s, 0.001 * (ac - 1), GOAL)
+        return -1.0, drive(s, s.force * (ac - 1), cos(3 * s.position), GOAL)
 
     @staticmethod
     def write_frame(s: Any, frame: np.ndarray) -> None:
@@ -89,12 +90,13 @@ class MountainCarContinuous(_Valley):
     """The action is the push, whose square costs reward. Arriving earns 100."""
 
     ac_space = within([1])
+    params = {"power": 0.0015, "gravity": 0.0025, "goal_velocity": 0.0}
     max_episode_steps = 999
 
     @staticmethod
     def step(s: Any, ac: np.ndarray) -> tuple[float, bool]:
         push = float(np.float64(ac[0]))
-        arrived = drive(s, 0.0015 * push, CONTINUOUS_GOAL)
+        arrived = drive(s, s.power * push, cos(3 * s.position), CONTINUOUS_GOAL)
         return 100.0 * arrived - 0.1 * push**2, arrived
 
     @staticmethod

@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.envs.games.scenery import INK, PAPER, WOOD, within
+from batchenv.envs.games.scenery import INK, PAPER, WOOD, positive, within
 from batchenv.envs.native import draw
 from batchenv.envs.native.base import NativeEnv
 from batchenv.envs.native.maths import clip, sin, sin_cos, uniform, wrap_angle
 
-GRAVITY, TICK, TOP_SPEED, TOP_TORQUE = 10.0, 0.05, 8.0, 2.0
+TOP_SPEED, TOP_TORQUE = 8.0, 2.0
+
+
+def turn(s: Any, acceleration: float) -> None:
+    s.theta_dot = clip(s.theta_dot + s.dt * acceleration, -TOP_SPEED, TOP_SPEED)
+    s.theta += s.dt * s.theta_dot
 
 
 class Pendulum(NativeEnv):
@@ -19,6 +24,7 @@ class Pendulum(NativeEnv):
     ob_space = within([1, 1, TOP_SPEED])
     ac_space = within([TOP_TORQUE])
     state = {"theta": float, "theta_dot": float}
+    params = {"g": 10.0, "m": positive(1.0), "l": positive(1.0), "dt": positive(0.05)}
     max_episode_steps = 200
     tps = 30
     frame_shape = (500, 500, 3)
@@ -31,9 +37,7 @@ class Pendulum(NativeEnv):
     def step(s: Any, ac: np.ndarray) -> tuple[float, bool]:
         torque = np.float64(ac[0])
         cost = wrap_angle(s.theta) ** 2 + 0.1 * s.theta_dot**2 + 0.001 * torque**2
-        acceleration = 1.5 * GRAVITY * sin(s.theta) + 3 * torque  # a rod of unit mass and length
-        s.theta_dot = clip(s.theta_dot + TICK * acceleration, -TOP_SPEED, TOP_SPEED)
-        s.theta += TICK * s.theta_dot
+        turn(s, 1.5 * s.g / s.l * sin(s.theta) + 3 / (s.m * s.l**2) * torque)
         return -cost, False
 
     @staticmethod

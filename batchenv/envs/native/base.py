@@ -1,33 +1,35 @@
-"""The batch around a compiled env's functions for one row."""
+"""The batch around a compiled env's functions for one game."""
 
 from __future__ import annotations
 
-import functools
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from batchenv.core.calls import expect_per_row
-from batchenv.core.env import Ending
-from batchenv.core.info import with_frames
-from batchenv.core.layout import Leaf, Reals
+from batchenv.core.env import Ending, Observed
+from batchenv.core.info import InfoColumns, with_frames
+from batchenv.core.layout import Layout, Reals
+from batchenv.core.per_row import PerRow
 from batchenv.core.progress import Progress
 from batchenv.core.reset import ResetRequest
 from batchenv.core.seeds import Seed, row_seeds
-from batchenv.core.source import Buffers, Source, aligned_zeros
+from batchenv.core.source import Buffers, Source
 from batchenv.core.traits import Traits
-from batchenv.envs.native import blueprint as words
-from batchenv.envs.native.blueprint import CHECK, OBSERVE, OUTPUTS, RESET, STATUS, STEP, Blueprint
+from batchenv.envs.native.blueprint import NEXT_PARAMS, OUTPUTS, Blueprint
+from batchenv.envs.native.changes import FieldCheck, NewValues, by_game
+from batchenv.envs.native.engine import CompiledEngine, Engine
 from batchenv.envs.native.jobs import Job, Team
-from batchenv.envs.native.machine_code import get_code
 from batchenv.envs.native.maths import scramble
-from batchenv.errors import EnvError, SpaceError, UsageError, row_count, whole_number
+from batchenv.envs.native.memory import EVERY_GAME, Memory
+from batchenv.envs.native.plain import PlainEngine
+from batchenv.envs.native.slots import Text
+from batchenv.envs.native.words import CHECK, INFORM, OBSERVE, RESET, STATUS, STEP, STEPS_TAKEN
+from batchenv.errors import EnvError, NoMethodError, UsageError, row_count, whole_number
 from batchenv.system.interrupts import Uninterrupted
-from batchenv.types import Discrete, Real, TensorType
 
-# From this size, observations are written straight into the array that `observe` returns.
+# From this size, observations are written straight into the arrays that `observe` returns.
 _DIRECT_BYTES = 1 << 17
 
 
@@ -36,16 +38,16 @@ class _CompiledProgress(Progress):
     and its count."""
 
     def __init__(self) -> None:
-        self._words: Any = [0] * words.JOB_WORDS
+        self._words: Any = {STEPS_TAKEN: 0}
         super().__init__()
 
     @property
     def moves(self) -> int:
-        return self._counted_here + self._words[words.STEPS_TAKEN]  # type: ignore[no-any-return]
+        return self._counted_here + self._words[STEPS_TAKEN]  # type: ignore[no-any-return]
 
     @moves.setter
     def moves(self, count: int) -> None:
-        self._counted_here = count - self._words[words.STEPS_TAKEN]
+        self._counted_here = count - self._words[STEPS_TAKEN]
 
     def follow(self, job: Job) -> None:
         count, self._words = self.moves, job.words
@@ -53,15 +55,16 @@ class _CompiledProgress(Progress):
 
 
 class NativeEnv(Source, changes=()):
-    """The base of compiled envs. A subclass describes one row, and this runs a batch of them.
+    """The base of compiled envs. A subclass describes one game, and this runs a batch of them.
 
-    It declares ``ob_space`` and ``ac_space``, each a ``TensorType``; ``state``, a dict from field
-    names to dtypes; and, if it has a time limit, ``max_episode_steps``. It defines functions of one
-    row's state ``s``, with no ``self``:
+    It declares ``ob_space`` and ``ac_space``; ``state``, a dict from field names to dtypes; and,
+    if it has them, ``max_episode_steps``, ``params`` with their defaults, ``info`` with its dtypes,
+    and a number of ``agents``. It defines functions of one game's state ``s``, with no ``self``:
 
-    - ``reset(s)`` starts an episode. Every field is 0 before it.
-    - ``step(s, ac)`` returns ``(reward, terminated)``.
+    - ``reset(s)`` starts an episode. Every field is 0 before it, but for the parameters.
+    - ``step(s, ac)`` returns ``(reward, terminated)`` or ``(reward, terminated, truncated)``.
     - ``write_ob(s, ob)`` fills in the observation, which starts as zeros. It must not change ``s``.
+    - ``write_info(s, info)`` does the same for the info.
     - ``write_frame(s, frame)``, with ``frame_shape``, draws the ``"rgb"``. It is optional, and
       not needed where the observation is an image.
 
@@ -69,17 +72,25 @@ class NativeEnv(Source, changes=()):
     ``action_meanings``, a name for each action, and ``tps``, its steps a second.
 
     Args:
-        seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
+        num: The number of rows, which is ``agents`` for each game.
+        seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own. A game
+            takes that of its first row.
         max_episode_steps: Replaces the class's time limit.
         threads: The default takes as many as the batch can keep busy.
         copy: ``False`` makes ``observe`` return arrays that the next step overwrites.
+        compile: ``False`` runs the functions in plain Python, for ``pdb`` and ``print``.
+        params: A value for all rows, or a ``batchenv.per_row``.
     """
 
     state: ClassVar[dict[str, Any]]
+    params: ClassVar[dict[str, Any]] = {}
+    info: ClassVar[dict[str, Any]] = {}
+    agents: ClassVar[int] = 1
     max_episode_steps: int | None = None
     keys: ClassVar[dict[Any, Any]] = {}
     action_meanings: ClassVar[Sequence[str]] = ()
     tps: ClassVar[float | None] = None
+    _kept_state: ClassVar[dict[str, Any]] = {}  # fields that, like `rng`, a reset does not clear
     _stack_traits = Traits(reals=Reals.IN_BOUNDS, counts_moves=True, can_hold=True)
     _stack_progress: _CompiledProgress
     _new_progress = _CompiledProgress
@@ -93,65 +104,117 @@ class NativeEnv(Source, changes=()):
         max_episode_steps: int | None = None,
         threads: int | None = None,
         copy: bool = True,
+        compile: bool = True,
+        **params: Any,
     ) -> None:
         self._blueprint = blueprint = Blueprint.of(self)
         num = row_count(num)
-        seeds = row_seeds(seed, num)
-        if render_mode not in (None, "rgb_array"):
-            raise UsageError(f"render_mode must be 'rgb_array' or None; got {render_mode!r}")
-        if render_mode is not None:
-            self._frame_shape()
+        if num % blueprint.agents:
+            raise UsageError(
+                f"a game of {blueprint.name} has {blueprint.agents} rows, so num must be a "
+                f"multiple of that; got {num}. A pool needs agents={blueprint.agents}"
+            )
+        self._expect_render_mode(render_mode)
+        self.render_mode = render_mode
         if max_episode_steps is not None:
             self.max_episode_steps = max_episode_steps
         if self.max_episode_steps is not None:
             whole_number("max_episode_steps", self.max_episode_steps, 1)
-        self.render_mode = render_mode
         self._threads = None if threads is None else whole_number("threads", threads, 1)
-        self._code = get_code(blueprint, "step")
-        self._blocks = aligned_zeros((-(-num // blueprint.lanes),), blueprint.block)
-        self._ac = np.zeros((num, *blueprint.ac_space.shape), blueprint.ac_space.eltype.dtype_name)
-        self._ac_dtype, self._ac_shape = self._ac.dtype, self._ac.shape
-        self._is_direct = False
         self._teams: list[Team] = []
-        super().__init__(blueprint.ob_space, blueprint.ac_space, num, copy)
+        self._is_direct = False
+        self._engine: Engine | None = None
+        self._use_spaces(num, copy)
+        self._memory = memory = Memory(blueprint, num)
+        memory.buffers = self._buffers
+        self._ac = memory.acs[0]
+        self._ac_shape = self._ac.shape
+        self._ac_dtype = self._ac.dtype if self._check.layout.is_leaf else None
+
+        outputs = {key: getattr(self._buffers, key).dtype for key in OUTPUTS}
+        self._check_state = FieldCheck("state", blueprint.fields | outputs, blueprint.params, num)
+        dtypes = {key: blueprint.fields[key] for key in blueprint.params}
+        self._check_params = FieldCheck("params", dtypes, blueprint.params, num)
+        for key in params.keys() - blueprint.params:
+            known = (
+                f"its params are {list(blueprint.params)}"
+                if blueprint.params
+                else "it has no params"
+            )
+            raise UsageError(
+                f"{blueprint.name} got an unexpected keyword argument {key!r}; {known}"
+            )
+        given = self._by_game(self._check_params(None, _for_each_row(params, num)))
+        for key, column in given.items():
+            memory.next_params[key] = column.values
+        self._engine = (
+            CompiledEngine(memory, self._differ(given)) if compile else PlainEngine(memory)
+        )
+        self._bind(self._buffers)
 
         entropy = secrets.randbits(64)
-        self.restart([entropy + i if s is None else s for i, s in enumerate(seeds)], [True] * num)
+        seeds = [entropy + i if s is None else s for i, s in enumerate(row_seeds(seed, num))]
+        self.restart(seeds, [True] * num)
         self._open_episodes()
-        if copy and self._buffers.ob[0].nbytes >= _DIRECT_BYTES:
+        if copy and compile and sum(leaf.nbytes for leaf in self._buffers.ob) >= _DIRECT_BYTES:
             self._bind(self._buffers, direct=True)
+
+    def _use_spaces(self, num: int, copy: bool) -> None:
+        """The buffers hold each text as its number, which is looked up on the way out."""
+        shown = self.ob_space
+        super().__init__(self._blueprint.ob_space, self.ac_space, num, copy)
+        self.ob_space = shown
+        leaves = enumerate(Layout(shown, "observation").leaves)
+        self._texts = [(i, x.name, x.space.texts) for i, x in leaves if isinstance(x.space, Text)]
+        self._is_movable = not self._texts
+        self._is_tensor = self._is_tensor and not self._texts
+
+    def _expect_render_mode(self, render_mode: str | None) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise UsageError(f"render_mode must be 'rgb_array' or None; got {render_mode!r}")
+        if render_mode is not None and self._blueprint.frame_shape is None:
+            raise UsageError(f"{self._blueprint.name} cannot render; define write_frame(s, frame)")
 
     def _bind(self, buffers: Buffers, direct: bool = False) -> None:
         super()._bind(buffers)
+        if (engine := self._engine) is None:
+            return
+        self._run: Any = None  # the one call that does a whole step, once that is known to be best
+        self._memory.buffers = buffers
         self._is_direct = direct
         self._outputs = buffers.rew, buffers.ob[0], buffers.first
-        self._template = job = np.zeros(words.JOB_WORDS, np.int64)
-        job[words.MAX_STEPS] = min(self.max_episode_steps or 2**62, 2**62)
-        arrays = [self._blocks, self._ac, *buffers.ob, *buffers.last_ob, *buffers.arrays()[:3]]
-        job[words.STATE :] = [array.ctypes.data for array in arrays]
+        template = self._memory.job(self.max_episode_steps)
         tasks = STEP if direct else STEP | OBSERVE
-        lanes = self._blueprint.lanes
-        self._checker, self._whole, self._resetter = (
-            Job(self._code, these, range(self.num), lanes, job)
-            for these in (CHECK, CHECK | tasks, RESET)
+        self._checker, self._whole, self._resetter, self._informer = (
+            Job(engine, these, range(self._memory.games), template)
+            for these in (CHECK, CHECK | tasks, RESET, INFORM)
         )
-        self._stepper, self._observer = self._teams = [
-            Team(self._code, these, self.num, lanes, job, self._threads)
-            for these in (tasks, OBSERVE)
-        ]
-        # The one call that does a whole step, once the batch is known to need no threads.
-        self._run: Any = None
+        for team in self._teams:
+            team.close()
+        threads = self._threads if isinstance(engine, CompiledEngine) else 1
+        self._teams = [Team(engine, these, template, threads) for these in (tasks, OBSERVE)]
+        self._stepper, self._observer = self._teams
         self._status = self._whole.words
         self._stack_progress.follow(self._whole)
 
+    def _switch_to(self, engine: Engine) -> None:
+        with Uninterrupted():
+            self._engine = engine
+            self._bind(self._buffers, self._is_direct)
+
+    def _switch_to_plain_python(self) -> None:
+        self._write_obs()
+        self._is_direct = False
+        self._switch_to(PlainEngine(self._memory))
+
+    # Steps.
+
     def act(self, ac: Any) -> None:
-        if (
-            type(ac) is not np.ndarray
-            or ac.dtype is not self._ac_dtype
-            or ac.shape != self._ac_shape
-        ):
-            (ac,) = self._check(ac)
-        self._ac[...] = ac
+        if type(ac) is np.ndarray and ac.dtype is self._ac_dtype and ac.shape == self._ac_shape:
+            self._ac[...] = ac  # whose range the compiled code checks
+        else:
+            for target, leaf in zip(self._memory.acs, self._check(ac), strict=True):
+                target[...] = leaf
         run = self._run
         if run is None or self._stack_progress.hold is not None:
             self._step_in_stages()
@@ -162,16 +225,19 @@ class NativeEnv(Source, changes=()):
             self._check(self._ac)  # which says what is wrong
 
     def _advance(self, actions: list[np.ndarray]) -> None:
-        NativeEnv.act(self, actions[0])
+        NativeEnv.act(self, self._check.layout.build(actions))
 
     def _step_in_stages(self) -> None:
         self._stack_progress.expect_whole()
         self._checker.run()
         if self._checker.words[STATUS]:
-            self._check(self._ac)  # which says what is wrong
+            self._check(self._check.layout.build(self._memory.acs))  # which says what is wrong
+        if isinstance(self._engine, PlainEngine):  # Ctrl-C must be able to stop a debugger
+            super()._advance([])
+            return
         with Uninterrupted():
             self._run = None  # until the step has succeeded
-            super()._advance([self._ac])
+            super()._advance([])
         if self._stepper.is_alone:
             self._run = self._whole.run
 
@@ -179,51 +245,112 @@ class NativeEnv(Source, changes=()):
         self._stepper.run()
 
     def _step_holding(self, actions: list[np.ndarray], held: np.ndarray) -> None:
-        # The kernel steps whole blocks, so these rows are stepped too, and then put back.
-        place = self._place(held.nonzero()[0])
-        kept = {key: self._blocks[key][place] for key in self._blueprint.row.names or ()}
+        # The kernel steps whole blocks, so these games are stepped too, and then put back.
+        memory = self._memory
+        games = self._games_of(held)
+        fields = {key: memory.get(key, games) for key in self._blueprint.fields}
+        infos = [leaf[held] for leaf in memory.last_infos]
+        has_last_info = memory.has_last_info[games]
         super()._step_holding(actions, held)
-        for key, values in kept.items():
-            self._blocks[key][place] = values
+        for key, values in fields.items():
+            memory.put(key, games, values)
+        for leaf, values in zip(memory.last_infos, infos, strict=True):
+            leaf[held] = values
+        memory.has_last_info[games] = has_last_info
+
+    def _games_of(self, mask: np.ndarray) -> np.ndarray:
+        """The games of the rows of ``mask``, which must have all of a game's rows or none."""
+        by_agent = mask.reshape(-1, self._blueprint.agents)
+        if self._blueprint.agents > 1 and (by_agent != by_agent[:, :1]).any():
+            game = int((by_agent != by_agent[:, :1]).any(axis=1).argmax())
+            raise UsageError(
+                "the agents of one game cannot be reset one by one; give the mask all of its rows",
+                self._memory.rows_of(game),
+            )
+        return by_agent[:, 0].nonzero()[0]
 
     def _begin_move(self) -> None:
         self._run = None  # so that the next step looks at whether this move has ended
         self._stack_progress.begin_move()
 
-    def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
+    # What there is to see.
+
+    def observe(self) -> Observed:
         if self._run is None:  # otherwise the last move was a step that has ended
             self._stack_progress.expect_whole()
-        if not self._copy:
+        if self._is_tensor and not self._copy:
             return self._outputs
         rew, ob, first = self._outputs
-        if not self._is_direct:
+        if self._is_direct:
+            leaves = [np.empty_like(leaf) for leaf in self._buffers.ob]
+            self._observer.run(leaves)
+        elif self._is_tensor:
             return rew.copy(), ob.copy(), first.copy()
-        self._observer.run(ob := np.empty_like(ob))
-        return rew.copy(), ob, first.copy()
+        elif self._copy:
+            leaves = [leaf.copy() for leaf in self._buffers.ob]
+        else:
+            return rew, self._shown(list(self._buffers.ob)), first
+        return rew.copy(), self._shown(leaves), first.copy()
+
+    def _shown(self, leaves: list[np.ndarray]) -> Any:
+        for index, name, texts in self._texts:
+            try:
+                leaves[index] = texts.take(leaves[index])
+            except IndexError:
+                row = int(leaves[index].argmax())
+                chosen = f"text {leaves[index][row]} for {name}"
+                raise EnvError(f"write_ob chose {chosen}, which has {len(texts)}", [row]) from None
+        return self._ob_layout.build(leaves)
 
     def ending(self) -> Ending:
         if self._is_direct and self._stack_progress.is_whole:
             self._write_obs()
-        return super().ending()
+        truncated, ob = super().ending()
+        return Ending(truncated, self._shown(self._ob_layout.flatten(ob)))
 
     def _write_obs(self) -> None:
-        self._observer.run(self._buffers.ob[0])
+        self._observer.run(self._buffers.ob if self._is_direct else None)
 
     def _write_in_place(self, buffers: Buffers) -> None:
         self._write_obs()
         super()._write_in_place(buffers)
 
     def _has_no_infos(self) -> bool:
-        return True
+        return not self._memory.infos and self._blueprint.agents == 1
+
+    def _info_columns(self) -> InfoColumns:
+        self._stack_progress.expect_whole()
+        memory, first = self._memory, self._buffers.first
+        agents = self._blueprint.agents
+        if memory.infos and self._informer.run():
+            raise self._informer.error()
+        keys = self._blueprint.info_space.keys()
+        current = {key: leaf.copy() for key, leaf in zip(keys, memory.infos, strict=True)}
+        of_step = {key: leaf.copy() for key, leaf in current.items()}
+        rows = first.nonzero()[0]
+        for leaf, last in zip(of_step.values(), memory.last_infos, strict=True):
+            leaf[rows] = last[rows]
+        if agents > 1:
+            current["agent"] = of_step["agent"] = np.arange(self.num) % agents
+        return InfoColumns(of_step, ~first | memory.has_last_info.repeat(agents), current)
 
     def get_info(self) -> list[dict[str, Any]]:
         self._stack_progress.expect_whole()
-        infos = super().get_info()
-        return (
-            infos
-            if self.render_mode is None
-            else with_frames(infos, self._frame, self._stack_progress)
-        )
+        if self._has_no_infos():
+            infos = super().get_info()
+        else:
+            infos = self._info_columns().as_dicts(self._buffers.first)
+        for row, info in enumerate(infos if self._blueprint.agents > 1 else ()):
+            info.update(agent=row % self._blueprint.agents, agent_mask=True)
+        if self.render_mode is None:
+            return infos
+        return with_frames(infos, self._frame, self._stack_progress)
+
+    def agent_mask(self) -> list[bool]:
+        """As in ``FromPettingZooEnv``. Here, every agent stays for the whole of its game."""
+        if self._blueprint.agents == 1:
+            raise NoMethodError(f"{self._blueprint.name} has only one agent")
+        return [True] * self.num
 
     def get_keys_to_action(self) -> list[dict[Any, Any]]:
         return [self.keys] * self.num
@@ -238,114 +365,173 @@ class NativeEnv(Source, changes=()):
         """Each row's frame."""
         return [self._frame(row) for row in range(self.num)]
 
-    def _frame_shape(self) -> tuple[int, ...]:
-        if self._blueprint.frame_shape is None:
-            raise UsageError(f"{self._blueprint.name} cannot render; define write_frame(s, frame)")
-        return self._blueprint.frame_shape
+    def _frame(self, row: int) -> Any:
+        self._expect_render_mode("rgb_array")
+        assert self._engine is not None
+        return self._engine.frame(row // self._blueprint.agents)
 
-    @functools.cached_property
-    def _painter(self) -> Job:
-        return Job(get_code(self._blueprint, "frame"), 0, range(self.num), 1, self._template)
-
-    def _frame(self, row: int) -> np.ndarray:
-        frame, job = np.zeros(self._frame_shape(), np.uint8), self._painter
-        job.words[words.START], job.words[words.OB] = row, frame.ctypes.data
-        if job.run():
-            raise job.error()
-        return frame
+    # Resets, parameters and states.
 
     def restart(
         self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
     ) -> list[None]:
         """What ``batchenv.reset`` calls."""
         request = ResetRequest.of(self.num, seeds, mask, options)
-        if any(request.options):
-            raise UsageError("a compiled env's reset takes no options; use set_state")
-        if not request.mask.any():
+        self._expect_options(request)
+        games = self._games_of(request.mask)
+        if not len(games):
             return [None] * self.num
-        seeded = [row for row in request.rows if seeds[row] is not None]
-        keys = np.array([(seeds[row] or 0) % 2**64 for row in seeded], np.uint64)
-        if self._is_direct and self._stack_progress.is_whole:
+        was_whole = self._stack_progress.is_whole
+        if self._is_direct and was_whole:
             self._write_obs()
         self._run = None
+        buffers = self._buffers
         with Uninterrupted(), self._resetting(request):
-            self._blocks["rng"][self._place(seeded)] = scramble(keys)
-            buffers = self._buffers
+            if not was_whole:  # no info is to be made of a state that a failure has left
+                self._memory.put("steps", games, 0)
+            game_seeds = request.seeds[:: self._blueprint.agents]
+            seeded = [game for game in games.tolist() if game_seeds[game] is not None]
+            self._seed(np.array(seeded, np.intp), [game_seeds[game] or 0 for game in seeded])
             was_first = buffers.first.copy()
-            buffers.first[:] = request.mask  # which is how the compiled code is told of the rows
-            if self._resetter.run():
-                raise self._resetter.error()
+            buffers.first[:] = request.mask  # which is how the code is told of the games
+            self._reset_flagged_games(request)
             buffers.first[:] = was_first
             buffers.cut_short(request.mask)
             self._write_obs()
         return [None] * self.num
 
-    def _place(self, rows: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.divmod(np.array(rows, np.intp), self._blueprint.lanes)
+    def _expect_options(self, request: ResetRequest) -> None:
+        if any(request.options):
+            raise UsageError("a compiled env's reset takes no options; use set_params or set_state")
 
-    def get_state(self) -> list[dict[str, Any]]:
-        """Each row's fields, with its ``steps``, ``rng``, ``rew``, ``first`` and ``truncated``."""
-        self._stack_progress.expect_whole()
-        place = self._place(range(self.num))
-        columns = {key: self._blocks[key][place] for key in self._blueprint.row.names or ()}
-        columns |= {key: getattr(self._buffers, key).copy() for key in OUTPUTS}
-        rows = zip(*columns.values(), strict=True)
-        return [dict(zip(columns, values, strict=True)) for values in rows]
+    def _seed(self, games: np.ndarray, seeds: list[int]) -> None:
+        keys = np.array([int(seed) % 2**64 for seed in seeds], np.uint64)
+        self._memory.put("rng", games, scramble(keys))
 
-    def set_state(self, states: Sequence[Mapping[str, Any] | None]) -> list[None]:
-        """Set any of the fields that ``get_state`` gives. ``None`` leaves a row as it is."""
-        expect_per_row([states], {}, self.num)
-        self._stack_progress.expect_whole()
-        changes = self._check_states(states)
-        was_first = self._buffers.first.copy()
+    def _reset_flagged_games(self, request: ResetRequest) -> None:
+        if self._resetter.run():
+            raise self._resetter.error()
+
+    def get_params(self) -> list[dict[str, Any]]:
+        """Each row's parameters, as its current episode has them."""
+        return self._as_rows({key: self._memory.get(key) for key in self._blueprint.params})
+
+    def get_next_params(self) -> list[dict[str, Any]]:
+        """Each row's parameters, as its next episode will have them."""
+        next_params = self._memory.next_params
+        return self._as_rows({key: next_params[key].copy() for key in self._blueprint.params})
+
+    def set_params(
+        self, params: Sequence[Mapping[str, Any] | None] | None = None, **arrays: Any
+    ) -> list[None]:
+        """Change parameters from each row's next episode on: by a dict or ``None`` for each row,
+        or, faster, by keywords that each have a value for each row."""
+        columns = self._by_game(self._check_params(params, arrays))
+        self._prepare_for(columns)
         with Uninterrupted():
-            self._store_states(changes)
-            # A row that was on a boundary keeps its ending. One that is put on a boundary has none.
-            rows = [row for row, state in enumerate(states) if state and not was_first[row]]
-            self._buffers.last_ob[0][rows] = self._buffers.ob[0][rows]
+            self._store_next_params(columns)
         return [None] * self.num
 
-    def _store_states(self, changes: dict[str, tuple[list[int], list[np.ndarray]]]) -> None:
-        saved = [(array, array.copy()) for array in (self._blocks, *self._buffers.arrays()[:3])]
+    def check_params(self, params: Any = None, **arrays: Any) -> list[None]:
+        """Raise what ``set_params`` would, and change nothing."""
+        self._by_game(self._check_params(params, arrays))
+        return [None] * self.num
+
+    def _by_game(self, columns: dict[str, NewValues]) -> dict[str, NewValues]:
+        agents = self._blueprint.agents
+        return {k: v if k in OUTPUTS else by_game(k, v, agents) for k, v in columns.items()}
+
+    def _differ(self, columns: dict[str, NewValues]) -> bool:
+        """Whether ``columns`` have a parameter that is not at its default."""
+        params = self._blueprint.params
+        return any((columns[k].values != params[k].default).any() for k in columns.keys() & params)
+
+    def _prepare_for(self, columns: dict[str, NewValues]) -> None:
+        engine = self._engine
+        if isinstance(engine, CompiledEngine) and engine.has_fixed_params and self._differ(columns):
+            self._switch_to(CompiledEngine(self._memory, params_vary=True))
+
+    def _store_next_params(self, columns: dict[str, NewValues]) -> None:
+        for key in columns.keys() & self._blueprint.params:
+            self._memory.next_params[key][columns[key].rows] = columns[key].values
+            self._stack_progress.param_changes += 1
+
+    def _as_rows(self, by_game: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+        columns = [values.repeat(self._blueprint.agents, 0) for values in by_game.values()]
+        rows = zip(*columns, strict=True) if columns else [()] * self.num
+        return [dict(zip(by_game, values, strict=True)) for values in rows]
+
+    def get_state(self) -> list[dict[str, Any]]:
+        """Each row's fields and parameters, with its ``steps``, ``rng``, ``rew``, ``first`` and
+        ``truncated``; and ``next_params``, if those have been changed."""
+        self._stack_progress.expect_whole()
+        memory = self._memory
+        states = self._as_rows({key: memory.get(key) for key in self._blueprint.fields})
+        for key in OUTPUTS:
+            for state, value in zip(states, getattr(self._buffers, key).copy(), strict=True):
+                state[key] = value
+        if any((memory.get(k) != memory.next_params[k]).any() for k in self._blueprint.params):
+            for state, params in zip(states, self.get_next_params(), strict=True):
+                state[NEXT_PARAMS] = params
+        return states
+
+    def set_state(
+        self, states: Sequence[Mapping[str, Any] | None] | None = None, **arrays: Any
+    ) -> list[None]:
+        """Set any of the fields that ``get_state`` gives: by a dict or ``None`` for each row, or,
+        faster, by keywords that each have a value for each row."""
+        self._stack_progress.expect_whole()
+        later = None
+        if isinstance(states, list | tuple) and any(_has_next_params(state) for state in states):
+            later = [state[NEXT_PARAMS] if _has_next_params(state) else None for state in states]
+            states = [_without_next_params(state) for state in states]
+        by_row = self._check_state(states, arrays)
+        columns = self._by_game(by_row)
+        next_params = self._by_game(self._check_params(later, {}))
+        self._prepare_for(columns)
+        self._prepare_for(next_params)
+        # A row that was on a boundary keeps its ending. One that is put on a boundary has none.
+        has_no_ending = np.zeros(self.num, bool)
+        if "first" in by_row:
+            has_no_ending[by_row["first"].rows] = by_row["first"].values
+            has_no_ending &= ~self._buffers.first
+        with Uninterrupted():
+            self._store_state(columns)
+            self._store_next_params(columns)
+            self._store_next_params(next_params)
+            if has_no_ending.any():
+                self._memory.has_last_info[has_no_ending[:: self._blueprint.agents]] = False
+                for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
+                    last[has_no_ending] = current[has_no_ending]
+        return [None] * self.num
+
+    def _store_state(self, columns: dict[str, NewValues]) -> None:
+        memory, buffers = self._memory, self._buffers
+
+        def store(these: dict[str, NewValues]) -> None:
+            for key, (rows, values) in these.items():
+                if key in OUTPUTS:
+                    getattr(buffers, key)[rows] = values
+                else:
+                    memory.put(key, rows, values)
+            self._write_obs()
+
+        before = {
+            key: NewValues(
+                EVERY_GAME, getattr(buffers, key).copy() if key in OUTPUTS else memory.get(key)
+            )
+            for key in columns
+        }
         self._begin_move()
-        for key, (rows, values) in changes.items():
-            if key in OUTPUTS:
-                getattr(self._buffers, key)[rows] = values
-            else:
-                self._blocks[key][self._place(rows)] = values
         try:
-            self._write_obs()
+            store(columns)
         except EnvError:  # no such state can be
-            for array, before in saved:
-                array[...] = before
-            self._write_obs()
+            store(before)
             self._stack_progress.is_whole = True
             raise
+        for key in columns.keys() & {"rew", "truncated"}:
+            getattr(buffers, f"exact_{key}")[columns[key].rows] = columns[key].values
         self._stack_progress.is_whole = True
-
-    def _check_states(self, states: Sequence[Any]) -> dict[str, tuple[list[int], list[np.ndarray]]]:
-        row_dtype = self._blueprint.row
-        dtypes = {key: row_dtype[key] for key in row_dtype.names or ()}
-        dtypes |= {key: getattr(self._buffers, key).dtype for key in OUTPUTS}
-        leaves = {key: _leaf(key, dtype) for key, dtype in dtypes.items()}
-        changes: dict[str, tuple[list[int], list[np.ndarray]]] = {}
-        for row, state in enumerate(states):
-            if state is not None and not isinstance(state, Mapping):
-                raise UsageError(
-                    f"a state must be a dict of fields; got {type(state).__name__}", [row]
-                )
-            for key, value in (state or {}).items():
-                if key not in leaves:
-                    raise UsageError(
-                        f"the state has no field {key!r}; it has {list(leaves)}", [row]
-                    )
-                rows, values = changes.setdefault(key, ([], []))
-                try:
-                    values.append(leaves[key].fit(value, None).astype(leaves[key].dtype))
-                except SpaceError as error:
-                    raise SpaceError(error.message, [row]) from None
-                rows.append(row)
-        return changes
 
     def _release(self) -> None:
         self._begin_move()
@@ -353,6 +539,18 @@ class NativeEnv(Source, changes=()):
             team.close()
 
 
-def _leaf(key: str, dtype: np.dtype) -> Leaf:
-    eltype = Real(dtype.base.name) if dtype.base.kind == "f" else Discrete(1, dtype.base.name)
-    return Leaf(TensorType(eltype, dtype.shape), f"state[{key!r}]")
+def _for_each_row(params: dict[str, Any], num: int) -> dict[str, Any]:
+    return {
+        key: value.for_rows(key, num) if isinstance(value, PerRow) else [value] * num
+        for key, value in params.items()
+    }
+
+
+def _has_next_params(state: Any) -> bool:
+    return isinstance(state, dict) and NEXT_PARAMS in state
+
+
+def _without_next_params(state: Any) -> Any:
+    if not _has_next_params(state):
+        return state
+    return {key: value for key, value in state.items() if key != NEXT_PARAMS}

@@ -1,28 +1,37 @@
-"""Gives Numba fresh copies of an env's functions, and of every helper that they reach.
+"""Makes fresh copies of an env's functions, and of every helper that they reach.
 
 Numba compiles a function once, with the globals that it had then. Copies see today's globals, and
-all get the same options, bounds checks included, whether or not their author used ``njit``.
+all are treated alike, whether or not their author used ``njit``.
 """
 
 from __future__ import annotations
 
-from types import CellType, FunctionType, ModuleType
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
-
-import numba
 
 from batchenv.envs.native.fingerprint import has_overload, is_built_in, names_in
 
 
 class Cloner:
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
+    """``recode(function, scope)`` gives a copy's code, and ``wrap(original, copy)`` what is to be
+    called in the original's place."""
+
+    def __init__(
+        self,
+        recode: Callable[[FunctionType, dict[str, Any]], CodeType],
+        wrap: Callable[[Any, FunctionType], Any],
+    ) -> None:
+        self._recode = recode
+        self._wrap = wrap
         self._clones: dict[int, Any] = {}
+        self.pairs: list[tuple[Any, Any]] = []  # each original and its clone, helpers first
 
     def __call__(self, value: Any, names: tuple[str, ...] = ()) -> Any:
         """``names`` are those that the code which reads ``value`` could look up in it."""
         if isinstance(value, ModuleType) and not is_built_in(value.__name__):
             module = ModuleType(value.__name__)
+            vars(module).update(vars(value))
             for name in set(names) & vars(value).keys():
                 setattr(module, name, self(vars(value)[name], tuple(set(names) - {name})))
             return module
@@ -38,16 +47,14 @@ class Cloner:
     def _clone(self, original: Any, function: FunctionType) -> None:
         cells = tuple(CellType() for _ in function.__closure__ or ())
         scope = dict(function.__globals__)
-        copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells or None)
+        code = self._recode(function, scope)
+        copy = FunctionType(code, scope, None, function.__defaults__, cells or None)
         copy.__qualname__ = function.__qualname__
+        copy.__kwdefaults__ = function.__kwdefaults__
         # Noted before its globals are filled, since it may call itself.
-        declared = dict(getattr(original, "locals", {}))
-        self._clones[id(original)] = clone = numba.njit(locals=declared, **self._options)(copy)
+        self._clones[id(original)] = clone = self._wrap(original, copy)
         names = names_in(function.__code__)
         scope.update({name: self(scope[name], names) for name in names if name in scope})
         for cell, source in zip(cells, function.__closure__ or (), strict=True):
             cell.cell_contents = self(source.cell_contents, names)
-        if not getattr(original, "_can_compile", True):  # it was given signatures
-            for signature in original.nopython_signatures:
-                clone.compile(signature)
-            clone.disable_compile()
+        self.pairs.append((original, clone))

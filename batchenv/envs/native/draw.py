@@ -48,7 +48,8 @@ def line(
         for column in range(int(min(left, frame.shape[1])), int(max(right, 0))):
             px, py = column + 0.5 - x0, row + 0.5 - y0
             along = min(max((px * dx + py * dy) / max(dx * dx + dy * dy, 1e-9), 0.0), 1.0)
-            cover = min(reach - math.sqrt((px - along * dx) ** 2 + (py - along * dy) ** 2), 1.0)
+            off_x, off_y = px - along * dx, py - along * dy
+            cover = min(reach - math.sqrt(off_x * off_x + off_y * off_y), 1.0)
             if cover > 0:
                 for channel in range(3):
                     under = frame[row, column, channel]

@@ -72,10 +72,10 @@ class Fingerprint:
         self._note(function.__qualname__, getattr(value, "locals", None))
         if not getattr(value, "_can_compile", True):  # it was given signatures
             self._note(value.nopython_signatures)
-        if id(value) in self._seen or is_built_in(function.__module__):
+        if id(value) in self._seen or is_built_in(function.__module__) or value in maths.INTRINSICS:
             return
         self._seen.add(id(value))
-        if has_overload(value) and value is not maths.fma:
+        if has_overload(value):
             self._is_whole = False
         names = names_in(function.__code__)
         cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
@@ -92,6 +92,8 @@ def is_built_in(module: str | None) -> bool:
 
 def has_overload(function: Any) -> bool:
     """Whether Numba has been told to compile something else in this function's place."""
+    if function in maths.INTRINSICS:
+        return True
     templates = sys.modules.get("numba.core.typing.templates")
     return templates is not None and any(
         f is function for f, _ in templates.builtin_registry.globals

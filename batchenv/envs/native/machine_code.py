@@ -38,14 +38,19 @@ def cache_directory() -> Path:
 
 
 def get_code(blueprint: Blueprint, kind: str) -> Code:
-    """The ``"step"`` or ``"frame"`` loop of an env."""
-    keys = ["write_frame"] if kind == "frame" else ["reset", "step", "write_ob"]
-    ob, ac = blueprint.ob_space, blueprint.ac_space
+    """An env's loop: ``"step"``; ``"fixed"``, which is that with the parameters' defaults as
+    constants; or ``"frame"``."""
+    defaults = tuple(param.default for param in blueprint.params.values())
     fingerprint = Fingerprint(
         [
-            *(blueprint.functions[key] for key in keys),
-            (kind, _platform(), str(blueprint.row), blueprint.frame_shape),
-            (ob.shape, ob.eltype.dtype_name, ac.shape, blueprint.action_bounds()),
+            *(blueprint.functions[key] for key in blueprint.keys_for(kind)),
+            (kind, _platform(), str(blueprint.record), blueprint.frame_shape, blueprint.is_exact),
+            (blueprint.agents, repr((blueprint.ob, blueprint.ac, blueprint.info))),
+            (
+                blueprint.action_bounds(),
+                tuple(blueprint.params),
+                defaults if kind == "fixed" else (),
+            ),
         ]
     )
     with _lock:
@@ -94,11 +99,12 @@ def _target_machine() -> Any:
 
 def compile_with_numba(blueprint: Blueprint, kind: str) -> Any:
     require("numba", _PURPOSE)
-    loops = importlib.import_module("batchenv.envs.native.loops")
-    return loops.compile_loop(blueprint, kind)
+    return importlib.import_module("batchenv.envs.native.compiler").compile_loop(blueprint, kind)
 
 
 def _compile(blueprint: Blueprint, kind: str, path: Path | None) -> Code:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print(f"Compiling {blueprint.name}, which takes a few seconds, once.", file=sys.stderr)
     compiled = compile_with_numba(blueprint, kind)
     entry, library = compiled.fndesc.mangled_name, compiled.library
     module = _llvm().parse_assembly(library.get_llvm_str())

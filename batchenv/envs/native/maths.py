@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,32 @@ def normal(s: Any) -> float:
     return radius * cos(uniform(s, -math.pi, math.pi))
 
 
+# The next four have no Python that Numba could compile; `intrinsics` says what they become.
+
+
 def fma(a: float, b: float, c: float) -> float:
-    """``a * b + c``, which compiles to one instruction."""
-    return a * b + c
+    """``a * b + c``, rounded once, which compiles to one instruction."""
+    if not math.isfinite(a * b + c):
+        return a * b + c
+    return float(Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c)))
+
+
+def high_product(a: Any, b: Any) -> Any:
+    """The upper 64 bits of the product of two unsigned words."""
+    return np.uint64(int(a) * int(b) >> 64)
+
+
+def libm_pow(base: float, exponent: float) -> float:
+    """As Python and NumPy work out ``**``, which at times is not the product, even for a square."""
+    return np.float64(base) ** exponent  # type: ignore[no-any-return]
+
+
+def libm_powf(base: Any, exponent: Any) -> Any:
+    """``libm_pow`` in float32."""
+    return np.float32(base) ** np.float32(exponent)
+
+
+INTRINSICS = (fma, high_product, libm_pow, libm_powf)
 
 
 def _series(c: tuple[float, ...], q: float) -> float:

@@ -39,10 +39,11 @@ class _HostPool(PoolEnv):
         workers: int,
         timeout: float | None,
         restarts: int,
+        agents: int,
     ) -> None:
         surroundings = Surroundings.capture()
         load = load_request(lambda some: make(rows[some.start : some.stop]), surroundings)
-        launcher = LocalLauncher(len(rows), workers, timeout, surroundings, None)
+        launcher = LocalLauncher(len(rows), workers, timeout, surroundings, None, agents)
         # The next step is a round trip away, and Ray's threads need the cores meanwhile.
         launcher.may_spin = False
         launcher.first_row = rows.start
@@ -55,12 +56,13 @@ def build_host(
     cores: Callable[[], int],
     timeout: float | None,
     restarts: int,
+    agents: int,
     rows: range,
 ) -> Env:
     """The env of one host. ``cores()`` is its share of the node's CPUs."""
     if workers == 0:
         return make(rows)
-    return _HostPool(make, rows, workers or min(cores(), usable_cores()), timeout, restarts)
+    return _HostPool(make, rows, workers or min(cores(), usable_cores()), timeout, restarts, agents)
 
 
 def _take_on(settings: InterpreterSettings) -> None:

@@ -29,6 +29,7 @@ class RayEnv(PoolEnv):
         copy: As for ``PoolEnv``.
         timeout: As for ``PoolEnv``; and how long to wait for the cluster to have ``resources``.
         restarts: How many times each worker, and each host, may be replaced.
+        agents: As for ``PoolEnv``.
 
     ``parts`` holds each host as an ``Env`` of its own, with its place in ``part.rows``.
     """
@@ -45,17 +46,21 @@ class RayEnv(PoolEnv):
         copy: bool = True,
         timeout: float | None = DEFAULT_TIMEOUT,
         restarts: int = 0,
+        agents: int = 1,
     ) -> None:
         num = row_count(num)
         hosts = None if hosts is None else whole_number("hosts", hosts, 1)
         workers = None if workers is None else whole_number("workers", workers, 0)
+        agents = whole_number("agents", agents, 1)
         check_limits(timeout, restarts)
         load_request(make, None)  # so that a bad one is refused before Ray starts
         from batchenv.pool.cluster.launcher import RayLauncher  # which needs Ray
 
-        launcher = RayLauncher(num, hosts, workers, address, resources, timeout, copy)
+        launcher = RayLauncher(num, hosts, workers, address, resources, timeout, copy, agents)
         try:
-            host = functools.partial(build_host, make, workers, launcher.cores, timeout, restarts)
+            host = functools.partial(
+                build_host, make, workers, launcher.cores, timeout, restarts, agents
+            )
             group = WorkerGroup(launcher, load_request(host, None), num, restarts)
         except BaseException:
             launcher.release()

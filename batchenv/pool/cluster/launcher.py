@@ -41,6 +41,7 @@ class RayLauncher(Launcher):
         resources: Mapping[str, float] | None,
         timeout: float | None,
         copy: bool,
+        agents: int,
     ) -> None:
         asked = _checked(resources)
         self._bundle = {"CPU": _TOKEN_CPU, **asked}
@@ -55,7 +56,7 @@ class RayLauncher(Launcher):
         self._connection = RayLease(address)
         _close_at_exit(self)
         try:
-            self.shares = split_rows(num, hosts or max(1, len(self._fitting_nodes())))
+            self.shares = split_rows(num, hosts or max(1, len(self._fitting_nodes())), agents)
             self._reserve()
             self.cores = functools.partial(_look_up, self._cores_by_node(asked.get("CPU")))
         except BaseException:

@@ -1,0 +1,40 @@
+"""A job is an array of words, and the only argument of an env's code. This says what each means."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from batchenv.envs.native.blueprint import Blueprint
+from batchenv.envs.native.slots import each_slot
+
+# What the code is asked to do: its tasks, for a range of games.
+TASKS, START, STOP, MAX_STEPS = 0, 1, 2, 3
+# What it reports. If it raises: in which game and task, and that game's stream before its reset.
+STATUS, EXCEPTION, STEPS_TAKEN, GAME, TASK, RNG = range(4, 10)
+# The addresses of arrays. Those of the leaves follow.
+(
+    STATE, NEXT_PARAMS, TRAIL, HAS_LAST_INFO,
+    REW, FIRST, TRUNCATED, EXACT_REW, EXACT_TRUNCATED,
+) = range(10, 19)  # fmt: skip
+
+# The tasks, in the order in which they are done. RESET is for the games that are flagged as first.
+CHECK, STEP, RESET, OBSERVE, INFORM = 1, 2, 4, 8, 16
+BAD_ACTION = 1  # a status
+
+
+class LeafWords(NamedTuple):
+    """Where the addresses of each kind of leaf begin, and where the job ends."""
+
+    ac: int
+    ob: int
+    last_ob: int
+    info: int
+    last_info: int
+    end: int
+
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> LeafWords:
+        starts = [EXACT_TRUNCATED + 1]
+        for slots in (blueprint.ac, blueprint.ob, blueprint.ob, blueprint.info, blueprint.info):
+            starts.append(starts[-1] + len(list(each_slot(slots))))
+        return cls(*starts)
