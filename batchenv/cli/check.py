@@ -14,7 +14,7 @@ from batchenv.cli import arguments, terminal
 from batchenv.errors import UsageError
 from batchenv.interop.gym_ids import best_render_mode
 from batchenv.pool.env import DEFAULT_TIMEOUT
-from batchenv.registry.make import NATIVE, gym_maker, is_gymnasium, make, render_mode_of
+from batchenv.registry.make import NATIVE, agents_of, gym_maker, is_gymnasium, make, render_mode_of
 from batchenv.system.import_paths import find_func
 from batchenv.tools.check import check_env
 from batchenv.tools.check.problems import CheckError
@@ -34,9 +34,9 @@ def _maker(id: str, kwargs: dict[str, Any]) -> Callable[[], Any]:
         return {"render_mode": mode, **kwargs} if mode == "rgb_array" else kwargs
 
     if not is_gymnasium(id):
-        make(id, 1, 0, 0, **kwargs).close()  # a wrong id is a mistake in the command
+        make(id, agents_of(id), 0, 0, **kwargs).close()  # a wrong id is a mistake in the command
         mode = render_mode_of(id) if id.startswith(NATIVE) else None
-        return functools.partial(make, id, 3, 0, 0, **drawing(mode))
+        return functools.partial(make, id, 3 * agents_of(id), 0, 0, **drawing(mode))
     module, _, name = id.partition(":")
     if module and name.isidentifier():
         try:

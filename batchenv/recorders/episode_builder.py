@@ -12,7 +12,9 @@ import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
+from batchenv.core.per_row import of_row
 from batchenv.core.snapshot import same, snapshot
+from batchenv.core.traits import Origin
 from batchenv.recorders.columns import Column
 from batchenv.recorders.episode_file import VERSION, is_plain
 from batchenv.recorders.space_text import dump_space
@@ -31,6 +33,10 @@ class Track:
     saw_start: bool = True
     # The forced resets since the last step, as (seed, options); None if replay could not get here.
     resets: list[tuple[Any, Any]] | None = field(default_factory=list)
+    # Where parameters have been changed since the env was made: those of this episode, and those
+    # of each of its resets.
+    params: dict[str, Any] | None = None
+    reset_params: list[dict[str, Any] | None] = field(default_factory=list)
     infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
 
 
@@ -58,13 +64,17 @@ class EpisodeBuilder:
         origin = env._stack_traits.origin
         self._seeds = None if origin is None else origin.seeds
         self._start = 0 if origin is None else origin.start
-        self._origin = {
+        self._agents = 1 if origin is None else origin.agents
+        self._kwargs = _kwargs_by_row(origin, rows)
+        self.next_params: list[dict[str, Any]] | None = None  # each row's, once they are changed
+        self._origin: dict[str, Any] = {
             "run": secrets.token_hex(8),
             "ob_space": dump_space(env.ob_space),
             "ac_space": dump_space(env.ac_space),
             "id": None if origin is None else origin.id,
-            "kwargs": origin.kwargs if origin is not None and is_plain(origin.kwargs) else None,
         }
+        if self._agents > 1:
+            self._origin["agents"] = self._agents
 
     def add_step(self, ac: Any, rew: np.ndarray) -> np.ndarray:
         """Store a step, and give the lengths that will hold once ``commit`` has been called."""
@@ -132,7 +142,7 @@ class EpisodeBuilder:
             columns = [*self._obs, *self._acs, self._rews]
             arrays = [column.take(index, length) for column in columns]
             infos = track.infos
-            episode = {
+            episode: dict[str, Any] = {
                 "ob": self._ob_layout.build(arrays[: len(self._obs)]),
                 "act": self._ac_layout.build(arrays[len(self._obs) : -1]),
                 "reward": arrays[-1],
@@ -145,19 +155,26 @@ class EpisodeBuilder:
                 "origin": {
                     **self._origin,
                     "row": self._start + track.row,
-                    "seed": None if self._seeds is None else self._seeds[track.row],
+                    "kwargs": self._kwargs[index],
+                    "seed": self._seeds and self._seeds[track.row - track.row % self._agents],
                     "episode": track.number,
                     "resets": track.resets,
                     "ended_by_env": by_env,
                 },
             }
+            if self.next_params is not None:
+                episode["origin"] |= {
+                    "params": track.params,
+                    "reset_params": track.reset_params,
+                    "next_params": self.next_params[track.row],
+                }
             size = sum([array.nbytes for array in arrays]) + 100 * length
             if infos:
                 size += length * sum(getattr(v, "nbytes", 100) for v in infos.get(0, {}).values())
             self._sink(episode, size, functools.partial(_give_back, columns, arrays))
         number = track.number + 1
         is_wanted = bool(self._schedule(number))
-        self.tracks[index] = Track(track.row, number, is_wanted)
+        self.tracks[index] = Track(track.row, number, is_wanted, params=self._params_of(track))
         if is_wanted != track.is_wanted:
             self._strides[index] = is_wanted
             self._all_wanted = bool(self._strides.all())
@@ -165,10 +182,26 @@ class EpisodeBuilder:
     def note_reset(self, index: int, seed: int | None, options: Any) -> None:
         track = self.tracks[index]
         track.saw_start = True
+        track.params = self._params_of(track)
         if not is_plain(options):
             track.resets = None
         elif track.resets is not None or seed is not None:
             track.resets = [*(track.resets or ()), (seed, snapshot(options))]
+            track.reset_params = [*track.reset_params, track.params][-len(track.resets) :]
+
+    def _params_of(self, track: Track) -> dict[str, Any] | None:
+        """Those with which the track's next episode begins."""
+        return None if self.next_params is None else self.next_params[track.row]
+
+
+def _kwargs_by_row(origin: Origin | None, rows: list[int]) -> list[dict[str, Any] | None]:
+    """The arguments that would make each row alone, if they are known and are plain data."""
+    if origin is None:
+        return [None] * len(rows)
+    if is_plain(origin.kwargs):
+        return [origin.kwargs] * len(rows)
+    each = [of_row(origin.kwargs, origin.start + row) for row in rows]
+    return list(each) if is_plain(each) else [None] * len(rows)
 
 
 def _give_back(columns: list[Column], arrays: list[np.ndarray]) -> None:

@@ -31,7 +31,7 @@ class Reel:
 
     def __init__(self, path: str | os.PathLike[str], trusted: bool) -> None:
         self._episodes = episodes = load_some(path, True, trusted)
-        report = replay.Report()
+        self._report = report = replay.Report()
         self._places = [
             (chain, i)
             for chain in replay.chains(episodes, trusted, report)
@@ -74,9 +74,9 @@ class Reel:
         if self._stored is None:
             list(self._run)
             for index in chain[self._done[1] : place]:
-                list(replay.play(self._env, self._episodes[index], self._episodes.paths[index]))
+                list(replay.play(self._env, self._episodes, index, self._report))
             self._done = (chain, place + 1)
-            self._run = replay.play(self._env, episode, self.path)
+            self._run = replay.play(self._env, self._episodes, chain[place], self._report)
         return episode
 
     def picture(self, step: int) -> np.ndarray:

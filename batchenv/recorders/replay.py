@@ -7,11 +7,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from batchenv.core.calls import SET_PARAMS
 from batchenv.core.env import Env, Observed
 from batchenv.core.layout import Layout
 from batchenv.core.reset import reset
@@ -20,7 +20,7 @@ from batchenv.errors import BatchEnvError, RecordingError
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.show import stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper
-from batchenv.registry.make import is_gymnasium, make, render_mode_of
+from batchenv.registry.make import agents_of, is_gymnasium, make, render_mode_of
 from batchenv.types import discrete_scalar, tensor_of
 
 
@@ -34,6 +34,8 @@ class Report:
     steps: int = 0
     filmed: int = 0  # from their own frames, where nothing can be replayed
     skipped: list[str] = field(default_factory=list)  # a line for each file, with the reason
+    # For each episode that can be replayed: those of all its game's agents, by their indices.
+    games: dict[int, list[int]] = field(default_factory=dict)
 
 
 def replay(
@@ -58,7 +60,7 @@ def replay(
                 episode = episodes[index]
                 if env is None:
                     env = stack.enter_context(_make(episode["origin"], video, video_options or {}))
-                list(play(env, episode, episodes.paths[index]))
+                list(play(env, episodes, index, report))
                 report.episodes += 1
                 report.steps += len(episode["reward"])
                 progress(report.episodes + len(report.skipped), len(episodes))
@@ -103,20 +105,29 @@ def _film_stored(episode: dict[str, Any], video: Any, options: dict[str, Any]) -
 def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[list[int]]:
     """For each row of each run, the indices of the episodes that can be replayed, in order."""
     rows: dict[tuple[str, int], dict[int, tuple[int, Any]]] = {}
+    agents_by_run: dict[str, int] = {}
     for index, episode in episodes._numbered():
         origin = episode["origin"]
         if reason := why_not_makeable(origin, trusted):
             report.skipped.append(f"{episodes.paths[index]} {reason}")
         else:
+            agents_by_run[origin["run"]] = origin.get("agents", 1)
             found = rows.setdefault((origin["run"], origin["row"]), {})
             if found.setdefault(origin["episode"], (index, origin["resets"]))[0] != index:
                 report.skipped.append(f"{episodes.paths[index]} is a copy of another file")
     report.skipped += episodes.damaged.values()
-    for found in rows.values():
+    for (run, row), found in rows.items():
         chain = []
         due = 0
         for number, (index, resets) in sorted(found.items()):
-            if resets is not None and (number == due or any(s is not None for s, _ in resets)):
+            agents = agents_by_run[run]
+            game = [rows.get((run, row - row % agents + i), {}).get(number) for i in range(agents)]
+            if None in game:
+                report.skipped.append(
+                    f"{episodes.paths[index]} lacks the episodes of its game's other agents"
+                )
+            elif resets is not None and (number == due or any(s is not None for s, _ in resets)):
+                report.games[index] = [each[0] for each in game if each]
                 chain.append(index)
                 due = number + 1
             else:
@@ -143,7 +154,8 @@ def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None
 
 def make_again(origin: dict[str, Any], renders: bool) -> Env:
     render_mode = render_mode_of(origin["id"]) if renders else None
-    return make(origin["id"], 1, [origin["seed"]], 0, render_mode, **origin["kwargs"])
+    num = agents_of(origin["id"])
+    return make(origin["id"], num, [origin["seed"]] * num, 0, render_mode, **origin["kwargs"])
 
 
 def _make(origin: dict[str, Any], video: Any, video_options: dict[str, Any]) -> Env:
@@ -157,8 +169,12 @@ def _make(origin: dict[str, Any], video: Any, video_options: dict[str, Any]) -> 
         raise
 
 
-def play(env: Env, episode: dict[str, Any], path: Path) -> Iterator[None]:
-    """Take the episode's actions and confirm their results, pausing before each."""
+def play(env: Env, episodes: Trajectories, index: int, report: Report) -> Iterator[None]:
+    """Take an episode's actions and confirm their results, pausing before each. ``report`` is the
+    one that ``chains`` was given."""
+    game = [episodes[each] for each in report.games[index]]
+    row = report.games[index].index(index)
+    episode, path = game[row], episodes.paths[index]
     ob_layout, ac_layout = Layout(env.ob_space, "ob"), Layout(env.ac_space, "act")
     origin = episode["origin"]
     length = len(episode["reward"])
@@ -171,20 +187,29 @@ def play(env: Env, episode: dict[str, Any], path: Path) -> Iterator[None]:
     def confirm_ob(key: str, recorded: list[Any], batch: Any) -> None:
         values = zip(ob_layout.leaves, recorded, ob_layout.flatten(batch), strict=True)
         for leaf, expected, found in values:
-            confirm(key + leaf.name.removeprefix("ob"), expected, found[0])
+            confirm(key + leaf.name.removeprefix("ob"), expected, found[row])
+
+    def set_params(params: dict[str, Any] | None) -> None:
+        if params:
+            env.callmethod(SET_PARAMS, [params] * env.num)
 
     try:
-        for seed, options in origin["resets"]:
-            reset(env, [seed], options=options)
+        resets = game[0]["origin"]["resets"]
+        each_params = origin.get("reset_params") or [None] * len(resets)
+        for (seed, options), params in zip(resets, each_params, strict=True):
+            set_params(params)
+            reset(env, [seed] * env.num, options=options)
+        set_params(origin.get("next_params"))
         obs = ob_layout.flatten(episode["ob"])
-        acs = ac_layout.flatten(episode["act"])
+        by_agent = [ac_layout.flatten(each["act"]) for each in game]
+        acs = [np.stack(leaves, axis=1) for leaves in zip(*by_agent, strict=True)]
         ob = env.observe()[1]
         for step in range(length):
             confirm_ob("ob", [leaf[step] for leaf in obs], ob)
             yield
-            env.act(ac_layout.build([leaf[step : step + 1] for leaf in acs]))
+            env.act(ac_layout.build([leaf[step] for leaf in acs]))
             rew, ob, first = env.observe()
-            confirm("reward", np.float32(episode["reward"][step]), rew[0])
+            confirm("reward", np.float32(episode["reward"][step]), rew[row])
             confirm(
                 "the episode's end", step == length - 1 and origin["ended_by_env"], bool(first[0])
             )

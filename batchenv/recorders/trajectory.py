@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -9,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.calls import GET_NEXT_PARAMS
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, without_unread_frame
 from batchenv.core.snapshot import snapshot
 from batchenv.core.wrapper import unwrap
-from batchenv.errors import UsageError, chosen_rows, whole_number
+from batchenv.errors import NoMethodError, UsageError, chosen_rows, whole_number
 from batchenv.recorders import episode_file
 from batchenv.recorders.episode_builder import EpisodeBuilder
 from batchenv.recorders.recorder import Recorder, Schedule, as_schedule
@@ -79,6 +81,8 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
             writes.add(write, size)
 
         self._builder = EpisodeBuilder(env, self._rows, schedule, send)
+        self._source_progress = unwrap(env)._stack_progress
+        self._param_changes = 0
         _, ob, first = env.observe()
         every_row = np.ones(self.num, bool)
         self._pick_up(every_row, first, resets_known=unwrap(env)._stack_progress.is_fresh())
@@ -121,11 +125,21 @@ class TrajectoryRecorderWrapper(Recorder, changes=()):
             info.pop(key, None)
         return snapshot(info) if info and self._keeps_info else {}
 
+    def _follow_params(self) -> None:
+        changes = self._source_progress.param_changes
+        if changes != self._param_changes:
+            with contextlib.suppress(NoMethodError):  # its state has been set, but it has none
+                self._builder.next_params = self.env.callmethod(GET_NEXT_PARAMS)
+            self._param_changes = changes
+
     def before_step(self) -> None:
+        self._follow_params()
         if self._writes.waiting:  # after a failed write, no step until there is room for it
             self._writes.drain()
 
     def prefetch(self, event: Event) -> None:
+        if isinstance(event, Reset):
+            self._follow_params()
         has_ending = isinstance(event, Step) and event.ended[self._places].any()
         self._infos = event.infos if self._keeps_info or has_ending else []
         if self._keeps_info and "rgb" not in self._dropped and any(self._infos):

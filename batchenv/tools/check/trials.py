@@ -12,8 +12,11 @@ import numpy as np
 
 from batchenv.core.random_actions import random_actions
 from batchenv.core.snapshot import same, snapshot
+from batchenv.core.wrapper import unwrap
 from batchenv.envs.conformance import check_conformance
-from batchenv.errors import MissingExtraError, UsageError, raised_at
+from batchenv.envs.native.base import NativeEnv
+from batchenv.envs.native.fields import FractionError
+from batchenv.errors import EnvError, MissingExtraError, UsageError, raised_at
 from batchenv.tools.check import leaks
 from batchenv.tools.check.problems import Problem
 from batchenv.tools.check.subjects import CallResult, Subject, subject_of
@@ -34,6 +37,7 @@ def find_problems(make: Callable[[], Any], steps: int) -> list[Problem]:
     try:
         found += trials.values()
         found += list(trials.independence()) or trials.contract(is_sound=not found)
+        found += trials.fractions()
         found += trials.leaks()
         found += trials.frames()
     except MissingExtraError:
@@ -141,6 +145,19 @@ class _Trials:
                 )
         except ContractError as error:
             yield Problem("contract", str(error))
+
+    def fractions(self) -> Iterator[Problem]:
+        """Only in plain Python can a compiled env be seen to store a fraction in an integer."""
+        with self._new() as subject:
+            source = unwrap(subject.env) if subject.num is not None else None
+            if isinstance(source, NativeEnv):
+                source._switch_to_plain_python()
+                try:
+                    for _ in self._play(subject):
+                        pass
+                except EnvError as error:
+                    if isinstance(error.__cause__, FractionError):
+                        yield Problem("fraction", error.message.partition("\nThe state")[0])
 
     def frames(self) -> Iterator[Problem]:
         with self._new() as subject:
