@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,23 +21,28 @@ class InfoColumns(NamedTuple):
     of_step: dict[str, np.ndarray]  # on a boundary, the last of the episode that has ended
     has_step: np.ndarray  # False for a row whose last episode had no step, or that has had none
     of_reset: dict[str, np.ndarray]  # valid on a boundary
+    numpy_keys: Collection[str] = ()  # whose numbers are NumPy's in a dict, and not Python's
 
     def as_dicts(self, first: np.ndarray) -> list[dict[str, Any]]:
         """As ``get_info`` gives them."""
-        infos = _dicts(self.of_step, self.has_step.nonzero()[0])
+        infos = self._dicts(self.of_step, self.has_step.nonzero()[0])
         dicts: list[dict[str, Any]] = [{} for _ in range(len(first))]
         for row, info in zip(self.has_step.nonzero()[0].tolist(), infos, strict=True):
             dicts[row] = info
         rows = first.nonzero()[0]
-        for row, info in zip(rows.tolist(), _dicts(self.of_reset, rows), strict=True):
+        for row, info in zip(rows.tolist(), self._dicts(self.of_reset, rows), strict=True):
             dicts[row]["reset_info"] = info
         return dicts
 
-
-def _dicts(columns: dict[str, np.ndarray], rows: np.ndarray) -> list[dict[str, Any]]:
-    lists = [x[rows].tolist() if x.ndim == 1 else list(x[rows]) for x in columns.values()]
-    each = zip(*lists, strict=True) if lists else [()] * len(rows)
-    return [dict(zip(columns, values, strict=True)) for values in each]
+    def _dicts(self, columns: dict[str, np.ndarray], rows: np.ndarray) -> list[dict[str, Any]]:
+        lists = [
+            list(values[rows])
+            if values.ndim > 1 or key in self.numpy_keys
+            else values[rows].tolist()
+            for key, values in columns.items()
+        ]
+        each = zip(*lists, strict=True) if lists else [()] * len(rows)
+        return [dict(zip(columns, values, strict=True)) for values in each]
 
 
 class StaleFrameError(BatchEnvError, KeyError):

@@ -221,7 +221,7 @@ class Source(BufferedEnv, changes=()):
         """Flag the observations that a new env has just written as first ones."""
         self._stack_progress.moves = 0
         self._buffers.first[:] = True
-        self._buffers.truncated[:] = False
+        self._buffers.truncated[:] = self._buffers.exact_truncated[:] = False
         for last, current in zip(self._buffers.last_ob, self._buffers.ob, strict=True):
             last[...] = current
 

@@ -105,6 +105,11 @@ class Stepper:
             if not asked.all():
                 raise
             self.unclaimed = self._nobody
+        origin = env._stack_traits.origin
+        if origin is not None and origin.is_accelerated and env._stack_progress.is_fresh():
+            # To the real env this is the first reset, which has the seed that `make` was given.
+            pairs = zip(seeds, origin.seeds, is_plain, strict=True)
+            seeds = [made if seed is None and not plain else seed for seed, made, plain in pairs]
         due = asked & ~self._open(seeds, asked, each) & ~(self.unclaimed & is_plain)
         if due.any():
             # A Gymnasium row gets even empty options as they are, and others need not take any.

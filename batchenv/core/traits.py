@@ -45,6 +45,7 @@ class Origin(NamedTuple):
     kwargs: dict[str, Any]
     seeds: Sequence[int | None]
     agents: int = 1  # how many neighbouring rows play one game
+    is_accelerated: bool = False
     start: int = 0  # where these rows stand in the batch that was made
 
 

@@ -24,6 +24,7 @@ _PACKAGES = {
     "tensorboard": ("tensorboard", "tensorboard"),
     "ray": ("ray", "ray"),
     "minigrid": ("minigrid", ""),
+    "mujoco": ("mujoco", "mujoco"),
     "numba": ("numba", "native"),
     "llvmlite": ("numba", "native"),
     "cffi": ("cffi", "libenv"),

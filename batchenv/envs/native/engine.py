@@ -11,10 +11,11 @@ from typing import Protocol
 import numpy as np
 
 from batchenv.envs.native import words
-from batchenv.envs.native.machine_code import Code, get_code
+from batchenv.envs.native.code import get_code
 from batchenv.envs.native.memory import Memory
 from batchenv.envs.native.plain import run_again
 from batchenv.errors import EnvError
+from batchenv.system.machine_code import Code, bind
 
 
 class Engine(Protocol):
@@ -52,7 +53,7 @@ class CompiledEngine:
         self._code = get_code(blueprint, "fixed" if self.has_fixed_params else "step")
 
     def prepare(self, job: np.ndarray) -> Callable[[], int]:
-        return _call(self._code, job)
+        return bind(self._code, job)
 
     def error(self, job: np.ndarray) -> EnvError:
         what = "an exception, whose message is lost because it is not a constant"
@@ -74,12 +75,6 @@ class CompiledEngine:
         job[words.GAME] = game
         job[words.STATE] = self.memory.blocks.ctypes.data
         job[self.memory.leaf_words.ob] = frame.ctypes.data
-        if _call(self._frame_code, job)():
+        if bind(self._frame_code, job)():
             raise self.error(job)
         return frame
-
-
-def _call(code: Code, job: np.ndarray) -> Callable[[], int]:
-    at = job.ctypes.data
-    arguments = [ctypes.c_void_p(at + 8 * word) for word in (words.STATUS, words.EXCEPTION, 0)]
-    return functools.partial(ctypes.CFUNCTYPE(ctypes.c_int)(code.address), *arguments)

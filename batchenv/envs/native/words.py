@@ -7,10 +7,10 @@ from typing import NamedTuple
 from batchenv.envs.native.blueprint import Blueprint
 from batchenv.envs.native.slots import each_slot
 
-# What the code is asked to do: its tasks, for a range of games.
-TASKS, START, STOP, MAX_STEPS = 0, 1, 2, 3
-# What it reports. If it raises: in which game and task, and that game's stream before its reset.
-STATUS, EXCEPTION, STEPS_TAKEN, GAME, TASK, RNG = range(4, 10)
+# What the code reports. If it raises: in which game and task, and the stream before a reset.
+STATUS, EXCEPTION, STEPS_TAKEN, GAME, TASK, RNG = range(6)
+# What it is asked to do: its tasks, for a range of games.
+TASKS, START, STOP, MAX_STEPS = range(6, 10)
 # The addresses of arrays. Those of the leaves follow.
 (
     STATE, NEXT_PARAMS, TRAIL, HAS_LAST_INFO,

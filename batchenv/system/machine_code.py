@@ -1,4 +1,4 @@
-"""Gets a batch loop as machine code: from the disk cache if it can, without importing Numba."""
+"""Gets a function as machine code: from the disk cache if it can, without importing Numba."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import hashlib
 import importlib
 import json
 import os
+import re
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchenv.envs.native.blueprint import Blueprint
-from batchenv.envs.native.fingerprint import Fingerprint
 from batchenv.system.extras import require
 
 _PURPOSE = "compiling an env"
@@ -27,7 +27,7 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Code:
-    """A function ``int (result *, exception **, job *)``, and what keeps it in memory."""
+    """A function, and what keeps it in memory."""
 
     address: int
     owner: Any
@@ -37,29 +37,33 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "batchenv"
 
 
-def get_code(blueprint: Blueprint, kind: str) -> Code:
-    """An env's loop: ``"step"``; ``"fixed"``, which is that with the parameters' defaults as
-    constants; or ``"frame"``."""
-    defaults = tuple(param.default for param in blueprint.params.values())
-    fingerprint = Fingerprint(
-        [
-            *(blueprint.functions[key] for key in blueprint.keys_for(kind)),
-            (kind, _platform(), str(blueprint.record), blueprint.frame_shape, blueprint.is_exact),
-            (blueprint.agents, repr((blueprint.ob, blueprint.ac, blueprint.info))),
-            (
-                blueprint.action_bounds(),
-                tuple(blueprint.params),
-                defaults if kind == "fixed" else (),
-            ),
-        ]
-    )
+def get(name: str, digest: str | None, compile: Callable[[], Any]) -> Code:
+    """What ``compile()`` gives, which is Numba's result for a function of one address. ``digest``
+    stands for all that it depends on, or is ``None`` if that is not known."""
     with _lock:
-        if fingerprint.digest is None:
-            return _compile(blueprint, kind, None)
-        if fingerprint.digest not in _loaded:
-            path = cache_directory() / f"{blueprint.name}-{kind}-{fingerprint.digest}"
-            _loaded[fingerprint.digest] = _read(path) or _compile(blueprint, kind, path)
-        return _loaded[fingerprint.digest]
+        if digest is None:
+            return _compile(name, compile, None)
+        if digest not in _loaded:
+            key = hashlib.sha256((digest + target()).encode()).hexdigest()[:32]
+            path = cache_directory() / f"{re.sub(r'[^A-Za-z0-9]', '', name)}-{key}"
+            _loaded[digest] = _read(path) or _compile(name, compile, path)
+        return _loaded[digest]
+
+
+def bind(code: Code, job: Any) -> Callable[[], int]:
+    """A call of what ``get`` gave, on an array of int64. It gives 0, and leaves the function's
+    result in the first item; or else the address of Numba's exception in the second."""
+    at = job.ctypes.data
+    arguments = [ctypes.c_void_p(address) for address in (at, at + 8, at)]
+    return functools.partial(ctypes.CFUNCTYPE(ctypes.c_int)(code.address), *arguments)
+
+
+def assemble(source: str, entry: str) -> Code:
+    """The function ``entry`` of a module in LLVM's own language."""
+    llvm = _llvm()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), _target_machine())
+    engine.finalize_object()
+    return Code(engine.get_function_address(entry), engine)
 
 
 @functools.cache
@@ -71,17 +75,16 @@ def _llvm() -> Any:
 
 
 @functools.cache
-def _platform() -> str:
-    """Everything besides the env that the machine code depends on, this package included."""
+def target() -> str:
+    """The processor and the versions, on which any machine code depends."""
     llvm = _llvm()
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     cpu = (
         llvm.get_process_triple(),
         llvm.get_host_cpu_name(),
         llvm.get_host_cpu_features().flatten(),
     )
     versions = sys.version_info[:2], sys.modules["llvmlite"].__version__
-    return repr((cpu, versions, hashlib.sha256(sources).hexdigest()))
+    return repr((cpu, versions))
 
 
 def _target_machine() -> Any:
@@ -97,15 +100,11 @@ def _target_machine() -> Any:
     )
 
 
-def compile_with_numba(blueprint: Blueprint, kind: str) -> Any:
+def _compile(name: str, compile: Callable[[], Any], path: Path | None) -> Code:
     require("numba", _PURPOSE)
-    return importlib.import_module("batchenv.envs.native.compiler").compile_loop(blueprint, kind)
-
-
-def _compile(blueprint: Blueprint, kind: str, path: Path | None) -> Code:
     if sys.stderr is not None and sys.stderr.isatty():
-        print(f"Compiling {blueprint.name}, which takes a few seconds, once.", file=sys.stderr)
-    compiled = compile_with_numba(blueprint, kind)
+        print(f"Compiling {name}, which takes a few seconds, once.", file=sys.stderr)
+    compiled = compile()
     entry, library = compiled.fndesc.mangled_name, compiled.library
     module = _llvm().parse_assembly(library.get_llvm_str())
     symbols = [*module.functions, *module.global_variables]
@@ -113,28 +112,33 @@ def _compile(blueprint: Blueprint, kind: str, path: Path | None) -> Code:
     # Code that holds an address, or calls into Python as print does, is good for this process only.
     if path is not None and not library.has_dynamic_globals and "numba_gil_ensure" not in needs:
         header = json.dumps({"entry": entry, "needs": needs}).encode()
-        _write(path, header + b"\n" + _target_machine().emit_object(module))
+        write_cached(path, header + b"\n" + _target_machine().emit_object(module))
     executable = compiled.target_context.codegen()
     executable.set_env(compiled.target_context.get_env_name(compiled.fndesc), compiled.environment)
     return Code(library.get_pointer_to_function(entry), compiled)
 
 
-def _write(path: Path, body: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a cache, the next process compiles again
+def write_cached(path: Path, body: bytes) -> None:
+    with contextlib.suppress(OSError):  # without a cache, the next process does it again
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(body).digest() + body)
         os.replace(file.name, path)
 
 
-def _read(path: Path) -> Code | None:
+def read_cached(path: Path) -> bytes | None:
+    """What ``write_cached`` was given, unless the file is missing or damaged."""
     try:
         data = path.read_bytes()
     except OSError:
         return None
-    if hashlib.sha256(data[32:]).digest() != data[:32]:
+    return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
+
+
+def _read(path: Path) -> Code | None:
+    if (data := read_cached(path)) is None:
         return None
-    header, _, code = data[32:].partition(b"\n")
+    header, _, code = data.partition(b"\n")
     description, llvm = json.loads(header), _llvm()
 
     def can_link() -> bool:  # LLVM would abort the process over a missing symbol
