@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchenv.errors import UsageError, whole_number
+from batchenv.interop.atari_screen import BEFORE, LAST, screens_of
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
 
@@ -102,15 +103,13 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
 
     def __init__(self, game: Any, options: Options) -> None:
         super().__init__(game)
-        self._cv2 = require("cv2", "Atari preprocessing")
         self._game, self._ale, self._options = game, game.ale, options
         self._actions = game._action_set
         self._fires = options.fire_reset and game.get_action_meanings()[1] == "FIRE"
         colours = () if options.grayscale else (3,)
-        self._read = game.ale.getScreenGrayscale if options.grayscale else game.ale.getScreenRGB
-        self._last, self._before = np.zeros((2, *game.ale.getScreenDims(), *colours), np.uint8)
-        self._size = (options.screen_size, options.screen_size)
-        self._stack = np.zeros((options.stack, *self._size, *colours), np.uint8)
+        side = options.screen_size
+        self._screens = screens_of(game.ale, side, options.grayscale)
+        self._stack = np.zeros((options.stack, side, side, *colours), np.uint8)
         self.observation_space = gymnasium.spaces.Box(0, 255, self._stack.shape, np.uint8)
         self._lives, self._goes_on = 0, False
 
@@ -121,19 +120,13 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
             if ale.game_over():
                 return reward, ale.game_over(with_truncation=False), ale.game_truncated()
             if frames_left < 2:
-                self._read(self._before if frames_left else self._last)
+                self._screens.read(BEFORE if frames_left else LAST)
         return reward, False, False
-
-    def _draw(self) -> None:
-        if self._options.frame_skip > 1:
-            np.maximum(self._last, self._before, out=self._last)  # sprites flicker
-        cv2 = self._cv2
-        cv2.resize(self._last, self._size, dst=self._stack[-1], interpolation=cv2.INTER_AREA)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         reward, terminated, truncated = self._play(action)
         self._stack = np.concatenate([self._stack[1:], self._stack[:1]])
-        self._draw()
+        self._screens.draw(self._stack[-1])
         info = self._game._get_info()
         lost_a_life = self._options.episodic_life and 0 < info["lives"] < self._lives
         self._lives, self._goes_on = info["lives"], lost_a_life and not (terminated or truncated)
@@ -149,10 +142,10 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
                 if any(self._play(action)[1:]):
                     self._new_game(None, options)
         else:
-            self._read(self._last)
-            self._before.fill(0)
+            self._screens.read(LAST)
+            self._screens.forget_before()
         self._stack = np.empty_like(self._stack)
-        self._draw()
+        self._screens.draw(self._stack[-1])
         self._stack[:-1] = self._stack[-1]
         self._lives = self._ale.lives()
         return self._stack, {**info, **self._game._get_info()}

@@ -102,7 +102,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         if self.env._has_no_infos():
             return {}, {}
         if (columns := self.env._info_columns()) is not None:
-            of_step, has_step, of_reset = columns
+            of_step, has_step, of_reset, _ = columns
             if not step.rows:
                 return join_columns((of_step, has_step)), {}
             current = join_columns((of_step, ~step.ended), (of_reset, step.ended))

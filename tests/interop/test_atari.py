@@ -4,6 +4,8 @@ import pytest
 
 import batchenv
 from batchenv.core.random_actions import random_actions
+from batchenv.core.snapshot import same
+from batchenv.interop import atari_screen
 
 
 @pytest.mark.parametrize(
@@ -62,3 +64,26 @@ def test_a_lost_life_ends_an_episode_but_not_the_game():
 def test_mistakes_are_named(id, options, words):
     with pytest.raises(batchenv.BatchEnvError, match=words):
         batchenv.make(id, **options)
+
+
+@pytest.mark.parametrize(
+    ("game", "options"),
+    [
+        ("MsPacman", {"episodic_life": True, "fire_reset": True}),
+        ("Breakout", {"fire_reset": True, "grayscale": False, "screen_size": 64}),
+        ("Asteroids", {"frame_skip": 1, "screen_size": 97}),
+        ("Qbert", {"frame_skip": 7, "max_frames": 403}),
+        ("Enduro", {"frame_skip": 3, "max_frames": 301}),
+    ],
+)
+def test_the_kernel_gives_the_bits_of_opencv(game, options, monkeypatch):
+    limit = {"max_num_frames_per_episode": options.pop("max_frames", 9000)}
+    compiled = batchenv.make(f"ALE/{game}-v5", 1, 0, 0, atari=options, **limit)
+    monkeypatch.setattr(atari_screen, "_kernel_is_exact", lambda *_: False)
+    plain = batchenv.make(f"ALE/{game}-v5", 1, 0, 0, atari=options, **limit)
+    kinds = [type(env._rows[0].env._screens) for env in (compiled, plain)]
+    assert kinds == [atari_screen.CompiledScreens, atari_screen.PlainScreens]
+    for _, ac in zip(range(500), random_actions(plain.ac_space, 1, 0), strict=False):
+        assert same((compiled.observe(), compiled.ending()), (plain.observe(), plain.ending()))
+        compiled.act(ac)
+        plain.act(ac)

@@ -1,0 +1,133 @@
+"""The kernel of ``CompiledScreens``. It adds in the order of OpenCV's resizing by area."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from batchenv.interop import atari_screen as words
+from batchenv.interop.atari_screen import BEFORE, DRAW, JOB_WORDS, LAST
+
+_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+_jit = numba.njit(**_OPTIONS)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _pointer(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+
+    return types.voidptr(types.int64), generate
+
+
+@_jit
+def _read(job: Any) -> int:
+    """Keep the screen's lines that have changed, and tell whether they have a new colour."""
+    height, width = job[words.HEIGHT], job[words.WIDTH]
+    screen = numba.carray(_pointer(job[words.SCREEN]), (height, width), np.uint8)
+    kept = numba.carray(_pointer(job[words.SCREENS]), (2, height, width), np.uint8)[job[words.TASK]]
+    has_changed = numba.carray(_pointer(job[words.HAS_CHANGED]), height, np.uint8)
+    is_known = numba.carray(_pointer(job[words.IS_KNOWN]), 256, np.uint8)
+    are_known = 1
+    for y in range(height):
+        new, old = screen[y], kept[y]
+        difference = np.uint8(0)
+        for x in range(width):
+            difference = np.uint8(difference | (new[x] ^ old[x]))
+        if difference:
+            has_changed[y] = True
+            for x in range(width):
+                old[x] = new[x]
+            for x in range(width):
+                are_known &= is_known[new[x]]
+    if job[words.TASK] == LAST:
+        job[words.HAS_NEW_LAST] = True
+    elif not job[words.HAS_BEFORE]:
+        job[words.HAS_BEFORE] = job[words.MERGES_ALL] = True
+    return 1 - are_known
+
+
+@_jit
+def _merge_and_narrow(job: Any) -> None:
+    height, width, side = job[words.HEIGHT], job[words.WIDTH], job[words.SIDE]
+    channels, taps = job[words.CHANNELS], job[words.COLUMN_TAPS]
+    screens = numba.carray(_pointer(job[words.SCREENS]), (2, height, width), np.uint8)
+    palette = numba.carray(_pointer(job[words.PALETTE]), (256, channels), np.uint8)
+    has_changed = numba.carray(_pointer(job[words.HAS_CHANGED]), height, np.uint8)
+    merged = numba.carray(_pointer(job[words.MERGED]), (height, channels, width), np.uint8)
+    narrowed = numba.carray(_pointer(job[words.NARROWED]), (height, side, channels), np.float32)
+    starts = numba.carray(_pointer(job[words.COLUMN_STARTS]), side, np.uint64)
+    weights = numba.carray(_pointer(job[words.COLUMN_WEIGHTS]), (taps, side), np.float32)
+    # If the game ended before its last screen was read, the merged one still stands for that.
+    has_new_last, has_before = job[words.HAS_NEW_LAST], job[words.HAS_BEFORE]
+    merges_all = job[words.MERGES_ALL] or not has_new_last
+    for y in range(height):
+        if not (has_changed[y] or merges_all):
+            continue
+        before, last = screens[BEFORE, y], screens[LAST, y]
+        has_changed[y] = False
+        for channel in range(channels):
+            line = merged[y, channel]
+            for x in range(width):
+                value = palette[last[x], channel] if has_new_last else line[x]
+                if has_before:
+                    value = max(value, palette[before[x], channel])
+                if value != line[x]:
+                    line[x] = value
+                    has_changed[y] = True
+            for x in range(side if has_changed[y] else 0):
+                total = np.float32(0)
+                for tap in range(taps):
+                    place = min(starts[x] + np.uint64(tap), np.uint64(width - 1))
+                    total += np.float32(line[place]) * weights[tap, x]
+                narrowed[y, x, channel] = total
+    job[words.MERGES_ALL], job[words.HAS_NEW_LAST] = not has_new_last, False
+
+
+@_jit
+def _shorten(job: Any) -> None:
+    height, side, taps = job[words.HEIGHT], job[words.SIDE], job[words.LINE_TAPS]
+    size = side * job[words.CHANNELS]
+    has_changed = numba.carray(_pointer(job[words.HAS_CHANGED]), height, np.uint8)
+    narrowed = numba.carray(_pointer(job[words.NARROWED]), (height, size), np.float32)
+    sums = numba.carray(_pointer(job[words.SUMS]), (side, size), np.float32)
+    starts = numba.carray(_pointer(job[words.LINE_STARTS]), side, np.int64)
+    weights = numba.carray(_pointer(job[words.LINE_WEIGHTS]), (taps, side), np.float32)
+    frame = numba.carray(_pointer(job[words.FRAME]), (side, size), np.uint8)
+    for y in range(side):
+        total, out = sums[y], frame[y]
+        count = min(taps, height - starts[y])
+        is_stale = 0
+        for tap in range(count):
+            is_stale |= has_changed[starts[y] + tap]
+        for tap in range(count if is_stale else 0):
+            line, weight = narrowed[starts[y] + tap], weights[tap, y]
+            for x in range(size):
+                total[x] = (total[x] if tap else np.float32(0)) + weight * line[x]
+        for x in range(size):
+            out[x] = np.uint8(min(np.int32(np.rint(total[x])), 255))
+    for y in range(height):
+        has_changed[y] = False
+
+
+def _run(address: Any) -> int:
+    job = numba.carray(address, JOB_WORDS, np.int64)
+    if job[words.TASK] != DRAW:
+        return _read(job)  # type: ignore[no-any-return]
+    _merge_and_narrow(job)
+    _shorten(job)
+    return 0
+
+
+def compile_kernel() -> Any:
+    compiled = numba.njit(types.int64(types.voidptr), **_OPTIONS)(_run)
+    return next(iter(compiled.overloads.values()))

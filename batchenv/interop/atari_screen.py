@@ -1,0 +1,171 @@
+"""From the emulator's last two screens to one small frame: by OpenCV, or by one compiled kernel
+that gives the same bits."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import importlib
+import importlib.util
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchenv.system import machine_code
+from batchenv.system.extras import require
+
+BEFORE, LAST = 0, 1  # the two screens
+# The words of the kernel's job. The first two are its result and its exception.
+(
+    TASK, HEIGHT, WIDTH, CHANNELS, SIDE, HAS_BEFORE, HAS_NEW_LAST, MERGES_ALL, FRAME,
+    SCREEN, SCREENS, PALETTE, IS_KNOWN, HAS_CHANGED, MERGED, NARROWED, SUMS,
+    COLUMN_STARTS, COLUMN_WEIGHTS, COLUMN_TAPS, LINE_STARTS, LINE_WEIGHTS, LINE_TAPS,
+) = range(2, (JOB_WORDS := 25))  # fmt: skip
+DRAW = 2  # a task, as reading BEFORE or LAST is
+
+
+class PlainScreens:
+    """As Gymnasium's ``AtariPreprocessing`` has it: the merged screen replaces the last one."""
+
+    def __init__(self, ale: Any, side: int, is_grey: bool) -> None:
+        self._cv2 = require("cv2", "Atari preprocessing")
+        self._read = ale.getScreenGrayscale if is_grey else ale.getScreenRGB
+        self._screens = np.zeros((2, *ale.getScreenDims(), *([] if is_grey else [3])), np.uint8)
+        self._size = side, side
+
+    def read(self, which: int) -> None:
+        self._read(self._screens[which])
+
+    def forget_before(self) -> None:
+        self._screens[BEFORE] = 0
+
+    def draw(self, frame: np.ndarray) -> None:
+        before, last = self._screens
+        np.maximum(last, before, out=last)  # sprites flicker
+        self._cv2.resize(last, self._size, dst=frame, interpolation=self._cv2.INTER_AREA)
+
+
+class CompiledScreens:
+    """It reads the screens as indices into the palette, which takes a fortieth of the time, and
+    works only on the lines that have changed. A colour is learnt when it first appears."""
+
+    def __init__(self, ale: Any, side: int, is_grey: bool) -> None:
+        self._read_indices = ale.getScreen
+        self._read_colours = ale.getScreenGrayscale if is_grey else ale.getScreenRGB
+        height, width = ale.getScreenDims()
+        channels = 1 if is_grey else 3
+        self._screen = np.zeros((height, width), np.uint8)
+        self._palette = np.zeros((256, channels), np.uint8)
+        self._is_known = np.zeros(256, np.uint8)
+        columns, lines = _area_weights(width, side), _area_weights(height, side)
+        self._arrays = {
+            SCREEN: self._screen,
+            SCREENS: np.ones((2, height, width), np.uint8),  # no colour has an odd index
+            PALETTE: self._palette,
+            IS_KNOWN: self._is_known,
+            HAS_CHANGED: np.zeros(height, np.uint8),
+            MERGED: np.zeros((height, channels, width), np.uint8),
+            NARROWED: np.zeros((height, side * channels), np.float32),
+            SUMS: np.zeros((side + 1, side * channels), np.float32),
+            **dict(zip((COLUMN_STARTS, COLUMN_WEIGHTS), columns, strict=True)),
+            **dict(zip((LINE_STARTS, LINE_WEIGHTS), lines, strict=True)),
+        }
+        self._job = job = np.zeros(JOB_WORDS, np.int64)
+        job[[HEIGHT, WIDTH, CHANNELS, SIDE]] = height, width, channels, side
+        job[[COLUMN_TAPS, LINE_TAPS]] = len(columns[1]), len(lines[1])
+        job[list(self._arrays)] = [array.ctypes.data for array in self._arrays.values()]
+        self._words = job.data
+        self._run = machine_code.bind(_kernel(), job)
+
+    def read(self, which: int) -> None:
+        self._read_indices(self._screen)
+        self._words[TASK] = which
+        self._run()
+        if self._words[0]:  # it has met a new colour
+            colours = self._read_colours()
+            self._palette[self._screen] = colours.reshape(*self._screen.shape, -1)
+            self._is_known[self._screen] = True
+
+    def forget_before(self) -> None:
+        self._words[HAS_BEFORE] = False
+        self._words[MERGES_ALL] = True
+
+    def draw(self, frame: np.ndarray) -> None:
+        self._words[TASK] = DRAW
+        self._words[FRAME] = ctypes.addressof(ctypes.c_char.from_buffer(frame))
+        self._run()
+
+
+def _area_weights(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each new pixel, the first old one that it covers; and how much of that, and of each of
+    the next. OpenCV leaves out a sliver of less than a thousandth."""
+    scale = 1 / (new / old)
+    starts, weights = np.zeros(new, np.int64), np.zeros((math.ceil(scale) + 1, new), np.float32)
+    for index in range(new):
+        left = index * scale
+        right, size = left + scale, min(scale, old - left)
+        stop = min(math.floor(right), old - 1)
+        start = min(math.ceil(left), stop)
+        shares = [1.0] * (stop - start)
+        if right - stop > 1e-3:
+            shares.append(min(right - stop, 1.0, size))
+        if start - left > 1e-3:
+            shares.insert(0, start - left)
+            start -= 1
+        starts[index] = start
+        weights[: len(shares), index] = [share / size for share in shares]
+    return starts, weights[weights.any(axis=1)]
+
+
+@functools.cache
+def _kernel() -> machine_code.Code:
+    folder = Path(__file__).parent
+    sources = Path(__file__).read_bytes() + (folder / "atari_kernel.py").read_bytes()
+    return machine_code.get(
+        "Atari's preprocessing",
+        hashlib.sha256(sources).hexdigest(),
+        lambda: importlib.import_module("batchenv.interop.atari_kernel").compile_kernel(),
+    )
+
+
+class _Noise:
+    """Stands for an emulator whose screen is every colour at random."""
+
+    def __init__(self, shape: tuple[int, int]) -> None:
+        rng = np.random.default_rng(0)
+        self._indices = 2 * rng.integers(0, 128, shape, np.uint8)
+        self._palette = rng.integers(0, 256, (256, 3), np.uint8)
+
+    def getScreenDims(self) -> tuple[int, ...]:
+        return self._indices.shape
+
+    def getScreen(self, out: np.ndarray) -> None:
+        out[...] = self._indices
+
+    def getScreenRGB(self, out: np.ndarray | None = None) -> np.ndarray:
+        return self._palette.take(self._indices, axis=0, out=out)
+
+    def getScreenGrayscale(self, out: np.ndarray | None = None) -> np.ndarray:
+        return self._palette[:, 0].take(self._indices, out=out)
+
+
+@functools.cache
+def _kernel_is_exact(shape: tuple[int, int], side: int, is_grey: bool) -> bool:
+    """OpenCV has other ways for some sizes, and may round otherwise on another processor."""
+    if side > min(shape) or not importlib.util.find_spec("numba"):
+        return False
+    frames = np.zeros((2, side, side, *([] if is_grey else [3])), np.uint8)
+    for kind, frame in zip((PlainScreens, CompiledScreens), frames, strict=True):
+        screens = kind(_Noise(shape), side, is_grey)
+        screens.read(LAST)
+        screens.draw(frame)
+    return np.array_equal(*frames)
+
+
+def screens_of(ale: Any, side: int, is_grey: bool) -> PlainScreens | CompiledScreens:
+    has_palette = not ale.getBool("color_averaging")
+    is_compiled = has_palette and _kernel_is_exact(tuple(ale.getScreenDims()), side, is_grey)
+    return (CompiledScreens if is_compiled else PlainScreens)(ale, side, is_grey)
