@@ -73,6 +73,8 @@ class EpisodeBuilder:
             "ac_space": dump_space(env.ac_space),
             "id": None if origin is None else origin.id,
         }
+        if origin is not None and origin.is_accelerated:
+            self._origin["accelerated"] = True
         if self._agents > 1:
             self._origin["agents"] = self._agents
 

@@ -44,12 +44,13 @@ def replay(
     video: str | os.PathLike[str] | None = None,
     video_options: dict[str, Any] | None = None,
     trusted: bool = False,
+    accelerate: bool | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Report:
     """Replay every episode that can be, or raise at the first difference.
 
     An env's generator carries on from one episode to the next, so each row of each run is replayed
-    from its start, or from a seeded reset.
+    from its start, or from a seeded reset. It is accelerated if it was, unless ``accelerate`` says.
     """
     episodes = load_some(path, True, trusted)
     report = Report()
@@ -59,7 +60,9 @@ def replay(
             for index in chain:
                 episode = episodes[index]
                 if env is None:
-                    env = stack.enter_context(_make(episode["origin"], video, video_options or {}))
+                    env = stack.enter_context(
+                        _make(episode["origin"], accelerate, video, video_options or {})
+                    )
                 list(play(env, episodes, index, report))
                 report.episodes += 1
                 report.steps += len(episode["reward"])
@@ -152,14 +155,18 @@ def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None
     return None
 
 
-def make_again(origin: dict[str, Any], renders: bool) -> Env:
+def make_again(origin: dict[str, Any], renders: bool, accelerate: bool | None = None) -> Env:
     render_mode = render_mode_of(origin["id"]) if renders else None
     num = agents_of(origin["id"])
-    return make(origin["id"], num, [origin["seed"]] * num, 0, render_mode, **origin["kwargs"])
+    as_recorded = "auto" if origin.get("accelerated") else False
+    options = {**origin["kwargs"], "accelerate": as_recorded if accelerate is None else accelerate}
+    return make(origin["id"], num, [origin["seed"]] * num, 0, render_mode, **options)
 
 
-def _make(origin: dict[str, Any], video: Any, video_options: dict[str, Any]) -> Env:
-    env = make_again(origin, renders=video is not None)
+def _make(
+    origin: dict[str, Any], accelerate: bool | None, video: Any, video_options: dict[str, Any]
+) -> Env:
+    env = make_again(origin, video is not None, accelerate)
     if video is None:
         return env
     try:

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import functools
 import inspect
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Origin
 from batchenv.core.wrapper import unwrap
 from batchenv.envs import games, procgen
+from batchenv.envs.accelerated.original import NoTwinError
+from batchenv.envs.accelerated.twins import has_twin, twin_factory
 from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError, row_count, whole_number
 from batchenv.interop import from_envpool, gym_ids
@@ -45,6 +48,7 @@ def make(
     restarts: int = 0,
     start_method: str | None = None,
     cluster: str | None = None,
+    accelerate: bool | Literal["auto"] = False,
     **env_kwargs: Any,
 ) -> Env:
     """``num`` rows of the env that ``id`` names.
@@ -62,6 +66,9 @@ def make(
             always uses one.
         cluster: The address of a Ray cluster, ``"auto"`` or ``"local"``. The rows then go to a
             ``RayEnv`` with a host on each node, and ``workers`` counts the workers of each.
+        accelerate: ``True`` gives a twin of the Gymnasium env: many times faster, with the same
+            results to the bit. It runs in this process unless ``workers`` is a number, and takes
+            ``threads``. An env with no twin is refused; or with ``"auto"``, made as usual.
         env_kwargs: Passed to the env; a ``per_row`` gives each row its own. An Atari game also
             takes ``atari=True``, or a dict of options, for the standard preprocessing.
 
@@ -77,6 +84,12 @@ def make(
     check_limits(timeout, restarts, workers if cluster is None else None)
     if cluster is not None and start_method is not None:
         raise UsageError("start_method is for a local pool; drop it, or drop cluster")
+    if not (isinstance(accelerate, bool) or accelerate == "auto"):
+        raise UsageError(f"accelerate must be True, False or 'auto'; got {accelerate!r}")
+    if accelerate is True and isinstance(id, str) and not is_gymnasium(id):
+        raise NoTwinError(
+            f"only a Gymnasium env can be accelerated, and {id.partition('?')[0]} is none"
+        )
     if is_remote(id):
         if workers not in ("auto", 0) or restarts or cluster is not None:
             raise UsageError(
@@ -92,7 +105,8 @@ def make(
             new if s is None else s for s, new in zip(seeds, spawn_seeds(None, num), strict=True)
         ]
     expect_rows(env_kwargs, num)
-    factory = _factory(id, env_kwargs, render_mode, seeds, copy)
+    if not isinstance(id, str):
+        raise UsageError(f"id must be a string like 'CartPole-v1'; got {id!r}. See vectorize_gym")
     agents = agents_of(id)
     if num % agents:
         raise UsageError(f"a game of {id} has {agents} rows, so num must be a multiple of that")
@@ -100,30 +114,38 @@ def make(
     def pool(make_rows: Factory, count: int | None) -> Env:
         return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method, agents=agents)
 
-    env: Env
-    if cluster is not None:
-        each = None if workers == "auto" else workers
-        env = RayEnv(
-            factory,
-            num,
-            None,
-            each,
-            address=cluster,
-            copy=copy,
-            timeout=timeout,
-            restarts=restarts,
-            agents=agents,
-        )
-    elif workers != "auto":
-        env = factory(range(num)) if workers == 0 else pool(factory, workers)
-    elif restarts:
-        env = pool(factory, None)
-    elif render_mode == "human" or os.name != "posix" or id.startswith((NATIVE, ENVPOOL)):
-        env = factory(range(num))  # the last two have threads of their own
-    else:
+    def put(make_rows: Factory, *, has_threads: bool) -> Env:
+        if cluster is not None:
+            each = None if workers == "auto" else workers
+            options: dict[str, Any] = {"copy": copy, "timeout": timeout, "restarts": restarts}
+            return RayEnv(make_rows, num, None, each, address=cluster, agents=agents, **options)
+        if workers != "auto":
+            return make_rows(range(num)) if workers == 0 else pool(make_rows, workers)
+        if restarts:
+            return pool(make_rows, None)
+        if has_threads or render_mode == "human" or os.name != "posix":
+            return make_rows(range(num))
         spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
-        env = place(factory, functools.partial(spare, range(1)), num, pool)
-    origin = Origin(id, snapshot(env_kwargs), seeds, agents)
+        return place(make_rows, functools.partial(spare, range(1)), num, pool)
+
+    env = None
+    # Atari needs no twin, since its preprocessing is compiled in any case.
+    if accelerate and is_gymnasium(id) and not env_kwargs.get("atari"):
+        arguments = {**env_kwargs, **({"render_mode": render_mode} if render_mode else {})}
+        try:
+            twin = twin_factory(_spec(id), arguments, seeds, copy)
+            env = put(twin, has_threads=True)
+        except (NoTwinError, MissingExtraError) as error:
+            if accelerate is True:
+                raise
+            logging.getLogger("batchenv").info("%s runs as usual: %s", id, error)
+    is_accelerated = env is not None
+    if accelerate and is_gymnasium(id):
+        env_kwargs.pop("threads", None)  # which changes no result, and which the real env lacks
+    if env is None:
+        factory = _factory(id, env_kwargs, render_mode, seeds, copy)
+        env = put(factory, has_threads=id.startswith((NATIVE, ENVPOOL)))
+    origin = Origin(id, snapshot(env_kwargs), seeds, agents, is_accelerated)
     env._stack_traits = env._stack_traits.replace(origin=origin)
     for part in env._parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop
@@ -152,8 +174,6 @@ def _make_remote(id: str, num: int, **options: Any) -> Env:
 def _factory(
     id: str, kwargs: dict[str, Any], render_mode: str | None, seeds: list[int | None], copy: bool
 ) -> Factory:
-    if not isinstance(id, str):
-        raise UsageError(f"id must be a string like 'CartPole-v1'; got {id!r}. See vectorize_gym")
     if render_mode is not None:
         kwargs = {**kwargs, "render_mode": render_mode}
     if is_gymnasium(id):
@@ -227,10 +247,19 @@ def known_ids() -> list[str]:
 
 def gym_maker(id: str) -> Callable[..., Any]:
     """A function that makes one Gymnasium env of ``id``, in any process."""
+    return functools.partial(gym_ids.make_gym_env, portable(_spec(id)))
+
+
+def _spec(id: str) -> Any:
     spec = gym_ids.find_spec(id)
     if spec is None:
         raise _unknown(id)
-    return functools.partial(gym_ids.make_gym_env, portable(spec))
+    return spec
+
+
+def can_accelerate(id: str) -> bool:
+    """Whether it has a twin, at least for its usual arguments."""
+    return is_gymnasium(id) and has_twin(_spec(id))
 
 
 def _unknown(id: str) -> UsageError:

@@ -1,0 +1,1 @@
+"""Twins of Gymnasium envs: faster, and bit for bit the same."""

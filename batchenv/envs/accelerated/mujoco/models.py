@@ -1,0 +1,66 @@
+"""The fields of a MuJoCo model of which each row may have its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.envs.accelerated.mujoco.physics import Physics
+from batchenv.envs.native.blueprint import Param
+from batchenv.envs.native.changes import FieldCheck, NewValues
+
+_LARGEST = 1e12
+# By MuJoCo's names, each with its least value. Sizes and positions are not here, since MuJoCo's
+# compiler derives more from them than a batch can.
+LEAST = {
+    **dict.fromkeys(["body_mass", "body_inertia", "geom_friction", "jnt_stiffness"], 0.0),
+    **dict.fromkeys(["dof_damping", "dof_armature", "dof_frictionloss"], 0.0),
+    **dict.fromkeys(["density", "viscosity"], 0.0),
+    **dict.fromkeys(["actuator_gear", "actuator_gainprm", "geom_solref", "geom_solimp"], -_LARGEST),
+    **dict.fromkeys(["gravity", "wind"], -_LARGEST),
+}
+_OPTIONS = ("gravity", "wind", "density", "viscosity")
+
+
+class RowModels:
+    """A field is the model's in every row until it is first set."""
+
+    def __init__(self, model: Any, physics: Physics, num: int) -> None:
+        self._physics, self._num = physics, num
+        self._defaults = {
+            key: np.array(getattr(model.opt if key in _OPTIONS else model, key)) for key in LEAST
+        }
+        dtypes = {key: np.dtype((x.dtype, x.shape)) for key, x in self._defaults.items()}
+        params = {key: Param(None, least, _LARGEST) for key, least in LEAST.items()}
+        self.check = FieldCheck("params", dtypes, params, num)
+        self.current: dict[str, np.ndarray] = {}
+        self.upcoming: dict[str, np.ndarray] = {}
+        self._is_due = np.zeros(num, bool)
+
+    def set_upcoming(self, changes: Mapping[str, NewValues]) -> None:
+        for key, (rows, values) in changes.items():
+            if key not in self.current:
+                name = f"opt.{key}" if key in _OPTIONS else key
+                self.current[key] = self._physics.own_copies(name, self._defaults[key])
+                self.upcoming[key] = self.current[key].copy()
+            self.upcoming[key][rows] = values
+            self._is_due[rows] = True
+
+    def begin_episodes(self, rows: np.ndarray) -> None:
+        due = rows[self._is_due[rows]] if self.current else ()
+        if len(due):
+            for key, values in self.current.items():
+                values[due] = self.upcoming[key][due]
+            self._physics.derive_constants(np.asarray(due))
+            self._is_due[due] = False
+
+    def as_rows(self, changed: dict[str, np.ndarray], keys: Sequence[str]) -> list[dict[str, Any]]:
+        return [
+            {
+                key: (changed[key][row] if key in changed else self._defaults[key]).copy()
+                for key in keys
+            }
+            for row in range(self._num)
+        ]

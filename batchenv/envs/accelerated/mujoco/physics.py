@@ -1,0 +1,225 @@
+"""Many simulations of one model, on MuJoCo's own threads.
+
+This is the C interface under ``mujoco.batch``, of MuJoCo 3.17 to 4.2. Python's lacks ``mjb_apply``,
+without which the contact forces that Gymnasium computes after a step cannot be had.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchenv.errors import ClosedError, EnvError, UsageError
+from batchenv.system import machine_code
+from batchenv.system.extras import require
+
+_POINTER, _INT, _TEXT = ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "makeBatch": (_POINTER, _POINTER, _INT, _POINTER, _TEXT, _INT),
+    "deleteBatch": (None, _POINTER),
+    "nstate": (_INT, _POINTER),
+    "state": (_POINTER, _POINTER),
+    "stateComponent": (_POINTER, _POINTER, _INT, _POINTER),
+    "expand": (_POINTER, _POINTER, _TEXT, _POINTER, _POINTER),
+    "apply": (_INT, _POINTER, _POINTER, _INT, _POINTER, _POINTER, _INT),
+    "setConst": (_INT, _POINTER, _POINTER, _INT),
+    "status": (_POINTER, _POINTER),
+    "error": (_TEXT, _POINTER, _INT),
+}
+# What a thread does with one simulation. The plan is an array of words: a count, a function to call
+# that often, another to call once unless it is 0, and then the fields to copy out, up to a 0. Each
+# of those is where `mjData` keeps its address, the array to copy it into, and its size in bytes.
+_WORK = """
+declare ptr @memcpy(ptr, ptr, i64)
+
+define void @work(ptr %model, ptr %data, i32 %simulation, ptr %plan) {
+entry:
+  %count = load i64, ptr %plan
+  %repeated_at = getelementptr i64, ptr %plan, i64 1
+  %repeated = load ptr, ptr %repeated_at
+  %last_at = getelementptr i64, ptr %plan, i64 2
+  %last = load ptr, ptr %last_at
+  %fields = getelementptr i64, ptr %plan, i64 3
+  %row = sext i32 %simulation to i64
+  br label %repeat
+repeat:
+  %done = phi i64 [0, %entry], [%next, %repeat]
+  call void %repeated(ptr %model, ptr %data)
+  %next = add i64 %done, 1
+  %goes_on = icmp slt i64 %next, %count
+  br i1 %goes_on, label %repeat, label %after
+after:
+  %has_last = icmp ne ptr %last, null
+  br i1 %has_last, label %finish, label %choose
+finish:
+  call void %last(ptr %model, ptr %data)
+  br label %choose
+choose:
+  %field = phi ptr [%fields, %after], [%fields, %finish], [%next_field, %copy]
+  %offset = load i64, ptr %field
+  %is_field = icmp ne i64 %offset, 0
+  br i1 %is_field, label %copy, label %exit
+copy:
+  %source_at = getelementptr i8, ptr %data, i64 %offset
+  %source = load ptr, ptr %source_at
+  %array_at = getelementptr i64, ptr %field, i64 1
+  %array = load ptr, ptr %array_at
+  %size_at = getelementptr i64, ptr %field, i64 2
+  %size = load i64, ptr %size_at
+  %start = mul i64 %row, %size
+  %target = getelementptr i8, ptr %array, i64 %start
+  call ptr @memcpy(ptr %target, ptr %source, i64 %size)
+  %next_field = getelementptr i64, ptr %field, i64 3
+  br label %choose
+exit:
+  ret void
+}
+"""
+
+
+class _Owner:
+    """Every view of a batch's memory refers to this, and the batch is freed with it."""
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (("threads", _INT), ("is_persistent", ctypes.c_bool))
+
+
+@functools.cache
+def library() -> Any:
+    """MuJoCo's, or ``None`` if it has no batches."""
+    mujoco = require("mujoco", "accelerating MuJoCo")
+    folder = Path(mujoco.__file__).parent
+    paths = [*folder.glob("libmujoco.*"), *folder.glob("mujoco.dll")]
+    loaded = ctypes.CDLL(str(paths[0])) if paths else None
+    if not all(hasattr(loaded, f"mjb_{name}") for name in _SIGNATURES):
+        return None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, f"mjb_{name}")
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+@functools.cache
+def _work() -> machine_code.Code:
+    return machine_code.assemble(_WORK, "work")
+
+
+class Physics:
+    """Its arrays are MuJoCo's own memory, and last for as long as any of them is in use."""
+
+    def __init__(
+        self, model: Any, num: int, threads: int, frame_skip: int, needs_forces: bool
+    ) -> None:
+        self._mujoco = mujoco = require("mujoco", "accelerating MuJoCo")
+        self._library = lib = library()
+        self._num = num
+        self._template = mujoco.MjData(model)
+        message = ctypes.create_string_buffer(1000)
+        config = ctypes.byref(_Config(threads, False))
+        self._batch = lib.mjb_makeBatch(model._address, num, config, message, len(message))
+        if not self._batch:
+            raise EnvError(f"MuJoCo cannot make a batch: {message.value.decode()}")
+        self._pid = os.getpid()
+        self._has_threads = threads > 1
+        self._owner = _Owner()
+        weakref.finalize(self._owner, _delete, lib, self._batch, self._pid)
+
+        self.state = self._array(lib.mjb_state(self._batch), lib.mjb_nstate(self._batch))
+        self.blank_state = self.state[0].copy()  # as after `mj_resetData`
+        self.qpos, self.qvel, self.ctrl = map(self._component, ("QPOS", "QVEL", "CTRL"))
+        forces = _address(lib.mj_rnePostConstraint) if needs_forces else 0
+        self._calls = [
+            [frame_skip, _address(lib.mj_step), forces],
+            [1, _address(lib.mj_forward), 0],
+        ]
+        self._outputs: dict[str, np.ndarray] = {}
+        self._copies: list[int] = []
+        self._make_plans()
+        self._work = _work().address
+
+    def _array(self, address: int, size: int, kind: Any = ctypes.c_double) -> np.ndarray:
+        memory = (kind * (self._num * size)).from_address(address or 0)
+        memory.owner = self._owner
+        return np.ctypeslib.as_array(memory).reshape(self._num, size)
+
+    def _component(self, name: str) -> np.ndarray:
+        size = _INT()
+        bit = getattr(self._mujoco.mjtState, f"mjSTATE_{name}").value
+        address = self._library.mjb_stateComponent(self._batch, bit, ctypes.byref(size))
+        start = (address - self.state.ctypes.data) // self.state.itemsize
+        return self.state[:, start : start + size.value]
+
+    def _make_plans(self) -> None:
+        self._plans = np.array([[*calls, *self._copies, 0] for calls in self._calls], np.int64)
+        self._step_plan, self._forward_plan = (plan.ctypes.data for plan in self._plans)
+
+    def output(self, name: str) -> np.ndarray:
+        """A field of ``MjData``, which every later call refreshes in the rows that it works on."""
+        if name not in self._outputs:
+            like = getattr(self._template, name)
+            self._outputs[name] = array = np.zeros((self._num, *like.shape), like.dtype)
+            if like.size:
+                self._copies += [_offset_of(like, self._template), array.ctypes.data, like.nbytes]
+                self._make_plans()
+        return self._outputs[name]
+
+    def own_copies(self, name: str, like: np.ndarray) -> np.ndarray:
+        """A field of ``MjModel``, of which each row has its own from now on."""
+        address = self._library.mjb_expand(self._batch, name.encode(), None, None)
+        if not address:
+            raise UsageError(f"MuJoCo cannot give each row its own {name} in this model")
+        return self._array(address, like.size).reshape(self._num, *like.shape)
+
+    def step(self, rows: np.ndarray | None = None) -> None:
+        self._apply(self._step_plan, rows)
+
+    def forward(self, rows: np.ndarray) -> None:
+        self._apply(self._forward_plan, rows)
+
+    def _apply(self, plan: int, rows: np.ndarray | None) -> None:
+        self._expect_threads()
+        ids = None if rows is None else rows.astype(np.int32)
+        where = (None, 0) if ids is None else (ids.ctypes.data, len(ids))
+        if self._library.mjb_apply(self._batch, *where, self._work, plan, 1):
+            raise self._failure(rows)
+
+    def derive_constants(self, rows: np.ndarray) -> None:
+        """After a change to their models, as by ``mj_setConst``."""
+        self._expect_threads()
+        ids = rows.astype(np.int32)
+        if self._library.mjb_setConst(self._batch, ids.ctypes.data, len(ids)):
+            raise self._failure(rows)
+
+    def _expect_threads(self) -> None:
+        if self._has_threads and os.getpid() != self._pid:
+            raise ClosedError("a fork does not copy this env's threads; make it in the new process")
+
+    def _failure(self, rows: np.ndarray | None) -> EnvError:
+        statuses = self._array(self._library.mjb_status(self._batch), 1, _INT)[:, 0]
+        failed = [row for row in (range(self._num) if rows is None else rows) if statuses[row]]
+        message = self._library.mjb_error(self._batch, int(failed[0])).decode()
+        return EnvError(f"MuJoCo raised: {message}", failed)
+
+
+def _offset_of(field: np.ndarray, data: Any) -> int:
+    """Where in the C struct of ``data`` the address of one of its fields stands. Looking for it
+    spares us a copy of that struct's layout for each release."""
+    words, address = ctypes.cast(data._address, ctypes.POINTER(ctypes.c_int64)), field.ctypes.data
+    return 8 * next(index for index in itertools.count() if words[index] == address)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, _POINTER).value or 0
+
+
+def _delete(lib: Any, batch: int, pid: int) -> None:
+    if os.getpid() == pid:  # or it would wait for threads that a fork has not copied
+        lib.mjb_deleteBatch(batch)

@@ -1,0 +1,97 @@
+"""Which envs have a twin, and how one is made."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from batchenv.core.env import Env
+from batchenv.core.per_row import of_row, of_rows
+from batchenv.envs.accelerated.original import NoTwinError, Original
+from batchenv.envs.accelerated.self_check import expect_same
+from batchenv.interop.gym_ids import make_gym_env
+from batchenv.pool.registrations import portable
+from batchenv.system.import_paths import find_func
+
+_CLASSIC, _TOY_TEXT = "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"
+_MUJOCO = {
+    "ant": "Ant",
+    "half_cheetah": "HalfCheetah",
+    "hopper": "Hopper",
+    "humanoid": "Humanoid",
+    "humanoidstandup": "HumanoidStandup",
+    "inverted_double_pendulum": "InvertedDoublePendulum",
+    "inverted_pendulum": "InvertedPendulum",
+    "pusher": "Pusher",
+    "reacher": "Reacher",
+    "swimmer": "Swimmer",
+    "walker2d": "Walker2d",
+}
+_OPEN_GRIDS = (
+    *("Crossing", "DistShift", "DoorKey", "DynamicObstacles", "Empty", "Fetch", "FourRooms"),
+    *("GoToDoor", "LavaGap", "Memory", "RedBlueDoor"),
+)
+_ROOM_GRIDS = ("KeyCorridor", "MultiRoom", "Unlock", "UnlockPickup")
+# By the real env's entry point, where its twin is in this package.
+_TWINS = {
+    f"{_CLASSIC}.acrobot:AcrobotEnv": "classic:AcrobotTwin",
+    f"{_CLASSIC}.cartpole:CartPoleEnv": "classic:CartPoleTwin",
+    f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": (
+        "classic:MountainCarContinuousTwin"
+    ),
+    f"{_CLASSIC}.mountain_car:MountainCarEnv": "classic:MountainCarTwin",
+    f"{_CLASSIC}.pendulum:PendulumEnv": "classic:PendulumTwin",
+    f"{_TOY_TEXT}.blackjack:BlackjackEnv": "toy_text:BlackjackTwin",
+    f"{_TOY_TEXT}.cliffwalking:CliffWalkingEnv": "toy_text:TabularTwin",
+    f"{_TOY_TEXT}.frozen_lake:FrozenLakeEnv": "toy_text:TabularTwin",
+    f"{_TOY_TEXT}.taxi:TaxiEnv": "toy_text:TaxiTwin",
+    **{
+        f"gymnasium.envs.mujoco.{module}_v5:{name}Env": "mujoco.twin:MujocoTwin"
+        for module, name in _MUJOCO.items()
+    },
+    **{f"minigrid.envs:{name}Env": f"minigrid.open_tasks:{name}Twin" for name in _OPEN_GRIDS},
+    **{f"minigrid.envs:{name}Env": f"minigrid.room_tasks:{name}Twin" for name in _ROOM_GRIDS},
+}
+
+
+def has_twin(spec: Any) -> bool:
+    """Whether an ``EnvSpec`` of Gymnasium's has one, at least for its usual arguments."""
+    is_known = isinstance(spec.entry_point, str) and spec.entry_point in _TWINS
+    return is_known and not getattr(spec, "additional_wrappers", ())
+
+
+def twin_factory(
+    spec: Any, kwargs: Mapping[str, Any], seeds: list[Any], copy: bool
+) -> Callable[[range], Env]:
+    """What builds any run of a batch's rows as a twin, in any process."""
+    if not has_twin(spec):
+        raise NoTwinError(
+            f"{spec.id} has no twin, so it cannot be accelerated; `batchenv list --accelerated` "
+            "shows the ids that have. With accelerate='auto', others run as usual"
+        )
+    if kwargs.get("render_mode") == "human":
+        raise NoTwinError(
+            "a twin has no window of its own; use render_mode='rgb_array' and a ViewerWrapper"
+        )
+    return functools.partial(_make_rows, portable(spec), dict(kwargs), seeds, copy)
+
+
+def _make_rows(spec: Any, kwargs: dict[str, Any], seeds: list[int], copy: bool, rows: range) -> Env:
+    kind: Any = find_func(f"{__package__}.{_TWINS[spec.entry_point]}")
+    kwargs = of_rows(kwargs, rows)
+    threads = kwargs.pop("threads", None)
+    own = {key: kwargs.pop(key) for key in getattr(kind, "own_arguments", ()) if key in kwargs}
+    make_env = functools.partial(make_gym_env, spec)
+    original = Original(make_env, kwargs)
+    try:
+        kind = kind.for_original(original)
+
+        def make_sample(sample_seeds: list[int]) -> Any:
+            return kind(Original(make_env, of_row(kwargs, 0)), sample_seeds, threads=1, copy=True)
+
+        expect_same(original, make_sample)
+        return kind(original, seeds[rows.start : rows.stop], threads=threads, copy=copy, **own)  # type: ignore[no-any-return]
+    except BaseException:
+        original.close()
+        raise
