@@ -16,7 +16,6 @@ from batchenv import wrappers
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.registry.make import gym_maker
 from batchenv.tools import compare
-from benchmarks import peers
 from benchmarks.case import Case, Target
 from benchmarks.peers import Entry
 from benchmarks.stepping import CARTPOLE, PONG
@@ -163,31 +162,10 @@ def sb3() -> Case:
     )
 
 
-def atari() -> Case:
-    def ale() -> Any:
-        from ale_py.vector_env import AtariVectorEnv
-
-        return AtariVectorEnv("pong", 8, repeat_action_probability=0.25, use_fire_reset=False)
-
-    sticky = {"repeat_action_probability": 0.25}
-    contestants = {
-        "ours": partial(compare.batch_steps, partial(batchenv.make, PONG, 8, 0, atari=True)),
-        "EnvPool": partial(peers.envpool_steps, "Pong-v5", 8, **sticky),
-        "EnvPool through make": partial(
-            compare.batch_steps, partial(batchenv.make, "envpool/Pong-v5", 8, 0, **sticky)
-        ),
-        "ale-py's vector env": partial(stepped, ale),
-        "AsyncVectorEnv": partial(compare.vector_steps, _standard_pong, 8, "AsyncVectorEnv"),
-    }
-    targets = [Target("ours", name, None) for name in list(contestants)[1:]]
-    return Case(contestants, targets, round_seconds=0.4)
-
-
 CASES = {
     "adapters-out": lambda: out(0),
     "adapters-out-pool": lambda: out(None),
     "adapters-in": into,
     "wrappers": normalized,
     "sb3-pong": sb3,
-    "atari": atari,
 }

@@ -1,6 +1,7 @@
 """Every benchmark, by name."""
 
 from benchmarks import (
+    accelerated,
     adapters,
     cluster,
     compiled,
@@ -14,6 +15,7 @@ from benchmarks import (
 
 CASES = {
     **stepping.CASES,
+    **accelerated.CASES,
     **cluster.CASES,
     **adapters.CASES,
     **compiled.CASES,

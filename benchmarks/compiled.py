@@ -42,7 +42,7 @@ def ours(name: str, num: int) -> compare.Contestant:
 
 
 def classic(name: str, num: int) -> Case:
-    contestants = {OURS: ours(name, num), ENVPOOL: partial(peers.envpool_steps, name, num)}
+    contestants = {OURS: ours(name, num), ENVPOOL: partial(compare.envpool_steps, name, num)}
     targets = [Target(OURS, ENVPOOL, 20)]
     if name == "CartPole-v1":
         contestants[NUMPY] = partial(numpy_cartpole, num)

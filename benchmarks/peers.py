@@ -22,16 +22,6 @@ from batchenv.types import discrete_scalar
 Entry = Iterator[tuple[StepFunction, int]]
 
 
-@contextlib.contextmanager
-def envpool_steps(id: str, num: int, **options: Any) -> Entry:
-    import envpool
-
-    envs = envpool.make(id, env_type="gymnasium", num_envs=num, seed=0, **options)
-    envs.reset()
-    actions = itertools.cycle(compare.action_cycle(from_gym_space(envs.action_space), num))
-    yield (lambda: envs.step(next(actions))), num
-
-
 class _OldInterface:
     """A Gymnasium env as gym3 expects one."""
 

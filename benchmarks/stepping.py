@@ -44,14 +44,14 @@ def everyone(id: str, num: int, envpool: Contestant, stride: int) -> dict[str, C
 
 
 def cartpole(num: int, targets: list[Target]) -> Case:
-    envpool = partial(peers.envpool_steps, CARTPOLE, num)
+    envpool = partial(compare.envpool_steps, CARTPOLE, num)
     contestants = everyone(CARTPOLE, num, envpool, 3200 // num)
     return Case(contestants, [*targets, Target(CEILING, LOOP, None)])
 
 
 def pong() -> Case:
     raw = {"img_height": 210, "img_width": 160, "gray_scale": False, "stack_num": 1}
-    envpool = partial(peers.envpool_steps, "Pong-v5", 8, repeat_action_probability=0.25, **raw)
+    envpool = partial(compare.envpool_steps, "Pong-v5", 8, repeat_action_probability=0.25, **raw)
     targets = [Target(POOL, LOOP, 1.8), Target(CEILING, LOOP, None), Target(POOL, ASYNC, None)]
     return Case(everyone(PONG, 8, envpool, 25), targets, round_seconds=0.3)
 

@@ -23,6 +23,7 @@ _OWN_FLAGS = (
     "restarts",
     "start_method",
     "cluster",
+    "accelerate",
 )
 
 

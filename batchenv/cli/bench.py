@@ -1,4 +1,4 @@
-"""``batchenv bench``: time an env under each placement, and under Gymnasium's vector envs."""
+"""``batchenv bench``: time an env under each placement, and under Gymnasium and EnvPool."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from batchenv.cli import arguments, terminal
 from batchenv.envs import games
 from batchenv.errors import EnvError
 from batchenv.pool.cores import usable_cores
-from batchenv.registry.make import NATIVE, gym_maker, is_gymnasium, known_ids, make
+from batchenv.registry.make import NATIVE, can_accelerate, gym_maker, is_gymnasium, known_ids, make
 from batchenv.system.import_paths import find_func
 from batchenv.tools import compare
 
 _ROUNDS = 10
 _MOST_ASYNC_ROWS = 16  # it starts a process for each
 _LOOP, _CLUSTER = "plain loop", "batchenv, on Ray"
+_TWIN = "batchenv, accelerated"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +52,9 @@ def main(args: argparse.Namespace) -> int:
                 report=lambda: show(next(turns), ""),
             )
     finished = [
-        name for name in [*placements, _CLUSTER] if name in results and results[name].error is None
+        name
+        for name in [*placements, _TWIN, _CLUSTER]
+        if name in results and results[name].error is None
     ]
     if not finished:
         raise EnvError(f"{args.id} does not run: {results[next(iter(placements))].error}")
@@ -64,6 +67,7 @@ def main(args: argparse.Namespace) -> int:
         "cores": cores,
         "results": [_entry(name, results, placements.get(name)) for name in results],
         "best_workers": placements.get(best),
+        "best_accelerate": best == _TWIN,
         "best_cluster": args.cluster if best == _CLUSTER else None,
     }
     print(json.dumps(report) if args.json else _text(report, dict(args.arg)))
@@ -80,10 +84,10 @@ def _contestants(
 ) -> dict[str, compare.Contestant]:
     kwargs = dict(args.arg)
     contestants: dict[str, compare.Contestant] = {}
-    twin = args.id.removeprefix(NATIVE)  # a compiled env races Gymnasium's of the same name
-    if is_gymnasium(args.id) or (args.id.startswith(NATIVE) and _has_twin(twin)):
-        one = partial(gym_maker(twin), **(kwargs if twin == args.id else {}))
-        many = args.num if twin == args.id else min(args.num, 256)
+    namesake = args.id.removeprefix(NATIVE)  # a compiled env races Gymnasium's of the same name
+    if is_gymnasium(args.id) or (args.id.startswith(NATIVE) and _is_in_gymnasium(namesake)):
+        one = partial(gym_maker(namesake), **(kwargs if namesake == args.id else {}))
+        many = args.num if namesake == args.id else min(args.num, 256)
         few = min(args.num, _MOST_ASYNC_ROWS)
         contestants[_LOOP] = partial(compare.loop_steps, one, many)
         for kind, num in (("SyncVectorEnv", many), ("AsyncVectorEnv", few)):
@@ -91,6 +95,16 @@ def _contestants(
             contestants[f"Gymnasium {kind}{limit}"] = partial(compare.vector_steps, one, num, kind)
     else:
         make(args.id, workers=0, **kwargs).close()  # a wrong id is a mistake, not a lost race
+    # It has look-alikes of its own, whose arguments are others.
+    envpool_id = namesake.removeprefix("ALE/")
+    if not kwargs and not namesake.startswith("ALE/") and compare.is_in_envpool(envpool_id):
+        contestants["EnvPool"] = partial(compare.envpool_steps, envpool_id, args.num)
+    elif kwargs == {"atari": True} and compare.is_in_envpool(envpool_id):
+        sticky = {"repeat_action_probability": 0.25}
+        contestants["EnvPool"] = partial(compare.envpool_steps, envpool_id, args.num, **sticky)
+    if can_accelerate(args.id):
+        build = partial(compare.on_every_core, args.id, args.num, accelerate=True, **kwargs)
+        contestants[_TWIN] = partial(compare.batch_steps, build)
     for name, workers in placements.items():
         build = partial(make, args.id, args.num, 0, workers, **kwargs)
         contestants[name] = partial(compare.batch_steps, build)
@@ -100,7 +114,7 @@ def _contestants(
     return contestants
 
 
-def _has_twin(name: str) -> bool:
+def _is_in_gymnasium(name: str) -> bool:
     return name in games.CLASSES and name in known_ids()
 
 
@@ -125,7 +139,7 @@ def _text(report: dict[str, Any], kwargs: dict[str, Any]) -> str:
         )
         if entry["error"]:
             notes.append(f"{entry['name']} failed: {entry['error']}")
-    best = "cluster" if report["best_cluster"] else "workers"
+    best = next((way for way in ("cluster", "accelerate") if report[f"best_{way}"]), "workers")
     options = {"num": report["num"], best: report[f"best_{best}"], **kwargs}
     call = ", ".join([f'"{report["id"]}"', *(f"{k}={v!r}" for k, v in options.items())])
     heading = (

@@ -36,6 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="worker processes: a number, 0 for none, or auto (the default)",
     )
     arguments.add_cluster(parser, "step the rows on this Ray cluster, with --workers on each node")
+    parser.add_argument(
+        "--accelerate",
+        nargs="?",
+        const=True,
+        default=False,
+        choices=["auto"],
+        help="run the env's twin, which is faster and the same; with auto, only if it has one",
+    )
     parser.add_argument("--watch", action="store_true", help="show the first 16 rows in a window")
     parser.add_argument(
         "--tps",
@@ -62,7 +70,9 @@ def _open(
         else None
     )
     kwargs = {"render_mode": mode, "cluster": args.cluster, **dict(args.arg)}
+    kwargs["accelerate"] = args.accelerate
     env = stack.enter_context(make(args.id, args.num, args.seed, args.workers, **kwargs))
+    args.accelerate = getattr(env._stack_traits.origin, "is_accelerated", False)
     env = parts.timed(env, "the env")
     tps = (
         None
@@ -127,6 +137,7 @@ def _result(args: argparse.Namespace, workers: int, tally: Tally) -> dict[str, A
         "seed": args.seed,
         "workers": None if args.cluster else workers,
         "hosts": workers if args.cluster else None,
+        "accelerated": args.accelerate,
         "steps": tally.steps,
         "env_steps": tally.steps * args.num,
         "seconds": tally.seconds,
@@ -142,6 +153,7 @@ def _result(args: argparse.Namespace, workers: int, tally: Tally) -> dict[str, A
 def _text(result: dict[str, Any]) -> str:
     hosts, workers = result["hosts"], result["workers"]
     where = f"on {terminal.count(hosts, 'Ray host')}" if hosts else terminal.placement(workers)
+    where += ", accelerated" * result["accelerated"]
     lines = [
         f"{result['id']}: {terminal.count(result['num'], 'row')}, {where}",
         f"{result['env_steps']:,} steps in {result['seconds']:.2f} s: "

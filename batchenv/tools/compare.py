@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from batchenv.core.env import Env
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import Layout
 from batchenv.core.random_actions import random_actions
 from batchenv.errors import BatchEnvError
+from batchenv.pool.cores import usable_cores
 from batchenv.pool.guarded import GuardedProcesses
+from batchenv.registry.make import make
 from batchenv.system.extras import require
 from batchenv.types import ValType
 
@@ -141,3 +146,24 @@ def vector_steps(
         envs.reset(seed=0)
         actions = itertools.cycle(action_cycle(from_gym_space(envs.single_action_space), num))
         yield (lambda: envs.step(next(actions))), num
+
+
+def on_every_core(id: str, num: int, **options: Any) -> Env:
+    """``make``, in a contestant's process. As a pool's worker, that was told to use one thread."""
+    os.environ["NUMBA_NUM_THREADS"] = str(usable_cores())
+    return make(id, num, 0, **options)
+
+
+def is_in_envpool(id: str) -> bool:
+    """Whether EnvPool is installed, and has an env of that name."""
+    has_envpool = importlib.util.find_spec("envpool") is not None
+    return has_envpool and id in require("envpool", "timing EnvPool").list_all_envs()
+
+
+@contextlib.contextmanager
+def envpool_steps(id: str, num: int, **options: Any) -> Iterator[tuple[StepFunction, int]]:
+    envpool = require("envpool", "timing EnvPool")
+    envs = envpool.make(id, env_type="gymnasium", num_envs=num, seed=0, **options)
+    envs.reset()
+    actions = itertools.cycle(action_cycle(from_gym_space(envs.action_space), num))
+    yield (lambda: envs.step(next(actions))), num
