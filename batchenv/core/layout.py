@@ -176,6 +176,10 @@ class Layout:
         self.leaves: list[Leaf] = []
         self.is_leaf = not isinstance(space, DictType | TupleType)
         self._flatten, self._build = self._plan(space, name)
+        is_flat = isinstance(space, DictType) and not any(
+            isinstance(child, DictType | TupleType) for child in space.values()
+        )
+        self._flat_keys = list(space) if is_flat else None  # type: ignore[call-overload]
 
     def flatten(self, value: Any) -> list[Any]:
         """The leaves of ``value``, or an error if it is not nested like the space."""
@@ -187,7 +191,11 @@ class Layout:
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The nested value that has these leaves."""
-        return leaves[0] if self.is_leaf else self._build(iter(leaves))
+        if self.is_leaf:
+            return leaves[0]
+        if self._flat_keys is not None:
+            return dict(zip(self._flat_keys, leaves))  # noqa: B905 (strict would double the cost)
+        return self._build(iter(leaves))
 
     def row(self, batch: Any, row: int) -> Any:
         """A copy of one row of a batch."""

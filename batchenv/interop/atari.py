@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 else:
     gymnasium = require("gymnasium", "Atari preprocessing")
 
+_STEPS_A_TAPE = 12
 _LOADED_WITH = ("_game", "_game_mode", "_game_difficulty")
 
 
@@ -109,7 +110,10 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
         colours = () if options.grayscale else (3,)
         side = options.screen_size
         self._screens = screens_of(game.ale, side, options.grayscale)
-        self._stack = np.zeros((options.stack, side, side, *colours), np.uint8)
+        # Each observation is a window on a tape of frames, which spares shifting the stack.
+        self._tape = np.zeros((options.stack + _STEPS_A_TAPE, side, side, *colours), np.uint8)
+        self._stack = self._tape[: options.stack]
+        self._start = 0
         self.observation_space = gymnasium.spaces.Box(0, 255, self._stack.shape, np.uint8)
         self._lives, self._goes_on = 0, False
 
@@ -123,9 +127,19 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
                 self._screens.read(BEFORE if frames_left else LAST)
         return reward, False, False
 
+    def _change_tape(self) -> None:
+        """A new one, since the observations on the old one may still be in use."""
+        self._tape = np.empty_like(self._tape)
+        self._tape[: len(self._stack)] = self._stack
+        self._stack = self._tape[: len(self._stack)]
+        self._start = 0
+
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         reward, terminated, truncated = self._play(action)
-        self._stack = np.concatenate([self._stack[1:], self._stack[:1]])
+        if self._start == _STEPS_A_TAPE:
+            self._change_tape()
+        self._start += 1
+        self._stack = self._tape[self._start : self._start + len(self._stack)]
         self._screens.draw(self._stack[-1])
         info = self._game._get_info()
         lost_a_life = self._options.episodic_life and 0 < info["lives"] < self._lives
@@ -144,7 +158,7 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
         else:
             self._screens.read(LAST)
             self._screens.forget_before()
-        self._stack = np.empty_like(self._stack)
+        self._change_tape()
         self._screens.draw(self._stack[-1])
         self._stack[:-1] = self._stack[-1]
         self._lives = self._ale.lives()

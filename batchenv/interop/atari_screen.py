@@ -3,7 +3,6 @@ that gives the same bits."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
 import importlib
@@ -21,9 +20,10 @@ BEFORE, LAST = 0, 1  # the two screens
 # The words of the kernel's job. The first two are its result and its exception.
 (
     TASK, HEIGHT, WIDTH, CHANNELS, SIDE, HAS_BEFORE, HAS_NEW_LAST, MERGES_ALL, FRAME,
-    SCREEN, SCREENS, PALETTE, IS_KNOWN, HAS_CHANGED, MERGED, NARROWED, SUMS,
+    SCREEN, SCREENS, PALETTE, IS_KNOWN, CHANGES, MERGED, NARROWED, SUMS, TOUCHED,
     COLUMN_STARTS, COLUMN_WEIGHTS, COLUMN_TAPS, LINE_STARTS, LINE_WEIGHTS, LINE_TAPS,
-) = range(2, (JOB_WORDS := 25))  # fmt: skip
+) = range(2, (JOB_WORDS := 26))  # fmt: skip
+_WIDTH = 160  # of every game's screen
 DRAW = 2  # a task, as reading BEFORE or LAST is
 
 
@@ -50,7 +50,7 @@ class PlainScreens:
 
 class CompiledScreens:
     """It reads the screens as indices into the palette, which takes a fortieth of the time, and
-    works only on the lines that have changed. A colour is learnt when it first appears."""
+    works only on the pixels that have changed. A colour is learnt when it first appears."""
 
     def __init__(self, ale: Any, side: int, is_grey: bool) -> None:
         self._read_indices = ale.getScreen
@@ -60,16 +60,19 @@ class CompiledScreens:
         self._screen = np.zeros((height, width), np.uint8)
         self._palette = np.zeros((256, channels), np.uint8)
         self._is_known = np.zeros(256, np.uint8)
+        self._frame = np.zeros((side, side, *([] if is_grey else [3])), np.uint8)
         columns, lines = _area_weights(width, side), _area_weights(height, side)
         self._arrays = {
             SCREEN: self._screen,
             SCREENS: np.ones((2, height, width), np.uint8),  # no colour has an odd index
             PALETTE: self._palette,
             IS_KNOWN: self._is_known,
-            HAS_CHANGED: np.zeros(height, np.uint8),
+            CHANGES: np.zeros(height, np.int64),  # for each line, a bit for every eight pixels
             MERGED: np.zeros((height, channels, width), np.uint8),
             NARROWED: np.zeros((height, side * channels), np.float32),
-            SUMS: np.zeros((side + 1, side * channels), np.float32),
+            SUMS: np.zeros(side * channels, np.float32),
+            TOUCHED: _touched(*columns, width),
+            FRAME: self._frame,
             **dict(zip((COLUMN_STARTS, COLUMN_WEIGHTS), columns, strict=True)),
             **dict(zip((LINE_STARTS, LINE_WEIGHTS), lines, strict=True)),
         }
@@ -95,8 +98,8 @@ class CompiledScreens:
 
     def draw(self, frame: np.ndarray) -> None:
         self._words[TASK] = DRAW
-        self._words[FRAME] = ctypes.addressof(ctypes.c_char.from_buffer(frame))
         self._run()
+        frame[...] = self._frame
 
 
 def _area_weights(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
@@ -118,6 +121,13 @@ def _area_weights(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
         starts[index] = start
         weights[: len(shares), index] = [share / size for share in shares]
     return starts, weights[weights.any(axis=1)]
+
+
+def _touched(starts: np.ndarray, weights: np.ndarray, width: int) -> np.ndarray:
+    """For every eight old pixels of a line, the range of new ones that they have a share in."""
+    lefts = np.arange(0, width, 8)
+    firsts = np.searchsorted(starts + len(weights), lefts, "right")
+    return np.stack([firsts, np.searchsorted(starts, lefts + 8)], axis=1).astype(np.int64)
 
 
 @functools.cache
@@ -155,7 +165,7 @@ class _Noise:
 @functools.cache
 def _kernel_is_exact(shape: tuple[int, int], side: int, is_grey: bool) -> bool:
     """OpenCV has other ways for some sizes, and may round otherwise on another processor."""
-    if side > min(shape) or not importlib.util.find_spec("numba"):
+    if side > min(shape) or shape[1] != _WIDTH or not importlib.util.find_spec("numba"):
         return False
     frames = np.zeros((2, side, side, *([] if is_grey else [3])), np.uint8)
     for kind, frame in zip((PlainScreens, CompiledScreens), frames, strict=True):

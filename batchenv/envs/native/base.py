@@ -156,7 +156,10 @@ class NativeEnv(Source, changes=()):
         seeds = [entropy + i if s is None else s for i, s in enumerate(row_seeds(seed, num))]
         self.restart(seeds, [True] * num)
         self._open_episodes()
-        if copy and compile and sum(leaf.nbytes for leaf in self._buffers.ob) >= _DIRECT_BYTES:
+        # Writing directly takes a second pass over the states, so it must spare more than that.
+        size = sum(leaf.nbytes for leaf in self._buffers.ob)
+        is_worth_it = size >= _DIRECT_BYTES and (blueprint.lanes > 1 or size > memory.blocks.nbytes)
+        if copy and compile and is_worth_it:
             self._bind(self._buffers, direct=True)
 
     def _use_spaces(self, num: int, copy: bool) -> None:
@@ -287,7 +290,7 @@ class NativeEnv(Source, changes=()):
         elif self._is_tensor:
             return rew.copy(), ob.copy(), first.copy()
         elif self._copy:
-            leaves = [leaf.copy() for leaf in self._buffers.ob]
+            leaves = list(map(np.ndarray.copy, self._buffers.ob))
         else:
             return rew, self._shown(list(self._buffers.ob)), first
         return rew.copy(), self._shown(leaves), first.copy()
