@@ -32,8 +32,12 @@ command("inspect", "core")""",
 assert make("CartPole-v1", 2, 0, 2, "rgb_array").get_info()[0]["rgb"].ndim == 3
 ToGymnasiumVectorEnv(make("CartPole-v1", 2)).reset()
 command("run", "CartPole-v1"), command("check", "CartPole-v1")""",
-    "atari": 'play(make("ALE/Pong-v5", 2, workers=2, atari=True))',
+    "atari": """
+play(make("ALE/Pong-v5", 2, workers=2, atari=True))
+import gymnasium
+play(FromGymnasiumVectorEnv(gymnasium.make_vec("ALE/Breakout-v5", 2)), 400)""",
     "native": 'play(make("native/Snake-v0", 4)), command("run", "native/CartPole-v1")',
+    "mujoco": 'play(make("Ant-v5", 2, accelerate=True))',
     "libenv": """
 import subprocess
 flags = ["-shared", "-fPIC", "-I", libenv.get_header_dir(), "-o", "libenv.so"]

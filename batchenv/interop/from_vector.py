@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +54,8 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
             self._is_envpool and (envs.is_async or envs.config.get("max_num_players", 1) > 1)
         ):
             raise UsageError("the vector env must step every row at once, with one player in each")
+        if type(getattr(envs, "unwrapped", envs)).__name__ == "AtariVectorEnv":
+            _expect_sound_ale(self._mode)
         spaces = map(from_gym_space, (envs.single_observation_space, envs.single_action_space))
         super().__init__(next(spaces), next(spaces), envs.num_envs, copy)
         self._has_frames = getattr(envs, "render_mode", None) == "rgb_array"
@@ -208,3 +212,13 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
     def _release(self) -> None:
         super()._release()
         self.vector_env.close()
+
+
+def _expect_sound_ale(mode: str) -> None:
+    version = importlib.metadata.version("ale-py")
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    if mode != "SameStep" and numbers < (0, 12, 1):
+        raise UsageError(
+            f"the vector env of ale-py {version} hangs when only some rows are reset: run "
+            "`pip install -U ale-py`, or make it with autoreset_mode='SameStep'"
+        )
