@@ -45,16 +45,9 @@ class Progress:
         # The thread of an adapter, while that is in a call. For it alone, a row whose episode ends
         # waits for its reset, and no look at the row brings that on.
         self.patient_thread: int | None = None
-        self._owes_resets = False
-
-    @property
-    def owes_resets(self) -> bool:
-        """Whether some Gymnasium rows have yet to get the reset that opens their episode. Each gets
-        it when it is first needed, or by ``OPEN``."""
-        return self._owes_resets
-
-    def note_owed_resets(self, are_owed: bool) -> None:
-        self._owes_resets = are_owed
+        # Whether some Gymnasium rows have yet to get the reset that opens their episode. Each gets
+        # it when it is first needed, or by `OPEN`.
+        self.owes_resets = False
 
     def is_patient(self) -> bool:
         return self.patient_thread is not None and self.patient_thread == threading.get_ident()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
@@ -18,7 +18,11 @@ _OPTIONS: dict[str, Any] = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
-_jit = numba.njit(**_OPTIONS)
+_Function = TypeVar("_Function")
+
+
+def _jit(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(**_OPTIONS)(function))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -123,7 +127,7 @@ def _shorten(job: Any) -> None:
                 total[x] += weight * line[x]
         out = frame[y]
         for x in range(size):
-            out[x] = np.uint8(min(np.int32(np.rint(total[x])), 255))
+            out[x] = np.uint8(min(np.int32(np.rint(total[x])), 255))  # type: ignore[arg-type]
     for y in range(height):
         changes[y] = 0
 
@@ -131,7 +135,7 @@ def _shorten(job: Any) -> None:
 def _run(address: Any) -> int:
     job = numba.carray(address, JOB_WORDS, np.int64)
     if job[words.TASK] != DRAW:
-        return _read(job)  # type: ignore[no-any-return]
+        return _read(job)
     _merge_and_narrow(job)
     _shorten(job)
     return 0

@@ -150,7 +150,7 @@ class _Noise:
         self._palette = rng.integers(0, 256, (256, 3), np.uint8)
 
     def getScreenDims(self) -> tuple[int, ...]:
-        return self._indices.shape
+        return tuple(self._indices.shape)
 
     def getScreen(self, out: np.ndarray) -> None:
         out[...] = self._indices
@@ -169,7 +169,7 @@ def _kernel_is_exact(shape: tuple[int, int], side: int, is_grey: bool) -> bool:
         return False
     frames = np.zeros((2, side, side, *([] if is_grey else [3])), np.uint8)
     for kind, frame in zip((PlainScreens, CompiledScreens), frames, strict=True):
-        screens = kind(_Noise(shape), side, is_grey)
+        screens: Any = kind(_Noise(shape), side, is_grey)
         screens.read(LAST)
         screens.draw(frame)
     return np.array_equal(*frames)

@@ -54,7 +54,7 @@ class GymBatch(ForeignBatch, changes=()):
         self._step_seconds: list[float] = []
         # The rows that are owed a reset, each with the seed to use if no other is given.
         self._owed = dict(enumerate(row_seeds(seed, self.num)))
-        self._stack_progress.note_owed_resets(True)
+        self._stack_progress.owes_resets = True
         self._open_episodes()
 
     def _open_owed_rows(self) -> None:
@@ -188,7 +188,7 @@ class GymBatch(ForeignBatch, changes=()):
         """The observation to show, in a row whose episode has just ended."""
         if self._stack_progress.is_patient():
             self._owed[row] = None
-            self._stack_progress.note_owed_resets(True)
+            self._stack_progress.owes_resets = True
             self._reset_infos[row] = {}
             return last_ob
         ob, self._reset_infos[row] = self._rows[row].reset(None, None)
@@ -214,7 +214,7 @@ class GymBatch(ForeignBatch, changes=()):
             self._write_last_row(row, ob)
             self._steps[row] = gym_row.direct_step()
         self._owed.pop(row, None)
-        self._stack_progress.note_owed_resets(bool(self._owed))
+        self._stack_progress.owes_resets = bool(self._owed)
 
     def _has_no_infos(self) -> bool:
         if self._owed:

@@ -61,6 +61,10 @@ class _PoolProgress(Progress):
     def owes_resets(self) -> bool:
         return any(handle.flags & OWES_RESETS for handle in self._handles)
 
+    @owes_resets.setter
+    def owes_resets(self, are_owed: bool) -> None:
+        """Only the workers know."""
+
     @property
     def param_changes(self) -> int:
         return sum(handle.progress.param_changes for handle in self._handles)
@@ -111,19 +115,22 @@ class _WorkerRows(BufferedEnv, changes=()):
         handles = self._handles
         progress = self._stack_progress
         for handle in handles:
-            # A worker makes owed resets as it steps, but its successor needs what they showed.
-            if handle.state is not READY or (group.restarts and handle.flags & OWES_RESETS):
+            if handle.state is not READY:
                 self._settle()
                 break
-        for target in self._actions if progress.real_dtype is None else self._wide_actions:
+        # A worker makes owed resets as it steps, but its successor would need what they showed.
+        if group.may_owe_resets and group.restarts:
+            self._settle()
+        real_dtype = progress.real_dtype
+        for target in self._actions if real_dtype is None else self._wide_actions:
             target[...] = arrays.pop(0)
         now = time.monotonic()
         group.flags = group.flags | SPIN if group.pacer.tick(now) else group.flags & ~SPIN
         word = next(group.tickets) | group.flags | STEP
         if progress.patient_thread is not None:
             word |= self._patience()
-        if progress.real_dtype is not None:
-            word |= AS_FLOAT64 if progress.real_dtype == np.float64 else AS_FLOAT32
+        if real_dtype is not None:
+            word |= AS_FLOAT64 if real_dtype == np.float64 else AS_FLOAT32
         if progress.hold is not None:
             self._held[:] = progress.hold.rows
             word |= HOLD | FILLER if progress.hold.is_filler else HOLD
@@ -142,19 +149,31 @@ class _WorkerRows(BufferedEnv, changes=()):
             raise
 
     def _patience(self) -> int:
-        return PATIENT if self._stack_progress.is_patient() else 0
+        """The flag for a request that is about to be sent."""
+        if not self._stack_progress.is_patient():
+            return 0
+        self._group.may_owe_resets = True
+        return PATIENT
 
     def _settle(self) -> None:
         """Wait for the workers, and have them make the resets that their rows are owed."""
         self._group.settle(self._handles)
-        for handle in self._handles:
-            if handle.flags & OWES_RESETS and not self._patience():
-                owes = np.repeat(
-                    [bool(each.flags & OWES_RESETS) for each in self._handles],
-                    [len(each.rows) for each in self._handles],
-                )
-                self._open_rows(ResetRequest.unseeded(owes & self._buffers.first))
-                return
+        if self._group.may_owe_resets:
+            self._open_owed_rows()
+
+    def _open_owed_rows(self) -> None:
+        if self._stack_progress.is_patient():
+            return
+        if self._stack_progress.owes_resets:
+            owes = np.repeat(
+                [bool(handle.flags & OWES_RESETS) for handle in self._handles],
+                [len(handle.rows) for handle in self._handles],
+            )
+            self._open_rows(ResetRequest.unseeded(owes & self._buffers.first))
+        self._group.may_owe_resets = any(
+            handle.flags & OWES_RESETS or (handle.owes_a_reply and handle.word & PATIENT)
+            for handle in self._group.handles
+        )
 
     def _open_rows(self, reset: ResetRequest) -> list[bool]:
         messages = {
@@ -167,7 +186,10 @@ class _WorkerRows(BufferedEnv, changes=()):
 
     @one_thread_at_a_time
     def observe(self) -> Observed:
-        self._settle()
+        # This is `_settle`, without the cost of a call.
+        self._group.settle(self._handles)
+        if self._group.may_owe_resets:
+            self._open_owed_rows()
         return BufferedEnv.observe(self)
 
     @one_thread_at_a_time

@@ -63,6 +63,7 @@ class WorkerGroup:
         self.flags = ENDING if restarts else 0
         self.on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.frame_kind: tuple[Any, Any] | None = None  # the shape and dtype of the last one
+        self.may_owe_resets = True  # while it is false, no step need ask the handles
         self.is_wanted = True  # another thread may clear this, to end a wait
         self.handles = [WorkerHandle(rows, restarts) for rows in launcher.shares]
         _groups.add(self)
@@ -108,6 +109,7 @@ class WorkerGroup:
         def ask(handle: WorkerHandle) -> bytes:
             return request("attach", self.spaces, handle.rows)
 
+        self.may_owe_resets = True
         self._set_up(handles, "observe", ask, PATIENT)
 
     def _set_up(

@@ -87,15 +87,6 @@ class EnvRunner:
         self._word = word
         if word & _MANNERS != self._manners:
             self._set_manners(word & _MANNERS)
-        reply, message = self._carry_out(word, message)
-        return reply | OWES_RESETS if self._progress.owes_resets else reply, message
-
-    def _set_manners(self, manners: int) -> None:
-        self._manners = manners
-        self._progress.patient_thread = threading.get_ident() if manners & PATIENT else None
-        self._progress.real_dtype = _REAL_DTYPES.get(manners & ~PATIENT)
-
-    def _carry_out(self, word: int, message: bytes | None) -> tuple[int, bytes | None]:
         reply = word >> FLAG_BITS << FLAG_BITS
         call = "act"
         value = None
@@ -111,6 +102,8 @@ class EnvRunner:
                 if word & NO_INFOS and self.env._has_no_infos():
                     reply |= NO_INFOS
                 if not word & INFOS and not self.objects and self._lost is None:
+                    if self._progress.owes_resets:
+                        reply |= OWES_RESETS
                     return reply | self.flags, None
             infos = None
             if word & INFOS:
@@ -120,7 +113,14 @@ class EnvRunner:
         except Exception as error:
             reply |= FAILED | self._flags_for(error)
             message = pickle.dumps(Reply(failure=Failure.of(error, _CALL_NAMES.get(call, call))))
+        if self._progress.owes_resets:
+            reply |= OWES_RESETS
         return reply | self.flags | MESSAGE, message
+
+    def _set_manners(self, manners: int) -> None:
+        self._manners = manners
+        self._progress.patient_thread = threading.get_ident() if manners & PATIENT else None
+        self._progress.real_dtype = _REAL_DTYPES.get(manners & ~PATIENT)
 
     def _flags_for(self, error: Exception) -> int:
         """What the caller can do about a failure, short of giving this worker up."""

@@ -296,7 +296,7 @@ class MountainCarContinuousTwin(_Continuous, mountain_car.MountainCarContinuous)
     def step(s: Any, ac: np.ndarray) -> tuple[float, bool]:
         given = s.wide_ac if s.is_wide else np.float64(ac[0])
         is_clipped, state_is_single = abs(given) > 1, s.steps > 0
-        single = not (is_clipped or s.is_wide)
+        single: Any = not (is_clipped or s.is_wide)
         push = rounded(clip(given, -1.0, 1.0) * rounded(s.power, single), single)
         pull = s.gravity * math.cos(rounded(3 * s.position, state_is_single))
         change = rounded(push - rounded(pull, single), single)

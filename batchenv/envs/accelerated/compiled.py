@@ -26,7 +26,7 @@ _OWN_CALLS = (
 class CompiledTwin(NativeEnv, changes=()):
     """A subclass has the functions of a compiled env, which draw their chances from ``pcg``."""
 
-    _kept_state = pcg.FIELDS
+    _kept_state: ClassVar[dict[str, Any]] = pcg.FIELDS
     _stack_traits = Traits(reals=Reals.ANY, counts_moves=True, can_hold=True, is_exact=True)
     varies_by_row: ClassVar[bool] = True  # whether every argument ends up in a parameter
 

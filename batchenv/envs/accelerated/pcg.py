@@ -10,7 +10,7 @@ import numpy as np
 from batchenv.envs.native.maths import high_product
 
 # Two numbers of 128 bits, as their halves; and the unused half of a word, if there is one.
-FIELDS = {
+FIELDS: dict[str, Any] = {
     **dict.fromkeys(["pcg_high", "pcg_low", "pcg_step_high", "pcg_step_low"], np.uint64),
     "pcg_spare": np.int64,
 }

@@ -185,6 +185,7 @@ class NativeEnv(Source, changes=()):
         self._run: Any = None  # the one call that does a whole step, once that is known to be best
         self._memory.buffers = buffers
         self._is_direct = direct
+        self._copies_one_array = self._is_tensor and self._copy and not direct
         self._outputs = buffers.rew, buffers.ob[0], buffers.first
         template = self._memory.job(self.max_episode_steps)
         tasks = STEP if direct else STEP | OBSERVE
@@ -281,14 +282,14 @@ class NativeEnv(Source, changes=()):
     def observe(self) -> Observed:
         if self._run is None:  # otherwise the last move was a step that has ended
             self._stack_progress.expect_whole()
+        rew, ob, first = self._outputs
+        if self._copies_one_array:
+            return rew.copy(), ob.copy(), first.copy()
         if self._is_tensor and not self._copy:
             return self._outputs
-        rew, ob, first = self._outputs
         if self._is_direct:
             leaves = [np.empty_like(leaf) for leaf in self._buffers.ob]
             self._observer.run(leaves)
-        elif self._is_tensor:
-            return rew.copy(), ob.copy(), first.copy()
         elif self._copy:
             leaves = list(map(np.ndarray.copy, self._buffers.ob))
         else:
