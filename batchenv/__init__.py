@@ -79,6 +79,12 @@ if TYPE_CHECKING:
     from batchenv.service.http.client import HttpEnv as HttpEnv
     from batchenv.service.http.manager import EnvironmentManager as EnvironmentManager
     from batchenv.tools.check import check_env as check_env
+    from batchenv.tools.checkpoints import (
+        State as State,
+        get_state as get_state,
+        load_state as load_state,
+        set_state as set_state,
+    )
     from batchenv.wrappers import (
         AsynchronousWrapper as AsynchronousWrapper,
         ExtractDictObWrapper as ExtractDictObWrapper,
@@ -109,6 +115,7 @@ _LAZY = {
     "Monitor": "recorders.monitor.monitor",
     "PoolEnv": "pool.env",
     "RayEnv": "pool.cluster.env",
+    "State": "tools.checkpoints",
     "SubprocEnv": "pool.env",
     "ToBaselinesVecEnv": "interop.baselines",
     "ToDmEnv": "interop.to_dm_env",
@@ -127,21 +134,24 @@ _LAZY = {
     "check_env": "tools.check",
     "export_minari": "recorders.to_minari",
     "get_info_arrays": "interop.vector_infos",
+    "get_state": "tools.checkpoints",
     "interop": "interop",
     "libenv": "libenv",
     "load_results": "recorders.monitor.results",
+    "load_state": "tools.checkpoints",
     "load_trajectories": "recorders.loading",
     "make": "registry.make",
     "native": "native",
     "profile": "profile",
     "ready": "pool.readiness",
     "remote": "remote",
+    "set_state": "tools.checkpoints",
     "show": "recorders.show",
     "testing": "testing",
-    "types_th": "types_th",
-    "vectorize_gym": "interop.vectorize",
     "types": "types",
     "types_np": "types_np",
+    "types_th": "types_th",
+    "vectorize_gym": "interop.vectorize",
     "wrappers": "wrappers",
 }
 _NEEDS = {

@@ -14,6 +14,7 @@ from batchenv.errors import EnvError
 from batchenv.pool.cores import usable_cores
 from batchenv.registry.make import NATIVE, can_accelerate, gym_maker, is_gymnasium, known_ids, make
 from batchenv.system.import_paths import find_func
+from batchenv.system.progress_bar import progress_bar
 from batchenv.tools import compare
 
 _ROUNDS = 10
@@ -43,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         placements = {f"batchenv, {terminal.placement(n)}": n for n in _worker_counts(args, cores)}
         contestants = _contestants(args, placements)
         turns = itertools.count(1)
-        with terminal.progress((_ROUNDS + 1) * len(contestants), "turn") as show:
+        with progress_bar((_ROUNDS + 1) * len(contestants), "turn") as show:
             results = compare.race(
                 contestants,
                 _ROUNDS,

@@ -9,6 +9,7 @@ from batchenv.cli import arguments, terminal
 from batchenv.errors import UsageError
 from batchenv.recorders.playback import watch
 from batchenv.recorders.replay import replay
+from batchenv.system.progress_bar import progress_bar
 
 _MOST_REASONS = 5
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.watch and args.video:
         raise UsageError("give --watch or --video, not both")
-    with terminal.chatter_to_stderr(), terminal.progress(100, "%") as show:
+    with terminal.chatter_to_stderr(), progress_bar(100, "%") as show:
         if args.module:
             arguments.import_module(args.module)
         if args.watch:

@@ -16,6 +16,7 @@ from batchenv.interactive.defaults import default_tps
 from batchenv.interactive.viewer import ViewerWrapper
 from batchenv.registry.make import is_remote, make, render_mode_of, workers_of
 from batchenv.remote.address import without_password
+from batchenv.system.progress_bar import progress_bar
 from batchenv.tools.rollout import Tally, play_randomly
 from batchenv.wrappers import Throttle
 
@@ -98,7 +99,7 @@ def main(args: argparse.Namespace) -> int:
     with (
         terminal.chatter_to_stderr(),
         contextlib.ExitStack() as stack,
-        terminal.progress(args.steps, "step") as show,
+        progress_bar(args.steps, "step") as show,
     ):
         monitor = live.Live(args, stack)
         env = _open(args, stack, parts, monitor)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
 from batchenv.core.info import InfoColumns
+from batchenv.core.layer_state import plan_layer, save_layer
 from batchenv.core.progress import Progress
+from batchenv.core.saved import Columns, Restore, Saved
 from batchenv.core.traits import Change, Traits
 from batchenv.errors import ClosedError, NoMethodError, UsageError, row_count
 from batchenv.types import ValType
@@ -26,6 +28,10 @@ _ADAPTERS = (
     ("observation_spec", "FromDmEnv"),
     ("step", "FromGymEnv"),
 )
+
+
+class NoCopyError(UsageError, TypeError):
+    """A ``TypeError`` is what pickling raises of other objects that it cannot take."""
 
 
 class Ending(NamedTuple):
@@ -63,6 +69,13 @@ class Env:
     _hides_last_ob: ClassVar[str | None] = None
     __released = False
 
+    # How a layer is saved; `core/layer_state.py` reads these.
+    _row_state: ClassVar[tuple[str, ...]] = ()
+    _shared_state: ClassVar[tuple[str, ...]] = ()
+    _may_have_state_methods: ClassVar[bool] = True
+    _is_opaque: ClassVar[bool] = False  # whether it has state that its attributes do not hold
+    _can_be_copied: ClassVar[bool] = True
+
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
         self.ob_space = ob_space
         self.ac_space = ac_space
@@ -72,9 +85,19 @@ class Env:
             self._layer_changes & ~Change.ACTIONS, self._hides_last_ob
         )
 
-    def __init_subclass__(cls, changes: str | Iterable[str] | None = None, **kwargs: Any) -> None:
+    def __init_subclass__(
+        cls,
+        changes: str | Iterable[str] | None = None,
+        row_state: str | Iterable[str] = (),
+        shared_state: str | Iterable[str] = (),
+        **kwargs: Any,
+    ) -> None:
         super().__init_subclass__(**kwargs)
         _declare(cls, changes)
+        cls._row_state += (row_state,) if isinstance(row_state, str) else tuple(row_state)
+        cls._shared_state += (
+            (shared_state,) if isinstance(shared_state, str) else tuple(shared_state)
+        )
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         """``(rew, ob, first)``, with no side effect.
@@ -132,6 +155,37 @@ class Env:
     def _info_columns(self) -> InfoColumns | None:
         """The infos as arrays, if the source has them so."""
         return None
+
+    def _save(self) -> Saved:
+        """The state of this stack."""
+        return save_layer(self)
+
+    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
+        """Check that a state fits, and give what puts it back."""
+        return plan_layer(self, saved.as_layer(), trusted)
+
+    def _own_state(self) -> Columns:
+        """Copies of what this layer keeps of each row, besides the attributes that it declares."""
+        return {}
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        return lambda: None
+
+    def _state_kind(self) -> str:
+        """What must be the same of a layer, for its state to fit this one."""
+        return type(self).__name__
+
+    def _rows_that_stay_together(self) -> tuple[int, str]:
+        """How many neighbouring rows cannot be restored apart, and why."""
+        return 1, ""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self._is_opaque or not self._can_be_copied:
+            raise NoCopyError(
+                f"a {type(self).__name__} cannot be pickled or copied. Make another env, and give "
+                "it this one's state: batchenv.set_state(other, batchenv.get_state(env))"
+            )
+        return super().__reduce_ex__(protocol)
 
     def __enter__(self: _E) -> _E:
         return self

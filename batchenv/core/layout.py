@@ -173,6 +173,7 @@ class Layout:
     """The leaves of ``space`` in a fixed order, and the way between them and nested values."""
 
     def __init__(self, space: ValType, name: str) -> None:
+        self._arguments = space, name
         self.leaves: list[Leaf] = []
         self.is_leaf = not isinstance(space, DictType | TupleType)
         self._flatten, self._build = self._plan(space, name)
@@ -180,6 +181,9 @@ class Layout:
             isinstance(child, DictType | TupleType) for child in space.values()
         )
         self._flat_keys = list(space) if is_flat else None  # type: ignore[call-overload]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, self._arguments
 
     def flatten(self, value: Any) -> list[Any]:
         """The leaves of ``value``, or an error if it is not nested like the space."""
@@ -289,9 +293,13 @@ class ActionCheck:
     """
 
     def __init__(self, space: ValType, num: int, reals: Reals = Reals.ANY) -> None:
+        self._arguments = space, num, reals
         self.layout = Layout(space, "action")
         self._checks = [_leaf_check(leaf, num, reals) for leaf in self.layout.leaves]
         self._only = self._checks[0] if self.layout.is_leaf else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActionCheck, self._arguments
 
     def __call__(self, ac: Any) -> list[np.ndarray]:
         if self._only is not None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from batchenv.errors import ClosedError
+from batchenv.errors import ClosedError, UsageError
 
 
 class Hold(NamedTuple):
@@ -48,6 +49,8 @@ class Progress:
         # Whether some Gymnasium rows have yet to get the reset that opens their episode. Each gets
         # it when it is first needed, or by `OPEN`.
         self.owes_resets = False
+        # The rows that `callmethod` has put in a state whose observation cannot be found out.
+        self.unseen_rows: set[int] = set()
 
     def is_patient(self) -> bool:
         return self.patient_thread is not None and self.patient_thread == threading.get_ident()
@@ -92,4 +95,12 @@ def out_of_step() -> ClosedError:
     return ClosedError(
         "an earlier call failed or was interrupted after only some rows had moved, or another "
         "thread is still in it; call batchenv.reset(env) to start new episodes, or make a new env"
+    )
+
+
+def unseen(rows: Iterable[int]) -> UsageError:
+    return UsageError(
+        "the env's own set_state was called, and it does not say what there is to observe now. "
+        "Step or reset first; or use batchenv.get_state and batchenv.set_state, which keep that",
+        rows,
     )

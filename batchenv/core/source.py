@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, Env
+from batchenv.core.layer_state import copy_rows, store
 from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.progress import Progress, out_of_step
 from batchenv.core.reset import ResetRequest
-from batchenv.core.snapshot import snapshot
+from batchenv.core.saved import Columns, Restore
 from batchenv.core.traits import Change, Traits
 from batchenv.errors import UsageError
 from batchenv.system.interrupts import Uninterrupted
@@ -124,14 +125,14 @@ class BufferedEnv(Env, changes=()):
             return buffers.rew, self._ob_layout.build(buffers.ob), buffers.first
         if self._is_tensor:
             return buffers.rew.copy(), buffers.ob[0].copy(), buffers.first.copy()
-        ob = self._ob_layout.build([_copy_leaf(array) for array in buffers.ob])
+        ob = self._ob_layout.build([copy_rows(array) for array in buffers.ob])
         return buffers.rew.copy(), ob, buffers.first.copy()
 
     def ending(self) -> Ending:
         self._stack_progress.expect_whole()
         buffers = self._buffers
         rows = buffers.first.nonzero()[0]
-        leaves = [_copy_leaf(array) for array in buffers.ob]
+        leaves = [copy_rows(array) for array in buffers.ob]
         # A few rows go quicker one by one than through NumPy's indexing by an array.
         indices = rows.tolist() if len(rows) <= 8 else [rows]
         for index in indices:
@@ -149,12 +150,6 @@ def direct_progress(env: Env) -> Progress | None:
     then may an adapter have rows wait for their resets, or pass actions on uncast."""
     is_direct = isinstance(env, BufferedEnv) and not env._layer_changes
     return env._stack_progress if is_direct else None
-
-
-def _copy_leaf(array: np.ndarray) -> np.ndarray:
-    if not array.dtype.hasobject:
-        return array.copy()
-    return np.fromiter(map(snapshot, array), object, len(array))
 
 
 class Source(BufferedEnv, changes=()):
@@ -216,6 +211,31 @@ class Source(BufferedEnv, changes=()):
         self._stack_progress.begin_move()
         yield
         self._stack_progress.is_whole = True
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        """The arrays that hold its state in place, each with an axis for the rows."""
+        buffers, leaves = self._buffers, self._ob_layout.leaves
+        scalars = ("rew", "first", "truncated", "exact_rew", "exact_truncated")
+        return {
+            **{name: getattr(buffers, name) for name in scalars},
+            **{leaf.name: array for leaf, array in zip(leaves, buffers.ob, strict=True)},
+            **{f"last {x.name}": array for x, array in zip(leaves, buffers.last_ob, strict=True)},
+        }
+
+    def _own_state(self) -> Columns:
+        self._stack_progress.expect_whole()
+        return {name: copy_rows(array) for name, array in self._state_arrays().items()}
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        store_arrays = store(self._state_arrays(), rows)
+
+        def restore() -> None:
+            self._stack_progress.moves += 1
+            self._stack_progress.param_changes += 1
+            store_arrays()
+            self._stack_progress.is_whole = True
+
+        return restore
 
     def _open_episodes(self) -> None:
         """Flag the observations that a new env has just written as first ones."""

@@ -22,6 +22,7 @@ from batchenv.core.info import InfoColumns
 from batchenv.core.layout import Layout, Leaf
 from batchenv.core.progress import Hold, Progress
 from batchenv.core.reset import RESTART, ResetRequest, row_mask
+from batchenv.core.saved import Columns, Restore, Saved
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Change, Traits
 from batchenv.core.wrapper import Wrapper
@@ -99,6 +100,9 @@ class StepWrapper(Wrapper, changes=()):
     still returns before a pool's work is done. The arrays of an event belong to the env or to the
     caller; change none, and copy what you keep.
 
+    For ``get_state``, the class names the attributes that it changes: in ``row_state`` those with
+    an item for each row, and in ``shared_state`` the others.
+
     Args:
         keeps: What it keeps of steps, which decides where it may stand. A wrapper that keeps
             ``"nothing"`` may also stand beneath one that waits for a remote. Next-step autoreset is
@@ -106,7 +110,7 @@ class StepWrapper(Wrapper, changes=()):
         eager: Have ``act`` wait for its step and tell of it, except over a pool's part.
         actions: ``False`` makes ``step.ac`` ``None``, which spares a copy.
 
-    >>> class Boredom(StepWrapper):
+    >>> class Boredom(StepWrapper, row_state="age"):
     ...     def __init__(self, env):
     ...         super().__init__(env)
     ...         self.age = np.zeros(env.num)
@@ -328,6 +332,39 @@ class StepWrapper(Wrapper, changes=()):
     def _info_columns(self) -> InfoColumns | None:
         self.__catch_up()
         return self.env._info_columns()
+
+    @one_thread_at_a_time
+    def _save(self) -> Saved:
+        self.__catch_up()
+        return super()._save()
+
+    @one_thread_at_a_time
+    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
+        self.__catch_up()
+        restore_stack = super()._plan_restore(saved, trusted)
+
+        def restore() -> None:
+            self.__observed = None
+            self._stack_progress.moves += 1
+            self._stack_progress.lost = None
+            restore_stack()
+            if not self._has_state():  # it only watches, and what it saw does not lead here
+                self.__todo = _TELL_OF_GAP
+                self.__catch_up()
+
+        return restore
+
+    def _own_state(self) -> Columns:
+        rew = self.env.observe()[0] if self.__rew is None else self.__rew
+        return {"own reward": np.full(self.num, self.__rew is not None), "reward": snapshot(rew)}
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        rew = np.array(rows["reward"], np.float32) if rows["own reward"].any() else None
+
+        def restore() -> None:
+            self.__rew = rew
+
+        return restore
 
     # Catching up. Each part can be cut off anywhere, and leaves `__todo` saying where to go on.
 

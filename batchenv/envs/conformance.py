@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
+from batchenv.core.attributes import Attributes
 from batchenv.core.env import Env
+from batchenv.core.layer_state import undeclared
 from batchenv.core.layout import Layout
 from batchenv.core.reset import reset
+from batchenv.core.saved import StateError
 from batchenv.core.snapshot import same, snapshot
+from batchenv.core.step_wrapper import StepWrapper
+from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 from batchenv.wrappers.assert_spaces import AssertSpacesWrapper, ContractError
 
@@ -54,6 +59,52 @@ def check_conformance(
                     "seeded, keeps the caller's action array, or changes state when it is asked "
                     "something or refuses an action",
                 )
+        _check_checkpoints(make, history)
+
+
+def _check_checkpoints(make: Callable[[], Env], history: list[tuple[Any, Any]]) -> None:
+    """An env may refuse to be saved. One that is saved must go on alike in another object."""
+    half = len(history) // 2
+    with make() as env, make() as other:
+        wrappers = [layer for layer in layers(env) if isinstance(layer, StepWrapper)]
+        env.observe()
+        as_made = [_undeclared_values(wrapper) for wrapper in wrappers]
+        for ac, _ in history[:half]:
+            env.act(ac)
+            env.observe()
+            for wrapper, before in zip(wrappers, as_made, strict=True):
+                _expect_declared(wrapper, before)
+        try:
+            saved = env._save()
+        except (StateError, NoMethodError):
+            return
+        other._plan_restore(saved, trusted=True)()
+        for time, (ac, expected) in enumerate(history[half:], half):
+            other.act(ac)
+            _expect(
+                same(other.observe(), expected),
+                f"step {time} differs after get_state and set_state at step {half}: some state is "
+                "kept outside the attributes, or is left out by the env's own get_state",
+            )
+
+
+def _undeclared_values(wrapper: Env) -> dict[str, bytes]:
+    values = {}
+    for name in undeclared(wrapper):
+        with contextlib.suppress(StateError):  # such as a file, which makes saving refuse
+            values[name] = Attributes([wrapper], [[name]], layers(wrapper)).dump()
+    return values
+
+
+def _expect_declared(wrapper: Env, before: dict[str, bytes]) -> None:
+    kind = type(wrapper).__name__
+    for name, value in _undeclared_values(wrapper).items():
+        _expect(
+            before.get(name) == value,
+            f"{kind} changes its attribute {name!r}, but does not declare it for get_state. Write "
+            f"`class {kind}(..., row_state={name!r})` if it has an item for each row, and "
+            "shared_state otherwise",
+        )
 
 
 def _expect(holds: Any, otherwise: str) -> None:

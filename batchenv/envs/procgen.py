@@ -12,6 +12,7 @@ import numpy as np
 
 from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Ending, Env
+from batchenv.core.layer_state import describe_arguments
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.envs.libenv.env import CEnv
 from batchenv.errors import MissingExtraError, NoMethodError, UsageError, whole_number
@@ -107,11 +108,13 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-class _Game(Env):
+class _Game(Env, row_state="_was_cut"):
+    _can_be_copied = False
+
     def __init__(self, lib_dir: Path, options: dict[str, Any], seed: int | None) -> None:
         self._lib_dir, self._options = lib_dir, options
         self._open(seed)
-        self._was_cut = False
+        self._was_cut = np.zeros(1, bool)
         super().__init__(self._game.ob_space, TensorType(Discrete(_ACTIONS, "int32"), ()), 1)
 
     def _open(self, seed: int | None) -> None:
@@ -122,16 +125,16 @@ class _Game(Env):
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         rew, ob, first = self._game.observe()
-        if self._was_cut:
+        if self._was_cut[0]:
             rew[:] = 0
         return rew, ob, first
 
     def act(self, ac: Any) -> None:
         self._game.act({"action": ac})
-        self._was_cut = False
+        self._was_cut[0] = False
 
     def ending(self) -> Ending:
-        return Ending(np.array([self._was_cut]), None)
+        return Ending(self._was_cut.copy(), None)
 
     def get_info(self) -> list[dict[str, Any]]:
         return self._game.get_info()
@@ -144,7 +147,7 @@ class _Game(Env):
             else:
                 self._game.close()
                 self._open(seeds[0])
-            self._was_cut = True
+            self._was_cut[0] = True
         return [None]
 
     def get_keys_to_action(self) -> list[dict[tuple[str, ...], int]]:
@@ -169,8 +172,13 @@ class _Game(Env):
         ):
             raise UsageError("a state must come from get_state, of the same game", [0])
         self._game.call_c_func("set_state", 0, states[0], len(states[0]))
-        self._was_cut = False
+        self._was_cut[0] = False
         return [None]
+
+    def _state_kind(self) -> str:
+        unseen = ("resource_root", "render_human")
+        options = {key: value for key, value in self._options.items() if key not in unseen}
+        return f"procgen({describe_arguments(options)})"
 
     def _release(self) -> None:
         self._game.close()

@@ -24,7 +24,7 @@ _BIT = discrete_scalar(2)
 _IMAGE = TensorType(Discrete(256, "uint8"), (64, 64, 3))
 
 
-class CountingEnv(Source):
+class CountingEnv(Source, row_state="_lengths"):
     """The observation is the episode's step count, and the reward is the action, 0 or 1.
 
     An episode is truncated at ``episode_len`` steps: one length, or a list with one for each row.
@@ -39,6 +39,7 @@ class CountingEnv(Source):
             raise UsageError(
                 f"episode_len must be one positive length, or {num}; got {episode_len}"
             )
+        self._lengths = np.broadcast_to(self._lengths, num).copy()
         self._buffers.first[:] = True
 
     def _step(self, actions: list[np.ndarray]) -> None:
@@ -60,7 +61,7 @@ class CountingEnv(Source):
         return [None] * self.num
 
 
-class IdentityEnv(Env):
+class IdentityEnv(Env, shared_state=("_rng", "_answers", "_rew", "_time", "_ended")):
     """One row whose right action is the observation from ``delay_steps`` steps ago.
 
     Each leaf scores 1 for an exact discrete match, or minus half the squared distance for reals.
@@ -125,7 +126,7 @@ class IdentityEnv(Env):
         return [None]
 
 
-class TimingEnv(Env):
+class TimingEnv(Env, shared_state="_left"):
     """Does nothing, as fast as it can: a measure of everything around an env.
 
     Observations and rewards are zeros, and actions are not even checked.
@@ -157,7 +158,7 @@ class TimingEnv(Env):
         return Ending(np.zeros(self.num, bool), self._opening[1])
 
 
-class FixedSequenceEnv(Env):
+class FixedSequenceEnv(Env, row_state="actions", shared_state="time"):
     """Rewards the actions of one fixed sequence, with nothing to observe: a test of memory.
 
     As in gym3, the action at time ``t`` is compared with ``sequence[(t + 1) % episode_len]``.

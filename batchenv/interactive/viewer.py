@@ -31,6 +31,8 @@ class ViewerWrapper(Wrapper, changes=()):
     In the window, P pauses, S takes a single step, F switches the pace, and O hides the text.
     """
 
+    _can_be_copied = False
+
     def __init__(
         self,
         env: Env,

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.layer_state import store
+from batchenv.core.saved import Restore, StateError
 from batchenv.system import machine_code
 from batchenv.system.extras import require
 
@@ -35,6 +37,13 @@ class PlainScreens:
         self._read = ale.getScreenGrayscale if is_grey else ale.getScreenRGB
         self._screens = np.zeros((2, *ale.getScreenDims(), *([] if is_grey else [3])), np.uint8)
         self._size = side, side
+        self.live, self.memory = [self], list[np.ndarray]()
+
+    def save(self) -> dict[str, np.ndarray]:
+        return {"screens": self._screens.copy()}
+
+    def plan_restore(self, saved: dict[str, np.ndarray]) -> Restore:
+        return _plan_restore({"screens": self._screens}, saved)
 
     def read(self, which: int) -> None:
         self._read(self._screens[which])
@@ -82,6 +91,16 @@ class CompiledScreens:
         job[list(self._arrays)] = [array.ctypes.data for array in self._arrays.values()]
         self._words = job.data
         self._run = machine_code.bind(_kernel(), job)
+        self.live, self.memory = [self], list[np.ndarray]()
+        changing = (SCREENS, PALETTE, IS_KNOWN, CHANGES, MERGED, NARROWED, FRAME)
+        self._state = {f"array {i}": self._arrays[word] for i, word in enumerate(changing)}
+        self._state["flags"] = job[HAS_BEFORE : MERGES_ALL + 1]
+
+    def save(self) -> dict[str, np.ndarray]:
+        return {name: array.copy() for name, array in self._state.items()}
+
+    def plan_restore(self, saved: dict[str, np.ndarray]) -> Restore:
+        return _plan_restore(self._state, saved)
 
     def read(self, which: int) -> None:
         self._read_indices(self._screen)
@@ -100,6 +119,12 @@ class CompiledScreens:
         self._words[TASK] = DRAW
         self._run()
         frame[...] = self._frame
+
+
+def _plan_restore(own: dict[str, np.ndarray], saved: dict[str, np.ndarray]) -> Restore:
+    if own.keys() != saved.keys():
+        raise StateError("of the saved game and this one, only one is preprocessed with Numba")
+    return store(own, saved)
 
 
 def _area_weights(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.calls import SET_STATE
+from batchenv.core.env import Observed
 from batchenv.core.info import with_frames
-from batchenv.core.progress import FrameLease
+from batchenv.core.progress import FrameLease, unseen
 from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import same, snapshot
-from batchenv.core.source import Buffers, Source
+from batchenv.core.source import BufferedEnv, Buffers, Source
 from batchenv.errors import BatchEnvError, EnvError, NoMethodError, UsageError
 from batchenv.types import ValType
 
@@ -31,6 +32,8 @@ class InfosByRow:
 class ForeignBatch(Source, changes=()):
     """A subclass steps and resets the other library's rows, and fills in the buffers and infos."""
 
+    _is_opaque = True
+    _may_have_state_methods = False
     _has_frames = False
     _resets_together = ""  # why rows cannot be reset one by one, if so
 
@@ -84,6 +87,11 @@ class ForeignBatch(Source, changes=()):
             self._reset_rows(seeds, every_row, None)
         self._open_episodes()
 
+    def observe(self) -> Observed:
+        if self._stack_progress.unseen_rows:
+            raise unseen(sorted(self._stack_progress.unseen_rows))
+        return BufferedEnv.observe(self)
+
     def act(self, ac: Any) -> None:
         # Ctrl-C is not held back, since the other library's step may be stuck.
         self._advance(self._check(ac))
@@ -91,6 +99,7 @@ class ForeignBatch(Source, changes=()):
     def _step(self, actions: list[np.ndarray]) -> None:
         copies = list(map(np.ndarray.astype, actions, self._ac_dtypes))
         self._reset_infos = {}
+        self._stack_progress.unseen_rows.clear()
         with _blaming_the_env("step"):
             self._step_rows(self._check.layout.build(copies))
 
@@ -113,6 +122,7 @@ class ForeignBatch(Source, changes=()):
                     self._infos[row] = None
             self._buffers.cut_short(request.mask)
             self._reset_rows(request.seeds, request.mask, given)
+            self._stack_progress.unseen_rows.difference_update(request.rows)
         return [None] * self.num
 
     def get_info(self) -> list[dict[str, Any]]:
@@ -126,10 +136,17 @@ class ForeignBatch(Source, changes=()):
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         if ResetRequest.parse(self.num, method, args, kwargs) is not None:
             return self.restart(*args, **kwargs)
-        if method == SET_STATE:
-            self._stack_progress.moves += 1
         with _blaming_the_env(method):
-            return self._call(method, *args, **kwargs)
+            if method != SET_STATE:
+                return self._call(method, *args, **kwargs)
+            self._stack_progress.moves += 1
+            return self._set_states(args, kwargs)
+
+    def _set_states(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """Call the rows' own ``set_state``."""
+        results = self._call(SET_STATE, *args, **kwargs)
+        self._stack_progress.unseen_rows.update(range(self.num))
+        return results
 
 
 @contextlib.contextmanager

@@ -11,18 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import AGENT_MASK, VISIT, slice_arguments
+from batchenv.core.calls import AGENT_MASK, SET_STATE, VISIT, slice_arguments
 from batchenv.core.env import Ending, Observed
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.reset import OPEN, ResetRequest
+from batchenv.core.saved import Columns, Restore, in_turn
 from batchenv.core.seeds import Seed, row_seeds
-from batchenv.core.snapshot import snapshot
-from batchenv.core.source import BufferedEnv, Buffers
+from batchenv.core.snapshot import same, snapshot
+from batchenv.core.source import BufferedEnv, Buffers, allocate_leaves
 from batchenv.core.traits import Traits
-from batchenv.errors import BatchEnvError, SpaceError, UsageError, blame
+from batchenv.errors import BatchEnvError, NoMethodError, SpaceError, UsageError, blame
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.gym_api import GymRow, from_four_values
+from batchenv.interop.lookout import Lookout, find_look
 
 # A callmethod that starts timing the envs' own `step`, and gives each row's seconds so far.
 TIME_STEPS = "batchenv: time steps"
@@ -35,6 +37,8 @@ class GymBatch(ForeignBatch, changes=()):
     """
 
     _stack_traits = Traits(counts_moves=True, can_hold=True, is_exact=True)
+    _is_opaque = False
+    _can_be_copied = False
 
     def __init__(
         self, gym_envs: Sequence[Any], render_mode: str | None, seed: Seed, copy: bool
@@ -52,6 +56,7 @@ class GymBatch(ForeignBatch, changes=()):
         self._has_frames = self._rows[0].render_mode == "rgb_array"
         self._steps: list[Any] = [None] * self.num  # each is found at its row's first reset
         self._step_seconds: list[float] = []
+        self._lookout = Lookout()
         # The rows that are owed a reset, each with the seed to use if no other is given.
         self._owed = dict(enumerate(row_seeds(seed, self.num)))
         self._stack_progress.owes_resets = True
@@ -78,6 +83,8 @@ class GymBatch(ForeignBatch, changes=()):
     def observe(self) -> Observed:
         if self._owed:
             self._open_owed_rows()
+        if self._stack_progress.unseen_rows:
+            return super().observe()
         return BufferedEnv.observe(self)
 
     def ending(self) -> Ending:
@@ -114,6 +121,8 @@ class GymBatch(ForeignBatch, changes=()):
         # Gymnasium's vector envs would give it: a Python number can round differently.
         layout = self._check.layout
         dtypes = self._ac_dtypes
+        if self._stack_progress.unseen_rows:
+            self._stack_progress.unseen_rows.clear()
         if (real := self._stack_progress.real_dtype) is not None:
             dtypes = [real if dtype.kind == "f" else dtype for dtype in dtypes]
         acs: Any
@@ -256,7 +265,77 @@ class GymBatch(ForeignBatch, changes=()):
                 results.append(target(*row_args, **row_kwargs) if is_call else target)
             except Exception as error:
                 raise blame(error, row, method) from error
+        if method == "get_state":
+            for row, state in enumerate(results):
+                self._lookout.remember(state, self._shown_by(row))
         return results
+
+    def _shown_by(self, row: int) -> list[Any]:
+        return [snapshot(array[row]) for array in self._buffers.arrays()]
+
+    def _set_states(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        shares = slice_arguments(args, kwargs, self.num, range(self.num))
+        self._open_owed_rows()
+        unseen = self._stack_progress.unseen_rows
+        given = [[*row_args, *row_kwargs.values()] for row_args, row_kwargs in shares]
+        recalled = [self._lookout.recall(values) for values in given]
+        looks = [
+            None if shown or row in unseen else find_look(self._rows[row], self._is_shown_in(row))
+            for row, shown in enumerate(recalled)
+        ]
+        unseen.update(range(self.num))  # which stays, if some row's call fails
+        try:
+            results = self._call(SET_STATE, *args, **kwargs)
+        except NoMethodError:
+            unseen.clear()
+            raise
+        for row, (shown, look) in enumerate(zip(recalled, looks, strict=True)):
+            if shown is not None:
+                for array, value in zip(self._buffers.arrays(), shown, strict=True):
+                    array[row] = snapshot(value)
+                self._infos[row] = None
+                self._reset_infos.pop(row, None)
+                self._reset_infos.update({row: {}} if self._firsts[row] else {})
+            elif look is not None:
+                self._write_row(row, look())
+            if shown is not None or look is not None:
+                unseen.discard(row)
+        return results
+
+    def _is_shown_in(self, row: int) -> Callable[[Any], bool]:
+        def is_shown(ob: Any) -> bool:
+            spare = allocate_leaves(self._ob_layout, 1, np.zeros)
+            self._ob_layout.row_writer(spare)(0, ob)
+            return same(spare, [leaf[row : row + 1] for leaf in self._buffers.ob])
+
+        return is_shown
+
+    def _state_kind(self) -> str:
+        return "Gymnasium envs"  # each row's state says which
+
+    def _own_state(self) -> Columns:
+        self.observe()
+        return {
+            **super()._own_state(),
+            "env": [self._visit(row, lambda x: x.state().save()) for row in range(self.num)],
+            "info": snapshot(list(self._infos)),
+            "reset info": [snapshot(self._reset_infos.get(row)) for row in range(self.num)],
+        }
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        self._open_owed_rows()  # since a reset may be what makes an env's attributes
+        restores = [
+            self._visit(row, lambda x, saved=saved: x.state().plan_restore(saved, trusted))  # type: ignore[misc]
+            for row, saved in enumerate(rows["env"])
+        ]
+        infos, reset_infos = snapshot(rows["info"]), snapshot(rows["reset info"])
+
+        def restore_infos() -> None:
+            self._infos = infos
+            self._reset_infos = {row: x for row, x in enumerate(reset_infos) if x is not None}
+            self._stack_progress.unseen_rows.clear()
+
+        return in_turn([*restores, restore_infos, super()._plan_own_state(rows, trusted)])
 
     def _time_steps(self) -> list[float]:
         def timed(row: int, step: Callable[[Any], Any], ac: Any) -> Any:

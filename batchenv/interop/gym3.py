@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -12,9 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.calls import SET_STATE
 from batchenv.core.env import Ending, Env
+from batchenv.core.layer_state import plan_by_methods
 from batchenv.core.layout import ActionCheck
 from batchenv.core.reset import ResetRequest
+from batchenv.core.saved import Columns, Restore, StateError
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.pool import registrations
@@ -23,7 +27,7 @@ from batchenv.types import DictType, Discrete, Real, TensorType, ValType
 __all__ = ["FromGym3Env", "install"]
 
 
-class FromGym3Env(Env):
+class FromGym3Env(Env, row_state="_was_cut"):
     """An env of the real gym3 package. It does not know how its episodes end, so ``ending()`` has
     no observation and only what a ``restart`` cut short is truncated."""
 
@@ -64,6 +68,19 @@ class FromGym3Env(Env):
         if (request := ResetRequest.parse(self.num, method, args, kwargs)) is not None:
             self._was_cut |= request.mask
         return results
+
+    def _state_kind(self) -> str:
+        return f"gym3's {type(self.gym3_env).__name__}"
+
+    def _own_state(self) -> Columns:
+        try:
+            return {"env": snapshot(self.callmethod("get_state"))}
+        except NoMethodError as error:
+            raise StateError(f"{self._state_kind()} cannot be saved: {error}") from None
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        get, put = (functools.partial(self.callmethod, name) for name in ("get_state", SET_STATE))
+        return plan_by_methods(self._state_kind(), get, put, rows["env"])
 
     def _release(self) -> None:
         getattr(self.gym3_env, "close", lambda: None)()

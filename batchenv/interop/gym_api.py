@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchenv.errors import NoMethodError, UsageError
+from batchenv.interop.gym_state import GymState
 
 _CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
 _MUJOCO_SCREENS = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
@@ -57,6 +58,7 @@ class GymRow:
         if hasattr(env, "num_envs") and hasattr(env, "single_observation_space"):
             raise UsageError(_vector_refusal(env))
         self.env = env
+        self._state: GymState | None = None
         core = getattr(env, "unwrapped", env)
         self._seeds_by_method = not takes(core.reset, "seed") and hasattr(env, "seed")
         self._takes_seeds = (
@@ -147,6 +149,13 @@ class GymRow:
         owners = [x for x in self._layers() if name in getattr(x, "__dict__", ())]
         owners = owners or [x for x in self._layers() if hasattr(type(x), name)]
         setattr(owners[0] if owners else self.env, name, value)
+
+    def state(self) -> GymState:
+        """What saves and restores it."""
+        layers = self._layers()
+        if self._state is None or not self._state.is_of(layers):
+            self._state = GymState(layers)
+        return self._state
 
     def _layers(self) -> list[Any]:
         layers = [self.env]

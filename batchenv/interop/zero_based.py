@@ -17,9 +17,9 @@ from batchenv.wrappers.map_ob import LeafMap, LeafMaps, TransformObservation
 def zero_based(env: Env) -> Env:
     """``env``, wrapped if a ``Discrete`` or ``MultiDiscrete`` of it starts elsewhere."""
     if (obs := _shifts(env.ob_space, "observation", np.subtract)) is not None:
-        env = TransformObservation(env, lambda ob: obs(obs.layout.flatten(ob)), obs.space)
+        env = TransformObservation(env, obs.of_batch, obs.space)
     if (acs := _shifts(env.ac_space, "action", np.add)) is not None:
-        env = TransformAction(env, lambda ac: acs(acs.layout.flatten(ac)), acs.space)
+        env = TransformAction(env, acs.of_batch, acs.space)
     return env
 
 

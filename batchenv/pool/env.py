@@ -20,8 +20,9 @@ from batchenv.core.calls import (
 )
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, LazyInfo, expect_current
-from batchenv.core.progress import FrameLease, Progress, join_lost_rows
+from batchenv.core.progress import FrameLease, Progress, join_lost_rows, unseen
 from batchenv.core.reset import OPEN, ResetRequest
+from batchenv.core.saved import Joined, Restore, Saved, StateError, split
 from batchenv.core.source import BufferedEnv
 from batchenv.errors import BatchEnvError, SubprocError, UsageError, row_count
 from batchenv.pool.flags import (
@@ -38,6 +39,7 @@ from batchenv.pool.flags import (
     PATIENT,
     SPIN,
     STEP,
+    UNSEEN,
 )
 from batchenv.pool.group import WorkerGroup, check_limits, load_request
 from batchenv.pool.handle import READY, SharedReset, WorkerHandle, WorkerState, request
@@ -87,6 +89,8 @@ class _PoolProgress(Progress):
 
 class _WorkerRows(BufferedEnv, changes=()):
     """The rows of some neighbouring workers: a whole pool's, or a part's."""
+
+    _can_be_copied = False
 
     def __init__(
         self, group: WorkerGroup, handles: list[WorkerHandle], copy: bool, steps_apart: bool
@@ -171,7 +175,7 @@ class _WorkerRows(BufferedEnv, changes=()):
             )
             self._open_rows(ResetRequest.unseeded(owes & self._buffers.first))
         self._group.may_owe_resets = any(
-            handle.flags & OWES_RESETS or (handle.owes_a_reply and handle.word & PATIENT)
+            handle.flags & (OWES_RESETS | UNSEEN) or (handle.owes_a_reply and handle.word & PATIENT)
             for handle in self._group.handles
         )
 
@@ -190,6 +194,9 @@ class _WorkerRows(BufferedEnv, changes=()):
         self._group.settle(self._handles)
         if self._group.may_owe_resets:
             self._open_owed_rows()
+            for handle in self._handles:
+                if handle.flags & UNSEEN:
+                    raise unseen(handle.rows)
         return BufferedEnv.observe(self)
 
     @one_thread_at_a_time
@@ -295,6 +302,44 @@ class _WorkerRows(BufferedEnv, changes=()):
         each = zip(values, self._handles, strict=True)
         return [item for value, h in each for item in per_row_results(method, value, len(h.rows))]
 
+    @one_thread_at_a_time
+    def _save(self) -> Saved:
+        self._settle()
+        for handle in self._handles:
+            if handle.shown is not None and handle.shown.reason:
+                raise StateError(
+                    "its worker has just been replaced; save it after the next step", handle.rows
+                )
+        return Joined.of(self._ask_every("save", [()] * len(self._handles)))
+
+    @one_thread_at_a_time
+    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
+        self._settle()
+        self._ask_every("plan_restore", [(each, trusted) for each in split(saved, self._slices)])
+        return self._restore
+
+    @one_thread_at_a_time
+    def _restore(self) -> None:
+        self._note_new_states()
+        for handle in self._handles:
+            handle.infos = handle.lost_inside = None
+            if handle.shown is not None:
+                handle.shown.forget_old_worker()
+        self._ask_every("restore", [()] * len(self._handles))
+
+    def _ask_every(self, call: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        self._expect_none_lost()
+        pairs = zip(self._handles, arguments, strict=True)
+        results = self._call(call, {handle: _request(call, *args) for handle, args in pairs})
+        self._expect_none_lost()
+        return list(results.values())
+
+    def _note_new_states(self) -> None:
+        self._stack_progress.moves += 1
+        for handle in self._handles:
+            handle.progress.moves += 1
+            handle.progress.param_changes += 1
+
     def _shares_of(self, args: Any, kwargs: Any) -> list[tuple[list[Any], dict[str, Any]]]:
         return slice_arguments(args, kwargs, self.num, self._slices)
 
@@ -303,12 +348,11 @@ class _WorkerRows(BufferedEnv, changes=()):
         self._expect_none_lost()
         for handle in self._handles:
             handle.infos = None
-            if method == SET_STATE:
-                handle.progress.moves += 1
-            if method in (SET_STATE, SET_PARAMS):
+            if method == SET_PARAMS:
                 handle.progress.param_changes += 1
         if method == SET_STATE:
-            self._stack_progress.moves += 1
+            self._note_new_states()
+            self._group.may_owe_resets = True  # which has `observe` look at the workers' flags
         results = self._call(f"callmethod({method!r})", messages)
         self._expect_none_lost()
         return list(results.values())

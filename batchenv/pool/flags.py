@@ -1,7 +1,7 @@
 """The flags in the words that the caller and a worker exchange."""
 
 # A word is ticket << FLAG_BITS | flags. A reply repeats the ticket of its request.
-FLAG_BITS = 17
+FLAG_BITS = 18
 MESSAGE = 1  # a pickle goes with this word
 STEP = 2  # request: take the actions in shared memory
 SPIN = 4  # request: the cores are ours; spin a moment before sleeping
@@ -19,3 +19,4 @@ RETRY = 4096  # reply: a recorder could not write. Request: finish the call that
 PATIENT = OWES_RESETS = 8192
 AS_FLOAT32, AS_FLOAT64 = 16384, 32768  # request: give the rows real actions in this dtype
 LOGGED = 65536  # reply: there are records in the pipe of the worker's log
+UNSEEN = 131072  # reply: some rows were given states whose observations are not known

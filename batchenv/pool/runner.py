@@ -18,6 +18,7 @@ from batchenv.core.info import LazyInfo, without_unread_frame
 from batchenv.core.layout import Layout
 from batchenv.core.progress import Hold, Progress
 from batchenv.core.reset import OPEN, ResetRequest, reset
+from batchenv.core.saved import Saved
 from batchenv.core.source import direct_progress, move_into
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, RecordingError, SpaceError, UsageError
@@ -39,6 +40,7 @@ from batchenv.pool.flags import (
     PATIENT,
     RETRY,
     STEP,
+    UNSEEN,
 )
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Description, Failure, Infos, Reply, dump_rows
@@ -179,6 +181,8 @@ class EnvRunner:
             for target, array in zip(objects_in(self._actions), objects, strict=True):
                 target[...] = array
         word = self._word
+        if self.flags & UNSEEN:
+            self.flags = ENDING
         actions = self._shared.actions_for(word) if self._manners else self._actions
         if self._advance is not None and not word & HOLD:
             self._move = None
@@ -230,6 +234,18 @@ class EnvRunner:
         rows = result if isinstance(result, list) else []
         return dump_rows(rows, result, f"the result of {method}")
 
+    def save(self) -> Saved:
+        return self.env._save()
+
+    def plan_restore(self, saved: Saved, trusted: bool) -> None:
+        self._planned = self.env._plan_restore(saved, trusted)
+
+    def restore(self) -> None:
+        self._planned()
+        del self._planned
+        self._lost = None
+        self._refresh()
+
     def open(self, seeds: list[Any], mask: np.ndarray, options: list[Any]) -> list[bool] | None:
         if not self._progress.owes_resets:
             return None
@@ -241,6 +257,7 @@ class EnvRunner:
             self._publish()
         else:
             self.env._stack_progress.expect_whole()
+            self.flags = ENDING | (UNSEEN if self.env._stack_progress.unseen_rows else 0)
 
     def _refresh_after_failure(self) -> None:
         try:

@@ -45,6 +45,11 @@ class ShownRows:
         self.reason = reason
         self.stale[:] = True
 
+    def forget_old_worker(self) -> None:
+        """Every row is to be given a state, which replaces whatever it shows."""
+        self.reason = ""
+        self.stale[:] = self.cut[:] = self.lost[:] = False
+
     def move_on(self, mask: np.ndarray) -> None:
         """The rows of ``mask`` have been stepped or reset, which ends the episodes of the stale."""
         if self.reason:

@@ -16,8 +16,9 @@ from batchenv.core.per_row import of_row
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Origin
 from batchenv.recorders.columns import Column
-from batchenv.recorders.episode_file import VERSION, is_plain
+from batchenv.recorders.episode_file import VERSION
 from batchenv.recorders.space_text import dump_space
+from batchenv.system.plain_pickle import is_plain
 
 # Takes an episode, its size in bytes, and a function to call when it is no longer needed.
 Sink = Callable[[dict[str, Any], int, Callable[[], None]], None]

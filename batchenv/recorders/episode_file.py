@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import copyreg
 import functools
-import io
 import logging
 import os
 import pickle
@@ -16,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import RecordingError
+from batchenv.system.plain_pickle import PROTOCOL, NotPlainError, PlainUnpickler, TrustingUnpickler
 
 VERSION = 1
 SUFFIX = ".pickle"
 # Apart, and with another ending, so that no reader of gym3's files takes them for whole episodes.
 UNFINISHED_DIRECTORY, UNFINISHED_SUFFIX = "unfinished", ".partial"
 
-_PROTOCOL = 5  # the first that writes an array without copying it
 _log = logging.getLogger("batchenv")
 
 
@@ -46,7 +45,7 @@ class _Descriptor:
             rest = rest[os.write(self._fd, rest) :]
 
 
-_from_buffer = np.zeros(1).__reduce_ex__(_PROTOCOL)[0]
+_from_buffer = np.zeros(1).__reduce_ex__(PROTOCOL)[0]
 
 
 def _reduce_array(array: Any) -> Any:
@@ -54,7 +53,7 @@ def _reduce_array(array: Any) -> Any:
     dtype = array.dtype
     if dtype.kind in "biuf" and not dtype.metadata and array.size and array.flags.c_contiguous:
         return _from_buffer, (pickle.PickleBuffer(array), dtype.str, array.shape, "C")
-    return array.__reduce_ex__(_PROTOCOL)
+    return array.__reduce_ex__(PROTOCOL)
 
 
 class _Pickler(pickle.Pickler):
@@ -63,13 +62,13 @@ class _Pickler(pickle.Pickler):
 
 def write_episode(episode: dict[str, Any], fd: int) -> None:
     try:
-        _Pickler(_Descriptor(fd), _PROTOCOL).dump(episode)
+        _Pickler(_Descriptor(fd), PROTOCOL).dump(episode)
     except OSError:
         raise
     except Exception:  # one odd value must not cost the episode
         os.ftruncate(fd, 0)
         os.lseek(fd, 0, os.SEEK_SET)
-        _Pickler(_Descriptor(fd), _PROTOCOL).dump(_picklable(episode, "episode"))
+        _Pickler(_Descriptor(fd), PROTOCOL).dump(_picklable(episode, "episode"))
 
 
 def _picklable(value: Any, name: str) -> Any:
@@ -80,7 +79,7 @@ def _picklable(value: Any, name: str) -> Any:
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == object:
         return np.fromiter((_picklable(item, name) for item in value), object, len(value))
     try:
-        pickle.dumps(value, _PROTOCOL, buffer_callback=lambda _: None)
+        pickle.dumps(value, PROTOCOL, buffer_callback=lambda _: None)
     except Exception:
         _warn_once(name)
         return repr(value)
@@ -92,54 +91,12 @@ def _warn_once(name: str) -> None:
     _log.warning("%s cannot be pickled, so its repr is recorded. See drop_info", name)
 
 
-_NUMPY = {
-    (f"numpy.{core}.{module}", name)
-    for core in ("core", "_core")
-    for module, name in (("multiarray", "scalar"), ("numeric", "_frombuffer"))
-}
-_PLAIN = {
-    *(
-        ("builtins", name)
-        for name in ("bytearray", "complex", "frozenset", "range", "set", "slice")
-    ),
-    ("collections", "OrderedDict"),
-    ("collections", "deque"),
-    ("gymnasium.spaces.graph", "GraphInstance"),
-    ("numpy", "dtype"),
-}
-_NUMPY_CORE = "numpy._core" if int(np.__version__.partition(".")[0]) >= 2 else "numpy.core"
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in _PLAIN:
-            return super().find_class(module, name)
-        if (module, name) in _NUMPY:  # under either version's name
-            return super().find_class(f"{_NUMPY_CORE}.{module.rpartition('.')[2]}", name)
-        # An array is pickled as an empty one plus its contents. Calling ndarray itself could lay
-        # objects over arbitrary bytes, so the file never gets hold of it.
-        if (module, name) == ("numpy", "ndarray"):
-            return None
-        if name == "_reconstruct" and (module, "scalar") in _NUMPY:
-            return lambda *_: np.empty(0, np.int8)
-        raise UntrustedFileError(f"{module}.{name}")
-
-
-def is_plain(value: Any) -> bool:
-    """Whether a file that holds ``value`` can be read without trusting it."""
-    try:
-        _PlainUnpickler(io.BytesIO(pickle.dumps(value, _PROTOCOL))).load()
-    except Exception:
-        return False
-    return True
-
-
 def read_episode(path: Path, trusted: bool) -> dict[str, Any]:
     """An episode of ours or of gym3, with the keys that gym3 lacks filled in."""
     try:
         with path.open("rb") as file:
-            episode = (pickle.Unpickler if trusted else _PlainUnpickler)(file).load()
-    except UntrustedFileError as error:
+            episode = (TrustingUnpickler if trusted else PlainUnpickler)(file).load()
+    except NotPlainError as error:
         raise UntrustedFileError(
             f"{path} holds a {error}, and unpickling that could run any code. If you trust the "
             "file, pass trusted=True (--trusted to the command)"

@@ -21,6 +21,8 @@ _log = logging.getLogger("batchenv")
 class Recorder(StepWrapper, changes=()):
     """A subclass calls ``_start_recording`` when it is made, and defines ``_finish``."""
 
+    _can_be_copied = False
+
     _is_recording = False
 
     def _start_recording(self) -> None:

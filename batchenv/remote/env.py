@@ -79,6 +79,8 @@ class VNCEnv(Source, changes=()):
         metadata_encoding: How the server draws its clock: ``"pixels"``, a QR code's box, or None.
     """
 
+    _is_opaque = True
+
     _stack_traits = Traits(counts_moves=True, is_real_time=True)
     _is_movable = False
     _local: LocalRemotes | None = None

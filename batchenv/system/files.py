@@ -48,14 +48,19 @@ def prepare_directory(directory: str | os.PathLike[str]) -> Path:
     return path
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """Write a whole file, so that a reader or a crash finds the old one or the new one."""
+def replace_file(path: Path, data: bytes, durable: bool = False) -> None:
+    """Write a whole file, so that a reader or a crash finds the old one or the new one. If it is
+    ``durable``, that holds for a loss of power too."""
     path = path.expanduser()
     hidden = _hidden_name(path.parent)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            hidden.write_bytes(data)
+            with hidden.open("wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             os.replace(hidden, path)
         finally:
             hidden.unlink(missing_ok=True)

@@ -47,7 +47,7 @@ class _MapReals(TransformAction):
             lambda leaf: plan(leaf, leaf.eltype) if isinstance(leaf.eltype, Real) else None,
             f"{type(self).__name__} needs real actions",
         )
-        super().__init__(env, lambda ac: maps(maps.layout.flatten(ac)), maps.space)
+        super().__init__(env, maps.of_batch, maps.space)
         self._stack_traits = self._stack_traits.replace(reals=reals)
 
 

@@ -16,6 +16,7 @@ from batchenv.core.info import InfoColumns
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress
 from batchenv.core.reset import ResetRequest
+from batchenv.core.saved import Restore, Saved, in_turn
 from batchenv.core.traits import Traits
 from batchenv.core.wrapper import Wrapper
 from batchenv.errors import RecordingError, WorkerTimeoutError
@@ -61,6 +62,8 @@ class AsynchronousWrapper(Wrapper, changes=()):
     Actions queue up, to 1,024 of them. Any other call waits for their steps, for at most
     ``timeout`` seconds each, and raises what one raised; the actions after that one are dropped.
     """
+
+    _can_be_copied = False
 
     _stack_progress = Env._stack_progress  # type: ignore[assignment]  # it has its own, unlike a `Wrapper`
 
@@ -127,6 +130,19 @@ class AsynchronousWrapper(Wrapper, changes=()):
     def _info_columns(self) -> InfoColumns | None:
         self._wait()
         return self.env._info_columns()
+
+    @one_thread_at_a_time
+    def _save(self) -> Saved:
+        self._wait()
+        return super()._save()
+
+    @one_thread_at_a_time
+    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
+        def count_move() -> None:
+            self._stack_progress.moves += 1
+
+        self._wait()
+        return in_turn([count_move, super()._plan_restore(saved, trusted)])
 
     def _truncated(self) -> np.ndarray:
         return self.ending().truncated

@@ -13,7 +13,11 @@ from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import whole_number
 
 
-class EpisodeID(StepWrapper, changes=("rewards", "boundaries", "infos")):
+class EpisodeID(
+    StepWrapper,
+    changes=("rewards", "boundaries", "infos"),
+    row_state=("_next", "_shown", "_has_begun", "_is_hidden"),
+):
     """Row ``i`` numbers its episodes ``i``, ``i + num`` and so on, in
     ``info["vectorized.episode_id"]``; on a boundary that is the one which has ended.
 
@@ -76,3 +80,6 @@ class EpisodeID(StepWrapper, changes=("rewards", "boundaries", "infos")):
         ids = [None if id > self._limit else id for id in self._shown.tolist()]
         items = ({"vectorized.episode_id": id, "vectorized.done_to": done_to} for id in ids)
         return with_items(infos, items)
+
+    def _rows_that_stay_together(self) -> tuple[int, str]:
+        return self.num, "two rows would number their episodes alike"

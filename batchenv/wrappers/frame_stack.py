@@ -8,13 +8,15 @@ import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.events import Jump, Reset, Step
+from batchenv.core.layer_state import store
 from batchenv.core.layout import Layout
+from batchenv.core.saved import Columns, Restore, in_turn
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import UsageError, whole_number
 from batchenv.types import TensorType, ValType, map_space, tensor_of
 
 
-class FrameStack(StepWrapper, changes="observations"):
+class FrameStack(StepWrapper, changes="observations", row_state="_first"):
     """Gives each leaf a new first axis with its last ``size`` values, oldest first.
 
     An episode starts with copies of its first observation, or with ``padding="zero"``, zeros.
@@ -114,3 +116,18 @@ class FrameStack(StepWrapper, changes="observations"):
             stack[rows, :-1] = tail[rows]
             stack[rows, -1] = last[rows]
         return Ending(ending.truncated, self._layout.build(stacks))
+
+    def _state_kind(self) -> str:
+        return f"FrameStack({self._size}, {'zero' if self._pads_zeros else 'reset'!r})"
+
+    def _named(self, stacks: list[np.ndarray], tails: list[np.ndarray]) -> dict[str, np.ndarray]:
+        names = [leaf.name for leaf in self._layout.leaves]
+        names += [f"last {name}" for name in names]
+        return dict(zip(names, [*stacks, *tails], strict=True))
+
+    def _own_state(self) -> Columns:
+        return self._named(self._stacks(), [tail.copy() for tail in self._tails])
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        restore_frames = store(self._named(self._rings, self._tails), rows)
+        return in_turn([restore_frames, self._order.sort])  # they were saved oldest first

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import cloudpickle
 import numpy as np
 
 from batchenv.core.env import Ending, Env, expect_env
@@ -118,6 +121,18 @@ def _space_of(batch: Any) -> ValType:
     return ObjectType() if array.dtype == object else tensor_of(array.dtype, array.shape[1:])
 
 
+class _ByValue:
+    """Pickles as the function that it holds, even if that was defined in another function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._function, functools.partial):
+            return functools.partial, (self._function,)
+        return pickle.loads, (cloudpickle.dumps(self._function),)
+
+
 class LeafMaps:
     """Maps the tensors of ``space`` for which ``plan`` gives a map, and passes the others on."""
 
@@ -135,6 +150,12 @@ class LeafMaps:
         self.space = map_space(visit, space)
         if not any(self._maps):
             raise UsageError(f"{needs}; the {name} space is {space}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_maps": [f and _ByValue(f) for f in self._maps]}
+
+    def of_batch(self, batch: Any) -> Any:
+        return self(self.layout.flatten(batch))
 
     def __call__(self, leaves: list[Any]) -> Any:
         if self.layout.is_leaf:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
@@ -22,7 +23,7 @@ from batchenv.wrappers.moments import Moments
 _FORMAT, _VERSION = "batchenv-normalization", 1
 
 
-class _Normalizer(StepWrapper):
+class _Normalizer(StepWrapper, shared_state="_statistics"):
     def __init__(self, env: Env, epsilon: float, clip: float | None, frozen: bool) -> None:
         super().__init__(env, actions=False)
         self._epsilon = number("epsilon", epsilon, 1e-300)
@@ -39,6 +40,18 @@ class _Normalizer(StepWrapper):
     def frozen(self, value: bool) -> None:
         self.catch_up()
         self._frozen = bool(value)
+
+    @property
+    def _statistics(self) -> list[tuple[np.ndarray, np.ndarray, float]]:
+        return [(moments.mean, moments.var, moments.count) for moments in self._moments]
+
+    @_statistics.setter
+    def _statistics(self, saved: list[tuple[np.ndarray, np.ndarray, float]]) -> None:
+        for moments, values in zip(self._moments, saved, strict=True):
+            moments.load(*values)
+
+    def _state_kind(self) -> str:
+        return f"{type(self).__name__} of {[moments.shape for moments in self._moments]}"
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, as plain data."""
@@ -78,7 +91,7 @@ class _Normalizer(StepWrapper):
         return values if self._clip is None else values.clip(-self._clip, self._clip, out=values)
 
 
-class NormalizeObservation(_Normalizer, changes="observations"):
+class NormalizeObservation(_Normalizer, changes="observations", shared_state="_blank"):
     """Gives observations a running mean of 0 and variance of 1, as float32, within ``±clip``.
 
     In a dict or tuple it changes the real leaves only. Last observations are scaled, not counted.
@@ -120,7 +133,10 @@ class NormalizeObservation(_Normalizer, changes="observations"):
         self._moments.append(moments)
         limit = math.inf if limit is None else limit
         space = TensorType(Real(low=-limit, high=limit), leaf.shape)
-        return space, lambda batch: self._clipped(moments.standardize(batch, self._epsilon))
+        return space, functools.partial(self._standardize, moments)
+
+    def _standardize(self, moments: Moments, batch: np.ndarray) -> np.ndarray:
+        return self._clipped(moments.standardize(batch, self._epsilon))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -163,7 +179,7 @@ class NormalizeObservation(_Normalizer, changes="observations"):
         return Ending(ending.truncated, self._maps(self._maps.layout.flatten(ending.ob)))
 
 
-class NormalizeReward(_Normalizer, changes="rewards"):
+class NormalizeReward(_Normalizer, changes="rewards", row_state="_returns"):
     """Divides rewards by the running standard deviation of the discounted return.
 
     Put ``EpisodeStatistics`` beneath it, to keep reporting the true returns.

@@ -95,6 +95,8 @@ class Recording(StepWrapper, changes="infos"):
     ``info["annotate"](**items)`` adds a line about that step.
     """
 
+    _can_be_copied = False
+
     def __init__(
         self,
         env: Env,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from batchenv.core.env import Env, Observed
 from batchenv.core.events import Jump, Reset, Step
 from batchenv.core.layout import Leaf
+from batchenv.core.saved import Columns, Restore, in_turn
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import UsageError
 from batchenv.types import Real, TensorType
@@ -54,6 +56,17 @@ class TransformReward(StepWrapper, changes="rewards"):
             rew[self._unearned] = 0
         return rew, ob, first
 
+    def _has_state(self) -> bool:
+        return True
+
+    def _own_state(self) -> Columns:
+        unearned = np.zeros(self.num, bool) if self._unearned is None else self._unearned.copy()
+        return {**super()._own_state(), "unearned": unearned}
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        own = functools.partial(setattr, self, "_unearned", rows["unearned"].copy())
+        return in_turn([super()._plan_own_state(rows, trusted), own])
+
 
 class ClipReward(TransformReward):
     """Clips rewards to ``low`` and ``high``. ``None`` is no bound."""
@@ -63,4 +76,8 @@ class ClipReward(TransformReward):
         most = np.inf if high is None else high
         if not least <= most:
             raise UsageError(f"ClipReward needs low <= high; got {low} and {high}")
-        super().__init__(env, lambda rew: np.minimum(np.maximum(rew, least), most))
+        super().__init__(env, functools.partial(_clip, least, most))
+
+
+def _clip(least: float, most: float, rew: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(rew, least), most)  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from batchenv.core.step_wrapper import StepWrapper
 _MOST_BYTES = 1 << 30  # of observations, over all rows
 
 
-class SplitLongEpisodes(StepWrapper, changes="boundaries"):
+class SplitLongEpisodes(StepWrapper, changes="boundaries", row_state=("_steps", "_is_cut")):
     """Flags a truncated boundary whenever an episode has grown too large. Nothing is reset."""
 
     def __init__(self, env: Env) -> None:

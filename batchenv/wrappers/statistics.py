@@ -12,6 +12,7 @@ import numpy as np
 from batchenv.core.calls import AGENT_MASK, ask
 from batchenv.core.env import Env
 from batchenv.core.events import Jump, Reset, Step
+from batchenv.core.saved import Columns, Restore, in_turn
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import whole_number
 
@@ -54,6 +55,18 @@ class EpisodeTotals:
         self._began[rows] = self._step
         self._started[rows] = now
         return ended
+
+    def save(self) -> Columns:
+        return {
+            "return": self._returns.copy(),
+            "length": self._step - self._began,
+            "seconds": self._clock() - self._started,
+        }
+
+    def restore(self, rows: Columns) -> None:
+        self._returns[:] = rows["return"]
+        self._began[:] = self._step - rows["length"]
+        self._started[:] = self._clock() - rows["seconds"]
 
 
 class EpisodeStatistics(StepWrapper, changes="infos"):
@@ -98,6 +111,35 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
         self.catch_up()
         nothing = np.zeros(0, np.int64)
         return np.concatenate([nothing, *(e.lengths for e in self._recent)])[-self._window :]
+
+    def _has_state(self) -> bool:
+        return True
+
+    def _own_state(self) -> Columns:
+        shown = np.zeros((self.num, 3))  # a length of 0 is of no episode
+        for episodes in self._shown:
+            shown[episodes.rows] = np.transpose(episodes[1:])
+        # Every row carries the batch's past, so that rows can be picked and split freely.
+        past = [(self._count, self.returns, self.lengths)] * self.num
+        return {**super()._own_state(), **self._totals.save(), "shown": shown, "past": past}
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        ended = rows["shown"][:, 1].nonzero()[0]
+        returns, lengths, seconds = rows["shown"][ended].T
+        shown = Episodes(ended, returns, lengths.astype(np.int64), seconds)
+        count, past_returns, past_lengths = rows["past"][0]
+        unknown = np.zeros(len(past_returns))
+
+        def restore() -> None:
+            self._totals.restore(rows)
+            self._shown = [shown]
+            self._count = count
+            self._recent.clear()
+            self._recent.append(Episodes(unknown, past_returns, past_lengths, unknown))
+            if self._present is not None:
+                self._present = self._ask_who_is_present()
+
+        return in_turn([super()._plan_own_state(rows, trusted), restore])
 
     def _ask_who_is_present(self) -> np.ndarray:
         return np.array(self.env.callmethod(AGENT_MASK), bool)

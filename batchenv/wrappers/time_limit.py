@@ -11,7 +11,7 @@ from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import UsageError, whole_number
 
 
-class TimeLimit(StepWrapper, changes="boundaries"):
+class TimeLimit(StepWrapper, changes="boundaries", row_state="_steps"):
     """Truncates each episode after ``max_episode_steps`` steps, by ``batchenv.reset``.
 
     >>> from batchenv.testing import CountingEnv

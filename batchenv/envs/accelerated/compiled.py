@@ -105,6 +105,9 @@ class CompiledTwin(NativeEnv, changes=()):
             return super().callmethod(method, *args, **kwargs)
         return [self._original.constant(method)] * self.num
 
+    def _state_kind(self) -> str:
+        return self._original.describe()
+
     def _release(self) -> None:
         super()._release()
         self._original.close()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchenv.core.gym_spaces import from_gym_space
+from batchenv.core.layer_state import describe_arguments
 from batchenv.core.per_row import PerRow, of_row
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError, blame
@@ -76,6 +77,15 @@ class Original:
                 "and methods; make it without accelerate"
             )
         return getattr(self.env, name)
+
+    def describe(self) -> str:
+        """The id, and the arguments that the rows share."""
+        shared = {
+            key: value for key, value in self.core.spec.kwargs.items() if key not in self.varies
+        }
+        return (
+            f"the accelerated {self.name}({describe_arguments(shared)}), of {self.time_limit} steps"
+        )
 
     def refusal(self, why: str) -> NoTwinError:
         return NoTwinError(f"{self.name} cannot be accelerated: {why}")

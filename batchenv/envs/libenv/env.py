@@ -31,6 +31,8 @@ class CEnv(Env):
         reuse_arrays: Return the arrays that the library writes, and not copies of them.
     """
 
+    _is_opaque = True
+
     _stack_traits = Traits(reals=Reals.IN_BOUNDS)
 
     def __init__(

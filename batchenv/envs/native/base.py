@@ -14,6 +14,7 @@ from batchenv.core.layout import Layout, Reals
 from batchenv.core.per_row import PerRow
 from batchenv.core.progress import Progress
 from batchenv.core.reset import ResetRequest
+from batchenv.core.saved import Columns, Restore, expect_like, in_turn
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.source import Buffers, Source
 from batchenv.core.traits import Traits
@@ -94,6 +95,8 @@ class NativeEnv(Source, changes=()):
     _stack_traits = Traits(reals=Reals.IN_BOUNDS, counts_moves=True, can_hold=True)
     _stack_progress: _CompiledProgress
     _new_progress = _CompiledProgress
+    _may_have_state_methods = False  # those leave out the endings and the infos
+    _can_be_copied = False
 
     def __init__(
         self,
@@ -536,6 +539,52 @@ class NativeEnv(Source, changes=()):
         for key in columns.keys() & {"rew", "truncated"}:
             getattr(buffers, f"exact_{key}")[columns[key].rows] = columns[key].values
         self._stack_progress.is_whole = True
+
+    def _state_kind(self) -> str:
+        return f"{self._blueprint.name}(max_episode_steps={self.max_episode_steps})"
+
+    def _rows_that_stay_together(self) -> tuple[int, str]:
+        return self._blueprint.agents, "the agents of one game must stay together, in their order"
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        infos = zip(self._blueprint.info_space.keys(), self._memory.last_infos, strict=True)
+        return {**super()._state_arrays(), **{f"last info {key}": leaf for key, leaf in infos}}
+
+    def _state_of_games(self) -> dict[str, np.ndarray]:
+        memory, blueprint = self._memory, self._blueprint
+        return {
+            **{f"field {key}": memory.get(key) for key in blueprint.fields},
+            **{f"next {key}": memory.next_params[key].copy() for key in blueprint.params},
+            "has last info": memory.has_last_info.copy(),
+        }
+
+    def _own_state(self) -> Columns:
+        if self._is_direct and self._stack_progress.is_whole:
+            self._write_obs()
+        agents = self._blueprint.agents
+        by_game = self._state_of_games().items()
+        return {**super()._own_state(), **{key: x.repeat(agents, 0) for key, x in by_game}}
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        memory, blueprint = self._memory, self._blueprint
+        saved = {
+            name: expect_like(name, rows[name][:: blueprint.agents], own)
+            for name, own in self._state_of_games().items()
+        }
+        for which in ("field", "next"):
+            self._prepare_for(
+                {k: NewValues(EVERY_GAME, saved[f"{which} {k}"]) for k in blueprint.params}
+            )
+
+        def restore_games() -> None:
+            self._begin_move()
+            for key in blueprint.fields:
+                memory.put(key, EVERY_GAME, saved[f"field {key}"])
+            for key in blueprint.params:
+                memory.next_params[key] = saved[f"next {key}"]
+            memory.has_last_info[:] = saved["has last info"]
+
+        return in_turn([restore_games, super()._plan_own_state(rows, trusted)])
 
     def _release(self) -> None:
         self._begin_move()

@@ -26,7 +26,7 @@ from batchenv.pool.settings import InterpreterSettings
 from batchenv.pool.surroundings import Surroundings
 from batchenv.pool.worker import FINISH_SECONDS
 
-_WRITING_CALLS = ("attach", "ending", "callmethod", "open")
+_WRITING_CALLS = ("attach", "ending", "callmethod", "open", "restore")
 
 
 class _HostPool(PoolEnv):

@@ -42,6 +42,8 @@ def _id_of(env: Any) -> str:
 class _BatchMonitor(EpisodeStatistics, changes=()):
     """The methods of a ``Monitor`` whose env is a batch."""
 
+    _can_be_copied = False
+
     _run: Run
 
     def _watch(self, env: Env) -> None:

@@ -22,6 +22,8 @@ class DemoEnv(Source):
     """Pass each of ``actions()`` to ``act``. An action holds what was down at the end of its step,
     or was pressed during it; ``info["events"]`` has the step's input exactly."""
 
+    _is_opaque = True
+
     def __init__(self, demo: Demo, fps: float, codes: Sequence[int], size: tuple[int, int]) -> None:
         frame = TensorType(Discrete(256, "uint8"), (size[1], size[0], 3))
         super().__init__(frame, controls.action_space(len(codes), size, BUTTONS), 1, copy=True)

@@ -45,6 +45,8 @@ class HttpEnv(Env, changes=()):
         env_kwargs: Those that the server allows, such as ``max_episode_steps``.
     """
 
+    _is_opaque = True
+
     _stack_traits = Traits(counts_moves=True)
 
     def __init__(

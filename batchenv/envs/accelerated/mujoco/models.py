@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.saved import Restore
 from batchenv.envs.accelerated.mujoco.physics import Physics
 from batchenv.envs.native.blueprint import Param
 from batchenv.envs.native.changes import FieldCheck, NewValues
@@ -55,6 +56,30 @@ class RowModels:
                 values[due] = self.upcoming[key][due]
             self._physics.derive_constants(np.asarray(due))
             self._is_due[due] = False
+
+    def save(self) -> list[Any]:
+        """For each row, the fields that have been set: as they are, and as they are to be."""
+        keys = list(self.current)
+        if not keys:
+            return [({}, {})] * self._num
+        pairs = self.as_rows(self.current, keys), self.as_rows(self.upcoming, keys)
+        return list(zip(*pairs, strict=True))
+
+    def plan_restore(self, saved: list[Any]) -> Restore:
+        keys = {*self.current, *(key for current, _ in saved for key in current)}
+        if not keys:
+            return lambda: None
+        defaults = {key: self._defaults[key] for key in keys}
+        current, upcoming = (
+            self.check([{**defaults, **pair[which]} for pair in saved], {}) for which in (0, 1)
+        )
+
+        def restore() -> None:
+            self.set_upcoming(current)
+            self.begin_episodes(np.arange(self._num))
+            self.set_upcoming(upcoming)
+
+        return restore
 
     def as_rows(self, changed: dict[str, np.ndarray], keys: Sequence[str]) -> list[dict[str, Any]]:
         return [

@@ -11,6 +11,7 @@ import numpy as np
 from batchenv.core.info import InfoColumns, with_frames
 from batchenv.core.per_row import PerRow
 from batchenv.core.reset import ResetRequest
+from batchenv.core.saved import Columns, Restore
 from batchenv.core.source import Source
 from batchenv.core.traits import Traits
 from batchenv.envs.accelerated.mujoco import physics, tasks
@@ -34,6 +35,7 @@ class MujocoTwin(Source, changes=()):
     """``params`` are fields of the model, each with a value for all rows or a ``PerRow``."""
 
     _stack_traits = Traits(counts_moves=True, can_hold=True, is_exact=True)
+    _can_be_copied = False
     own_arguments = tuple(LEAST)
 
     def __init__(
@@ -217,6 +219,49 @@ class MujocoTwin(Source, changes=()):
         if method in _OWN_CALLS:
             return super().callmethod(method, *args, **kwargs)
         return [self._original.constant(method)] * self.num
+
+    def _state_kind(self) -> str:
+        return self._original.describe()
+
+    def _state_arrays(self) -> dict[str, np.ndarray]:
+        outputs = {name: getattr(self._task.data, name) for name in self._task.outputs}
+        own = {"physics": self._physics.state, "steps": self._steps, "has step": self._has_step}
+        return {**super()._state_arrays(), **outputs, **own}
+
+    def _own_state(self) -> Columns:
+        whereabouts = self._whereabouts or self._task.whereabouts()
+        return {
+            **super()._own_state(),
+            **{f"drawn {name}": values.copy() for name, values in self._drawn.items()},
+            **{f"term {key}": values.copy() for key, values in self._terms.items()},
+            **{f"where {key}": values.copy() for key, values in whereabouts.items()},
+            "generator": [rng.bit_generator.state for rng in self._rngs],
+            "model": self._models.save(),
+        }
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        def named(word: str) -> tasks.Columns:
+            keys = [key for key in rows if key.startswith(word)]
+            return {key.removeprefix(word): rows[key].copy() for key in keys}
+
+        restore_arrays = super()._plan_own_state(rows, trusted)
+        restore_models = self._models.plan_restore(rows["model"])
+        drawn = named("drawn ")
+
+        def restore() -> None:
+            restore_models()
+            self._task.body_mass = self._models.current.get("body_mass", self._task.body_mass)
+            if self._drawn and not drawn:  # it was saved from an env that drew nothing
+                self._physics.state[...] = rows["physics"]
+                self._physics.forward(np.arange(self.num))
+            restore_arrays()
+            for name in self._drawn.keys() & drawn.keys():
+                self._drawn[name][...] = drawn[name]
+            self._terms, self._whereabouts = named("term "), named("where ")
+            for rng, state in zip(self._rngs, rows["generator"], strict=True):
+                rng.bit_generator.state = state
+
+        return restore
 
     def _release(self) -> None:
         super()._release()
