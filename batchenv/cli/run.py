@@ -14,7 +14,7 @@ from batchenv.core.env import Env
 from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
 from batchenv.interactive.viewer import ViewerWrapper
-from batchenv.registry.make import is_remote, make, render_mode_of, workers_of
+from batchenv.registry.make import agents_of, is_remote, make, render_mode_of, workers_of
 from batchenv.remote.address import without_password
 from batchenv.system.progress_bar import progress_bar
 from batchenv.tools.rollout import Tally, play_randomly
@@ -22,7 +22,9 @@ from batchenv.wrappers import Throttle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_env(parser, num=1)
+    arguments.add_env(parser, num=None)
+    help = "rows in the batch (default: those of one game)"
+    parser.add_argument("--num", type=arguments.at_least(1), help=help)
     parser.add_argument(
         "--steps",
         type=arguments.at_least(1),
@@ -72,7 +74,9 @@ def _open(
     )
     kwargs = {"render_mode": mode, "cluster": args.cluster, **dict(args.arg)}
     kwargs["accelerate"] = args.accelerate
-    env = stack.enter_context(make(args.id, args.num, args.seed, args.workers, **kwargs))
+    env = stack.enter_context(
+        make(args.id, args.num or agents_of(args.id), args.seed, args.workers, **kwargs)
+    )
     args.accelerate = getattr(env._stack_traits.origin, "is_accelerated", False)
     env = parts.timed(env, "the env")
     tps = (

@@ -77,7 +77,10 @@ def _make_seeded(spec: Any, seed: int | None, kwargs: dict[str, Any]) -> Any:
         game.seed_game = functools.partial(kind.seed_game, game, seed)
         game.__init__(**arguments)
         del game.seed_game
-        game.reset = functools.partial(_first_reset, game, seed, dict(vars(game)))
+        first_reset = functools.partial(_first_reset, game, seed, dict(vars(game)))
+        game.reset = functools.update_wrapper(
+            first_reset, game.reset
+        )  # Gymnasium reads its signature
         return game
 
     create.metadata = kind.metadata  # type: ignore[attr-defined]

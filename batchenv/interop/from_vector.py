@@ -79,6 +79,8 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
         ob, rew, terminated, truncated, infos = self.vector_env.step(ac)
         buffers = self._buffers
         self._write_ob(ob)
+        if np.shape(rew) == (self.num, 1):
+            rew = np.ravel(rew)
         if np.shape(rew) != (self.num,):
             raise SpaceError(
                 f"the rewards must be one number for each row; got shape {np.shape(rew)}. Sum or "

@@ -190,6 +190,25 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         call = functools.partial(self.env.callmethod, name, **each)
         return tuple(self._stepper.patiently(call, *([arg] * num for arg in args)))
 
+    @property  # type: ignore[misc]
+    def np_random_seed(self) -> Any:
+        """Each env's, as in ``SyncVectorEnv``. Compiled rows have none, so then the adapter's."""
+        try:
+            return self.get_attr("np_random_seed")
+        except AttributeError:
+            return super().np_random_seed
+
+    @property
+    def np_random(self) -> Any:
+        try:
+            return self.get_attr("np_random")
+        except AttributeError:
+            return super().np_random
+
+    @np_random.setter
+    def np_random(self, value: Any) -> None:
+        self._np_random = value
+
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self._call(name)
 

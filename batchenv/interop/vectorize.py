@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,9 @@ def as_batch(env: Env | Sequence[Callable[[], Any]], workers: int | None, **pool
         return env  # type: ignore[return-value]
     if not env or not all(map(callable, env)):
         raise UsageError("expected a batchenv.Env, or a list of functions that each make an env")
+    options = list(inspect.signature(PoolEnv).parameters)[3:]
+    for name in pool.keys() - options:
+        raise UsageError(f"there is no option {name!r}; those of the pool are {options}")
     factory = GymFactory(list(env), {}, None, [None] * len(env))
     return factory(range(len(env))) if workers == 0 else PoolEnv(factory, len(env), workers, **pool)
 

@@ -72,7 +72,7 @@ class Process:
         self._popen = subprocess.Popen(
             [*surroundings.interpreter, "-c", _BOOTSTRAP, numbers, *surroundings.path],
             stdin=subprocess.DEVNULL,
-            cwd=surroundings.directory,
+            cwd=surroundings.directory_to_enter(),
             env={**surroundings.environ_to_spawn_with(), WORKER_MARK: self._mark},
             pass_fds=[*fds, *surroundings.fds],
         )

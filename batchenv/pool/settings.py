@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import logging
 import sys
 import warnings
@@ -19,6 +20,7 @@ class InterpreterSettings:
     float_errors: dict[str, Any]
     log_levels: dict[str, int]
     disabled_log_level: int
+    silent_loggers: list[str]
 
     @classmethod
     def capture(cls) -> InterpreterSettings:
@@ -33,13 +35,14 @@ class InterpreterSettings:
             float_errors={k: v for k, v in np.geterr().items() if v not in ("call", "log")},
             log_levels={name: logger.level for name, logger in loggers().items() if logger.level},
             disabled_log_level=logging.root.manager.disable,
+            silent_loggers=[name for name, logger in loggers().items() if _is_silent(logger)],
         )
 
     def apply(self) -> None:
         sys.argv[:] = self.argv
         warnings.resetwarnings()
         warnings.filters.extend(  # type: ignore[attr-defined]
-            (action, message, _CategoryByName(name[1], (Warning,), {"name": name}), module, line)
+            (action, message, _category(name), module, line)
             for action, message, name, module, line in self.warning_filters
         )
         logging.captureWarnings(self.logs_warnings)
@@ -48,6 +51,13 @@ class InterpreterSettings:
         for name, level in self.log_levels.items():
             logging.getLogger(name).setLevel(level)
         logging.disable(self.disabled_log_level)
+        for name in self.silent_loggers:
+            logging.getLogger(name).disabled = True
+
+
+def _is_silent(logger: logging.Logger) -> bool:
+    only_discards = {type(handler) for handler in logger.handlers} == {logging.NullHandler}
+    return logger.disabled or (only_discards and not logger.propagate)
 
 
 def loggers() -> dict[str, logging.Logger]:
@@ -60,6 +70,12 @@ def _name_of(category: Any) -> tuple[str, str]:
     if isinstance(category, _CategoryByName):  # this process is itself a worker
         return category.name
     return getattr(category, "__module__", ""), getattr(category, "__qualname__", "")
+
+
+def _category(name: tuple[str, str]) -> type:
+    if name[0] == "builtins":
+        return getattr(builtins, name[1])  # type: ignore[no-any-return]
+    return _CategoryByName(name[1], (Warning,), {"name": name})
 
 
 class _CategoryByName(type):

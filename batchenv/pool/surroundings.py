@@ -71,6 +71,10 @@ class Surroundings:
             fds=[] if tracker_fd is None else [tracker_fd],
         )
 
+    def directory_to_enter(self) -> str | None:
+        """``None`` if it has been deleted, as it may have been by the time of a restart."""
+        return self.directory if self.directory and os.path.isdir(self.directory) else None
+
     def environ_to_spawn_with(self) -> dict[str, str]:
         variables = {k: v for k, v in self.environ.items() if not k.startswith(_MPI_PREFIXES)}
         if not variables.keys() & set(_THREAD_VARIABLES):
@@ -95,8 +99,8 @@ class Surroundings:
         """In a copy of the caller, which may have changed since. It has the caller's handlers."""
         os.environ.clear()
         os.environ.update(self.environ)
-        if self.directory is not None:
-            os.chdir(self.directory)
+        if (directory := self.directory_to_enter()) is not None:
+            os.chdir(directory)
         sys.path[:] = self.path
         self.settings.apply()
 
@@ -116,16 +120,24 @@ class Surroundings:
             dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
 
         data = io.BytesIO()
-        context.set_spawning_popen(_Spawning(self.fds))  # type: ignore[arg-type]
+        duplicates: list[int] = []
+        weakref.finalize(self, _close_all, duplicates)
+        context.set_spawning_popen(_Spawning(duplicates))  # type: ignore[arg-type]
         try:
             Pickler(data, cloudpickle.DEFAULT_PROTOCOL).dump(make)
         finally:
             context.set_spawning_popen(None)
+        self.fds.extend(duplicates)
         if b"multiprocessing" in data.getvalue():
             # What it shares is freed with its last reference, and a restart will need it.
             _kept_alive[id(self)] = make
             weakref.finalize(self, _kept_alive.pop, id(self))
         return data.getvalue()
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def _multiprocessing_data() -> dict[str, Any]:
@@ -154,5 +166,6 @@ class _Spawning:
     DupFd = _InheritedFd
 
     def duplicate_for_child(self, fd: int) -> int:
-        self.fds.append(fd)
-        return fd
+        # The caller may close its own, and by a restart that number could be another file's.
+        self.fds.append(os.dup(fd))
+        return self.fds[-1]

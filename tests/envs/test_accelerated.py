@@ -352,3 +352,16 @@ def test_the_commands_know_of_it(capsys):
     report = result("bench", "CartPole-v1", "--num", "2", "--seconds", "0.05")
     rates = {entry["name"]: entry["steps_per_second"] for entry in report["results"]}
     assert rates["batchenv, accelerated"] and rates["EnvPool"]
+
+
+@pytest.mark.parametrize(
+    ("id", "arguments"),
+    [
+        ("Pendulum-v1", {"g": batchenv.per_row(np.array([10, 9.81, 3.3], "f4"))}),
+        ("MiniGrid-LavaCrossingS9N1-v0", {"num_crossings": batchenv.per_row([1, -1, 2])}),
+        ("FrozenLake-v1", {"render_mode": "rgb_array_list"}),
+    ],
+)
+def test_a_twin_that_would_differ_in_a_later_row_or_frame_is_refused(id, arguments):
+    with pytest.raises(ValueError, match="accelerated|twin"):
+        batchenv.make(id, 3, 0, accelerate=True, **arguments)

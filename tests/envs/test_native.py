@@ -309,3 +309,17 @@ def test_the_fingerprint_sees_signatures_and_distrusts_overloads():
     assert digest("int64(float64)") != digest("float64(float64)")
     overloaded = numba.extending.register_jitable(lambda x: x)
     assert Fingerprint([lambda x: overloaded(x)]).digest is None
+
+
+def test_a_subclass_may_have_its_own_infos_and_its_own_use_for_params():
+    class Own(type(batchenv.make("native/Snake-v0"))):
+        params = {"difficulty": "hard"}
+
+        def get_info(self):
+            return [{**info, "k": 1} for info in super().get_info()]
+
+        @staticmethod
+        def write_report(path):
+            return path
+
+    assert Own(1, seed=0).get_info() == [{"k": 1}]

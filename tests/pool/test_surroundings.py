@@ -1,6 +1,7 @@
 """A worker has what ``multiprocessing`` gives a child, and the caller's logging and warnings."""
 
 import logging
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -152,3 +153,23 @@ def test_a_child_in_its_own_session_ends_with_the_pool(start_method):
     with batchenv.SubprocEnv(Parent, start_method=start_method) as env:
         child = psutil.Process(env.callmethod("start")[0])
     scripts.eventually(lambda: scripts.is_gone(child))
+
+
+def test_a_restarted_worker_has_the_callers_pipe_and_survives_its_directory(tmp_path, monkeypatch):
+    ours, theirs = multiprocessing.get_context("spawn").Pipe()
+
+    def make(rows):
+        theirs.send(os.getpid())
+        return batchenv.testing.CountingEnv(len(rows))
+
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    with batchenv.PoolEnv(make, 1, restarts=1) as env:
+        theirs.close()
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "gone").rmdir()
+        with open(tmp_path / "unrelated", "wb"):
+            os.kill(ours.recv(), 9)
+            env.act([0])
+            env.observe()
+        assert ours.poll(10) and (tmp_path / "unrelated").read_bytes() == b""

@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import gymnasium
+import gymnasium.envs.classic_control
 import imageio.v3 as imageio
 import numpy as np
 import pytest
@@ -283,3 +284,17 @@ def test_a_reset_with_any_keywords_gets_the_replay_path_unless_it_only_hands_the
 def test_step_physics_on_a_batch_is_refused(tmp_path):
     with Monitor(CountingEnv(), tmp_path, False) as env, pytest.raises(BatchEnvError, match="act"):
         env.callmethod("step_physics", [0])
+
+
+def test_a_reset_that_hands_its_keywords_on_runs_once_and_attributes_reach_the_env(tmp_path):
+    class Levels(gymnasium.envs.classic_control.CartPoleEnv):
+        level = -1
+
+        def reset(self, **kwargs):
+            self.level += 1
+            return super().reset(**kwargs)
+
+    with batchenv.Monitor(Levels(), tmp_path, video_callable=False) as env:
+        env.reset()
+        env.set_wrapper_attr("gravity", 1.0)
+        assert (env.unwrapped.level, env.unwrapped.gravity) == (0, 1.0)

@@ -49,7 +49,13 @@ class _Classic(CompiledTwin, changes=()):
         return cls
 
     def params_of(self, core: Any) -> dict[str, Any]:
-        return {key: getattr(core, key) for key in self.params if hasattr(core, key)}
+        params = {key: getattr(core, key) for key in self.params if hasattr(core, key)}
+        for key, value in params.items():
+            if isinstance(value, np.float32 | np.float16):
+                raise self._original.refusal(
+                    f"its {key} is a {value.dtype}, in which the real env would round; give a float"
+                )
+        return params
 
     def _state_of(self, row: int) -> np.ndarray:
         record = self._memory.read(row)
@@ -57,6 +63,8 @@ class _Classic(CompiledTwin, changes=()):
 
     def pose(self, core: Any, row: int) -> None:
         core.state = self._state_of(row)
+        record = self._memory.read(row)
+        vars(core).update({key: record[key].item() for key in self.params if hasattr(core, key)})
 
     def has_state_of(self, core: Any, row: int) -> bool:
         return np.array_equal(core.state, self._state_of(row), equal_nan=True)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.per_row import of_row, of_rows
@@ -74,6 +78,8 @@ def twin_factory(
         raise NoTwinError(
             "a twin has no window of its own; use render_mode='rgb_array' and a ViewerWrapper"
         )
+    if str(kwargs.get("render_mode")).endswith("_list"):
+        raise NoTwinError("a twin draws only the present frame; use render_mode='rgb_array'")
     return functools.partial(_make_rows, portable(spec), dict(kwargs), seeds, copy)
 
 
@@ -87,11 +93,34 @@ def _make_rows(spec: Any, kwargs: dict[str, Any], seeds: list[int], copy: bool, 
     try:
         kind = kind.for_original(original)
 
-        def make_sample(sample_seeds: list[int]) -> Any:
-            return kind(Original(make_env, of_row(kwargs, 0)), sample_seeds, threads=1, copy=True)
-
-        expect_same(original, make_sample)
+        for row in _rows_to_check(kwargs, original.varies, len(rows)):
+            _check_row(kind, make_env, of_row(kwargs, row), original if row == 0 else None)
         return kind(original, seeds[rows.start : rows.stop], threads=threads, copy=copy, **own)  # type: ignore[no-any-return]
     except BaseException:
         original.close()
         raise
+
+
+def _check_row(
+    kind: Any, make_env: Any, arguments: dict[str, Any], original: Original | None
+) -> None:
+    def make_sample(seeds: list[int]) -> Any:
+        return kind(Original(make_env, arguments), seeds, threads=1, copy=True)
+
+    with contextlib.ExitStack() as stack:
+        if original is None:
+            original = stack.enter_context(contextlib.closing(Original(make_env, arguments)))
+        expect_same(original, make_sample)
+
+
+def _rows_to_check(kwargs: dict[str, Any], varies: list[str], num: int) -> list[int]:
+    """One for each mix of types and signs among the arguments, which is what a real env may treat
+    in another way."""
+
+    def sort_of(value: Any) -> tuple[Any, ...]:
+        return type(value), np.sign(float(value)) if isinstance(value, numbers.Real) else None
+
+    rows: dict[tuple[Any, ...], int] = {}
+    for row in range(num if varies else 1):
+        rows.setdefault(tuple(sort_of(kwargs[name].values[row]) for name in varies), row)
+    return list(rows.values())

@@ -54,7 +54,11 @@ def _operate(name: str, *values: Any) -> Any:
     if name == "Compare":  # NumPy would narrow the other side to a float32
         return float(values[0]) if type(values[0]) is np.float32 else values[0]
     if not all(isinstance(value, _NUMBERS) for value in values):
-        return _BY_NAME[name](*values)
+        # NumPy would narrow a Python number to the dtype of an array beside it.
+        has_array = any(isinstance(value, np.ndarray) for value in values)
+        is_wide = [has_array and name != "Pow" and type(x) in (int, float) for x in values]
+        widened = [np.array([x]) if wide else x for x, wide in zip(values, is_wide, strict=True)]
+        return _BY_NAME[name](*widened)
     if name == "Pow" and isinstance(values[1], int | np.integer) and values[1] >= 0:
         return _power(*values)
     kind = _common_type(name, values)

@@ -343,10 +343,11 @@ class NativeEnv(Source, changes=()):
 
     def get_info(self) -> list[dict[str, Any]]:
         self._stack_progress.expect_whole()
-        if self._has_no_infos():
+        # By the class, since a subclass that has its own `get_info` loses these short cuts.
+        if NativeEnv._has_no_infos(self):
             infos = super().get_info()
         else:
-            infos = self._info_columns().as_dicts(self._buffers.first)
+            infos = NativeEnv._info_columns(self).as_dicts(self._buffers.first)
         for row, info in enumerate(infos if self._blueprint.agents > 1 else ()):
             info.update(agent=row % self._blueprint.agents, agent_mask=True)
         if self.render_mode is None:

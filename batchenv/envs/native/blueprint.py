@@ -75,9 +75,10 @@ class Blueprint:
         ac_space = as_numbers(getattr(env, "ac_space", None), f"{name}.ac_space", takes_text=False)
         state = _dtypes(f"{name}.state", getattr(env, "state", None), _TAKEN_FIELDS)
         fields = {**state, "steps": np.int64, "rng": np.uint64, **env._kept_state}
-        params = _params(f"{name}.params", env.params, (*fields, *OUTPUTS, *_TAKEN_ARGUMENTS))
-        fields |= {key: (p.default.dtype, p.default.shape) for key, p in params.items()}
         functions = _functions(env)
+        declared = {} if _is_another_thing(env.params, functions) else env.params
+        params = _params(f"{name}.params", declared, (*fields, *OUTPUTS, *_TAKEN_ARGUMENTS))
+        fields |= {key: (p.default.dtype, p.default.shape) for key, p in params.items()}
         info = _dtypes(f"{name}.info", env.info, ()) if "write_info" in functions else {}
         return cls(
             name=name,
@@ -235,6 +236,14 @@ def _functions(env: Any) -> dict[str, Callable[..., Any]]:
     return {key: _function(env, key) for key in keys}
 
 
+def _is_another_thing(params: Any, functions: dict[str, Any]) -> bool:
+    """Whether a class's ``params`` are not numbers, and no function reads them from the state."""
+    if not isinstance(params, dict):
+        return True
+    is_read = any(key in f.__code__.co_names for key in params for f in functions.values())
+    return not is_read and any(isinstance(value, str | dict | None) for value in params.values())
+
+
 def _plain(function: Any) -> Any:
     return getattr(function, "py_func", function)  # it may have been given to Numba already
 
@@ -257,11 +266,11 @@ def _expect_no_strays(kind: type) -> None:
         code = getattr(function, "__code__", None)
         if code is None or name[0] == "_" or any(function is other for other in used):
             continue
-        takes_self = code.co_varnames[: min(code.co_argcount, 1)] in (("self",), ("cls",), ())
+        takes_state = code.co_varnames[: min(code.co_argcount, 1)] in (("s",), ("state",))
         is_writer = name.startswith("write_")
         near = difflib.get_close_matches(name, _SIGNATURES, 1, 0 if is_writer else 0.8)
         is_slip = difflib.get_close_matches(name, _SIGNATURES, 1, 0.9)
-        if near and ((is_slip and is_writer) or not takes_self):
+        if near and ((is_slip and is_writer) or takes_state):
             raise UsageError(
                 f"nothing will call {kind.__name__}.{name}. Did you mean "
                 f"{near[0]}({_SIGNATURES[near[0]]})? A helper goes outside the class"

@@ -63,7 +63,12 @@ class CompiledEngine:
                 kind, args, _ = pickle.loads(ctypes.string_at(raised.pickle, raised.size))
                 what = f"{kind.__name__}: {', '.join(map(str, args or ()))}"
         rows = self.memory.rows_of(int(job[words.GAME]))
-        return run_again(self.memory, job) or EnvError(f"the compiled code raised {what}", rows)
+        again = run_again(self.memory, job)
+        if again is None:
+            return EnvError(f"the compiled code raised {what}", rows)
+        if what.partition(":")[0] not in again.message:  # Python has stumbled over something else
+            again.message += f"\nThe compiled code itself raised {what}"
+        return again
 
     @functools.cached_property
     def _frame_code(self) -> Code:

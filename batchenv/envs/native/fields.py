@@ -48,6 +48,8 @@ class Fields:
             return child[()]
         view = child.view(View)
         view.name = _name(self, key)
+        if key in vars(self)["<read only>"]:
+            view.flags.writeable = False
         return view
 
     def __setitem__(self, key: Any, value: Any) -> None:

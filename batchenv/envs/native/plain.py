@@ -115,11 +115,14 @@ class PlainEngine:
             self._draw(key, game, record, _fields(slots, iter(shares), key.removeprefix("write_")))
 
     def _draw(self, key: str, game: int, record: np.ndarray, out: Any) -> None:
-        stream = record["rng"].copy()
+        before = record.copy()
         with self._blaming(key, game, record) as s:
             _expect_nothing(self._functions[key](s, out))
-            if record["rng"] != stream:
+            if record["rng"] != before["rng"]:
                 raise ValueError(drawing_message(key))
+            for name in self._blueprint.fields:
+                if record[name].tobytes() != before[name].tobytes():
+                    raise ValueError(f"{key} has changed s.{name}; only reset and step may")
 
     def frame(self, game: int) -> np.ndarray:
         frame = np.zeros(self._blueprint.frame_shape or (), np.uint8)

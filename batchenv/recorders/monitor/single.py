@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
 import sys
 import time
 import weakref
@@ -122,6 +124,11 @@ class SingleMonitor:
     def video_callable(self) -> Callable[[int], bool]:
         return self._run.schedule or (lambda episode: False)
 
+    @video_callable.setter
+    def video_callable(self, schedule: Callable[[int], bool]) -> None:
+        self._run.schedule = schedule
+        self._picture = camera_for(self.env)
+
     @property
     def videos(self) -> list[tuple[str, str]]:
         """The path of each finished video, with that of its metadata."""
@@ -143,9 +150,9 @@ class SingleMonitor:
 
     def reset(self, **kwargs: Any) -> Any:
         self._run.expect_open()
+        self._end_episode()
         if not self.enabled:
             return self.env.reset(**kwargs)
-        self._end_episode()
         result = self._reset_env(kwargs)
         self._episode = self.episode_id
         self._is_playing = True
@@ -174,24 +181,13 @@ class SingleMonitor:
             return self.env.reset(**kwargs)
         path = kwargs.pop(_REPLAY_PATH, self._run.base_path(self.episode_id))
         own = vars(taker).get("reset")
-        taker.reset = functools.partial(self._reset_with_path, taker.reset, path)
+        taker.reset = functools.partial(taker.reset, **{_REPLAY_PATH: path})
         try:
             return self.env.reset(**kwargs)
         finally:
             del taker.reset
             if own is not None:
                 taker.reset = own
-
-    def _reset_with_path(self, reset: Callable[..., Any], path: str, /, **kwargs: Any) -> Any:
-        try:
-            return reset(**kwargs, **{_REPLAY_PATH: path})
-        except TypeError as error:
-            # `reset(**kwargs)` may only hand them on, to a base class that does not take this one.
-            is_unwanted = f"unexpected keyword argument {_REPLAY_PATH!r}" in str(error)
-            if not is_unwanted or takes(reset, _REPLAY_PATH):
-                raise
-        self._path_taker = None
-        return reset(**kwargs)
 
     def step(self, action: Any) -> Any:
         return self._record(self.env.step, action)
@@ -250,6 +246,13 @@ class SingleMonitor:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def set_wrapper_attr(self, name: str, value: Any, **options: Any) -> Any:
+        """Gymnasium's would take this for the owner of every attribute that it passes on."""
+        if name in vars(self) or hasattr(type(self), name):
+            setattr(self, name, value)
+            return True
+        return self.env.set_wrapper_attr(name, value, **options)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -261,7 +264,18 @@ def _path_taker(layers: list[Any]) -> Any:
     named = [layer for layer in layers if takes(layer.reset, _REPLAY_PATH)]
     if named:
         return named[0]
-    return layers[-1] if takes_any_keyword(layers[-1].reset) else None
+    reset = layers[-1].reset
+    return layers[-1] if takes_any_keyword(reset) and not _hands_keywords_on(reset) else None
+
+
+def _hands_keywords_on(reset: Any) -> bool:
+    """Whether it calls another ``reset`` with ``**``, as that of a base class which would refuse
+    the path. Trying would tell too, but would run the first half of it twice."""
+    code = getattr(inspect.unwrap(reset), "__code__", None)
+    if code is None or "reset" not in code.co_names:
+        return code is None
+    is_read = _REPLAY_PATH in code.co_consts
+    return not is_read and any(x.opname == "CALL_FUNCTION_EX" for x in dis.get_instructions(code))
 
 
 def single_class(kind: type, batch_part: type, env: Any) -> type:
