@@ -57,7 +57,10 @@ if TYPE_CHECKING:
     from batchenv.interop.to_sb3 import ToSB3VecEnv as ToSB3VecEnv
     from batchenv.interop.to_torch import TorchWrapper as TorchWrapper
     from batchenv.interop.vector_infos import get_info_arrays as get_info_arrays
-    from batchenv.interop.vectorize import vectorize_gym as vectorize_gym
+    from batchenv.interop.vectorize import (
+        vectorize_gym as vectorize_gym,
+        vectorize_pettingzoo as vectorize_pettingzoo,
+    )
     from batchenv.pool.cluster.env import RayEnv as RayEnv
     from batchenv.pool.env import PoolEnv as PoolEnv, SubprocEnv as SubprocEnv
     from batchenv.pool.readiness import ready as ready
@@ -80,11 +83,12 @@ if TYPE_CHECKING:
     from batchenv.service.http.manager import EnvironmentManager as EnvironmentManager
     from batchenv.tools.check import check_env as check_env
     from batchenv.tools.checkpoints import (
-        State as State,
+        EnvState as EnvState,
         get_state as get_state,
         load_state as load_state,
         set_state as set_state,
     )
+    from batchenv.tools.evaluation import Evaluation as Evaluation, evaluate as evaluate
     from batchenv.wrappers import (
         AsynchronousWrapper as AsynchronousWrapper,
         ExtractDictObWrapper as ExtractDictObWrapper,
@@ -101,6 +105,7 @@ _LAZY = {
     "DesktopEnv": "remote.desktop.env",
     "EnvironmentManager": "service.http.manager",
     "EvalVisdomMonitor": "recorders.monitor.monitor",
+    "Evaluation": "tools.evaluation",
     "ExtractDictObWrapper": "wrappers",
     "FromBaselinesVecEnv": "interop.baselines",
     "FromDmEnv": "interop.from_dm_env",
@@ -115,7 +120,7 @@ _LAZY = {
     "Monitor": "recorders.monitor.monitor",
     "PoolEnv": "pool.env",
     "RayEnv": "pool.cluster.env",
-    "State": "tools.checkpoints",
+    "EnvState": "tools.checkpoints",
     "SubprocEnv": "pool.env",
     "ToBaselinesVecEnv": "interop.baselines",
     "ToDmEnv": "interop.to_dm_env",
@@ -132,6 +137,7 @@ _LAZY = {
     "ViewerWrapper": "interactive.viewer",
     "VisdomMonitor": "recorders.monitor.monitor",
     "check_env": "tools.check",
+    "evaluate": "tools.evaluation",
     "export_minari": "recorders.to_minari",
     "get_info_arrays": "interop.vector_infos",
     "get_state": "tools.checkpoints",
@@ -152,6 +158,7 @@ _LAZY = {
     "types_np": "types_np",
     "types_th": "types_th",
     "vectorize_gym": "interop.vectorize",
+    "vectorize_pettingzoo": "interop.vectorize",
     "wrappers": "wrappers",
 }
 _NEEDS = {

@@ -15,7 +15,8 @@ import numpy as np
 import psutil
 
 import batchenv
-from batchenv.tools.rollout import Tally, play_randomly
+from batchenv.cli.agents import load_policy
+from batchenv.tools.rollout import Tally, roll_out
 from benchmarks import cost_model, peers, release, remote, service, start_up, windows
 from benchmarks.case import brief
 
@@ -26,9 +27,9 @@ def memory() -> str:
         return sum(process.memory_info().rss for process in [me, *me.children()])
 
     with batchenv.make("CartPole-v1", num=4, seed=0, workers=2) as env:
-        play_randomly(env, brief(20_000, 10), 0, Tally(), lambda: None)
+        roll_out(env, load_policy(None, env, 0), brief(20_000, 10), Tally(), lambda: None)
         before = resident()
-        play_randomly(env, brief(1_000_000, 10), 0, Tally(), lambda: None)
+        roll_out(env, load_policy(None, env, 0), brief(1_000_000, 10), Tally(), lambda: None)
         growth = resident() - before
     return f"caller and 2 workers: {before / 1e6:.0f} MB, {growth / 1e6:+.2f} MB after 1M steps"
 

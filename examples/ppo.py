@@ -2,6 +2,9 @@
 
     python examples/ppo.py
     python examples/ppo.py --env MiniGrid-DoorKey-6x6-v0 --accelerate
+    python examples/ppo.py --checkpoint run
+
+With --checkpoint, a run that is killed goes on where it was, and ends with the same weights.
 
 It trains until the task is solved, plots the curve, and scores the policy. The default is the
 compiled CartPole, which is then scored on Gymnasium's too. Any env will do that takes a choice, and
@@ -12,6 +15,7 @@ import argparse
 import math
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -107,16 +111,29 @@ def learn(
             optimizer.step()
 
 
-def score(actor: nn.Module, id: str, seed: int, episodes: int = 100) -> float:
-    """The mean return of each row's first episode, so that short ones are not counted more."""
-    returns, playing = np.zeros(episodes), np.ones(episodes, bool)
-    with batchenv.make(id, num=episodes, seed=seed, workers=0) as env:
-        while playing.any():
-            env.act(choose(actor, features(env.observe()[1])))
-            rew, _, first = env.observe()
-            returns += rew * playing
-            playing &= ~first
-    return float(returns.mean())
+def score(actor: nn.Module, id: str, seed: int) -> float:
+    with batchenv.make(id, num=100, workers=0) as env:
+        return batchenv.evaluate(env, lambda ob: choose(actor, features(ob)), seed=seed).mean
+
+
+def save(directory: Path, update: int, env: batchenv.Env, trained: dict, curve: list) -> None:
+    """The agent's file names the env's, and is replaced last, so the two always match."""
+    batchenv.get_state(env).save(directory / f"env-{update}.state")
+    states = {name: part.state_dict() for name, part in trained.items()}
+    content = {**states, "update": update, "curve": curve, "rng": torch.get_rng_state()}
+    torch.save(content, directory / "next.pt")
+    (directory / "next.pt").replace(directory / "agent.pt")
+    (directory / f"env-{update - 1}.state").unlink(missing_ok=True)
+
+
+def resume(directory: Path, env: batchenv.Env, trained: dict) -> tuple[int, list]:
+    """The number of updates that have been made, and the curve so far."""
+    content = torch.load(directory / "agent.pt")
+    for name, part in trained.items():
+        part.load_state_dict(content[name])
+    torch.set_rng_state(content["rng"])
+    batchenv.set_state(env, batchenv.load_state(directory / f"env-{content['update']}.state"))
+    return content["update"], content["curve"]
 
 
 def plot(curve: list[tuple[float, float]], id: str, path: str) -> None:
@@ -139,13 +156,17 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--updates", type=int, default=150, help="the most to make")
     parser.add_argument("--plot", default="ppo.png", help="where to save the curve")
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save there, and resume")
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # networks this small only lose by more
     torch.manual_seed(args.seed)
     seeds = batchenv.spawn_seeds(args.seed, ROWS)
     task = task_of(args.env)
-    source = batchenv.make(args.env, num=ROWS, seed=seeds, accelerate=args.accelerate)
+    try:
+        source = batchenv.make(args.env, num=ROWS, seed=seeds, accelerate=args.accelerate)
+    except batchenv.BatchEnvError as error:
+        parser.error(str(error))
     with batchenv.wrappers.EpisodeStatistics(source, window=ROWS) as env:
         try:
             _, inputs = features(env.observe()[1]).shape
@@ -154,15 +175,20 @@ def main() -> int:
             parser.error(f"it needs a vector and a choice; got {env.ob_space} and {env.ac_space}")
         actor, critic = network(inputs, choices), network(inputs, 1)
         optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], LEARNING_RATE)
-        curve, start = [], time.perf_counter()
-        for update in range(1, args.updates + 1):
+        trained = {"actor": actor, "critic": critic, "optimizer": optimizer}
+        update, curve = 0, []
+        if args.checkpoint and (args.checkpoint / "agent.pt").exists():
+            update, curve = resume(args.checkpoint, env, trained)
+        start = time.perf_counter() - (curve[-1][0] if curve else 0)
+        while update < args.updates and not (curve and curve[-1][1] >= task.enough):
             learn(actor, critic, optimizer, collect(env, actor), task)
+            update += 1
             if len(env.returns):
                 seconds, mean = time.perf_counter() - start, float(env.returns.mean())
                 curve.append((seconds, mean))
                 print(f"{seconds:5.1f} s  {update * ROWS * HORIZON:9,} steps  return {mean:6.2f}")
-                if mean >= task.enough:
-                    break
+            if args.checkpoint:
+                save(args.checkpoint, update, env, trained, curve)
 
     plot(curve, args.env, args.plot)
     ids = [CARTPOLE, "CartPole-v1"] if args.env == CARTPOLE else [args.env]

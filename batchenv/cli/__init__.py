@@ -14,6 +14,7 @@ from batchenv.cli import (
     check,
     demo,
     desktop,
+    evaluate,
     export,
     inspect,
     list_ids,
@@ -27,6 +28,7 @@ from batchenv.errors import BatchEnvError, EnvError, UsageError, raised_at
 
 _COMMANDS = {
     "run": run,
+    "eval": evaluate,
     "play": play,
     "check": check,
     "bench": bench,

@@ -9,7 +9,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from batchenv.core.env import Env
 from batchenv.errors import UsageError
+from batchenv.interactive.defaults import default_tps
 from batchenv.registry.make import is_remote
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 
@@ -24,6 +26,7 @@ _OWN_FLAGS = (
     "start_method",
     "cluster",
     "accelerate",
+    "wrappers",
 )
 
 
@@ -98,6 +101,23 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_placement(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--workers",
+        type=workers,
+        default="auto",
+        help="worker processes: a number, 0 for none, or auto (the default)",
+    )
+    parser.add_argument(
+        "--accelerate",
+        nargs="?",
+        const=True,
+        default=False,
+        choices=["auto"],
+        help="run the env's twin, which is faster and the same; with auto, only if it has one",
+    )
+
+
 def add_cluster(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("--cluster", metavar="ADDRESS", help=f"{help}: HOST:PORT, auto or local")
 
@@ -152,11 +172,16 @@ def check_video(args: argparse.Namespace) -> None:
         raise UsageError("the video flags do nothing without --video DIR")
 
 
-def video_options(args: argparse.Namespace) -> dict[str, Any]:
+def is_costly(id: str) -> bool:
+    """Whether each row is a desktop, of which a command should not start several unasked."""
+    return is_remote(id)
+
+
+def video_options(args: argparse.Namespace, env: Env | None = None) -> dict[str, Any]:
     return {
         "format": args.video_format or "mp4",
         "episodes": args.video_every,
-        "fps": args.fps or 30,
+        "fps": args.fps or (30 if env is None else default_tps(env)),
         "scale": args.scale,
         "overlay": args.overlay,
     }

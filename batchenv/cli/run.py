@@ -1,4 +1,4 @@
-"""``batchenv run``: step an env with random actions, and report returns and speed."""
+"""``batchenv run``: step an env, at random or by a policy, and report returns and speed."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ import json
 import math
 from typing import Any
 
-from batchenv.cli import arguments, breakdown, live, recorders, terminal
+from batchenv.cli import agents, arguments, breakdown, live, recorders, terminal
 from batchenv.cli.breakdown import Breakdown
 from batchenv.core.env import Env
+from batchenv.core.wrapper import unwrap
 from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
 from batchenv.interactive.viewer import ViewerWrapper
-from batchenv.registry.make import agents_of, is_remote, make, render_mode_of, workers_of
+from batchenv.registry.make import agents_of, is_remote, render_mode_of, workers_of
 from batchenv.remote.address import without_password
 from batchenv.system.progress_bar import progress_bar
-from batchenv.tools.rollout import Tally, play_randomly
+from batchenv.tools.rollout import Tally, roll_out
 from batchenv.wrappers import Throttle
 
 
@@ -32,21 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="steps to take in each row (default: %(default)s)",
     )
     parser.add_argument("--seed", type=arguments.at_least(0), help="for the envs and the actions")
-    parser.add_argument(
-        "--workers",
-        type=arguments.workers,
-        default="auto",
-        help="worker processes: a number, 0 for none, or auto (the default)",
-    )
+    agents.add_policy(parser, "(default: random actions)")
+    agents.add_wrappers(parser)
+    arguments.add_placement(parser)
     arguments.add_cluster(parser, "step the rows on this Ray cluster, with --workers on each node")
-    parser.add_argument(
-        "--accelerate",
-        nargs="?",
-        const=True,
-        default=False,
-        choices=["auto"],
-        help="run the env's twin, which is faster and the same; with auto, only if it has one",
-    )
     parser.add_argument("--watch", action="store_true", help="show the first 16 rows in a window")
     parser.add_argument(
         "--tps",
@@ -72,12 +62,9 @@ def _open(
         if args.watch or live.is_wanted(args)
         else None
     )
-    kwargs = {"render_mode": mode, "cluster": args.cluster, **dict(args.arg)}
-    kwargs["accelerate"] = args.accelerate
-    env = stack.enter_context(
-        make(args.id, args.num or agents_of(args.id), args.seed, args.workers, **kwargs)
-    )
-    args.accelerate = getattr(env._stack_traits.origin, "is_accelerated", False)
+    num = args.num or agents_of(args.id)
+    env = agents.open_env(args, stack, num, render_mode=mode, cluster=args.cluster)
+    args.accelerate = getattr(unwrap(env)._stack_traits.origin, "is_accelerated", False)
     env = parts.timed(env, "the env")
     tps = (
         None
@@ -113,9 +100,10 @@ def main(args: argparse.Namespace) -> int:
             monitor.show(tally)
 
         workers, args.num = workers_of(env), env.num
+        policy = agents.load_policy(args.policy, env, args.seed)
         parts.start()
         try:
-            play_randomly(env, args.steps, args.seed, tally, report)
+            roll_out(env, policy, args.steps, tally, report)
         except KeyboardInterrupt:
             interrupted = True
         monitor.show(tally, is_last=True)
@@ -148,6 +136,7 @@ def _result(args: argparse.Namespace, workers: int, tally: Tally) -> dict[str, A
         "seconds": tally.seconds,
         "steps_per_second": tally.steps * args.num / tally.seconds if tally.steps else 0.0,
         "episodes": tally.episodes,
+        "unfinished": tally.unfinished,
         "mean_return": figure(tally.total_return, tally.episodes),
         "min_return": figure(tally.return_range[0], 1),
         "max_return": figure(tally.return_range[1], 1),
@@ -174,4 +163,9 @@ def _text(result: dict[str, Any]) -> str:
         f"{terminal.count(result['episodes'], 'episode')}: mean return {mean} "
         f"(from {low} to {high}), mean length {result['mean_length']:.1f}"
     )
+    if result["unfinished"]:
+        lines.append(
+            f"That leaves out {result['unfinished']:,} unfinished, and so favours short episodes. "
+            "`batchenv eval` does not."
+        )
     return "\n".join(lines)

@@ -125,11 +125,11 @@ class Attributes:
 
     def _pickle(self, value: Any) -> bytes:
         file = io.BytesIO()
-        pickler = _Pickler(file, self._live, self._memory)
+        pickler = _AttributePickler(file, self._live, self._memory)
         pickler.dump(value)
         if bases := pickler.shared_bases():
             file = io.BytesIO()
-            _Pickler(file, self._live, [*self._memory, *bases]).dump(value)
+            _AttributePickler(file, self._live, [*self._memory, *bases]).dump(value)
         return file.getvalue()
 
     def _blame(self, saved: list[tuple[dict, dict]], error: Exception) -> StateError:
@@ -200,7 +200,7 @@ def untrusted(what: str, error: NotPlainError) -> StateError:
     )
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _AttributePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, live: Sequence[Any], bases: Sequence[np.ndarray]) -> None:
         super().__init__(file, PROTOCOL)
         self._live = {id(value): index for index, value in enumerate(live)}

@@ -20,6 +20,8 @@ CHECK_PARAMS = "check_params"
 EXTEND = "extend_step"
 # A call of envs whose rows can be empty: which rows are not.
 AGENT_MASK = "agent_mask"
+# Which rows are not empty, in a game whose `AGENT_MASK` has only the agent that is to move.
+PRESENT = "batchenv: present"
 # A call of Gymnasium rows, which brings on no reset. It takes, for each row, a function of its
 # `GymRow`, or None to leave it alone.
 VISIT = "batchenv: visit"

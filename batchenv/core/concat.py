@@ -193,3 +193,12 @@ class ConcatEnv(Env, changes=()):
         with contextlib.ExitStack() as stack:  # closes them all, even if one raises
             for env in reversed(self.envs):
                 stack.callback(env.close)
+
+
+def join(makers: Iterable[Callable[[], Env]]) -> Env:
+    """One batch of the envs that they make. If that fails, those already made are closed."""
+    with contextlib.ExitStack() as stack:
+        envs = [stack.enter_context(make()) for make in makers]
+        joined = envs[0] if len(envs) == 1 else ConcatEnv(envs)
+        stack.pop_all()
+    return joined

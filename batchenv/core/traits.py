@@ -47,6 +47,8 @@ class Origin(NamedTuple):
     agents: int = 1  # how many neighbouring rows play one game
     is_accelerated: bool = False
     start: int = 0  # where these rows stand in the batch that was made
+    row_ids: Sequence[str] = ()  # of a batch of several tasks, whose `id` then lists them
+    wrappers: Any = ()  # Gymnasium's; a list, or a `PerRow` of lists
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchenv.errors import UsageError, whole_number
-from batchenv.interop.atari_screen import BEFORE, LAST, screens_of
+from batchenv.interop.atari_job import BEFORE, LAST
+from batchenv.interop.atari_screen import screens_of
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
 

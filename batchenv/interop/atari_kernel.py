@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from batchenv.interop import atari_screen as words
-from batchenv.interop.atari_screen import BEFORE, DRAW, JOB_WORDS, LAST
+from batchenv.interop import atari_job as words
+from batchenv.interop.atari_job import BEFORE, DRAW, JOB_WORDS, LAST
 
 _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",

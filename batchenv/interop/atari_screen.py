@@ -15,18 +15,39 @@ import numpy as np
 
 from batchenv.core.layer_state import store
 from batchenv.core.saved import Restore, StateError
+from batchenv.interop.atari_job import (
+    BEFORE,
+    CHANGES,
+    CHANNELS,
+    COLUMN_STARTS,
+    COLUMN_TAPS,
+    COLUMN_WEIGHTS,
+    DRAW,
+    FRAME,
+    HAS_BEFORE,
+    HEIGHT,
+    IS_KNOWN,
+    JOB_WORDS,
+    LAST,
+    LINE_STARTS,
+    LINE_TAPS,
+    LINE_WEIGHTS,
+    MERGED,
+    MERGES_ALL,
+    NARROWED,
+    PALETTE,
+    SCREEN,
+    SCREENS,
+    SIDE,
+    SUMS,
+    TASK,
+    TOUCHED,
+    WIDTH,
+)
 from batchenv.system import machine_code
 from batchenv.system.extras import require
 
-BEFORE, LAST = 0, 1  # the two screens
-# The words of the kernel's job. The first two are its result and its exception.
-(
-    TASK, HEIGHT, WIDTH, CHANNELS, SIDE, HAS_BEFORE, HAS_NEW_LAST, MERGES_ALL, FRAME,
-    SCREEN, SCREENS, PALETTE, IS_KNOWN, CHANGES, MERGED, NARROWED, SUMS, TOUCHED,
-    COLUMN_STARTS, COLUMN_WEIGHTS, COLUMN_TAPS, LINE_STARTS, LINE_WEIGHTS, LINE_TAPS,
-) = range(2, (JOB_WORDS := 26))  # fmt: skip
 _WIDTH = 160  # of every game's screen
-DRAW = 2  # a task, as reading BEFORE or LAST is
 
 
 class PlainScreens:
@@ -158,7 +179,7 @@ def _touched(starts: np.ndarray, weights: np.ndarray, width: int) -> np.ndarray:
 @functools.cache
 def _kernel() -> machine_code.Code:
     folder = Path(__file__).parent
-    sources = Path(__file__).read_bytes() + (folder / "atari_kernel.py").read_bytes()
+    sources = b"".join((folder / f"atari_{x}.py").read_bytes() for x in ("screen", "job", "kernel"))
     return machine_code.get(
         "Atari's preprocessing",
         hashlib.sha256(sources).hexdigest(),

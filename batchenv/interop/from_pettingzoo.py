@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import AGENT_MASK
+from batchenv.core.calls import AGENT_MASK, PRESENT
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, SpaceError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
+from batchenv.interop.turns import Turns
 
 
 class FromPettingZooEnv(ForeignBatch, changes=()):
@@ -26,10 +27,10 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
     _resets_together = "the agents of one game cannot be reset one by one"
 
     def __init__(self, parallel_env: Any, seed: int | None = None, *, copy: bool = True) -> None:
-        if hasattr(parallel_env, "agent_iter"):
+        if hasattr(parallel_env, "agent_iter") and not isinstance(parallel_env, Turns):
             raise UsageError(
-                "this PettingZoo env is turn-based (AEC); make it with parallel_env(), or convert "
-                "it with pettingzoo.utils.aec_to_parallel"
+                "this PettingZoo env is turn-based (AEC); make it with parallel_env(), or give its "
+                "function to batchenv.vectorize_pettingzoo"
             )
         if not getattr(parallel_env, "possible_agents", None):
             raise UsageError("expected a PettingZoo parallel env that lists its possible_agents")
@@ -117,9 +118,14 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
 
     def get_info(self) -> list[dict[str, Any]]:
         infos = super().get_info()
-        for info, agent, is_present in zip(infos, self.agents, self._present.tolist(), strict=True):
-            info["agent"], info[AGENT_MASK] = agent, is_present
+        for info, agent, acts in zip(infos, self.agents, self._agent_mask(), strict=True):
+            info["agent"], info[AGENT_MASK] = agent, acts
         return infos
+
+    def _agent_mask(self) -> list[bool]:
+        if isinstance(self.parallel_env, Turns):
+            return [agent == self.parallel_env.mover for agent in self.agents]
+        return self._present.tolist()  # type: ignore[no-any-return]
 
     def _frames(self) -> Sequence[Any]:
         return [self.parallel_env.render()] * self.num
@@ -127,6 +133,8 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
     def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         """The game's method, such as ``state``, is called once, with row 0's arguments."""
         if method == AGENT_MASK:
+            return self._agent_mask()
+        if method == PRESENT:
             return self._present.tolist()  # type: ignore[no-any-return]
         refuse_stepping(method)
         if not callable(function := getattr(self.parallel_env, method, None)):

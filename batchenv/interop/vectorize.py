@@ -1,19 +1,23 @@
-"""Builds many Gymnasium envs from one function, in this process or in a pool."""
+"""Builds many Gymnasium envs or PettingZoo games, in this process or in a pool."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from batchenv.core.concat import join
 from batchenv.core.env import Env
 from batchenv.core.per_row import expect_rows, of_row
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import BatchEnvError, EnvError, UsageError, blame, row_count, whole_number
 from batchenv.interop.from_gym import GymBatch, close_all
+from batchenv.interop.from_pettingzoo import FromPettingZooEnv
 from batchenv.interop.gym_api import takes
+from batchenv.interop.turns import Turns
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import check_limits
 from batchenv.system.extras import require
@@ -63,8 +67,8 @@ def _why_not_made(error: Exception, index: int) -> BatchEnvError:
 
 
 def vectorize_gym(
-    num: int,
-    env_fn: Callable[..., Any] | str | None = None,
+    num: int | Sequence[Callable[..., Any]],
+    env_fn: Callable[..., Any] | str | Sequence[Callable[..., Any] | str] | None = None,
     env_kwargs: dict[str, Any] | None = None,
     use_subproc: bool = True,
     render_mode: str | None = None,
@@ -78,27 +82,74 @@ def vectorize_gym(
 ) -> Env:
     """``num`` rows, each an env from ``env_fn(**env_kwargs)``; by default ``gymnasium.make``.
 
-    An int ``seed`` gives row ``i`` the seed ``seed + i``. ``use_subproc=False`` or ``workers=0``
-    steps them in this process. The other options are ``PoolEnv``'s.
+    A list of functions, as ``env_fn`` or in place of both, gives each row its own. An int ``seed``
+    gives row ``i`` the seed ``seed + i``. ``use_subproc=False`` or ``workers=0`` steps them in this
+    process. The other options are ``PoolEnv``'s.
 
     >>> with vectorize_gym(4, env_kwargs={"id": "Pendulum-v1"}, seed=0, workers=2) as env:
     ...     env.observe()[1].shape
     (4, 3)
     """
+    if isinstance(num, list | tuple) and env_fn is None:
+        num, env_fn = len(num), num
     num = row_count(num)
     check_limits(timeout, restarts, workers if use_subproc else 0)
     if env_fn is None:
         if not env_kwargs:
             raise UsageError("vectorize_gym needs env_fn, or env_kwargs={'id': ...}")
         env_fn = require("gymnasium", "vectorize_gym without an env_fn").make
-    function, kwargs = find_func(env_fn), dict(env_kwargs or {})
-    if render_mode is not None and _takes_render_mode(function):
-        kwargs.setdefault("render_mode", render_mode)
+    kwargs = dict(env_kwargs or {})
+
+    def prepared(fn: Any) -> Callable[..., Any]:
+        found = find_func(fn)
+        is_told = render_mode is not None and _takes_render_mode(found)
+        return functools.partial(found, render_mode=render_mode) if is_told else found
+
+    function = list(map(prepared, env_fn)) if isinstance(env_fn, list | tuple) else prepared(env_fn)
+    if isinstance(function, list) and len(function) != num:
+        raise UsageError(f"env_fn needs a function for each of {num} rows; got {len(function)}")
     expect_rows(kwargs, num)
     factory = GymFactory(function, kwargs, render_mode, row_seeds(seed, num), copy)
     if not use_subproc or (workers is not None and whole_number("workers", workers, 0) == 0):
         return factory(range(num))
     return PoolEnv(factory, num, workers, copy, timeout, restarts, start_method)
+
+
+def vectorize_pettingzoo(
+    fn: Callable[[], Any] | str,
+    games: int,
+    workers: int | None = None,
+    seed: Seed = None,
+    *,
+    copy: bool = True,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    restarts: int = 0,
+    start_method: str | None = None,
+) -> Env:
+    """``games`` games from ``fn()``, each with a row for every agent, as in ``FromPettingZooEnv``.
+
+    A game stays in one worker, and takes the seed of its first row. In a turn-based game a step is
+    one move: ``agent_mask`` is true for whoever is to move, and the others' actions are dropped.
+    The other options are ``vectorize_gym``'s.
+    """
+    function, games = find_func(fn), whole_number("games", games, 1)
+    check_limits(timeout, restarts, workers)
+    with _make_game(function, None, copy) as spare:
+        agents = spare.num
+    num = row_count(games * agents)
+    make = functools.partial(_make_games, function, row_seeds(seed, num), agents, copy)
+    if workers == 0:
+        return make(range(num))
+    return PoolEnv(make, num, workers, copy, timeout, restarts, start_method, agents=agents)
+
+
+def _make_game(function: Callable[[], Any], seed: int | None, copy: bool) -> Env:
+    game = function()
+    return FromPettingZooEnv(Turns(game) if hasattr(game, "agent_iter") else game, seed, copy=copy)
+
+
+def _make_games(function: Any, seeds: list[Any], agents: int, copy: bool, rows: range) -> Env:
+    return join(functools.partial(_make_game, function, seeds[row], copy) for row in rows[::agents])
 
 
 def as_batch(env: Env | Sequence[Callable[[], Any]], workers: int | None, **pool: Any) -> Env:

@@ -15,6 +15,7 @@ from batchenv.core.layout import Layout
 from batchenv.core.per_row import of_row
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Origin
+from batchenv.interop import gym_wrappers
 from batchenv.recorders.columns import Column
 from batchenv.recorders.episode_file import VERSION
 from batchenv.recorders.space_text import dump_space
@@ -66,13 +67,12 @@ class EpisodeBuilder:
         self._seeds = None if origin is None else origin.seeds
         self._start = 0 if origin is None else origin.start
         self._agents = 1 if origin is None else origin.agents
-        self._kwargs = _kwargs_by_row(origin, rows)
+        self._recipes = _recipes(origin, rows)
         self.next_params: list[dict[str, Any]] | None = None  # each row's, once they are changed
         self._origin: dict[str, Any] = {
             "run": secrets.token_hex(8),
             "ob_space": dump_space(env.ob_space),
             "ac_space": dump_space(env.ac_space),
-            "id": None if origin is None else origin.id,
         }
         if origin is not None and origin.is_accelerated:
             self._origin["accelerated"] = True
@@ -158,7 +158,7 @@ class EpisodeBuilder:
                 "origin": {
                     **self._origin,
                     "row": self._start + track.row,
-                    "kwargs": self._kwargs[index],
+                    **self._recipes[index],
                     "seed": self._seeds and self._seeds[track.row - track.row % self._agents],
                     "episode": track.number,
                     "resets": track.resets,
@@ -195,6 +195,20 @@ class EpisodeBuilder:
     def _params_of(self, track: Track) -> dict[str, Any] | None:
         """Those with which the track's next episode begins."""
         return None if self.next_params is None else self.next_params[track.row]
+
+
+def _recipes(origin: Origin | None, rows: list[int]) -> list[dict[str, Any]]:
+    """For each row, what ``make`` needs to make it alone."""
+    recipes = [
+        {"id": origin and origin.id, "kwargs": each} for each in _kwargs_by_row(origin, rows)
+    ]
+    describe = functools.cache(lambda *wrappers: list(map(gym_wrappers.describe, wrappers)))
+    for row, recipe in zip(rows, recipes, strict=True):
+        if origin is not None and origin.row_ids:
+            recipe["id"] = origin.row_ids[origin.start + row]
+        if origin is not None and origin.wrappers:
+            recipe["wrappers"] = describe(*of_row({"": origin.wrappers}, origin.start + row)[""])
+    return recipes
 
 
 def _kwargs_by_row(origin: Origin | None, rows: list[int]) -> list[dict[str, Any] | None]:

@@ -17,6 +17,7 @@ from batchenv.core.layout import Layout
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, RecordingError
+from batchenv.interop import gym_wrappers
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.show import stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper
@@ -152,7 +153,8 @@ def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None
     is_harmless = module in sys.modules and is_gymnasium(origin["id"])
     if colon and not (trusted or is_harmless):
         return f"names a module to import, in {origin['id']!r}. If you trust it, pass --trusted"
-    return None
+    reasons = (gym_wrappers.why_not_rebuilt(each, trusted) for each in origin.get("wrappers", ()))
+    return next(filter(None, reasons), None)
 
 
 def make_again(origin: dict[str, Any], renders: bool, accelerate: bool | None = None) -> Env:
@@ -160,6 +162,7 @@ def make_again(origin: dict[str, Any], renders: bool, accelerate: bool | None = 
     num = agents_of(origin["id"])
     as_recorded = "auto" if origin.get("accelerated") else False
     options = {**origin["kwargs"], "accelerate": as_recorded if accelerate is None else accelerate}
+    options["wrappers"] = [gym_wrappers.rebuild(each) for each in origin.get("wrappers", ())]
     return make(origin["id"], num, [origin["seed"]] * num, 0, render_mode, **options)
 
 

@@ -152,7 +152,11 @@ def _with_texts(space: ValType, name: str, texts: dict[str, set[str]]) -> ValTyp
 
 def _spec(origin: Any, trusted: bool) -> Any:
     """What lets Minari's ``recover_environment`` make the env again, if it is Gymnasium's."""
-    if why_not_makeable(origin, trusted) or not is_gymnasium(origin["id"]):
+    if (
+        why_not_makeable(origin, trusted)
+        or origin.get("wrappers")
+        or not is_gymnasium(origin["id"])
+    ):
         return None
     try:
         spec = gym_ids.find_spec(origin["id"])

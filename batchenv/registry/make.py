@@ -6,16 +6,18 @@ import contextlib
 import difflib
 import functools
 import inspect
+import itertools
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from batchenv.core.concat import join
 from batchenv.core.env import Env
 from batchenv.core.per_row import PerRow, expect_rows, of_rows
 from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
-from batchenv.core.snapshot import snapshot
+from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Origin
 from batchenv.core.wrapper import unwrap
 from batchenv.envs import games, procgen
@@ -24,6 +26,7 @@ from batchenv.envs.accelerated.twins import has_twin, twin_factory
 from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError, row_count, whole_number
 from batchenv.interop import from_envpool, gym_ids
+from batchenv.interop.gym_wrappers import GymWrapper, make_wrapped, read_wrappers
 from batchenv.interop.vectorize import GymFactory
 from batchenv.pool.cluster.env import RayEnv
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
@@ -37,7 +40,7 @@ NATIVE, PROCGEN, ENVPOOL = "native/", "procgen/", "envpool/"
 
 
 def make(
-    id: str,
+    id: str | Sequence[str],
     num: int = 1,
     seed: Seed = None,
     workers: int | Literal["auto"] | None = "auto",
@@ -49,6 +52,7 @@ def make(
     start_method: str | None = None,
     cluster: str | None = None,
     accelerate: bool | Literal["auto"] = False,
+    wrappers: Sequence[GymWrapper | str] | PerRow = (),
     **env_kwargs: Any,
 ) -> Env:
     """``num`` rows of the env that ``id`` names.
@@ -57,7 +61,8 @@ def make(
         id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``;
             a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; a
             procgen game, such as ``"procgen/coinrun"``; EnvPool's, as ``"envpool/Pong-v5"``;
-            or remotes, as ``"vnc://host:5900+15900"``, with the options of ``VNCEnv``.
+            or remotes, as ``"vnc://host:5900+15900"``, with the options of ``VNCEnv``. A list of
+            ids gives each an equal run of the rows, and one row if ``num`` is left out.
         seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
         workers: 0 steps the rows in this process, and ``None`` uses every core. ``"auto"`` times
             one spare env and takes whichever is faster, unless a worker gives other results.
@@ -69,6 +74,8 @@ def make(
         accelerate: ``True`` gives a twin of the Gymnasium env: many times faster, with the same
             results to the bit. It runs in this process unless ``workers`` is a number, and takes
             ``threads``. An env with no twin is refused; or with ``"auto"``, made as usual.
+        wrappers: Gymnasium wrappers to put on each row, innermost first. Each is a function of an
+            env, or text such as ``"FrameStackObservation(4)"``.
         env_kwargs: Passed to the env; a ``per_row`` gives each row its own. An Atari game also
             takes ``atari=True``, or a dict of options, for the standard preprocessing.
 
@@ -76,7 +83,10 @@ def make(
     ...     env.observe()[1].shape
     (64, 4)
     """
-    num = row_count(num)
+    ids = _ids_of(id)
+    id = ids[0]
+    num = len(ids) if row_count(num) == 1 else row_count(num)
+    wrappers = _wrappers_of(wrappers, ids, num)
     if workers not in ("auto", None):
         if isinstance(workers, str):
             raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
@@ -86,10 +96,12 @@ def make(
         raise UsageError("start_method is for a local pool; drop it, or drop cluster")
     if not (isinstance(accelerate, bool) or accelerate == "auto"):
         raise UsageError(f"accelerate must be True, False or 'auto'; got {accelerate!r}")
-    if accelerate is True and isinstance(id, str) and not is_gymnasium(id):
-        raise NoTwinError(
-            f"only a Gymnasium env can be accelerated, and {id.partition('?')[0]} is none"
-        )
+    are_gymnasium = all(map(is_gymnasium, ids))
+    if accelerate is True and not are_gymnasium:
+        other = next(each for each in ids if not is_gymnasium(each)).partition("?")[0]
+        raise NoTwinError(f"only a Gymnasium env can be accelerated, and {other} is none")
+    if accelerate is True and wrappers:
+        raise NoTwinError("a twin cannot take Gymnasium's wrappers; put batchenv's around it")
     if is_remote(id):
         if workers not in ("auto", 0) or restarts or cluster is not None:
             raise UsageError(
@@ -105,11 +117,19 @@ def make(
             new if s is None else s for s, new in zip(seeds, spawn_seeds(None, num), strict=True)
         ]
     expect_rows(env_kwargs, num)
-    if not isinstance(id, str):
-        raise UsageError(f"id must be a string like 'CartPole-v1'; got {id!r}. See vectorize_gym")
     agents = agents_of(id)
     if num % agents:
         raise UsageError(f"a game of {id} has {agents} rows, so num must be a multiple of that")
+    if num % (len(ids) * agents) or any(agents_of(each) != agents for each in ids):
+        raise UsageError(f"{len(ids)} ids cannot have equal shares of {num} rows, in whole games")
+    row_ids = [each for each in ids for _ in range(num // len(ids))] if len(ids) > 1 else []
+
+    def usual_factory() -> Factory:
+        if are_gymnasium:
+            return _gym_factory(row_ids or [id], env_kwargs, render_mode, seeds, copy, wrappers)
+        return _of_tasks(
+            [_factory(each, env_kwargs, render_mode, seeds, copy) for each in ids], num
+        )
 
     def pool(make_rows: Factory, count: int | None) -> Env:
         return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method, agents=agents)
@@ -125,33 +145,55 @@ def make(
             return pool(make_rows, None)
         if has_threads or render_mode == "human" or os.name != "posix":
             return make_rows(range(num))
-        spare = _factory(id, env_kwargs, render_mode, seeds[:1], copy)
-        return place(make_rows, functools.partial(spare, range(1)), num, pool)
+        return place(make_rows, functools.partial(make_rows, range(1)), num, pool)
 
     env = None
     # Atari needs no twin, since its preprocessing is compiled in any case.
-    if accelerate and is_gymnasium(id) and not env_kwargs.get("atari"):
+    if accelerate and are_gymnasium and not wrappers and not env_kwargs.get("atari"):
         arguments = {**env_kwargs, **({"render_mode": render_mode} if render_mode else {})}
         try:
-            twin = twin_factory(_spec(id), arguments, seeds, copy)
-            env = put(twin, has_threads=True)
+            twins = [twin_factory(_spec(each), arguments, seeds, copy) for each in ids]
+            env = put(_of_tasks(twins, num), has_threads=True)
         except (NoTwinError, MissingExtraError) as error:
             if accelerate is True:
                 raise
             logging.getLogger("batchenv").info("%s runs as usual: %s", id, error)
     is_accelerated = env is not None
-    if accelerate and is_gymnasium(id):
+    if accelerate and are_gymnasium:
         env_kwargs.pop("threads", None)  # which changes no result, and which the real env lacks
     if env is None:
-        factory = _factory(id, env_kwargs, render_mode, seeds, copy)
-        env = put(factory, has_threads=id.startswith((NATIVE, ENVPOOL)))
-    origin = Origin(id, snapshot(env_kwargs), seeds, agents, is_accelerated)
+        env = put(usual_factory(), has_threads=id.startswith((NATIVE, ENVPOOL)))
+    name = ", ".join(dict.fromkeys(ids))
+    origin = Origin(name, snapshot(env_kwargs), seeds, agents, is_accelerated, 0, row_ids, wrappers)
     env._stack_traits = env._stack_traits.replace(origin=origin)
     for part in env._parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop
         own = origin._replace(seeds=seeds[start:stop], start=start)
         part._stack_traits = part._stack_traits.replace(origin=own)
     return env
+
+
+def _ids_of(id: Any) -> list[str]:
+    given = id.values if isinstance(id, PerRow) else id
+    ids = list(given) if isinstance(given, list | tuple) else [given]
+    if not ids or not all(isinstance(each, str) for each in ids):
+        raise UsageError(
+            f"id must be a string like 'CartPole-v1', or a list of them; got {id!r}. See "
+            "vectorize_gym"
+        )
+    if len(ids) > 1 and any(map(is_remote, ids)):
+        raise UsageError("several remotes go in one address, as in 'vnc://a:5900,b:5900'")
+    return ids
+
+
+def _wrappers_of(wrappers: Any, ids: list[str], num: int) -> Any:
+    if wrappers is None or (isinstance(wrappers, list | tuple) and not wrappers):
+        return ()
+    if not all(map(is_gymnasium, ids)):
+        raise UsageError("wrappers are for Gymnasium's envs; put batchenv's around this batch")
+    if isinstance(wrappers, PerRow):
+        return PerRow([read_wrappers(each) for each in wrappers.for_rows("wrappers", num)])
+    return read_wrappers(wrappers)
 
 
 def is_remote(id: object) -> bool:
@@ -174,10 +216,10 @@ def _make_remote(id: str, num: int, **options: Any) -> Env:
 def _factory(
     id: str, kwargs: dict[str, Any], render_mode: str | None, seeds: list[int | None], copy: bool
 ) -> Factory:
+    if is_gymnasium(id):
+        return _gym_factory([id], kwargs, render_mode, seeds, copy, ())
     if render_mode is not None:
         kwargs = {**kwargs, "render_mode": render_mode}
-    if is_gymnasium(id):
-        return GymFactory(gym_maker(id), kwargs, render_mode, seeds, copy, tells_first_seed=True)
     build: Callable[..., Env]
     if id.startswith(NATIVE):
         build, kwargs = _native_class(id), {**kwargs, "copy": copy}
@@ -192,15 +234,56 @@ def _factory(
         inspect.signature(build).bind(num=1, seed=None, **kwargs)
     except TypeError as error:
         raise UsageError(f"cannot make {id}: {error}") from None
-    takes_each = getattr(build, "params", ())
-    for name, value in kwargs.items():
-        if isinstance(value, PerRow) and name not in takes_each:
-            raise UsageError(f"the rows of {id} share one {name}, so it cannot be a per_row")
+    # A batch shares the arguments that are not its parameters, so rows that differ go apart.
+    apart = [
+        k
+        for k, v in kwargs.items()
+        if isinstance(v, PerRow) and k not in getattr(build, "params", ())
+    ]
+
+    def make_run(rows: range) -> Env:
+        own = {**of_rows(kwargs, rows), **{key: kwargs[key].values[rows.start] for key in apart}}
+        return build(num=len(rows), seed=seeds[rows.start : rows.stop], **own)
+
+    def is_new_run(row: int) -> bool:
+        return any(not same(kwargs[key].values[row], kwargs[key].values[row - 1]) for key in apart)
 
     def make_rows(rows: range) -> Env:
-        return build(num=len(rows), seed=seeds[rows.start : rows.stop], **of_rows(kwargs, rows))
+        starts = [rows.start, *filter(is_new_run, rows[1:] if apart else ()), rows.stop]
+        return join(functools.partial(make_run, range(*run)) for run in itertools.pairwise(starts))
 
     return make_rows
+
+
+def _gym_factory(
+    ids: list[str],
+    kwargs: dict[str, Any],
+    render_mode: str | None,
+    seeds: list[int | None],
+    copy: bool,
+    wrappers: Any,
+) -> Factory:
+    """``ids`` has one for all rows, or one for each."""
+    makers = {id: gym_maker(id) for id in dict.fromkeys(ids)}
+    if render_mode is not None:
+        kwargs = {**kwargs, "render_mode": render_mode}
+    if wrappers:
+        makers = {id: functools.partial(make_wrapped, maker) for id, maker in makers.items()}
+        kwargs = {**kwargs, "wrappers": wrappers}
+    env_fn = [makers[id] for id in ids] if len(ids) > 1 else makers[ids[0]]
+    return GymFactory(env_fn, kwargs, render_mode, seeds, copy, tells_first_seed=True)
+
+
+def _of_tasks(factories: list[Factory], num: int) -> Factory:
+    """Each of the factories makes an equal run of the rows."""
+    size = num // len(factories)
+
+    def make_rows(rows: range) -> Env:
+        tasks = range(rows.start // size, (rows.stop - 1) // size + 1)
+        runs = [range(max(rows.start, i * size), min(rows.stop, (i + 1) * size)) for i in tasks]
+        return join(functools.partial(factories[run.start // size], run) for run in runs)
+
+    return make_rows if len(factories) > 1 else factories[0]
 
 
 def agents_of(id: str) -> int:

@@ -26,7 +26,7 @@ _FORMAT, _VERSION = "batchenv-state", 1
 _LARGEST_BYTES = 1 << 36
 
 
-class State:
+class EnvState:
     """What ``get_state`` gives. It never changes, and can be restored any number of times."""
 
     def __init__(self, saved: Saved, spaces: str, is_trusted: bool) -> None:
@@ -53,10 +53,10 @@ class State:
         replace_file(Path(path), file.getvalue(), durable=True)
 
     def __repr__(self) -> str:
-        return f"<State of {self.num} rows>"
+        return f"<EnvState of {self.num} rows>"
 
 
-def get_state(env: Env) -> State:
+def get_state(env: Env) -> EnvState:
     """All that decides what ``env`` shows now and does next, through its wrappers and workers.
 
     >>> import batchenv
@@ -68,10 +68,10 @@ def get_state(env: Env) -> State:
     True
     """
     _expect_open(env)
-    return State(env._save(), _describe_spaces(env), is_trusted=True)
+    return EnvState(env._save(), _describe_spaces(env), is_trusted=True)
 
 
-def set_state(env: Env, state: State, source: Sequence[int] | np.ndarray | None = None) -> None:
+def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | None = None) -> None:
     """Put ``env`` into a state that it, or an env made like it, was in. A state that does not fit
     is refused, and nothing changes.
 
@@ -79,7 +79,7 @@ def set_state(env: Env, state: State, source: Sequence[int] | np.ndarray | None 
     of rows.
     """
     _expect_open(env)
-    if not isinstance(state, State):
+    if not isinstance(state, EnvState):
         hint = "; read a file with load_state" if isinstance(state, str | os.PathLike) else ""
         raise UsageError(f"state must be from get_state; got {type(state).__name__}{hint}")
     rows = _rows_of(source, env.num, state.num)
@@ -97,8 +97,8 @@ def set_state(env: Env, state: State, source: Sequence[int] | np.ndarray | None 
         restore()
 
 
-def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> State:
-    """The state that ``State.save`` wrote. Unless it is ``trusted``, neither this nor
+def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> EnvState:
+    """The state that ``EnvState.save`` wrote. Unless it is ``trusted``, neither this nor
     ``set_state`` runs any code that the file names."""
     try:
         with zipfile.ZipFile(Path(path).expanduser()) as archive:
@@ -108,7 +108,7 @@ def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> State:
             if (name, int(version)) != (_FORMAT, _VERSION):
                 raise RecordingError(f"{path} is {name} {version}; upgrade batchenv to read it")
             content = plain_pickle.loads(archive.read("state.pickle"), trusted)
-        return State(_from_data(content["stack"]), content["spaces"], trusted)
+        return EnvState(_from_data(content["stack"]), content["spaces"], trusted)
     except RecordingError:
         raise
     except plain_pickle.NotPlainError as error:

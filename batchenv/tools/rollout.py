@@ -1,4 +1,4 @@
-"""A random agent, and the returns that it gets."""
+"""Steps an env for a while, and adds up the returns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from batchenv.core.env import Env
-from batchenv.core.random_actions import random_actions
+from batchenv.core.policy import Policy
 from batchenv.wrappers.statistics import EpisodeTotals
 
 
@@ -21,6 +21,7 @@ class Tally:
     steps: int = 0
     seconds: float = 0.0
     episodes: int = 0
+    unfinished: int = 0
     total_return: float = 0.0
     total_length: int = 0
     return_range: list[float] = field(default_factory=lambda: [math.inf, -math.inf])
@@ -33,20 +34,21 @@ class Tally:
         self.return_range = [min(low, float(returns.min())), max(high, float(returns.max()))]
 
 
-def play_randomly(
-    env: Env, steps: int, seed: int | None, tally: Tally, report: Callable[[], None]
+def roll_out(
+    env: Env, policy: Policy, steps: int, tally: Tally, report: Callable[[], None]
 ) -> None:
-    """Take ``steps`` random actions in every row. ``report`` is called ten times a second."""
+    """Take ``steps`` actions from ``policy(ob, first)``. ``report`` is called now and then."""
     totals = EpisodeTotals(env.num)
+    _, ob, first = env.observe()
     start = reported = time.perf_counter()
-    actions = random_actions(env.ac_space, env.num, seed)
     for step in range(1, steps + 1):
-        env.act(next(actions))
-        rew, _, first = env.observe()
+        env.act(policy(ob, first))
+        rew, ob, first = env.observe()
         totals.add(rew)
         ended = first.nonzero()[0]
         if len(ended):
             tally.add(*totals.end(ended)[1:3])
+        tally.unfinished = env.num - len(ended)
         now = time.perf_counter()
         tally.steps, tally.seconds = step, now - start
         if now - reported > 0.1 or step == steps:

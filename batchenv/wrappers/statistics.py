@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from batchenv.core.calls import AGENT_MASK, ask
+from batchenv.core.calls import AGENT_MASK, PRESENT, ask
 from batchenv.core.env import Env
 from batchenv.core.events import Jump, Reset, Step
 from batchenv.core.saved import Columns, Restore, in_turn
@@ -142,7 +142,10 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
         return in_turn([super()._plan_own_state(rows, trusted), restore])
 
     def _ask_who_is_present(self) -> np.ndarray:
-        return np.array(self.env.callmethod(AGENT_MASK), bool)
+        try:
+            return np.array(self.env.callmethod(PRESENT), bool)
+        except AttributeError:
+            return np.array(self.env.callmethod(AGENT_MASK), bool)
 
     def on_step(self, step: Step) -> None:
         if step.all_moved:

@@ -347,7 +347,8 @@ class NativeEnv(Source, changes=()):
         if NativeEnv._has_no_infos(self):
             infos = super().get_info()
         else:
-            infos = NativeEnv._info_columns(self).as_dicts(self._buffers.first)
+            columns = self._info_columns() or NativeEnv._info_columns(self)
+            infos = columns.as_dicts(self._buffers.first)
         for row, info in enumerate(infos if self._blueprint.agents > 1 else ()):
             info.update(agent=row % self._blueprint.agents, agent_mask=True)
         if self.render_mode is None:

@@ -38,7 +38,7 @@ def within(values: np.ndarray, bounds: tuple[float, float]) -> np.ndarray:
     return (bounds[0] < values) & (values < bounds[1])
 
 
-class Task:
+class MujocoTask:
     """``given`` has the real env's arguments. A step is ``before_step``, the physics, and
     ``outcome``."""
 
@@ -77,7 +77,7 @@ class Task:
         return {}
 
 
-class _Traveller(Task):
+class _Traveller(MujocoTask):
     """A body that is paid for its speed along x."""
 
     hidden: ClassVar[int] = 1  # how many of its first positions say only where it is
@@ -247,14 +247,14 @@ class HumanoidStandup(Humanoid):
         return {**columns, "z_distance_from_origin": self.qpos[:, 2] - self.init_qpos[2]}
 
 
-class InvertedPendulum(Task):
+class InvertedPendulum(MujocoTask):
     def outcome(self, ac: np.ndarray) -> Outcome:
         is_finite = np.isfinite(self.qpos).all(axis=1) & np.isfinite(self.qvel).all(axis=1)
         is_up = is_finite & (np.abs(self.qpos[:, 1]) <= 0.2)
         return is_up, ~is_up, {"reward_survive": is_up.astype(int)}
 
 
-class InvertedDoublePendulum(Task):
+class InvertedDoublePendulum(MujocoTask):
     outputs = ("site_xpos", "qfrc_constraint")
     has_normal_speeds = True
 
@@ -273,7 +273,7 @@ class InvertedDoublePendulum(Task):
         return [self.qpos[:, :1], np.sin(angles), np.cos(angles), speeds, force]
 
 
-class _Arm(Task):
+class _Arm(MujocoTask):
     outputs = ("xpos",)
 
     def at(self, body: str) -> np.ndarray:

@@ -58,7 +58,7 @@ class MujocoTwin(Source, changes=()):
             core.frame_skip,
             "cfrc_ext" in kind.outputs,
         )
-        self._task: tasks.Task = kind(core, original.arguments(), self._physics)
+        self._task: tasks.MujocoTask = kind(core, original.arguments(), self._physics)
         drawn = _DRAWN if original.render_mode else ()
         self._drawn = {name: self._physics.output(name) for name in drawn}
         self._models = RowModels(core.model, self._physics, num)
