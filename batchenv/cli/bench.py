@@ -59,15 +59,19 @@ def main(args: argparse.Namespace) -> int:
     ]
     if not finished:
         raise EnvError(f"{args.id} does not run: {results[next(iter(placements))].error}")
+
     # More processes have to earn their place.
-    top = max(results[name].rate for name in finished)
-    best = next(name for name in finished if results[name].rate >= 0.95 * top)
+    def best_of(names: list[str]) -> str:
+        top = max((results[name].rate for name in names), default=0)
+        return next((name for name in names if results[name].rate >= 0.95 * top), "")
+
+    best = best_of(finished)
     report = {
         "id": args.id,
         "num": args.num,
         "cores": cores,
         "results": [_entry(name, results, placements.get(name)) for name in results],
-        "best_workers": placements.get(best),
+        "best_workers": placements.get(best_of([name for name in finished if name != _TWIN])),
         "best_accelerate": best == _TWIN,
         "best_cluster": args.cluster if best == _CLUSTER else None,
     }

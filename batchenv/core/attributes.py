@@ -57,7 +57,7 @@ class _Role(enum.Enum):
 
 
 @functools.cache
-def _role_of_class(kind: type) -> _Role:
+def _role_of_class(kind: Any) -> _Role:
     if any((_package(base), base.__name__) in _SET_UP for base in kind.__mro__):
         return _Role.SET_UP
     return _Role.CODE if issubclass(kind, (*_CODE, np.ufunc)) else _Role.DATA
@@ -68,9 +68,9 @@ def _role(value: Any) -> _Role:
     if kind in (list, tuple, dict) and value:
         items = value.values() if kind is dict else value
         head = type(next(iter(items)))
-        if head not in _ATOMS and all(_role_of_class(type(x)) is _Role.SET_UP for x in items):
+        if head not in _ATOMS and all(_role_of_class(type(x)) is _Role.SET_UP for x in items):  # type: ignore[arg-type]
             return _Role.SET_UP
-    return _role_of_class(kind)
+    return _role_of_class(kind)  # type: ignore[arg-type]
 
 
 def _package(kind: type) -> str:
@@ -221,7 +221,7 @@ class _AttributePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return member, (kind.__module__, kind.__qualname__, value.value)
         if _package(kind) == "Box2D" or "_ezpickle_args" in getattr(value, "__dict__", ()):
             raise pickle.PicklingError(f"a {_package(kind)} {kind.__name__} cannot be copied")
-        if _is_plain_class(kind):
+        if _is_plain_class(kind):  # type: ignore[arg-type]
             builder, arguments, *contents = value.__reduce_ex__(PROTOCOL)
             if builder is copyreg.__newobj__:  # type: ignore[attr-defined]
                 return instance, (kind.__module__, kind.__qualname__, *arguments[1:]), *contents

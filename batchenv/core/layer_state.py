@@ -111,7 +111,7 @@ def undeclared(env: Env) -> list[str]:
     """The attributes that a user's classes have given it, and have not declared."""
     if is_ours(type(env)) or _saves_itself(env):
         return []
-    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._row_state, *env._shared_state}
+    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._row_state, *env._shared_state}  # type: ignore[arg-type]
     return [name for name in vars(env) if name not in known]
 
 

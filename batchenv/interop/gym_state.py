@@ -28,7 +28,7 @@ class GymState:
 
     def __init__(self, layers: list[Any]) -> None:
         self._layers = layers
-        self._by_methods = [x for x in layers if _has_state_methods(type(x))]
+        self._by_methods = [x for x in layers if _has_state_methods(type(x))]  # type: ignore[arg-type]
         self._simulators = [
             simulator
             for layer in layers

@@ -39,7 +39,7 @@ class Simulation:
             _SPANS[self._kind] = _spans_without_assets(model)
         self._arrays = [self.memory[0], *(self.memory[1][span] for span in _SPANS[self._kind])]
         self._arrays.append(data.energy)
-        self._options = _option_names(type(model.opt))
+        self._options = _option_names(type(model.opt))  # type: ignore[arg-type]
 
     def save(self) -> tuple[Any, ...]:
         options = operator.attrgetter(*self._options)(self._model.opt)
@@ -69,7 +69,7 @@ _SPANS: dict[tuple[Any, ...], list[slice]] = {}
 
 
 def _block(first: np.ndarray, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * size).from_address(first.ctypes.data), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(first.ctypes.data))
 
 
 @functools.cache

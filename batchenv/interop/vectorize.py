@@ -91,7 +91,8 @@ def vectorize_gym(
     (4, 3)
     """
     if isinstance(num, list | tuple) and env_fn is None:
-        num, env_fn = len(num), num
+        env_fn = list(num)
+        num = len(env_fn)
     num = row_count(num)
     check_limits(timeout, restarts, workers if use_subproc else 0)
     if env_fn is None:

@@ -199,7 +199,7 @@ class EpisodeBuilder:
 
 def _recipes(origin: Origin | None, rows: list[int]) -> list[dict[str, Any]]:
     """For each row, what ``make`` needs to make it alone."""
-    recipes = [
+    recipes: list[dict[str, Any]] = [
         {"id": origin and origin.id, "kwargs": each} for each in _kwargs_by_row(origin, rows)
     ]
     describe = functools.cache(lambda *wrappers: list(map(gym_wrappers.describe, wrappers)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import io
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +70,8 @@ def get_state(env: Env) -> EnvState:
     True
     """
     _expect_open(env)
-    return EnvState(env._save(), _describe_spaces(env), is_trusted=True)
+    with _without_collections():
+        return EnvState(env._save(), _describe_spaces(env), is_trusted=True)
 
 
 def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | None = None) -> None:
@@ -88,7 +91,8 @@ def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | No
             f"the state is of an env with {state._spaces}, and this one has {_describe_spaces(env)}"
         )
     try:
-        restore = env._plan_restore(state._saved.take(rows), state._is_trusted)
+        with _without_collections():
+            restore = env._plan_restore(state._saved.take(rows), state._is_trusted)
     except BatchEnvError:
         raise
     except Exception as error:
@@ -117,6 +121,18 @@ def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> EnvSta
         raise RecordingError(f"cannot read {path}: {error.strerror}") from error
     except Exception as error:
         raise RecordingError(f"{path} is damaged, or is no saved state: {error!r}") from error
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python's collector would walk every row's objects again and again, as the state grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _expect_open(env: Env) -> None:

@@ -15,7 +15,6 @@ import numpy as np
 
 from batchenv.core.attempt import Attempt
 from batchenv.core.env import Env, expect_env
-from batchenv.core.info import WORKER_ERROR
 from batchenv.core.policy import Policy, told_of_first
 from batchenv.core.progress import Hold
 from batchenv.core.reset import OPEN, RESTART, can_restart
@@ -100,7 +99,7 @@ def evaluate(
         video: A directory in which to film the episodes that row 0 plays.
         max_steps: An episode that is this long is stopped, and counts as it stands.
         success_key: The key of an episode's last info that says whether it succeeded. The default
-            is ``"success"`` or ``"is_success"``.
+            is ``"success"`` or ``"is_success"``, if the first episode to end has one of them.
         video_options: Those of ``VideoRecorderWrapper``.
 
     >>> import batchenv
@@ -145,6 +144,7 @@ class _Run:
         self.cut = np.zeros(count, bool)
         self.successes = np.zeros(count, bool)
         self.has_successes = False
+        self._reads_infos = True
 
     def play(self, stepper: Stepper, choose: Any, show: Callable[[int, str], None]) -> None:
         self._env = env = stepper.env
@@ -175,6 +175,8 @@ class _Run:
             if not len(rows):
                 first = over
                 continue
+            if (lost := env._stack_progress.lost_rows()) is not None and (lost & playing).any():
+                raise EnvError("an episode was lost with its worker", (lost & playing).nonzero()[0])
             self._finish(rows, step, ~over[rows])
             finished += len(rows)
             show(finished, "")
@@ -229,15 +231,14 @@ class _Run:
         self.returns[numbers] = self._totals[rows]
         self.lengths[numbers] = step - self._began[rows]
         self.cut[numbers] = are_cut
-        if not self._env._has_no_infos():
+        if self._reads_infos and not self._env._has_no_infos():
             for number, info in zip(numbers.tolist(), self._last_infos(rows), strict=True):
-                if WORKER_ERROR in info:
-                    raise EnvError(
-                        f"episode {number} was lost with its worker: {info[WORKER_ERROR]}"
-                    )
                 for key in info.keys() & self._success_keys:
                     self.successes[number] |= bool(info[key])
                     self.has_successes = True
+        # Infos cost a round trip to the workers, so the usual keys are not looked for in vain.
+        is_asked_for = self._success_keys is not _SUCCESS_KEYS
+        self._reads_infos = self.has_successes or is_asked_for
 
     def _last_infos(self, rows: np.ndarray) -> list[dict[str, Any]]:
         if (columns := self._env._info_columns()) is not None:

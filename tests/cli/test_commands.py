@@ -86,6 +86,7 @@ def test_bench_recommends_a_placement_near_the_fastest():
         r["workers"]: r["steps_per_second"] for r in report["results"] if r["workers"] is not None
     }
     assert rates[report["best_workers"]] >= 0.95 * max(rates.values()) > 0
+    assert report["best_accelerate"]
 
 
 @pytest.mark.parametrize(

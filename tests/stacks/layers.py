@@ -67,7 +67,7 @@ def with_bounds(env):
     return env if env.ac_space == AC_SPACE else TransformAction(env, lambda ac: ac, AC_SPACE)
 
 
-class Visits(batchenv.StepWrapper, row_state="steps"):
+class Visits(batchenv.StepWrapper, shared_state=("steps", "total")):
     """A user's wrapper with state. It sums the rewards, and shows them as they are."""
 
     def __init__(self, env):
