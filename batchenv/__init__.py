@@ -65,6 +65,10 @@ if TYPE_CHECKING:
     from batchenv.pool.env import PoolEnv as PoolEnv, SubprocEnv as SubprocEnv
     from batchenv.pool.readiness import ready as ready
     from batchenv.recorders.dashboards.meters import MeterLogger as MeterLogger
+    from batchenv.recorders.datasets.dataset import Dataset as Dataset
+    from batchenv.recorders.datasets.recorder import (
+        DatasetRecorderWrapper as DatasetRecorderWrapper,
+    )
     from batchenv.recorders.loading import load_trajectories as load_trajectories
     from batchenv.recorders.monitor.monitor import (
         EvalVisdomMonitor as EvalVisdomMonitor,
@@ -102,7 +106,10 @@ _PROVIDERS["vnc server"] = "batchenv.service.vnc:serve_env"
 # Imported on first use, which keeps importing the package quick and free of extras.
 _LAZY = {
     "AsynchronousWrapper": "wrappers",
+    "Dataset": "recorders.datasets.dataset",
+    "DatasetRecorderWrapper": "recorders.datasets.recorder",
     "DesktopEnv": "remote.desktop.env",
+    "EnvState": "tools.checkpoints",
     "EnvironmentManager": "service.http.manager",
     "EvalVisdomMonitor": "recorders.monitor.monitor",
     "Evaluation": "tools.evaluation",
@@ -120,7 +127,6 @@ _LAZY = {
     "Monitor": "recorders.monitor.monitor",
     "PoolEnv": "pool.env",
     "RayEnv": "pool.cluster.env",
-    "EnvState": "tools.checkpoints",
     "SubprocEnv": "pool.env",
     "ToBaselinesVecEnv": "interop.baselines",
     "ToDmEnv": "interop.to_dm_env",

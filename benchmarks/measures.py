@@ -17,7 +17,7 @@ import psutil
 import batchenv
 from batchenv.cli.agents import load_policy
 from batchenv.tools.rollout import Tally, roll_out
-from benchmarks import cost_model, peers, release, remote, service, start_up, windows
+from benchmarks import cost_model, datasets, peers, release, remote, service, start_up, windows
 from benchmarks.case import brief
 
 
@@ -72,6 +72,7 @@ def episode_length() -> str:
 
 
 MEASURES = {
+    "dataset-sizes": datasets.sizes,
     **start_up.MEASURES,
     **release.MEASURES,
     **service.MEASURES,

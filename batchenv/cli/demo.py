@@ -60,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the keys of an action (default: all that were used)",
     )
     add("--size", type=arguments.size, metavar="WxH", help="keep this much of the top left")
+    add("--dataset", action="store_true", help="write a dataset, which is far smaller than pickles")
     add("--video", dest="films", metavar="DIR", help="also film each episode into this directory")
 
 
@@ -91,7 +92,7 @@ def _export(args: argparse.Namespace) -> int:
         return VideoRecorderWrapper(env, args.films, fps=args.rate) if args.films else env
 
     codes, problems = export_demos(
-        args.directory, args.target, args.rate, args.keys, args.size, film
+        args.directory, args.target, args.rate, args.keys, args.size, film, args.dataset
     )
     print(f"{recorders.holdings(args.target)}; keys: {' '.join(map(name_of, codes)) or 'none'}")
     for problem in problems:

@@ -53,6 +53,6 @@ def main(args: argparse.Namespace) -> int:
         )
         game._wait_for_players()
         game.run()
-    if args.record:
-        print(recorders.holdings(args.record))
+    for directory in filter(None, (args.record, args.dataset)):
+        print(recorders.holdings(directory))
     return 0

@@ -12,6 +12,7 @@ from batchenv.errors import SpaceError
 
 _LARGE_BYTES = 2048  # of one row's value
 _FIRST_CAPACITY = 64
+_SPARE_BYTES = 1 << 24
 
 
 class Column:
@@ -37,8 +38,13 @@ class Column:
             batch = np.asarray(batch)
         if (batch.dtype, batch.shape) != self._kind:
             self._adapt(batch)
-        assert self._store is not None
-        self._store.put(times, latest, batch)
+        store = self._store
+        if type(store) is _Together and latest >= store.capacity and store.is_wasteful(times):
+            arrays = store.split(times)
+            self._store = store = _Apart(self._sources, self._rows, batch)
+            store.arrays = arrays
+        assert store is not None
+        store.put(times, latest, batch)
 
     def _adapt(self, batch: np.ndarray) -> None:
         if batch.shape[:1] != (self._num,) or (self._kind and batch.shape != self._kind[1]):
@@ -73,6 +79,19 @@ class _Together:
         self._rows = rows
         self._places = np.arange(len(sources))
         self.arrays = np.zeros((len(sources), _FIRST_CAPACITY, *batch.shape[1:]), batch.dtype)
+
+    @property
+    def capacity(self) -> int:
+        return int(self.arrays.shape[1])
+
+    def is_wasteful(self, times: np.ndarray) -> bool:
+        """Whether it must grow, for the sake of a few rows, to a size that matters."""
+        is_large = self.arrays.nbytes > _SPARE_BYTES
+        return is_large and bool(times.max() >= self.capacity > 4 * times.mean())
+
+    def split(self, times: np.ndarray) -> list[np.ndarray]:
+        ends = np.maximum(times + 1, _FIRST_CAPACITY).tolist()
+        return [values[:end].copy() for values, end in zip(self.arrays, ends, strict=True)]
 
     def put(self, times: np.ndarray, latest: int, batch: np.ndarray) -> None:
         old = self.arrays
@@ -114,5 +133,6 @@ class _Apart:
         full = self.arrays[index]
         spare: Any = self.spares.pop() if self.spares else None
         fits = spare is not None and spare.dtype == full.dtype
-        self.arrays[index] = spare if fits else np.empty_like(full)
+        # A long episode's array is not replaced by one as long, which the next may not need.
+        self.arrays[index] = spare if fits else np.empty_like(full[: max(length, _FIRST_CAPACITY)])
         return full[:length]

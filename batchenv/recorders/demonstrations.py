@@ -10,6 +10,7 @@ from pathlib import Path
 
 from batchenv.core.env import Env
 from batchenv.errors import RecordingError, per_second
+from batchenv.recorders.datasets.recorder import DatasetRecorderWrapper
 from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
 from batchenv.remote.controls import key_codes
 from batchenv.remote.demo import session
@@ -30,6 +31,7 @@ def export_demos(
     keys: Sequence[str | int] | None = None,
     size: tuple[int, int] | None = None,
     wrap: Callable[[Env], Env] = lambda env: env,
+    as_dataset: bool = False,
 ) -> tuple[list[int], list[str]]:
     """Export a viewer's directory, or all within ``source``, with the same spaces.
 
@@ -71,9 +73,11 @@ def export_demos(
     for place in usable:
         source_env = DemoEnv(Demo(place), fps, codes, size)
         with contextlib.ExitStack() as stack:
-            recorded = stack.enter_context(
-                TrajectoryRecorderWrapper(SplitLongEpisodes(source_env), target)
-            )
+            if as_dataset:
+                recorded: Env = DatasetRecorderWrapper(source_env, target)
+            else:
+                recorded = TrajectoryRecorderWrapper(SplitLongEpisodes(source_env), target)
+            stack.enter_context(recorded)
             env = stack.enter_context(wrap(recorded))
             try:
                 for ac in source_env.actions():

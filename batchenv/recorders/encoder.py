@@ -47,6 +47,7 @@ _OPTIONS = (
     "input_params", "output_params", "ffmpeg_params", "ffmpeg_log_level",
 )  # fmt: skip
 _STALL_SECONDS = 120.0
+_FASTEST_GIF = 50  # browsers slow a faster one down to 10 frames a second, so frames are dropped
 _LONGEST_SIDE = 8192
 
 
@@ -83,6 +84,10 @@ class Settings:
             *_TUNING.get(codec, ()),
             *_rate(codec, options),
         ]
+        if codec == "gif" and fps > _FASTEST_GIF:
+            self.after[self.after.index("-vf") + 1] = (
+                f"fps={_FASTEST_GIF}:eof_action=pass,{_TUNING['gif'][1]}"
+            )
         if format == "mp4":
             flags = "empty_moov+default_base_moof+frag_every_frame"
             self.after += [

@@ -3,51 +3,29 @@
 from __future__ import annotations
 
 import functools
-import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
-from batchenv.core.per_row import of_row
-from batchenv.core.snapshot import same, snapshot
-from batchenv.core.traits import Origin
-from batchenv.interop import gym_wrappers
+from batchenv.core.snapshot import same
 from batchenv.recorders.columns import Column
 from batchenv.recorders.episode_file import VERSION
-from batchenv.recorders.space_text import dump_space
-from batchenv.system.plain_pickle import is_plain
+from batchenv.recorders.tracks import Track, Tracks
 
 # Takes an episode, its size in bytes, and a function to call when it is no longer needed.
 Sink = Callable[[dict[str, Any], int, Callable[[], None]], None]
 
 
-@dataclass
-class Track:
-    """What is known of one row's current episode, besides its arrays."""
-
-    row: int
-    number: int = 0
-    is_wanted: bool = True
-    saw_start: bool = True
-    # The forced resets since the last step, as (seed, options); None if replay could not get here.
-    resets: list[tuple[Any, Any]] | None = field(default_factory=list)
-    # Where parameters have been changed since the env was made: those of this episode, and those
-    # of each of its resets.
-    params: dict[str, Any] | None = None
-    reset_params: list[dict[str, Any] | None] = field(default_factory=list)
-    infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
-
-
-class EpisodeBuilder:
+class EpisodeBuilder(Tracks):
     """A row with ``lengths[i]`` steps has one more observation than that: the current one."""
 
     def __init__(
         self, env: Env, rows: list[int], schedule: Callable[[int], bool], sink: Sink
     ) -> None:
+        super().__init__(env, rows)
         self._schedule = schedule
         self._sink = sink
         self._ob_layout = Layout(env.ob_space, "observation")
@@ -57,33 +35,24 @@ class EpisodeBuilder:
             for layout in (self._ob_layout, self._ac_layout)
         )
         self._rews = Column("rew", rows, env.num, False)
-        self.tracks = [Track(row, is_wanted=bool(schedule(0))) for row in rows]
+        self._extras: dict[str, Column] = {}
+        for track in self.tracks:
+            track.is_wanted = bool(schedule(0))
         self.lengths = np.zeros(len(rows), np.intp)
         # 1 where an episode is wanted. The others are kept at length 1 or 0, and take no memory.
         self._strides = np.array([track.is_wanted for track in self.tracks], np.intp)
         self._all_wanted = bool(self._strides.all())
         self._latest = 0  # no less than any of the lengths
-        origin = env._stack_traits.origin
-        self._seeds = None if origin is None else origin.seeds
-        self._start = 0 if origin is None else origin.start
-        self._agents = 1 if origin is None else origin.agents
-        self._recipes = _recipes(origin, rows)
-        self.next_params: list[dict[str, Any]] | None = None  # each row's, once they are changed
-        self._origin: dict[str, Any] = {
-            "run": secrets.token_hex(8),
-            "ob_space": dump_space(env.ob_space),
-            "ac_space": dump_space(env.ac_space),
-        }
-        if origin is not None and origin.is_accelerated:
-            self._origin["accelerated"] = True
-        if self._agents > 1:
-            self._origin["agents"] = self._agents
 
-    def add_step(self, ac: Any, rew: np.ndarray) -> np.ndarray:
+    def add_step(self, ac: Any, rew: np.ndarray, extras: dict[str, np.ndarray]) -> np.ndarray:
         """Store a step, and give the lengths that will hold once ``commit`` has been called."""
         for column, value in zip(self._acs, self._ac_layout.flatten(ac), strict=True):
             column.put(self.lengths, self._latest, value)
         self._rews.put(self.lengths, self._latest, rew)
+        for name, values in extras.items():
+            if name not in self._extras:
+                self._extras[name] = Column(name, list(range(len(values))), len(values), False)
+            self._extras[name].put(self.lengths, self._latest, values)
         self._latest += 1
         if self._latest % 32 == 0:  # it need only be an upper bound, so it is seldom worked out
             self._latest = int(self.lengths.max()) + 1
@@ -99,7 +68,6 @@ class EpisodeBuilder:
         self.lengths = lengths
 
     def begin(self, mask: np.ndarray, ob: Any, infos: Sequence[dict[str, Any]] | None) -> None:
-        """Store the observation and info with which the tracks of ``mask``, all empty, begin."""
         # A column takes a value for every row, so the others get theirs where none is in use.
         times = np.where(mask, 0, self.lengths + 1)
         for column, value in zip(self._obs, self._ob_layout.flatten(ob), strict=True):
@@ -118,8 +86,6 @@ class EpisodeBuilder:
         return not same(self.row_of(index, ob), self.ob_at(index, self.lengths[index]))
 
     def cut(self, index: int, *, truncated: bool) -> None:
-        """End an episode at the last observation that it holds. If it is not thereby
-        ``truncated``, it is unfinished."""
         length = int(self.lengths[index])
         last = self.ob_at(index, length), self.tracks[index].infos.get(length, {})
         self.end(index, length, *last, truncated=truncated, finished=truncated, by_env=False)
@@ -156,69 +122,23 @@ class EpisodeBuilder:
                 "truncated": truncated,
                 "complete": finished and track.saw_start,
                 "origin": {
-                    **self._origin,
-                    "row": self._start + track.row,
-                    **self._recipes[index],
-                    "seed": self._seeds and self._seeds[track.row - track.row % self._agents],
+                    **self.usual_origin(index),
+                    **self.history_of(track),
                     "episode": track.number,
-                    "resets": track.resets,
                     "ended_by_env": by_env,
                 },
+                **{name: column.take(index, length) for name, column in self._extras.items()},
             }
-            if self.next_params is not None:
-                episode["origin"] |= {
-                    "params": track.params,
-                    "reset_params": track.reset_params,
-                    "next_params": self.next_params[track.row],
-                }
             size = sum([array.nbytes for array in arrays]) + 100 * length
             if infos:
                 size += length * sum(getattr(v, "nbytes", 100) for v in infos.get(0, {}).values())
             self._sink(episode, size, functools.partial(_give_back, columns, arrays))
         number = track.number + 1
         is_wanted = bool(self._schedule(number))
-        self.tracks[index] = Track(track.row, number, is_wanted, params=self._params_of(track))
+        self.tracks[index] = Track(track.row, number, is_wanted, params=self.params_of(track))
         if is_wanted != track.is_wanted:
             self._strides[index] = is_wanted
             self._all_wanted = bool(self._strides.all())
-
-    def note_reset(self, index: int, seed: int | None, options: Any) -> None:
-        track = self.tracks[index]
-        track.saw_start = True
-        track.params = self._params_of(track)
-        if not is_plain(options):
-            track.resets = None
-        elif track.resets is not None or seed is not None:
-            track.resets = [*(track.resets or ()), (seed, snapshot(options))]
-            track.reset_params = [*track.reset_params, track.params][-len(track.resets) :]
-
-    def _params_of(self, track: Track) -> dict[str, Any] | None:
-        """Those with which the track's next episode begins."""
-        return None if self.next_params is None else self.next_params[track.row]
-
-
-def _recipes(origin: Origin | None, rows: list[int]) -> list[dict[str, Any]]:
-    """For each row, what ``make`` needs to make it alone."""
-    recipes: list[dict[str, Any]] = [
-        {"id": origin and origin.id, "kwargs": each} for each in _kwargs_by_row(origin, rows)
-    ]
-    describe = functools.cache(lambda *wrappers: list(map(gym_wrappers.describe, wrappers)))
-    for row, recipe in zip(rows, recipes, strict=True):
-        if origin is not None and origin.row_ids:
-            recipe["id"] = origin.row_ids[origin.start + row]
-        if origin is not None and origin.wrappers:
-            recipe["wrappers"] = describe(*of_row({"": origin.wrappers}, origin.start + row)[""])
-    return recipes
-
-
-def _kwargs_by_row(origin: Origin | None, rows: list[int]) -> list[dict[str, Any] | None]:
-    """The arguments that would make each row alone, if they are known and are plain data."""
-    if origin is None:
-        return [None] * len(rows)
-    if is_plain(origin.kwargs):
-        return [origin.kwargs] * len(rows)
-    each = [of_row(origin.kwargs, origin.start + row) for row in rows]
-    return list(each) if is_plain(each) else [None] * len(rows)
 
 
 def _give_back(columns: list[Column], arrays: list[np.ndarray]) -> None:

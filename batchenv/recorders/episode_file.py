@@ -5,9 +5,12 @@ from __future__ import annotations
 import collections
 import copyreg
 import functools
+import io
 import logging
 import os
 import pickle
+import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import RecordingError
+from batchenv.system.files import Series
 from batchenv.system.plain_pickle import PROTOCOL, NotPlainError, PlainUnpickler, TrustingUnpickler
 
 VERSION = 1
@@ -22,6 +26,15 @@ SUFFIX = ".pickle"
 # Apart, and with another ending, so that no reader of gym3's files takes them for whole episodes.
 UNFINISHED_DIRECTORY, UNFINISHED_SUFFIX = "unfinished", ".partial"
 
+# Any other key of an episode is one of the agent's extras.
+OWN_KEYS = (
+    *("ob", "act", "reward", "info", "last_ob", "last_info"),
+    *("truncated", "complete", "version", "origin"),
+)
+
+# After the pickle, where other readers do not look: this, and the CRC-32 of all that came before.
+_CHECKSUM = struct.Struct("<6sI")
+_CHECKSUM_MARK = b"\ncrc32"
 _log = logging.getLogger("batchenv")
 
 
@@ -38,9 +51,11 @@ class _Descriptor:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
+        self.checksum = 0
 
     def write(self, data: Any) -> None:
         rest = data.raw() if type(data) is pickle.PickleBuffer else memoryview(data)
+        self.checksum = zlib.crc32(rest, self.checksum)
         while rest:
             rest = rest[os.write(self._fd, rest) :]
 
@@ -60,24 +75,55 @@ class _Pickler(pickle.Pickler):
     dispatch_table: Any = collections.ChainMap({np.ndarray: _reduce_array}, copyreg.dispatch_table)
 
 
+class EpisodeFiles:
+    """Where a directory's next episodes go."""
+
+    def __init__(self, directory: Path, prefix: str) -> None:
+        self._whole = Series(directory, prefix, 9, SUFFIX)
+        self._unfinished = Series(directory / UNFINISHED_DIRECTORY, prefix, 9, UNFINISHED_SUFFIX)
+
+    def write(self, episode: dict[str, Any]) -> None:
+        series = self._whole if episode["complete"] else self._unfinished
+        series.publish(functools.partial(write_episode, episode))
+
+
 def write_episode(episode: dict[str, Any], fd: int) -> None:
     try:
-        _Pickler(_Descriptor(fd), PROTOCOL).dump(episode)
+        _write(episode, fd)
     except OSError:
         raise
     except Exception:  # one odd value must not cost the episode
         os.ftruncate(fd, 0)
         os.lseek(fd, 0, os.SEEK_SET)
-        _Pickler(_Descriptor(fd), PROTOCOL).dump(_picklable(episode, "episode"))
+        _write(picklable(episode, "episode"), fd)
 
 
-def _picklable(value: Any, name: str) -> Any:
+def _write(episode: dict[str, Any], fd: int) -> None:
+    file = _Descriptor(fd)
+    _Pickler(file, PROTOCOL).dump(episode)
+    file.write(_CHECKSUM.pack(_CHECKSUM_MARK, file.checksum))
+
+
+def _load(data: bytes, trusted: bool) -> Any:
+    """A file from gym3, or from before there were checksums, ends with its pickle."""
+    body, end = memoryview(data)[: -_CHECKSUM.size], data[-_CHECKSUM.size :]
+    is_sound = end == _CHECKSUM.pack(_CHECKSUM_MARK, zlib.crc32(body))
+    if not is_sound and end.startswith(_CHECKSUM_MARK):
+        raise ValueError("its checksum does not match")
+    file = io.BytesIO(data)
+    episode = (TrustingUnpickler if trusted else PlainUnpickler)(file).load()
+    if not is_sound and len(data) - file.tell() == _CHECKSUM.size:
+        raise ValueError("its checksum is lost")
+    return episode
+
+
+def picklable(value: Any, name: str) -> Any:
     if isinstance(value, dict):
-        return {k: _picklable(v, f"{name}[{k!r}]") for k, v in value.items()}
+        return {k: picklable(v, f"{name}[{k!r}]") for k, v in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_picklable(item, name) for item in value)
+        return type(value)(picklable(item, name) for item in value)
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == object:
-        return np.fromiter((_picklable(item, name) for item in value), object, len(value))
+        return np.fromiter((picklable(item, name) for item in value), object, len(value))
     try:
         pickle.dumps(value, PROTOCOL, buffer_callback=lambda _: None)
     except Exception:
@@ -91,16 +137,26 @@ def _warn_once(name: str) -> None:
     _log.warning("%s cannot be pickled, so its repr is recorded. See drop_info", name)
 
 
+def untrusted_file(path: Path, error: NotPlainError) -> UntrustedFileError:
+    return UntrustedFileError(
+        f"{path} holds a {error}, and unpickling that could run any code. If you trust the file, "
+        "pass trusted=True (--trusted to the command)"
+    )
+
+
+def extras_of(episode: dict[str, Any]) -> list[str]:
+    """The names of the agent's own arrays."""
+    steps = (len(episode["reward"]),)
+    others = {key: value for key, value in episode.items() if key not in OWN_KEYS}
+    return [k for k, v in others.items() if isinstance(v, np.ndarray) and v.shape[:1] == steps]
+
+
 def read_episode(path: Path, trusted: bool) -> dict[str, Any]:
     """An episode of ours or of gym3, with the keys that gym3 lacks filled in."""
     try:
-        with path.open("rb") as file:
-            episode = (TrustingUnpickler if trusted else PlainUnpickler)(file).load()
+        episode = _load(path.read_bytes(), trusted)
     except NotPlainError as error:
-        raise UntrustedFileError(
-            f"{path} holds a {error}, and unpickling that could run any code. If you trust the "
-            "file, pass trusted=True (--trusted to the command)"
-        ) from None
+        raise untrusted_file(path, error) from None
     except Exception as error:
         raise DamagedFileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
     version = episode.get("version", 0) if isinstance(episode, dict) else 0

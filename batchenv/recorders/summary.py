@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.recorders.episode_file import named_leaves
+from batchenv.recorders.episode_file import extras_of, named_leaves
 from batchenv.recorders.loading import load_some
 from batchenv.system.extras import require
 from batchenv.system.files import writing
@@ -19,11 +19,11 @@ def summarize(path: str | os.PathLike[str], trusted: bool) -> dict[str, Any]:
     episodes = load_some(path, True, trusted)
     summary: dict[str, Any] = {"ids": {}, "arrays": {}, "returns": [], "lengths": []}
     summary |= dict.fromkeys(("episodes", "truncated", "unfinished", "steps", "bytes"), 0)
-    for index, episode in episodes._numbered():
+    summary["bytes"] = episodes._bytes()
+    for _, episode in episodes._numbered():
         summary["steps"] += len(episode["reward"])
-        summary["bytes"] += episodes.paths[index].stat().st_size
         summary["ids"][(episode["origin"] or {}).get("id")] = None
-        for key in ("ob", "act"):
+        for key in ("ob", "act", *extras_of(episode)):
             _add_arrays(summary["arrays"], key, episode[key])
         summary["episodes" if episode["complete"] else "unfinished"] += 1
         if episode["complete"]:
@@ -31,7 +31,7 @@ def summarize(path: str | os.PathLike[str], trusted: bool) -> dict[str, Any]:
             summary["returns"].append(float(np.sum(episode["reward"], dtype=float)))
             summary["lengths"].append(len(episode["reward"]))
     summary["ids"] = [id for id in summary["ids"] if id is not None]
-    summary["damaged"] = list(episodes.damaged.values())
+    summary["damaged"] = list(dict.fromkeys(episodes.damaged.values()))
     return summary
 
 

@@ -21,7 +21,7 @@ from batchenv.core.layout import Layout
 from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.interop import gym_ids
-from batchenv.recorders.episode_file import named_leaves
+from batchenv.recorders.episode_file import extras_of, named_leaves
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.replay import why_not_makeable
 from batchenv.recorders.space_text import load_space
@@ -73,8 +73,8 @@ def export_minari(
                 name,
                 buffers,
                 env=_spec(origin, trusted),
-                observation_space=to_gym_space(ob_space, spaces),
-                action_space=to_gym_space(ac_space, spaces),
+                observation_space=to_gym_space(_without_slashes(ob_space), spaces),
+                action_space=to_gym_space(_without_slashes(ac_space), spaces),
                 description="Recorded with batchenv",
                 data_format="hdf5",
                 jpeg_encoding=False,
@@ -162,7 +162,7 @@ def _spec(origin: Any, trusted: bool) -> Any:
         spec = gym_ids.find_spec(origin["id"])
     except BatchEnvError:
         return None
-    if spec is None or not isinstance(spec.entry_point, str):
+    if spec is None or not isinstance(spec.entry_point, str) or origin["kwargs"].get("atari"):
         return None
     try:
         kwargs = json.loads(json.dumps(origin["kwargs"], default=lambda value: value.tolist()))
@@ -176,6 +176,7 @@ def _spec(origin: Any, trusted: bool) -> Any:
 def _buffers(episodes: Trajectories, ob_layout: Layout, ac_layout: Layout) -> Iterator[Any]:
     buffer = require("minari.data_collector", _PURPOSE).EpisodeBuffer
     warned = False
+    left_out: set[Any] = set()
     for _, episode in episodes._numbered():
         origin = episode["origin"] or {}
         length = len(episode["reward"])
@@ -195,6 +196,9 @@ def _buffers(episodes: Trajectories, ob_layout: Layout, ac_layout: Layout) -> It
         if length:
             is_last = np.arange(length) == length - 1
             infos = [*episode["info"], episode["last_info"] or {}][: length + 1]
+            for name in extras_of(episode):  # Minari has no other place for them
+                pairs = zip(infos, [*episode[name], None], strict=False)
+                infos = [{**info, name: value} for info, value in pairs]
             yield buffer(
                 observations=_stack(ob_layout, obs),
                 actions=_stack(
@@ -203,23 +207,51 @@ def _buffers(episodes: Trajectories, ob_layout: Layout, ac_layout: Layout) -> It
                 rewards=np.asarray(episode["reward"][:length]),
                 terminations=is_last & (not truncated),
                 truncations=is_last & truncated,
-                infos=_numbers(infos),
+                infos=_info_columns(infos, left_out),
             )
+
+
+def _without_slashes(value: Any) -> Any:
+    """A space or a value with ``|`` for each ``/`` of its keys, which HDF5 would take for
+    nesting."""
+    if isinstance(value, DictType | dict):
+        items = {str(key).replace("/", "|"): _without_slashes(x) for key, x in value.items()}
+        if len(items) < len(value):
+            raise RecordingError(f"Minari cannot tell the keys {list(value.keys())} apart")
+        return DictType(items) if isinstance(value, DictType) else items
+    if isinstance(value, TupleType | tuple):
+        children = map(_without_slashes, value)
+        return TupleType(*children) if isinstance(value, TupleType) else tuple(children)
+    return value
 
 
 def _stack(layout: Layout, columns: list[Any]) -> Any:
     pairs = zip(layout.leaves, columns, strict=True)
-    return layout.build(
-        [list(x) if leaf.is_object else np.asarray(x, leaf.dtype) for leaf, x in pairs]
-    )
+    leaves = [list(x) if leaf.is_object else np.asarray(x, leaf.dtype) for leaf, x in pairs]
+    return _without_slashes(layout.build(leaves))
 
 
-def _numbers(infos: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-    """The keys that hold plain numbers, as columns, which is how Minari stores infos."""
-    number = int | float | np.number | np.bool_
-    keys = dict.fromkeys(key for info in infos for key in info if isinstance(key, str) and key)
-    return {
-        key.replace("/", "|"): np.array([info.get(key, np.nan) for info in infos])  # "/" nests
-        for key in keys
-        if all(isinstance(info.get(key, 0), number) for info in infos)
-    }
+def _info_columns(infos: list[dict[str, Any]], left_out: set[Any]) -> dict[str, Any]:
+    """As Minari stores infos: an array for each key, with NaN where a step lacks it."""
+    columns: dict[str, Any] = {}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        values = [info[key] for info in infos if key in info]
+        if all(isinstance(value, dict) for value in values):
+            column = _info_columns([info.get(key, {}) for info in infos], left_out) or None
+        else:
+            column = _column([info.get(key) for info in infos])
+        if column is not None and isinstance(key, str) and key:
+            columns[key] = column
+        elif key not in left_out:
+            left_out.add(key)
+            _log.warning("the info %r is left out, since Minari stores only arrays of numbers", key)
+    return _without_slashes(columns)  # type: ignore[no-any-return]
+
+
+def _column(values: list[Any]) -> np.ndarray | None:
+    try:
+        blank = np.full(np.shape(next(x for x in values if x is not None)), np.nan)
+        column = np.array([blank if value is None else value for value in values])
+    except (ValueError, StopIteration):
+        return None
+    return column if column.dtype.kind in "biuf" else None

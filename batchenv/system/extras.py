@@ -34,6 +34,7 @@ _PACKAGES = {
     "h5py": ("h5py", "minari"),
     "matplotlib": ("matplotlib", "cli"),
     "pyglet": ("pyglet", "window"),
+    "zstandard": ("zstandard", "datasets"),
     "tqdm": ("tqdm", "cli"),
 }
 

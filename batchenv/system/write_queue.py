@@ -55,7 +55,8 @@ class WriteQueue:
             self.drain(fully=True)
         except RecordingError as error:
             raise RecordingError(
-                f"{error}. Episodes that are still in memory: {len(self.waiting)}. Another "
+                f"{error}. Episodes, or blocks, that are still in memory: {len(self.waiting)}. "
+                "Another "
                 "close(), or the program's exit, tries them again"
             ) from error
         finally:

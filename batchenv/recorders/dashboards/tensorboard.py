@@ -23,7 +23,7 @@ _GIF = [
     "-t",
     "30",
     "-vf",
-    "fps=15,scale='min(320,iw)':-1,split[a][b];[a]palettegen[p];[b][p]paletteuse",
+    "fps=15:eof_action=pass,scale='min(320,iw)':-1,split[a][b];[a]palettegen[p];[b][p]paletteuse",
 ]
 _GIF_SECONDS = 120
 

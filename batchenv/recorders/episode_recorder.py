@@ -1,0 +1,202 @@
+"""The base of the two recorders of episodes, which differ only in how they store them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.calls import GET_NEXT_PARAMS
+from batchenv.core.env import Env
+from batchenv.core.events import Event, Jump, Reset, Step
+from batchenv.core.info import WORKER_ERROR, without_unread_frame
+from batchenv.core.snapshot import snapshot
+from batchenv.core.wrapper import unwrap
+from batchenv.errors import NoMethodError, UsageError, chosen_rows
+from batchenv.recorders.episode_file import OWN_KEYS
+from batchenv.recorders.recorder import Recorder
+from batchenv.recorders.tracks import Tracks
+from batchenv.system.locks import one_thread_at_a_time
+
+_TAKEN = (*OWN_KEYS, "next_ob", "terminated", "has_next_ob")
+
+
+class EpisodeRecorder(Recorder, changes=()):
+    """A subclass calls ``_start`` with what keeps the steps, and defines ``on_step``."""
+
+    def __init__(
+        self, env: Env, rows: Iterable[int] | None, drop_info: Iterable[str] | bool, eager: bool
+    ) -> None:
+        super().__init__(env, keeps="records", eager=eager)
+        self._rows = chosen_rows("rows", rows, self.num)
+        self._places = slice(None) if rows is None else self._rows
+        if isinstance(drop_info, str) or not isinstance(drop_info, Iterable | bool):
+            raise UsageError(f"drop_info must be a list of keys, or True; got {drop_info!r}")
+        self._keeps_info = drop_info is not True
+        self._dropped = frozenset(() if isinstance(drop_info, bool) else drop_info)
+        self._source_progress = unwrap(env)._stack_progress
+        self._param_changes = 0
+        self._extras: dict[str, np.ndarray] = {}  # for the coming step
+        self._extra_shapes: dict[str, tuple[int, ...]] | None = None  # which the first step fixes
+
+    def _start(self, tracks: Tracks) -> None:
+        self._tracks = tracks
+        _, ob, first = self.env.observe()
+        infos = self.env.get_info() if self._keeps_info else []
+        self._keeps_frames = "rgb" not in self._dropped and any("rgb" in info for info in infos)
+        every_row = np.ones(self.num, bool)
+        self._pick_up(every_row, first, resets_known=self._source_progress.is_fresh())
+        self._store(every_row, ob, first, infos)
+        self._start_recording()
+
+    @one_thread_at_a_time
+    def annotate(self, **extras: Any) -> None:
+        """Keep the agent's own values beside the coming step, as in ``annotate(logp=logp)``.
+
+        Each is an array or a tensor of numbers, with an item for each row. An episode then has it
+        under that name, with an item for each step; so every step needs the same names.
+        """
+        self.catch_up()
+        arrays = {name: self._extra_array(name, value) for name, value in extras.items()}
+        self._extras = {**self._extras, **arrays}
+
+    def _extra_array(self, name: str, value: Any) -> np.ndarray:
+        if name in _TAKEN:
+            raise UsageError(f"an episode has its own {name!r}; give this extra another name")
+        try:
+            array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the extra {name!r} cannot be read as an array: {error}") from None
+        if array.dtype.kind not in "biuf" or array.shape[:1] != (self.num,):
+            raise UsageError(
+                f"the extra {name!r} must be numbers, with an item for each of the {self.num} "
+                "rows; "
+                f"got {array.dtype} of shape {array.shape}"
+            )
+        shapes = self._extra_shapes
+        if shapes is not None and shapes.get(name) != array.shape:
+            raise UsageError(
+                f"the extra {name!r} has shape {array.shape}, but the first step had "
+                f"{shapes or 'no extras'}; give every step the same"
+            )
+        return array
+
+    def _take_extras(self) -> dict[str, np.ndarray]:
+        """Those of the step that has been taken, for the recorded rows."""
+        extras, self._extras = self._extras, {}
+        if self._extra_shapes is None:
+            self._extra_shapes = {name: array.shape for name, array in extras.items()}
+        return extras and {name: extras[name][self._places] for name in self._extra_shapes}
+
+    def _expect_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "this recorder was made in another process, and a fork would lose what it records; "
+                "make the recorder in the process that steps it"
+            )
+
+    def before_step(self) -> None:
+        self._expect_own_process()
+        if self._extra_shapes and len(self._extras) < len(self._extra_shapes):
+            missing = [name for name in self._extra_shapes if name not in self._extras]
+            raise UsageError(f"earlier steps had the extras {missing}; annotate this one too")
+        self._follow_params()
+
+    def prefetch(self, event: Event) -> None:
+        self._ending: tuple[np.ndarray, Any] | None = None
+        if type(event) is Reset:
+            self._follow_params()
+        elif type(event) is Step and np.count_nonzero(event.ended[self._places]):
+            last_ob = event.next_ob
+            self._ending = event.truncated, last_ob
+        is_needed = self._keeps_info or self._ending is not None
+        self._infos = event.infos if is_needed and (self._keeps_frames or event.has_infos) else []
+        if self._keeps_frames:
+            for track in self._tracks.tracks:
+                if track.is_wanted:
+                    self._infos[track.row].get("rgb")  # which renders it, and keeps it
+
+    def _last_info(self, info: dict[str, Any]) -> dict[str, Any]:
+        return self._own(without_unread_frame(info), "reset_info", "rgb") if info else {}
+
+    def _pick_up(self, mask: np.ndarray, first: np.ndarray, resets_known: bool) -> None:
+        """Have the rows of ``mask`` begin at wherever the env now is."""
+        for track in self._tracks.tracks:
+            if mask[track.row]:
+                track.saw_start = bool(first[track.row])
+                track.resets = [] if resets_known and track.saw_start else None
+
+    def _store(
+        self, mask: np.ndarray, ob: Any, first: np.ndarray, infos: list[dict[str, Any]]
+    ) -> None:
+        """Store the observations and infos with which the rows of ``mask`` begin."""
+        self._tracks.begin(mask[self._places], ob, self._kept_infos(first, infos))
+
+    def _kept_infos(self, first: np.ndarray, infos: list[dict[str, Any]]) -> list[Any] | None:
+        """For each recorded row, the info that goes with its current observation."""
+        if not self._keeps_info or not any(infos):
+            return None
+        return [
+            self._keep(infos[track.row], bool(first[track.row])) if track.is_wanted else None
+            for track in self._tracks.tracks
+        ]
+
+    def _keep(self, info: dict[str, Any], opens: bool) -> dict[str, Any]:
+        kept = without_unread_frame(info)
+        if opens and "reset_info" in kept:  # the rest is the last info of the episode before
+            kept = dict(kept["reset_info"] or {})
+        if "rgb" in info and "rgb" not in self._dropped:
+            kept["rgb"] = info["rgb"]
+        return self._own(kept)
+
+    def _own(self, info: dict[str, Any], *also_dropped: str) -> dict[str, Any]:
+        for key in (*self._dropped, *also_dropped):
+            info.pop(key, None)
+        return snapshot(info) if info and self._keeps_info else {}
+
+    def _follow_params(self) -> None:
+        changes = self._source_progress.param_changes
+        if changes != self._param_changes:
+            with contextlib.suppress(NoMethodError):  # its state has been set, but it has none
+                self._tracks.next_params = self.env.callmethod(GET_NEXT_PARAMS)
+            self._param_changes = changes
+
+    def on_reset(self, reset: Reset) -> None:
+        store = self._tracks
+        for index, row in enumerate(self._rows):
+            if reset.mask[row]:
+                # A worker's restart is a truncation to the agent too. An episode in which a step
+                # has failed has no known end.
+                store.cut(index, truncated=reset.is_restart or not reset.after_failure)
+                has_new_worker = bool(self._infos) and WORKER_ERROR in self._infos[row]
+                if reset.after_failure or has_new_worker:
+                    store.tracks[index].resets = None
+                store.note_reset(index, reset.seeds[row], reset.options[row])
+        self._store(reset.mask, reset.ob, reset.mask, self._infos)
+
+    def on_jump(self, jump: Jump) -> None:
+        mask = jump.mask if jump.after_failure else jump.mask & self._rows_that_moved(jump.ob)
+        self._start_afresh(mask, jump.ob, jump.first, self._infos)
+
+    def on_call(self, ob: Any) -> None:
+        mask = self._rows_that_moved(ob)
+        if mask.any():
+            infos = self.env.get_info() if self._keeps_info else []
+            self._start_afresh(mask, ob, self.env.observe()[2], infos)
+
+    def _rows_that_moved(self, ob: Any) -> np.ndarray:
+        mask = np.zeros(self.num, bool)
+        mask[self._places] = [self._tracks.has_moved(i, ob) for i in range(len(self._rows))]
+        return mask
+
+    def _start_afresh(
+        self, mask: np.ndarray, ob: Any, first: np.ndarray, infos: list[dict[str, Any]]
+    ) -> None:
+        """No transition may span a jump, so the episodes of ``mask`` are saved as unfinished."""
+        for index in mask[self._places].nonzero()[0].tolist():
+            self._tracks.cut(index, truncated=False)
+        self._pick_up(mask, first, resets_known=False)
+        self._store(mask, ob, first, infos)

@@ -1,0 +1,127 @@
+"""What a recorder knows of where each row's episode came from, which is what a replay needs."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.env import Env
+from batchenv.core.per_row import of_row
+from batchenv.core.snapshot import snapshot
+from batchenv.core.traits import Origin
+from batchenv.interop import gym_wrappers
+from batchenv.recorders.space_text import dump_space
+from batchenv.system.plain_pickle import is_plain
+
+
+@dataclass
+class Track:
+    """What is known of one row's current episode, besides its arrays."""
+
+    row: int
+    number: int = 0
+    is_wanted: bool = True
+    saw_start: bool = True
+    # The forced resets since the last step, as (seed, options); None if replay could not get here.
+    resets: list[tuple[Any, Any]] | None = field(default_factory=list)
+    # Where parameters have been changed since the env was made: those of this episode, and those
+    # of each of its resets.
+    params: dict[str, Any] | None = None
+    reset_params: list[dict[str, Any] | None] = field(default_factory=list)
+    infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
+
+
+class Tracks:
+    """A track for each recorded row. A subclass keeps the rows' steps."""
+
+    def __init__(self, env: Env, rows: list[int]) -> None:
+        self.tracks = [Track(row) for row in rows]
+        self.next_params: list[dict[str, Any]] | None = None  # each row's, once they are changed
+        self._origin = origin = env._stack_traits.origin
+        self._recipes = _recipes(origin, rows)
+        self._common: dict[str, Any] = {
+            "run": secrets.token_hex(8),
+            "ob_space": dump_space(env.ob_space),
+            "ac_space": dump_space(env.ac_space),
+        }
+        if origin is not None and origin.is_accelerated:
+            self._common["accelerated"] = True
+        if origin is not None and origin.agents > 1:
+            self._common["agents"] = origin.agents
+
+    def begin(self, mask: np.ndarray, ob: Any, infos: Sequence[Any] | None) -> None:
+        """Store the observation and info with which the tracks of ``mask``, all empty, begin."""
+        raise NotImplementedError
+
+    def cut(self, index: int, *, truncated: bool) -> None:
+        """End an episode at the last observation that it holds. If it is not thereby
+        ``truncated``, it is unfinished."""
+        raise NotImplementedError
+
+    def has_moved(self, index: int, ob: Any) -> bool:
+        """Whether the batch ``ob`` has another observation for a track than its current one."""
+        raise NotImplementedError
+
+    def usual_origin(self, index: int) -> dict[str, Any]:
+        """What the origins of all of a track's episodes have."""
+        origin, row = self._origin, self.tracks[index].row
+        return {
+            **self._common,
+            **self._recipes[index],
+            "row": row if origin is None else origin.start + row,
+            "seed": None if origin is None else origin.seeds[row - row % origin.agents],
+        }
+
+    def history_of(self, track: Track) -> dict[str, Any]:
+        """What the origin of its current episode has besides."""
+        if self.next_params is None:
+            return {"resets": track.resets}
+        return {
+            "resets": track.resets,
+            "params": track.params,
+            "reset_params": track.reset_params,
+            "next_params": self.next_params[track.row],
+        }
+
+    def note_reset(self, index: int, seed: int | None, options: Any) -> None:
+        track = self.tracks[index]
+        track.saw_start = True
+        track.params = self.params_of(track)
+        if not is_plain(options):
+            track.resets = None
+        elif track.resets is not None or seed is not None:
+            track.resets = [*(track.resets or ()), (seed, snapshot(options))]
+            track.reset_params = [*track.reset_params, track.params][-len(track.resets) :]
+
+    def params_of(self, track: Track) -> dict[str, Any] | None:
+        """Those with which the track's next episode begins."""
+        return None if self.next_params is None else self.next_params[track.row]
+
+
+def _recipes(origin: Origin | None, rows: list[int]) -> list[dict[str, Any]]:
+    """For each row, what ``make`` needs to make it alone."""
+    recipes: list[dict[str, Any]] = [
+        {"id": origin and origin.id, "kwargs": each} for each in _kwargs_by_row(origin, rows)
+    ]
+    describe = functools.cache(lambda *wrappers: list(map(gym_wrappers.describe, wrappers)))
+    for row, recipe in zip(rows, recipes, strict=True):
+        if origin is not None and origin.row_ids:
+            recipe["id"] = origin.row_ids[origin.start + row]
+        if origin is not None and origin.wrappers:
+            recipe["wrappers"] = describe(*of_row({"": origin.wrappers}, origin.start + row)[""])
+    return recipes
+
+
+def _kwargs_by_row(origin: Origin | None, rows: list[int]) -> list[dict[str, Any] | None]:
+    """The arguments that would make each row alone, if they are known and are plain data."""
+    if origin is None:
+        return [None] * len(rows)
+    if is_plain(origin.kwargs):
+        return [origin.kwargs] * len(rows)
+    each = [of_row(origin.kwargs, origin.start + row) for row in rows]
+    return list(each) if is_plain(each) else [None] * len(rows)
