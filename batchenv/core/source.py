@@ -152,6 +152,14 @@ def direct_progress(env: Env) -> Progress | None:
     return env._stack_progress if is_direct else None
 
 
+def ending_in_place(env: Env) -> tuple[np.ndarray, Any] | None:
+    """The arrays in which a bare source keeps its endings. They are valid only where ``first``, but
+    cost nothing to get."""
+    if not isinstance(env, Source) or not env._is_movable or env._layer_changes & ~Change.INFOS:
+        return None
+    return env._buffers.truncated, env._ob_layout.build(env._buffers.last_ob)
+
+
 class Source(BufferedEnv, changes=()):
     """A ``BufferedEnv`` that computes its own steps. A pool has it write to shared memory."""
 

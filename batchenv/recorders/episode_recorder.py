@@ -14,6 +14,7 @@ from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import WORKER_ERROR, without_unread_frame
 from batchenv.core.snapshot import snapshot
+from batchenv.core.source import ending_in_place
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, UsageError, chosen_rows
 from batchenv.recorders.episode_file import OWN_KEYS
@@ -47,6 +48,7 @@ class EpisodeRecorder(Recorder, changes=()):
         _, ob, first = self.env.observe()
         infos = self.env.get_info() if self._keeps_info else []
         self._keeps_frames = "rgb" not in self._dropped and any("rgb" in info for info in infos)
+        self._own_ending = ending_in_place(self.env)
         every_row = np.ones(self.num, bool)
         self._pick_up(every_row, first, resets_known=self._source_progress.is_fresh())
         self._store(every_row, ob, first, infos)
@@ -110,14 +112,17 @@ class EpisodeRecorder(Recorder, changes=()):
         if type(event) is Reset:
             self._follow_params()
         elif type(event) is Step and np.count_nonzero(event.ended[self._places]):
-            last_ob = event.next_ob
-            self._ending = event.truncated, last_ob
+            self._ending = self._own_ending or self._ask_for_ending(event)
         is_needed = self._keeps_info or self._ending is not None
         self._infos = event.infos if is_needed and (self._keeps_frames or event.has_infos) else []
         if self._keeps_frames:
             for track in self._tracks.tracks:
                 if track.is_wanted:
                     self._infos[track.row].get("rgb")  # which renders it, and keeps it
+
+    def _ask_for_ending(self, step: Step) -> tuple[np.ndarray, Any]:
+        last_ob = step.next_ob
+        return np.asarray(step.truncated), last_ob
 
     def _last_info(self, info: dict[str, Any]) -> dict[str, Any]:
         return self._own(without_unread_frame(info), "reset_info", "rgb") if info else {}

@@ -266,3 +266,27 @@ def test_memory_and_descriptors_stay_flat(tmp_path, no_leaks):
     tracemalloc.stop()
     assert peak < 8 * 400 * 600 * 3 and len(os.listdir(tmp_path / "short")) == 50
     assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "long" / "00000.mp4")[0] == 1001
+
+
+def test_a_fast_gif_keeps_its_speed_in_a_browser(tmp_path):
+    from PIL import Image, ImageSequence
+
+    source = batchenv.make("native/Breakout-v0", seed=0, max_episode_steps=30)
+    with batchenv.VideoRecorderWrapper(source, tmp_path, fps=60, format="gif") as env:
+        for _ in range(30):
+            env.act([2])
+    delays = [x.info["duration"] for x in ImageSequence.Iterator(Image.open(env.videopath))]
+    assert min(delays) >= 20 and sum(delays) == pytest.approx(500, abs=30)
+
+
+def test_a_video_of_two_frames_reaches_tensorboard(tmp_path):
+    from batchenv.recorders.dashboards.tensorboard import TensorBoardSink
+
+    source = batchenv.make("native/Breakout-v0", seed=0, max_episode_steps=2)
+    with batchenv.VideoRecorderWrapper(source, tmp_path, fps=120) as env:
+        env.act([2])
+        env.act([2])
+    sink = TensorBoardSink(tmp_path / "board")
+    sink.video("pane", 0, env.videopath)
+    sink.close()
+    assert b"GIF89a" in next((tmp_path / "board").iterdir()).read_bytes()

@@ -93,11 +93,11 @@ class Dataset:
 
     @property
     def returns(self) -> np.ndarray:
-        return self._entries["return"][self._episodes]
+        return self._entries["return"][self._episodes]  # type: ignore[no-any-return]
 
     @property
     def lengths(self) -> np.ndarray:
-        return self._entries["length"][self._episodes]
+        return self._entries["length"][self._episodes]  # type: ignore[no-any-return]
 
     def filter(self, keep: Any) -> Dataset:
         """Some of the episodes: by a mask, as in ``ds.filter(ds.returns > 100)``, by their indices,

@@ -82,6 +82,8 @@ class Tape(Tracks):
 
     def _own(self, layout: Layout, value: Any, copy: bool = True) -> list[np.ndarray]:
         """The leaves of the recorded rows."""
+        if type(value) is np.ndarray and self._places is None and not value.dtype.hasobject:
+            return [value.copy() if copy else value]
         arrays = []
         for leaf, batch in zip(layout.leaves, layout.flatten(value)):  # noqa: B905 (for speed)
             if leaf.is_object:
@@ -105,13 +107,14 @@ class Tape(Tracks):
         places = self._places
         ob = self._own(self._ob_layout, step.ob)
         values = self._own(self._ac_layout, step.ac, copy=False)
-        values.append(np.array(step.rew) if places is None else step.rew[places])
+        rew = np.asarray(step.rew)
+        values.append(rew.copy() if places is None else rew[places])
         values += extras.values()
         if [array.shape for array in (*ob, *values)] != self._shapes:
             self._learn_shapes([*ob, *values], extras, infos)
         truncated, last_ob, unusual = self._nobody, None, None
         if ending is not None:
-            truncated = np.array(ending[0]) if places is None else ending[0][places]
+            truncated = ending[0].copy() if places is None else ending[0][places]
             last_ob = None if ending[1] is None else self._own(self._ob_layout, ending[1])
             if self._special or self.next_params is not None:
                 unusual = self._end_tracks(ended)
