@@ -26,6 +26,7 @@ from batchenv.system.lazy import export as _export
 
 if TYPE_CHECKING:
     from batchenv import (
+        computer as computer,
         interop as interop,
         libenv as libenv,
         native as native,
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
     from batchenv.recorders.trajectory import TrajectoryRecorderWrapper as TrajectoryRecorderWrapper
     from batchenv.recorders.video import VideoRecorderWrapper as VideoRecorderWrapper
     from batchenv.registry.make import make as make
+    from batchenv.remote.computer.env import ComputerEnv as ComputerEnv
     from batchenv.remote.desktop.env import DesktopEnv as DesktopEnv
     from batchenv.remote.env import VNCEnv as VNCEnv
     from batchenv.service.http.client import HttpEnv as HttpEnv
@@ -106,6 +108,7 @@ _PROVIDERS["vnc server"] = "batchenv.service.vnc:serve_env"
 # Imported on first use, which keeps importing the package quick and free of extras.
 _LAZY = {
     "AsynchronousWrapper": "wrappers",
+    "ComputerEnv": "remote.computer.env",
     "Dataset": "recorders.datasets.dataset",
     "DatasetRecorderWrapper": "recorders.datasets.recorder",
     "DesktopEnv": "remote.desktop.env",
@@ -143,6 +146,7 @@ _LAZY = {
     "ViewerWrapper": "interactive.viewer",
     "VisdomMonitor": "recorders.monitor.monitor",
     "check_env": "tools.check",
+    "computer": "computer",
     "evaluate": "tools.evaluation",
     "export_minari": "recorders.to_minari",
     "get_info_arrays": "interop.vector_infos",
@@ -173,6 +177,8 @@ _NEEDS = {
     "interop.to_gymnasium": "gymnasium",
     "interop.to_sb3": "stable_baselines3",
     "interop.to_torch": "torch",
+    "computer": "numba",
+    "remote.computer.env": "numba",
     "remote.desktop.env": "numba",
     "remote.env": "numba",
     "types_th": "torch",

@@ -72,6 +72,7 @@ def episode_length() -> str:
 
 
 MEASURES = {
+    "computer-memory": computer.memory,
     "dataset-sizes": datasets.sizes,
     **start_up.MEASURES,
     **release.MEASURES,

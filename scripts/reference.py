@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 PAGE, SURFACE = ROOT / "docs/api.md", ROOT / "tests/fixtures/surface.txt"
 MODULES = (
     *("", ".wrappers", ".types", ".types_np", ".types_th", ".testing"),
-    *(".native", ".native.draw", ".libenv", ".remote", ".profile", ".interop.gym3"),
+    *(".native", ".native.draw", ".libenv", ".computer", ".remote", ".profile", ".interop.gym3"),
     ".gym_envs",
 )
 # What the guides name, but a class does not show: attributes of its objects, and methods for its

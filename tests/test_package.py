@@ -18,7 +18,7 @@ from tests.remote.servers import XServer
 # A module may import from its own line and from those below it.
 LAYERS = [
     {"__main__", "cli"},
-    {"testing", "native", "libenv", "gym_envs"},
+    {"testing", "native", "libenv", "gym_envs", "computer"},
     {"service"},
     {"tools"},
     {"recorders"},
@@ -168,6 +168,7 @@ EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S
 EXAMPLES_NEED = {
     "from-gym3.md": ["procgen"],
     "from-sb3.md": ["stable_baselines3"],
+    "computer.md": ["Xvnc", "xterm", "chromium"],
     "libenv.md": ["cc", "procgen"],
     "recording.md": ["minari"],
     "scaling.md": ["ray"],

@@ -12,7 +12,7 @@ from typing import Any
 from batchenv.core.env import Env
 from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
-from batchenv.registry.make import is_remote
+from batchenv.registry.make import is_computer, is_remote
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 
 _OWN_FLAGS = (
@@ -174,7 +174,7 @@ def check_video(args: argparse.Namespace) -> None:
 
 def is_costly(id: str) -> bool:
     """Whether each row is a desktop, of which a command should not start several unasked."""
-    return is_remote(id)
+    return is_remote(id) or is_computer(id)
 
 
 def video_options(args: argparse.Namespace, env: Env | None = None) -> dict[str, Any]:

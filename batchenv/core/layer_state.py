@@ -14,7 +14,7 @@ import inspect
 import re
 import types
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,8 +22,7 @@ from batchenv.core.attributes import Attributes
 from batchenv.core.saved import Columns, Layer, Restore, Saved, StateError, expect_like, in_turn
 from batchenv.core.snapshot import snapshot
 
-if TYPE_CHECKING:
-    from batchenv.core.env import Env
+Env: TypeAlias = Any  # `core/env.py` imports this module
 
 _OF_EVERY_ENV = {"env", "ob_space", "ac_space", "num", "closed"}
 _BY_METHODS = "get_state()"
@@ -32,7 +31,7 @@ _BY_METHODS = "get_state()"
 def save_layer(env: Env, inner: Saved | None = None) -> Layer:
     rows = env._own_state()
     if _saves_itself(env):
-        rows[_BY_METHODS] = snapshot(list(env.get_state()))  # type: ignore[attr-defined]
+        rows[_BY_METHODS] = snapshot(list(env.get_state()))
     elif env._is_opaque:
         raise StateError(
             f"{type(env).__name__} cannot be saved: its state is in another library or on another "
@@ -61,7 +60,7 @@ def plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
         )
     restores = [env._plan_own_state(layer.rows, trusted)]
     if _saves_itself(env):
-        get, put = env.get_state, env.set_state  # type: ignore[attr-defined]
+        get, put = env.get_state, env.set_state
         restores.append(plan_by_methods(type(env).__name__, get, put, layer.rows[_BY_METHODS]))
     for name in env._row_state:
         own, saved = getattr(env, name, None), layer.rows[name]
@@ -134,7 +133,7 @@ def copy_rows(array: np.ndarray) -> np.ndarray:
 
 def _beneath(env: Env) -> list[Any]:
     inner = getattr(env, "env", None)
-    return [inner, *_beneath(inner)] if hasattr(inner, "_stack_traits") else []  # type: ignore[arg-type]
+    return [inner, *_beneath(inner)] if hasattr(inner, "_stack_traits") else []
 
 
 def _saves_itself(env: Env) -> bool:
@@ -170,7 +169,7 @@ def _rows_that_stay_together(env: Env, others: list[str], inner: Saved | None) -
                 f"its attribute {name!r} may have an item for each row. Say which it is, as in "
                 f"`class {type(env).__name__}(..., row_state={name!r})`, or with shared_state"
             )
-    return env._rows_that_stay_together()
+    return env._rows_that_stay_together()  # type: ignore[no-any-return]
 
 
 def _seems_per_row(value: Any, num: int, depth: int = 4) -> bool:

@@ -277,6 +277,11 @@ class Layout:
         return flatten, build
 
 
+def plain_form(space: ValType) -> Callable[[Any], Any] | None:
+    """What checks one row's value and gives it as plain data, if the space of objects has that."""
+    return getattr(getattr(space, "space", None), "as_plain_data", None)
+
+
 def _is_sequence(value: Any) -> bool:
     # Envs give a row's tuple as a vector at times. A matrix is refused: it could be either way up.
     return isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
@@ -315,13 +320,17 @@ def _leaf_check(leaf: Leaf, num: int, reals: Reals) -> Callable[[Any], np.ndarra
 
     if isinstance(space, ObjectType):
         kind = space.kind
+        own_copy = plain_form(space) or snapshot
 
         def check_objects(value: Any) -> np.ndarray:
             array = leaf.fit(value, num)
             for row, item in enumerate(array):
                 if not isinstance(item, kind):
                     raise SpaceError(f"{leaf.name} must be {kind.__name__}; got {item!r}", [row])
-                array[row] = snapshot(item)
+                try:
+                    array[row] = own_copy(item)
+                except SpaceError as error:
+                    raise SpaceError(error.message, [row]) from None
             return array
 
         return check_objects

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,20 @@ _COLOURS = np.array(
 )
 _BLACK, _WHITE = 0, 7
 _LOOK_ALIKES = str.maketrans("─━═│┃║┌┐└┘├┤┬┴┼█←→↑↓", "---|||+++++++++#<>^v")
+
+
+# Those of most systems, the widest in scripts first.
+_FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "segoeui.ttf", "Arial.ttf")
+
+
+@functools.cache
+def font(size: int) -> Any:
+    """For labels: one of the system's, or else Pillow's own."""
+    fonts = require("PIL.ImageFont", "drawing text")
+    for name in _FONTS:
+        with contextlib.suppress(OSError):
+            return fonts.truetype(name, size)
+    return fonts.load_default(size)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from batchenv.core.calls import GET_NEXT_PARAMS
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import WORKER_ERROR, without_unread_frame
+from batchenv.core.layout import plain_form
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import ending_in_place
 from batchenv.core.wrapper import unwrap
@@ -40,6 +41,7 @@ class EpisodeRecorder(Recorder, changes=()):
         self._dropped = frozenset(() if isinstance(drop_info, bool) else drop_info)
         self._source_progress = unwrap(env)._stack_progress
         self._param_changes = 0
+        self._as_plain_data = plain_form(env.ac_space)
         self._extras: dict[str, np.ndarray] = {}  # for the coming step
         self._extra_shapes: dict[str, tuple[int, ...]] | None = None  # which the first step fixes
 
@@ -109,6 +111,8 @@ class EpisodeRecorder(Recorder, changes=()):
 
     def prefetch(self, event: Event) -> None:
         self._ending: tuple[np.ndarray, Any] | None = None
+        if type(event) is Step and self._as_plain_data is not None:
+            event.ac = np.fromiter(map(self._as_plain_data, event.ac), object, self.num)
         if type(event) is Reset:
             self._follow_params()
         elif type(event) is Step and np.count_nonzero(event.ended[self._places]):

@@ -18,6 +18,7 @@ from batchenv.errors import UsageError, whole_number
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.pictures.convert import Converter
+from batchenv.pictures.marks import mark
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
 from batchenv.system.extras import require
 from batchenv.system.files import writing
@@ -103,6 +104,8 @@ def stored_pictures(episode: Mapping[str, Any]) -> Callable[[int], np.ndarray] |
     """The picture at each step, if the episode holds frames in its infos or observations."""
     convert = Converter("the episode's frame", None, None)
     ob = episode["ob"]
+    if isinstance(ob, dict) and ob.keys() == {"screen", "task"}:  # a computer's
+        return lambda step: mark(ob["screen"][step], episode["act"][step])
     if all("rgb" in info for info in episode["info"]):
         return lambda step: convert(episode["info"][step]["rgb"])
     frames = ob.get("rgb") if isinstance(ob, dict) else ob

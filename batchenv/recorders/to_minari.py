@@ -234,6 +234,7 @@ def _stack(layout: Layout, columns: list[Any]) -> Any:
 def _info_columns(infos: list[dict[str, Any]], left_out: set[Any]) -> dict[str, Any]:
     """As Minari stores infos: an array for each key, with NaN where a step lacks it."""
     columns: dict[str, Any] = {}
+    column: Any
     for key in dict.fromkeys(key for info in infos for key in info):
         values = [info[key] for info in infos if key in info]
         if all(isinstance(value, dict) for value in values):

@@ -11,10 +11,12 @@ import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.events import Jump, Reset, Step
+from batchenv.core.layout import plain_form
 from batchenv.errors import RecordingError, UsageError, whole_number
 from batchenv.interactive.screen import Screen
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
+from batchenv.pictures.marks import mark
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
 from batchenv.recorders.recorder import Recorder, Schedule, as_schedule
 from batchenv.system.files import Series, prepare_directory
@@ -62,7 +64,8 @@ class VideoRecorderWrapper(Recorder, changes=()):
         layout: str | None = None,
         value_range: Sequence[float] | None = None,
     ) -> None:
-        super().__init__(env, keeps="records", eager=True, actions=False)
+        self._as_plain_data = plain_form(env.ac_space)  # of a computer, whose actions are marked
+        super().__init__(env, keeps="records", eager=True, actions=bool(self._as_plain_data))
         self._row, self._shown = choose_view(env_index, grid, self.num)
         self._schedule = as_schedule(episodes)
         self._overlay = overlay
@@ -74,7 +77,7 @@ class VideoRecorderWrapper(Recorder, changes=()):
         self._series = Series(prepare_directory(directory), prefix, 5, f".{format}")
         self.videopath: str | None = None
         self._encoder: Encoder | None = None
-        self._picture: np.ndarray | None = None
+        self._pictures: list[np.ndarray] = []  # of the rows that are shown, before the step
         self._is_drawing = False  # stays true if a render fails, or is stuck and given up
         self._episode = 0
         self._is_filming = bool(self._schedule(0))
@@ -83,17 +86,20 @@ class VideoRecorderWrapper(Recorder, changes=()):
         self._screen = Screen(f"batchenv: recording to {directory}") if render else None
         self._start_recording()
 
-    def _draw(self) -> np.ndarray:
-        pictures = [compose.enlarge(p, self._scale) for p in self._camera.pictures(self._shown)]
+    def _draw(self, pictures: list[np.ndarray], ac: Any = None) -> np.ndarray:
+        if self._as_plain_data is not None and ac is not None:
+            pairs = zip(self._shown, pictures, strict=True)
+            pictures = [mark(picture, self._as_plain_data(ac[row])) for row, picture in pairs]
+        pictures = [compose.enlarge(picture, self._scale) for picture in pictures]
         if self._overlay:
             pictures = [
                 compose.caption(p, [f"step {self._steps[row]}", f"return {self._returns[row]:.5g}"])
                 for row, p in zip(self._shown, pictures, strict=True)
             ]
-        return compose.tile(pictures).copy()  # the step may overwrite its source
+        return compose.tile(pictures)
 
     def before_step(self) -> None:
-        self._picture = None
+        self._pictures = []
         if not self._is_filming:
             return
         # An env written for gym3 may have no info until its first step.
@@ -101,16 +107,20 @@ class VideoRecorderWrapper(Recorder, changes=()):
         if is_start and not self._camera.has_picture(self._row):
             return
         self._is_drawing = True
-        self._picture = self._draw()
+        # Copies, since the step may overwrite their source.
+        self._pictures = [picture.copy() for picture in self._camera.pictures(self._shown)]
         self._is_drawing = False
-        expect_filmable(self._picture)
+        if not self._steps[self._row]:
+            expect_filmable(self._draw(self._pictures))
 
     def on_step(self, step: Step) -> None:
+        is_filmed = self._pictures and step.moved[self._row]
+        picture = self._draw(self._pictures, step.ac) if is_filmed else None
         self._steps += step.moved
         self._returns += step.rew
         try:
-            if self._picture is not None and step.moved[self._row]:
-                self._write(self._picture)
+            if picture is not None:
+                self._write(picture)
         finally:
             self._begin_episodes(step.ended)
 
@@ -151,7 +161,7 @@ class VideoRecorderWrapper(Recorder, changes=()):
         picture = None
         if self._encoder is not None and is_caught_up and not self._is_drawing:
             with contextlib.suppress(Exception):  # the env may be what failed
-                picture = self._draw()
+                picture = self._draw(self._camera.pictures(self._shown))
         try:
             if picture is not None:
                 self._write(picture)  # where an unfinished episode had got to

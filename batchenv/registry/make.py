@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from batchenv.core.concat import join
-from batchenv.core.env import Env
+from batchenv.core.env import Env, expect_env
 from batchenv.core.per_row import PerRow, expect_rows, of_rows
 from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
 from batchenv.core.snapshot import same, snapshot
@@ -34,9 +34,11 @@ from batchenv.pool.group import check_limits
 from batchenv.pool.registrations import portable
 from batchenv.registry.placement import Factory, place
 from batchenv.remote.address import parse_remotes, without_password
+from batchenv.remote.computer import miniwob
 from batchenv.system.import_paths import find_func
 
 NATIVE, PROCGEN, ENVPOOL = "native/", "procgen/", "envpool/"
+MINIWOB, COMPUTER = "miniwob/", "computer/"
 
 
 def make(
@@ -61,6 +63,7 @@ def make(
         id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``;
             a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; a
             procgen game, such as ``"procgen/coinrun"``; EnvPool's, as ``"envpool/Pong-v5"``;
+            a computer task, as ``"miniwob/click-button"`` or ``"computer/module:function"``;
             or remotes, as ``"vnc://host:5900+15900"``, with the options of ``VNCEnv``. A list of
             ids gives each an equal run of the rows, and one row if ``num`` is left out.
         seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
@@ -102,6 +105,12 @@ def make(
         raise NoTwinError(f"only a Gymnasium env can be accelerated, and {other} is none")
     if accelerate is True and wrappers:
         raise NoTwinError("a twin cannot take Gymnasium's wrappers; put batchenv's around it")
+    if is_computer(id):
+        if workers not in ("auto", 0, None) or restarts or cluster is not None or len(ids) > 1:
+            raise UsageError(
+                "a computer's rows run side by side already; it takes one id, and no workers"
+            )
+        return _make_computer(id, num=num, seed=seed, render_mode=render_mode, **env_kwargs)
     if is_remote(id):
         if workers not in ("auto", 0) or restarts or cluster is not None:
             raise UsageError(
@@ -201,6 +210,24 @@ def is_remote(id: object) -> bool:
     return isinstance(id, str) and re.search(r":/|\?|:\d+(\+\d+)?(,|$)", id) is not None
 
 
+def is_computer(id: str) -> bool:
+    """With a version, an id of MiniWoB++ is that of its own Gymnasium env."""
+    is_ours = id.startswith(MINIWOB) and re.search(r"-v\d+$", id) is None
+    return is_ours or (id.startswith(COMPUTER) and ":" in id)
+
+
+def _make_computer(id: str, **options: Any) -> Env:
+    try:
+        if id.startswith(MINIWOB):
+            return miniwob.make_miniwob(id.removeprefix(MINIWOB), **options)  # type: ignore[no-any-return]
+        del options["render_mode"]  # its observation is its picture
+        env = find_func(id.removeprefix(COMPUTER))(**options)
+    except (TypeError, ModuleNotFoundError) as error:
+        raise UsageError(f"cannot make {id}: {error}") from error
+    expect_env(env, f"the result of {id}")
+    return env  # type: ignore[no-any-return]
+
+
 def _make_remote(id: str, num: int, **options: Any) -> Env:
     count = len(parse_remotes(id)[0])
     if num not in (1, count):
@@ -296,12 +323,14 @@ def render_mode_of(id: str) -> str | None:
     """The best way in which the env can be shown: as pixels, as text, or not at all."""
     if is_gymnasium(id):
         return gym_ids.best_render_mode(gym_ids.find_spec(id))
+    if is_computer(id):
+        return None
     has_frames = is_remote(id) or id.startswith((PROCGEN, ENVPOOL)) or can_render(_native_class(id))
     return "rgb_array" if has_frames else None
 
 
 def is_gymnasium(id: str) -> bool:
-    return not id.startswith((NATIVE, PROCGEN, ENVPOOL)) and not is_remote(id)
+    return not id.startswith((NATIVE, PROCGEN, ENVPOOL)) and not (is_remote(id) or is_computer(id))
 
 
 def _native_class(id: str) -> Callable[..., Env]:
@@ -323,6 +352,7 @@ def known_ids() -> list[str]:
     """The ids of our own envs, and of those whose packages are installed."""
     ids = [NATIVE + name for name in games.CLASSES]
     ids += [PROCGEN + name for name in procgen.GAMES if procgen.is_installed()]
+    ids += [MINIWOB + name for name in miniwob.tasks()]
     with contextlib.suppress(MissingExtraError):
         ids += gym_ids.registered_ids()
     return list(dict.fromkeys(ids))

@@ -260,6 +260,10 @@ class Connection:
             data = input_messages(e for e in events if not isinstance(e, JoystickEvent))
             call_soon(self._loop, self._vnc.write, data)
 
+    def ask_for_a_pixel(self) -> None:
+        assert self._vnc is not None
+        call_soon(self._loop, self._vnc.write, HEARTBEAT)
+
     async def close(self) -> None:
         """Lets what has been sent arrive first, such as the release of held keys."""
         is_healthy, vnc = self.failure is None, self._vnc

@@ -307,11 +307,9 @@ class VNCEnv(Source, changes=()):
 
     def type_text(self, texts: Sequence[str]) -> list[None]:
         """Queue each row's text, to be typed by the next ``act``."""
+        each = zip(self._rows, map(events.typed, texts), strict=True)
         return self.send_events(
-            [
-                events.typed(text, with_shift=row.connection.needs_shift)
-                for row, text in zip(self._rows, texts, strict=True)
-            ]
+            [events.with_shift(x) if row.connection.needs_shift else x for row, x in each]
         )
 
     def extend_step(self, seconds: Sequence[float] = (0,)) -> list[bool]:

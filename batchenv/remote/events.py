@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import enum
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from batchenv.errors import UsageError, number, whole_number
-from batchenv.remote.keysyms import keysym
+from batchenv.remote.keysyms import chord as read_chord, keysym
 
-_SHIFTED = '~!@#$%^&*()_+{}|:"<>?'
+_SHIFTED = frozenset(map(ord, '~!@#$%^&*()_+{}|:"<>?'))
 _AXES = {
     **{name: f"JoystickAxis{name}Event" for name in ("X", "Y", "Z", "Rx", "Ry", "Rz")},
     **{name: f"Joystick{name}Event" for name in ("Slider0", "Slider1")},
@@ -41,8 +41,8 @@ class KeyEvent:
 
     @classmethod
     def build(cls, chord: str) -> list[KeyEvent]:
-        """Press the keys of a chord such as ``"ctrl-t"`` in order, and release them in reverse."""
-        names = re.split(r"(?<=[^-])-(?=.)", chord)
+        """Press the keys of a chord such as ``"ctrl+t"`` in order, and release them in reverse."""
+        names = read_chord(chord)
         return [*map(cls, names), *(cls(name, False) for name in reversed(names))]
 
     def compile(self) -> list[Any]:
@@ -114,14 +114,21 @@ def read_event(given: Any) -> Event:
     )
 
 
-def typed(text: str, *, with_shift: bool = False) -> list[KeyEvent]:
-    """A press and a release for each character. ``with_shift`` holds Shift for the symbols that
-    need it on a US keyboard, which most servers work out themselves."""
+def typed(text: str) -> list[KeyEvent]:
+    """A press and a release for each character."""
     if not isinstance(text, str):
         raise UsageError(f"only text can be typed; got {type(text).__name__}")
-    events = []
-    for key in text.replace("\r\n", "\n"):
-        tap = [KeyEvent(key), KeyEvent(key, False)]
-        is_shifted = with_shift and key in _SHIFTED
-        events += [KeyEvent("shift"), *tap, KeyEvent("shift", False)] if is_shifted else tap
-    return events
+    return [KeyEvent(key, down) for key in text.replace("\r\n", "\n") for down in (True, False)]
+
+
+def with_shift(events: Sequence[Event]) -> list[Event]:
+    """With Shift held for the symbols that need it on a US keyboard. Most servers see to that."""
+    result: list[Event] = []
+    for event in events:
+        if isinstance(event, KeyEvent) and event.keysym in _SHIFTED:
+            result += (
+                [KeyEvent("shift"), event] if event.down else [event, KeyEvent("shift", False)]
+            )
+        else:
+            result.append(event)
+    return result

@@ -1,9 +1,10 @@
-"""X11's numbers for keys, by Universe's names."""
+"""X11's numbers for keys, by Universe's names and the other usual spellings."""
 
 from __future__ import annotations
 
 import difflib
 import numbers
+import re
 
 from batchenv.errors import UsageError
 
@@ -25,6 +26,30 @@ KEYSYMS = {
     **{side + name: code for name, code in _MODIFIERS.items() for side in ("", "l")},
     **{f"r{name}": code + 1 for name, code in _MODIFIERS.items()},
 }  # fmt: skip
+# X11's, the browsers' and GLFW's names, in lower case and without their underscores.
+_SPELLINGS = {
+    "pgup": "pageup prior", "pgdn": "pagedown next", "ins": "insert", "caplk": "capslock",
+    "numlk": "numlock", "scrlk": "scrolllock", "kpenter": "numenter", "ctrl": "control",
+    "super": "cmd command win windows", "alt": "option",
+    "+": "plus", "-": "minus", "=": "equal", ",": "comma", ".": "period", ";": "semicolon",
+    "'": "apostrophe", "`": "grave graveaccent quoteleft", "\\": "backslash",
+    "[": "bracketleft leftbracket", "]": "bracketright rightbracket", ":": "colon",
+    "?": "question", "!": "exclam", "*": "asterisk", "@": "at", "<": "less", ">": "greater",
+    **{f"kp{digit}": f"num{digit} numpad{digit}" for digit in range(10)},
+    **{
+        side[0] + short: f"{side}{name} {name}{side} {name}{side[0]}"
+        for side in ("left", "right")
+        for short, name in [("ctrl", "control"), *((name, name) for name in _MODIFIERS)]
+        if (short, name) != ("ctrl", "ctrl")
+    },
+}  # fmt: skip
+KEYSYMS |= {
+    spelling: KEYSYMS.get(name) or ord(name)
+    for name, spellings in _SPELLINGS.items()
+    for spelling in spellings.split()
+}
+KEYSYMS |= {"print": 0xFF61, "printscreen": 0xFF61, "menu": 0xFF67, "underscore": ord("_")}
+KEYSYMS |= {"kpadd": 0xFFAB, "numadd": 0xFFAB, "kpsubtract": 0xFFAD, "numsubtract": 0xFFAD}
 _CONTROLS = {"\n": "return", "\r": "return", "\t": "tab", "\b": "bsp", "\x1b": "esc", "\x7f": "del"}
 _UNICODE = 0x01000000  # added to a character beyond Latin-1
 
@@ -37,11 +62,18 @@ def keysym(key: str | int) -> int:
         name = _CONTROLS.get(key, key)
         if len(name) == 1:
             return ord(name) if ord(name) < 256 else _UNICODE + ord(name)
-        if name.lower() in KEYSYMS:
-            return KEYSYMS[name.lower()]
+        if (plain := re.sub("[_ ]", "", name.lower())) in KEYSYMS:
+            return KEYSYMS[plain]
     near = difflib.get_close_matches(str(key).lower(), KEYSYMS, 1)
     hint = f"did you mean {near[0]!r}?" if near else "give a character, or a name such as 'left'"
     raise UsageError(f"there is no key {key!r}; {hint}")
+
+
+def chord(keys: str) -> list[int]:
+    """The keysyms of ``"ctrl+a"``, or of ``"ctrl-a"``."""
+    if not isinstance(keys, str):
+        raise UsageError(f"keys must be text such as 'ctrl+a'; got {keys!r}")
+    return [keysym(name) for name in re.findall(r"(.[^-+]*)(?:[-+](?=.))?", keys, re.S) or [keys]]
 
 
 def is_modifier(code: int) -> bool:

@@ -21,6 +21,8 @@ from batchenv.types import ValType
 
 MASKED_ACTION, MASKED_OB = "mask.masked.action", "mask.masked.observation"
 DISCONNECTED = "env_status.disconnected"
+DROPPED_ACTION = "vnc.dropped_action"
+SENT_EVENTS = "vnc.sent_events"  # those that were queued, so that a recording has them
 
 _log = logging.getLogger("batchenv")
 
@@ -43,6 +45,8 @@ class Row:
             clock,
         )
         self.queued: list[Event] = []
+        # What sends queued events that VNC might drop, and gives whether it has.
+        self.send_otherwise: Callable[[Sequence[Event]], bool] | None = None
         self.peeks_next = self._peeks = False
         self.rew, self.first, self.truncated = 0.0, True, False
         self.info: dict[str, Any] = {MASKED_ACTION: True, MASKED_OB: True, TEXT: []}
@@ -66,10 +70,19 @@ class Row:
         queued, self._peeks, self.queued, self.peeks_next = self.queued, self.peeks_next, [], False
         self._collect(self._peeks)
         self._was_dropped = self.is_masked
-        if not self.is_masked:
-            events = [*self._controls.towards(*state), *queued]
-            self._send([*events, *self._diagnostics.probe(self._clock())])
+        if self.first:  # the episode has ended since the agent looked, so the action is too late
+            self.info[DROPPED_ACTION] = True
+        elif not self.is_masked:
+            self.send_step(self._controls.towards(*state), queued)
+            if queued:
+                self.info[SENT_EVENTS] = [event.compile() for event in queued]
         self._look(out)
+
+    def send_step(self, held: Sequence[Event], queued: Sequence[Event]) -> None:
+        if queued and self.send_otherwise is not None:
+            self.send(held)
+            held, queued = (), () if self.send_otherwise(queued) else queued
+        self.send([*held, *queued, *self._diagnostics.probe(self._clock())])
 
     def current_action(self, space: ValType) -> dict[str, np.ndarray]:
         action: dict[str, np.ndarray] = types_np.zeros(space, ())
@@ -103,9 +116,9 @@ class Row:
         self._look(out)
 
     def release(self) -> None:
-        self._send(self._controls.release_all())
+        self.send(self._controls.release_all())
 
-    def _send(self, events: Sequence[Event]) -> None:
+    def send(self, events: Sequence[Event]) -> None:
         if events:
             self._controls.note(events)
             self.connection.send(events)

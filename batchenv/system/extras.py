@@ -24,6 +24,7 @@ _PACKAGES = {
     "tensorboard": ("tensorboard", "tensorboard"),
     "ray": ("ray", "ray"),
     "minigrid": ("minigrid", ""),
+    "miniwob": ("miniwob", "miniwob"),
     "mujoco": ("mujoco", "mujoco"),
     "numba": ("numba", "native"),
     "llvmlite": ("numba", "native"),

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import random
 import shlex
+import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +18,12 @@ from batchenv import profile
 from batchenv.errors import EnvError, RemoteError, number, per_second, whole_number
 from batchenv.remote.address import DEFAULT_PASSWORD
 from batchenv.remote.controls import Controls
+from batchenv.remote.desktop.activity import Activity
 from batchenv.remote.desktop.output import Output
 from batchenv.remote.desktop.scoring import DONE_LINES, REWARD_LINES, Rule, Scorer
 from batchenv.remote.desktop.vexpect import Macro
+from batchenv.remote.desktop.x11 import XConnection
+from batchenv.remote.desktop.x_input import XInput
 from batchenv.remote.desktop.xvnc import XDesktop, find_program, find_xvnc
 from batchenv.remote.env import VNCEnv, check_size
 from batchenv.remote.events import Event, JoystickEvent
@@ -80,7 +85,6 @@ class Rewarder:
     def begin(self) -> None:
         self._scorer.begin()
         self._frames, self._changed = 0, time.monotonic()
-        self._is_new = True
 
     def frame(
         self, controller: EnvController, screen: VNCEnv | None, lines: list[str], status: int | None
@@ -96,14 +100,14 @@ class Rewarder:
                     for what in ("n", "pixels", "bytes")
                 }
             )
-            if traffic["stats.vnc.updates.n"] or self._is_new:
-                frame, self._is_new = screen.observe()[1][0], False
-                if traffic["stats.vnc.updates.pixels"] > 1:  # one pixel only says that Xvnc lives
-                    self._changed = now
-                with self._profile.push("rewarder.compute_reward"):
-                    seen, is_over = self._scorer.look(frame)
-                reward += seen
-                done |= is_over or (task.macro is not None and task.macro._is_game_over(frame))
+            if traffic["stats.vnc.updates.pixels"] > 1:  # one pixel only says that Xvnc lives
+                self._changed = now
+            # Even if no pixel has changed, since a function may look at more than the screen.
+            frame = screen.observe()[1][0]
+            with self._profile.push("rewarder.compute_reward"):
+                seen, is_over = self._scorer.look(frame)
+            reward += seen
+            done |= is_over or (task.macro is not None and task.macro._is_game_over(frame))
         self._frames += 1
         self._profile.incr("rewarder.frame")
         reason = (
@@ -147,9 +151,14 @@ class DesktopProgram(Program):
         self._rewarder, self._pace, self._output = Rewarder(task), Pace(self.wake), Output([])
         self._held = Controls([])  # by the agent's WebSocket
         self._actor: Hashable = None
+        self._seeds = random.Random()
         with contextlib.ExitStack() as undo:
             self._desktop = XDesktop(task.size, host, port, password, task.cursor)
             undo.callback(self._desktop.close)
+            self._x = XConnection(self._desktop.display, self._desktop.cookie)
+            undo.callback(self._x.close)
+            self._input = XInput(self._x, self._wait_for_program)
+            self._typing = threading.Lock()
             self.vnc_port, self._screen = self._desktop.port, None
             if task.watches_screen:
                 address = f"vnc://{'127.0.0.1' if host == '0.0.0.0' else host}:{self.vnc_port}"
@@ -191,8 +200,22 @@ class DesktopProgram(Program):
         if self._screen is not None:
             self._screen._rows[0].connection.send(events)  # which any thread may do
 
+    def type_exactly(self, events: Sequence[Event]) -> None:
+        """For characters that are on no keyboard, which Xvnc would drop. Any thread may call it."""
+        with self._typing:
+            self._wait_for_program()  # by when the events that came over VNC have arrived
+            self._input.send(events)
+
+    def _wait_for_program(self) -> None:
+        if (program := self._desktop.program) is not None:
+            Activity(program.pid).wait_until_calm(_CLEAR_SECONDS)
+
     def launch(self, controller: EnvController, seed: int | None, is_asked_for: bool) -> None:
-        self._desktop.end_program()
+        if seed is None:
+            seed = self._seeds.getrandbits(31)
+        else:
+            self._seeds.seed(seed)  # for the episodes that follow
+        self._desktop.new_home()
         self._output.close()
         deadline = time.monotonic() + _CLEAR_SECONDS
         while self._screen and self._has_window(self._look()) and time.monotonic() < deadline:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchenv.errors import EnvError, MissingExtraError, UsageError
+from batchenv.remote.desktop.x11 import COOKIE_KIND
 from batchenv.remote.rfb.wire import pack
 from batchenv.system import guard
 from batchenv.system.extras import require
@@ -82,7 +83,8 @@ class XDesktop:
             des.new(_PASSWORD_FILE_KEY, des.MODE_ECB).encrypt(padded)
         )
         # One cookie for any host and display, so that other users cannot open this one.
-        fields = b"", b"", b"MIT-MAGIC-COOKIE-1", secrets.token_bytes(16)
+        self.cookie = secrets.token_bytes(16)
+        fields = b"", b"", COOKIE_KIND, self.cookie
         self._authority = self.directory / "Xauthority"
         self._authority.write_bytes(b"\xff\xff" + b"".join(pack("H", len(f)) + f for f in fields))
         return [
@@ -132,13 +134,23 @@ class XDesktop:
         with contextlib.suppress(OSError):
             self._guard.stdin.write(b"%d %d\n" % tuple(pids))  # type: ignore[union-attr]
 
-    def launch(self, command: Sequence[str], seed: int | None) -> list[int]:
-        """End the last program, and start this one in a new home. Gives descriptors, which the
-        caller closes, of its output and of the pipe that ``$BATCHENV_OUTPUT`` names."""
+    def new_home(self) -> Path:
+        """End the last program, and make the home of the next."""
         self.end_program()
         self._launches += 1
         self._home = self.directory / f"home-{self._launches}"
         self._home.mkdir()
+        return self._home
+
+    def launch(
+        self,
+        command: Sequence[str],
+        seed: int,
+        cwd: Path | None = None,
+        stdin: int = subprocess.DEVNULL,
+    ) -> list[int]:
+        """Start a program in the new home. Gives descriptors, which the caller closes, of its
+        output and of the pipe that ``$BATCHENV_OUTPUT`` names."""
         os.mkfifo(named := self._home / ".batchenv-output")
         variables = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         variables |= {
@@ -147,17 +159,21 @@ class XDesktop:
             "HOME": str(self._home),
             "TMPDIR": str(self._home),
             "BATCHENV_OUTPUT": str(named),
-            "BATCHENV_SEED": str(secrets.randbits(31) if seed is None else seed),
+            "BATCHENV_SEED": str(seed),
             "PYTHONUNBUFFERED": "1",
             guard.DESKTOP_MARK: f"{self._home}{os.sep}",
         }
+        locale = variables.get("LC_ALL") or variables.get("LC_CTYPE") or variables.get("LANG", "")
+        if "utf" not in locale.lower():  # or the program could not take most of what is typed
+            variables["LC_ALL"] = "C.UTF-8"
         read, write = os.pipe()
         outputs = [read, os.open(named, os.O_RDWR)]  # open for writing too, so it never ends
         try:
             self.program = subprocess.Popen(
                 command,
                 env=variables,
-                stdin=subprocess.DEVNULL,
+                cwd=cwd,
+                stdin=stdin,
                 stdout=write,
                 stderr=write,
                 start_new_session=True,
@@ -189,7 +205,7 @@ class XDesktop:
             self.program = None
             self._tell_guard()
             program.wait(_STOP_SECONDS)
-            shutil.rmtree(self._home, ignore_errors=True)
+        shutil.rmtree(self._home, ignore_errors=True)
 
     def close(self) -> None:
         try:

@@ -1,0 +1,1 @@
+"""Desktops and pages as turn-based tasks."""
