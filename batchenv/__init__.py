@@ -36,6 +36,12 @@ if TYPE_CHECKING:
         types_th as types_th,
         wrappers as wrappers,
     )
+    from batchenv.core.checkpoints import (
+        EnvState as EnvState,
+        get_state as get_state,
+        load_state as load_state,
+        set_state as set_state,
+    )
     from batchenv.interactive.player import Interactive as Interactive
     from batchenv.interactive.viewer import ViewerWrapper as ViewerWrapper
     from batchenv.interop.baselines import (
@@ -88,12 +94,6 @@ if TYPE_CHECKING:
     from batchenv.service.http.client import HttpEnv as HttpEnv
     from batchenv.service.http.manager import EnvironmentManager as EnvironmentManager
     from batchenv.tools.check import check_env as check_env
-    from batchenv.tools.checkpoints import (
-        EnvState as EnvState,
-        get_state as get_state,
-        load_state as load_state,
-        set_state as set_state,
-    )
     from batchenv.tools.evaluation import Evaluation as Evaluation, evaluate as evaluate
     from batchenv.wrappers import (
         AsynchronousWrapper as AsynchronousWrapper,
@@ -112,7 +112,7 @@ _LAZY = {
     "Dataset": "recorders.datasets.dataset",
     "DatasetRecorderWrapper": "recorders.datasets.recorder",
     "DesktopEnv": "remote.desktop.env",
-    "EnvState": "tools.checkpoints",
+    "EnvState": "core.checkpoints",
     "EnvironmentManager": "service.http.manager",
     "EvalVisdomMonitor": "recorders.monitor.monitor",
     "Evaluation": "tools.evaluation",
@@ -150,18 +150,18 @@ _LAZY = {
     "evaluate": "tools.evaluation",
     "export_minari": "recorders.to_minari",
     "get_info_arrays": "interop.vector_infos",
-    "get_state": "tools.checkpoints",
+    "get_state": "core.checkpoints",
     "interop": "interop",
     "libenv": "libenv",
     "load_results": "recorders.monitor.results",
-    "load_state": "tools.checkpoints",
+    "load_state": "core.checkpoints",
     "load_trajectories": "recorders.loading",
     "make": "registry.make",
     "native": "native",
     "profile": "profile",
     "ready": "pool.readiness",
     "remote": "remote",
-    "set_state": "tools.checkpoints",
+    "set_state": "core.checkpoints",
     "show": "recorders.show",
     "testing": "testing",
     "types": "types",

@@ -17,7 +17,17 @@ import psutil
 import batchenv
 from batchenv.cli.agents import load_policy
 from batchenv.tools.rollout import Tally, roll_out
-from benchmarks import cost_model, datasets, peers, release, remote, service, start_up, windows
+from benchmarks import (
+    computer,
+    cost_model,
+    datasets,
+    peers,
+    release,
+    remote,
+    service,
+    start_up,
+    windows,
+)
 from benchmarks.case import brief
 
 

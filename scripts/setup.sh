@@ -57,6 +57,7 @@ install_programs() {
     )
     type Xvnc x11vnc xterm xev xrandr xtigervncviewer >/dev/null 2>&1 ||
         missing+=(tigervnc-standalone-server tigervnc-viewer x11vnc xterm xfonts-base x11-utils)
+    [ -e /usr/share/fonts/truetype/dejavu/DejaVuSans.ttf ] || missing+=(fonts-dejavu-core)
     type chromium chromedriver >/dev/null 2>&1 || missing+=(chromium chromium-driver)
     [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 }

@@ -9,9 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from batchenv.core.env import Env
 from batchenv.errors import UsageError
-from batchenv.interactive.defaults import default_tps
 from batchenv.registry.make import is_computer, is_remote
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 
@@ -146,11 +144,22 @@ def add_video(parser: argparse.ArgumentParser, help: str) -> None:
         metavar="N",
         help="film every Nth episode of a row",
     )
-    group.add_argument("--fps", type=positive, help="(default: 30, or a game's own pace)")
+    group.add_argument("--fps", type=positive, help="(default: the env's own rate)")
     group.add_argument(
         "--scale", type=at_least(1), default=1, help="enlarge frames this many times"
     )
     group.add_argument("--overlay", action="store_true", help="show the step and the return")
+
+
+def add_web(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--web",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="[HOST:]PORT",
+        help="in a browser, and not in a window; any host but loopback needs $BATCHENV_TOKEN",
+    )
 
 
 def import_module(name: str) -> None:
@@ -177,11 +186,11 @@ def is_costly(id: str) -> bool:
     return is_remote(id) or is_computer(id)
 
 
-def video_options(args: argparse.Namespace, env: Env | None = None) -> dict[str, Any]:
+def video_options(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "format": args.video_format or "mp4",
         "episodes": args.video_every,
-        "fps": args.fps or (30 if env is None else default_tps(env)),
+        **({"fps": args.fps} if args.fps else {}),
         "scale": args.scale,
         "overlay": args.overlay,
     }

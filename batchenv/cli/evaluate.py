@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
         games = 1 if arguments.is_costly(args.id) else 4 * usable_cores()
         num = args.num or size * max(min(games, args.episodes // size), 1)
         env = agents.open_env(args, stack, num, render_mode="rgb_array" if args.video else None)
-        video, options = args.video, arguments.video_options(args, env)
+        video, options = args.video, arguments.video_options(args)
         args.video = None  # which `evaluate` films itself
         result = evaluate(
             recorders.wrap(env, args, stack),

@@ -12,7 +12,7 @@ from batchenv.core.env import Env
 from batchenv.recorders.datasets.recorder import DatasetRecorderWrapper
 from batchenv.recorders.loading import load_trajectories
 from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
-from batchenv.recorders.video import VideoRecorderWrapper
+from batchenv.recorders.video import VideoRecorderWrapper, film_options
 from batchenv.registry.make import is_remote
 from batchenv.wrappers.split_episodes import SplitLongEpisodes
 
@@ -37,7 +37,9 @@ def wrap(
         env = TrajectoryRecorderWrapper(env, args.record, drop_info=["rgb"], background=True)
         env = timed(stack.enter_context(env), "the trajectory recorder")
     if args.video:
-        env = VideoRecorderWrapper(env, args.video, info_key="rgb", **arguments.video_options(args))
+        env = VideoRecorderWrapper(
+            env, args.video, **film_options(env, arguments.video_options(args))
+        )
         env = timed(stack.enter_context(env), "the video recorder")
     return env
 

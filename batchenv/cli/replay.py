@@ -18,17 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_recording(parser)
     arguments.add_video(parser, "film each episode into this directory")
     parser.add_argument("--watch", action="store_true", help="play it back in a window instead")
+    arguments.add_web(parser)
     parser.add_argument("--import", dest="module", help="a module that registers the env")
 
 
 def main(args: argparse.Namespace) -> int:
+    args.watch |= bool(args.web)
     if args.watch and args.video:
         raise UsageError("give --watch or --video, not both")
     with terminal.chatter_to_stderr(), progress_bar(100, "%") as show:
         if args.module:
             arguments.import_module(args.module)
         if args.watch:
-            watch(args.directory, args.trusted)
+            watch(args.directory, args.trusted, args.web)
             return 0
         report = replay(
             args.directory,

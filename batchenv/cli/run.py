@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_placement(parser)
     arguments.add_cluster(parser, "step the rows on this Ray cluster, with --workers on each node")
     parser.add_argument("--watch", action="store_true", help="show the first 16 rows in a window")
+    arguments.add_web(parser)
     parser.add_argument(
         "--tps",
         type=arguments.positive,
@@ -79,11 +80,14 @@ def _open(
         tps = None
     env = recorders.wrap(parts.timed(monitor.wrap(env), "the monitor"), args, stack, parts.timed)
     if args.watch:
-        env = stack.enter_context(ViewerWrapper(env, tps=tps, grid=range(min(env.num, 16))))
+        env = stack.enter_context(
+            ViewerWrapper(env, tps=tps, grid=range(min(env.num, 16)), web=args.web)
+        )
     return parts.timed(env, "the viewer")
 
 
 def main(args: argparse.Namespace) -> int:
+    args.watch |= bool(args.web)
     if (args.tps or args.full_speed) and not (args.watch or is_remote(args.id)):
         raise UsageError("--tps and --full-speed do nothing without --watch")
     tally, interrupted, parts = Tally(), False, Breakdown(args.profile)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from batchenv.core.env import Env
@@ -22,6 +22,10 @@ EXTEND = "extend_step"
 AGENT_MASK = "agent_mask"
 # Which rows are not empty, in a game whose `AGENT_MASK` has only the agent that is to move.
 PRESENT = "batchenv: present"
+# Calls of sources that can render an episode's last frame before they reset it. The first takes,
+# for each row, a name for whoever asks and whether it wants that row's. The second gives the
+# frames.
+KEEP_LAST_FRAMES, LAST_FRAMES = "_keep_last_frames", "_get_last_frames"
 # A call of Gymnasium rows, which brings on no reset. It takes, for each row, a function of its
 # `GymRow`, or None to leave it alone.
 VISIT = "batchenv: visit"
@@ -37,6 +41,16 @@ def ask(env: Env, name: str) -> Any:
         return env.callmethod(name)[0]
     except (BatchEnvError, AttributeError):
         return None
+
+
+def own_rate(ask: Callable[[str], Any]) -> float | None:
+    """The steps a second at which an env is meant to be seen, if it says. ``ask`` is as above."""
+    frameskip = ask("_frameskip")
+    if isinstance(frameskip, int | tuple):  # Atari, which runs at 60 frames a second
+        return 60 / (frameskip if isinstance(frameskip, int) else (sum(frameskip) - 1) / 2)
+    metadata = ask("metadata") or {}
+    rate = metadata.get("render_fps") or metadata.get("video.frames_per_second") or ask("get_tps")
+    return min(rate, 1000) if rate else None
 
 
 def check_everywhere(env: Env, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

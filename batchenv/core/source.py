@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -219,6 +219,25 @@ class Source(BufferedEnv, changes=()):
         self._stack_progress.begin_move()
         yield
         self._stack_progress.is_whole = True
+
+    # The rows whose last frames each layer has asked for, and the frames of those that have ended.
+    _watchers: Mapping[str, list[int]] = {}
+    _last_frames: Mapping[int, Any] = {}
+
+    def _keep_last_frames(self, names: Sequence[str], mask: Sequence[bool]) -> None:
+        watchers = {**self._watchers, names[0]: np.flatnonzero(mask).tolist()}
+        self._watchers = {name: rows for name, rows in watchers.items() if rows}
+
+    def _get_last_frames(self) -> list[Any]:
+        return [self._last_frames.get(row) for row in range(self.num)]
+
+    def _watched(self, rows: Iterable[int]) -> set[int]:
+        return {row for each in self._watchers.values() for row in each}.intersection(rows)
+
+    def _render_last_frames(self, rows: Iterable[int], render: Callable[[int], Any]) -> None:
+        """For a source that is about to reset ``rows``."""
+        if self._watchers:
+            self._last_frames = {**self._last_frames, **{x: render(x) for x in self._watched(rows)}}
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         """The arrays that hold its state in place, each with an axis for the rows."""

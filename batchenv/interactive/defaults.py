@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from batchenv.core.calls import ask
+from batchenv.core.calls import ask, own_rate
 from batchenv.core.env import Env
-from batchenv.core.layout import Layout
+from batchenv.core.layout import Layout, plain_form
+from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, SpaceError
-from batchenv.interactive.desktop import DesktopControls
+from batchenv.interactive.desktop import ComputerControls, DesktopControls
 from batchenv.interactive.keymaps import Chords, Elements
 from batchenv.types import DictType, Discrete
 
 DEFAULT_TPS = 15.0
+_HUMAN_TPS = {"CartPole": 7.0, "LunarLander": 25.0, "Hopper": 30.0, "Walker2d": 30.0}
 
 # Gymnasium envs that name no keys themselves, by the start of their ids: each action's key and
 # meaning, in order. An empty key is for no key.
@@ -43,6 +46,8 @@ def default_keys(env: Env) -> Callable[[Iterable[str]], Any]:
         pass
     else:
         return lambda keys: env.callmethod("keys_to_act", [keys])[0]
+    if plain_form(env.ac_space) is not None:
+        return ComputerControls(ask(env, "get_size"))
     if (codes := ask(env, "get_keysyms")) is not None and isinstance(env.ac_space, DictType):
         return DesktopControls(env.ac_space, codes)
     meanings = ask(env, "get_action_meanings") or []
@@ -85,19 +90,21 @@ def _known_table(env: Env) -> tuple[dict[tuple[str, ...], int], dict[int, str]]:
 
 
 def default_tps(env: Env) -> float:
-    frameskip = ask(env, "_frameskip")
-    if isinstance(frameskip, int | tuple):  # Atari, which runs at 60 frames a second
-        return 60 / (frameskip if isinstance(frameskip, int) else (sum(frameskip) - 1) / 2)
-    metadata = ask(env, "metadata") or {}
-    tps = (
-        metadata.get("render_fps") or metadata.get("video.frames_per_second") or ask(env, "get_tps")
-    )
-    return min(float(tps or DEFAULT_TPS), 1000)
+    return float(own_rate(functools.partial(ask, env)) or DEFAULT_TPS)
+
+
+def human_tps(env: Env) -> float:
+    """The env's own pace, unless that is too fast for a person to win at."""
+    origin = unwrap(env)._stack_traits.origin
+    id = origin.id.removeprefix("native/") if origin else getattr(ask(env, "spec"), "id", "")
+    return next((x for start, x in _HUMAN_TPS.items() if id.startswith(start)), default_tps(env))
 
 
 def is_turn_based(env: Env) -> bool:
     """Whether the env waits for its player: it is one of the known ones, or has only text or a
     few integers to observe."""
+    if plain_form(env.ac_space) is not None:  # a computer
+        return True
     entry_point = str(getattr(ask(env, "spec"), "entry_point", ""))
     leaves = Layout(env.ob_space, "ob").leaves
     is_tabular = all(

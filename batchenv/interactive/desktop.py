@@ -1,4 +1,4 @@
-"""Plays a remote desktop with the whole keyboard and the mouse."""
+"""Plays a remote desktop, or a computer task, with the whole keyboard and the mouse."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.interactive.key_names import CHARACTERS
-from batchenv.remote.keysyms import keysym
+from batchenv.remote.computer.actions import BUTTONS, Action, Click, Done, Drag, Key, Scroll, Type
+from batchenv.remote.keysyms import is_modifier, keysym, name_of
 from batchenv.types import DictType
 
 # A window names physical keys, and VNC wants what they type: these are for a US keyboard.
@@ -31,6 +32,8 @@ _NAMES = {
     **{"PAGE_UP": "pgup", "PAGE_DOWN": "pgdn", "INSERT": "ins", "KP_ENTER": "kpenter", "F4": "esc"},
 }
 _SHIFTS = {"LEFT_SHIFT", "RIGHT_SHIFT"}
+_WHEEL, _WHEEL_DOWN = 24, 16
+_CLICK_PIXELS = 3  # by which a hand may slip
 
 
 def _code(name: str, is_shifted: bool) -> int:
@@ -88,3 +91,51 @@ class DesktopControls:
             ac["pointer"][0] = np.clip(np.multiply(shares, size), 0, np.subtract(size, 1))
             ac["buttons"][0] = buttons >> np.arange(ac["buttons"].shape[1]) & 1
         return ac
+
+
+class ComputerControls:
+    """A key map for a ``ComputerEnv``: each key, click, drag or turn of the wheel is one action."""
+
+    help = ["keys, mouse: go to the task", "F10: done", "F4: its Escape"]
+    uses = frozenset(_NAMES)
+
+    def __init__(self, size: tuple[int, int]) -> None:
+        self._size = size
+        self._pressed: tuple[int, int, str] | None = None  # where which button went down
+        self.waiting: collections.deque[list[Action]] = collections.deque(maxlen=256)
+
+    def fires(self, keys: list[str]) -> bool:
+        return keys[-1] in self.uses and not is_modifier(_code(keys[-1], False))
+
+    def point(self, across: float, down: float, buttons: int) -> None:
+        """The first two are shares of the picture's sides."""
+        width, height = self._size
+        x, y = (
+            np.clip([across * width, down * height], 0, [width - 1, height - 1])
+            .astype(int)
+            .tolist()
+        )
+        is_inside = 0 <= across < 1 and 0 <= down < 1
+        held = next((name for name, bit in BUTTONS.items() if buttons & bit), None)
+        if buttons & _WHEEL and is_inside:
+            self.waiting.append([Scroll(x, y, dy=1 if buttons & _WHEEL_DOWN else -1)])
+        elif held is not None and self._pressed is None and is_inside:
+            self._pressed = x, y, held
+        elif held is None and self._pressed is not None:
+            (from_x, from_y, button), self._pressed = self._pressed, None
+            is_click = max(abs(x - from_x), abs(y - from_y)) <= _CLICK_PIXELS
+            self.waiting.append(
+                [Click(from_x, from_y, button) if is_click else Drag(from_x, from_y, x, y, button)]
+            )
+
+    def __call__(self, keys: Iterable[str]) -> list[Action] | None:
+        keys = [key for key in keys if key in _NAMES]
+        if not keys or not self.fires(keys):
+            return None
+        if keys[-1] == "F10":
+            return [Done()]
+        held = [code for key in keys if is_modifier(code := _code(key, False))]
+        code = _code(keys[-1], bool(_SHIFTS & set(keys)))
+        if code < 127 and len(held) == len(_SHIFTS & set(keys)):
+            return [Type(chr(code))]
+        return [Key("+".join(map(name_of, [*held, _code(keys[-1], False)])))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from collections import deque
@@ -11,25 +12,32 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.checkpoints import EnvState, get_state, set_state
 from batchenv.core.env import Env, expect_env
-from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
+from batchenv.core.policy import Policy
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
-from batchenv.errors import NoMethodError, UsageError, per_second
-from batchenv.interactive.defaults import default_keys, default_tps, is_turn_based
+from batchenv.errors import BatchEnvError, NoMethodError, UsageError, per_second
+from batchenv.interactive.defaults import default_keys, human_tps, is_turn_based
 from batchenv.interactive.keymaps import Chords, idle_action
-from batchenv.interactive.screen import Screen, check_size, title_for
+from batchenv.interactive.opening import open_screen
+from batchenv.interactive.screen import Web, check_size, title_for
+from batchenv.interactive.status import RateMeter, Score, texts_in
+from batchenv.interactive.takeover import Autopilot, History
 from batchenv.pictures.camera import Camera
 from batchenv.pictures.text import draw_text
 from batchenv.system.extras import require
+from batchenv.types import discrete_scalar
 
 _END_SECONDS = 3.0  # that an episode's end stays on screen
-_SKIP_AFTER = 0.4  # before which a key is still part of the game, and does not skip it
-_NOTICE_SECONDS = 2.0
+_SKIP_AFTER = 1.0  # before which a key is still part of the game, and does not skip it
+_NOTICE_SECONDS = 3.0
 _CATCH_UP_STEPS, _CATCH_UP_SECONDS = 4, 0.05  # after a stall, whichever is more
 _FRAME_SECONDS = 1 / 60
-_MOST_INFO_LINES, _COLUMNS = 8, 61
+_TURNS_A_SECOND = 3.0  # of a policy in a turn-based game
+_MOST_KEY_LINES = 12
+_TAKE_OVER = "TAB"
 
 # Each key's meaning, and the method that it calls.
 _CONTROLS = {
@@ -37,12 +45,13 @@ _CONTROLS = {
     "PERIOD": ("single step", "_single_step"),
     "MINUS": ("slower", "_slower"),
     "EQUAL": ("faster", "_faster"),
-    "O": ("overlay", "_toggle_overlay"),
+    "BACKSPACE": ("rewind", "_rewind"),
+    "O": ("hide the panel", "_toggle_panel"),
     "F1": ("help", "_toggle_help"),
-    "F3": ("overlay, where O is the game's", "_toggle_overlay"),
     "F2": ("restart", "_restart"),
-    "F5": ("save state, if the env can", "_save_state"),
-    "F9": ("load state", "_load_state"),
+    "F3": ("hide the panel", "_toggle_panel"),
+    "F5": ("save the state", "_save_state"),
+    "F9": ("load the state", "_load_state"),
     "F12": ("screenshot", "_screenshot"),
     "ESCAPE": ("quit", "_quit"),
 }
@@ -58,7 +67,10 @@ class Interactive:
         synchronous: Take a step for each tap, and not ``tps`` steps a second. The default is to do
             so for envs that are turn-based.
         ob_key, info_key: Where the frames are. By default they are found, or text is shown.
-        tps: The default is the env's own pace, or 15.
+        tps: The default is the env's own pace, unless that is too fast for a person.
+        policy: As for ``evaluate``. It plays, but not while a key of the game, or Tab, is held.
+            Recorders beneath get the extras ``human`` and ``policy_act``.
+        web: Serve a page instead of opening a window: ``True``, a port, or ``"host:port"``.
     """
 
     def __init__(
@@ -71,6 +83,9 @@ class Interactive:
         width: int = 768,
         height: int = 768,
         tps: float | None = None,
+        *,
+        policy: Policy | None = None,
+        web: Web = False,
     ) -> None:
         expect_env(env, "env")
         if env.num != 1:
@@ -83,67 +98,76 @@ class Interactive:
         if synchronous is None:  # a gym3 program that leaves this out expects real time
             synchronous = keys_to_act is None and tps is None and is_turn_based(env)
         self._synchronous = synchronous
-        self._tps = default_tps(env) if tps is None else per_second("tps", tps)
+        usual_tps = _TURNS_A_SECOND if policy and synchronous else human_tps(env)
+        self._tps = usual_tps if tps is None else per_second("tps", tps)
+        self._web = web
+        self._autopilot = None if policy is None else Autopilot(env, policy)
+        self._history = History(env)
         self._camera = Camera(env, ob_key, info_key, or_text=True)
+        self._camera.keep_last([0])
+        # A cart is pushed one way or the other, so the nearest to doing nothing is to take turns.
+        is_either_or = env.ac_space == discrete_scalar(2) and isinstance(self._keys_to_act, Chords)
+        self._alternates = is_either_or and keys_to_act is None
 
+        self._clock = 0.0  # the seconds for which the game has run
         self._due = 0.0  # steps that the clock has asked for
         self._taps: deque[list[str]] = deque()  # those that no step has seen yet
         self._held: list[str] = []
-        self._steps = self._episode_steps = 0
-        self._episode_return = self._last_rew = 0.0
-        self._last_info: dict[str, Any] = {}
+        self._steps = 0
+        self._score = self._final_score = Score()
+        self._meter = RateMeter()
+        self._printed_at = self._printed_total = 0.0
         self._picture: np.ndarray | None = None
         self._is_picture_current = False
+        self._texts: list[str] = []
         self._end_left = self._notice_left = 0.0
         self._end_text = self._notice = ""
-        self._saved: Any = None
+        self._saved: tuple[EnvState, Score] | None = None
         self._is_paused = self._shows_help = self._has_quit = False
-        self._is_polite = self._needs_key = self._was_played = False
-        # A remote runs on regardless, and its whole picture is for clicking on.
-        self._is_remote = env._stack_traits.is_real_time
+        self._is_polite = self._holds_end = self._awaits_start = False
+        self._is_remote = env._stack_traits.is_real_time  # which runs on regardless
         self._last_keys: Sequence[str] = ()
-        self._shows_overlay = not self._is_remote
-        if self._is_remote:
-            self._tell("F1: help  F3: overlay")
+        self._shows_panel = True
 
     def run(self) -> None:
-        """Play until the window is closed, or Escape is pressed."""
-        screen = Screen(title_for(self._env), *self._size)
-        try:
+        """Play until the window or the page is closed, or Escape is pressed."""
+        with contextlib.closing(
+            open_screen(title_for(self._env), *self._size, self._web)
+        ) as screen:
             screen.show(*self._scene())
+            self._history.before_step(0, self._score)  # the first save is the slowest
             previous = next_frame = time.monotonic()
             shown: Any = None
             while screen.is_open and not self._has_quit:
-                keys = screen.poll(
-                    min(self._idle_seconds(), _FRAME_SECONDS) - (time.monotonic() - previous)
-                )
+                idle = self._idle_seconds() if screen.is_watched else _FRAME_SECONDS
+                keys = screen.poll(min(idle, _FRAME_SECONDS) - (time.monotonic() - previous))
                 for position in screen.take_pointer():
                     getattr(self._keys_to_act, "point", lambda *_: None)(*position)
                 now = time.monotonic()
-                self._update(now - previous, *keys)
+                # With nobody at the page, the game stands still.
+                self._update((now - previous) * (screen.is_watched or self._is_remote), *keys)
                 previous = now
                 if now >= next_frame - _FRAME_SECONDS / 2:
                     scene = self._scene()
                     if shown is None or scene[0] is not shown[0] or scene[1:] != shown[1:]:
                         screen.show(*scene)
                         shown, next_frame = scene, max(next_frame + _FRAME_SECONDS, now)
-        finally:
-            screen.close()
 
     @property
     def _is_between_episodes(self) -> bool:
-        return self._end_left > 0 or self._needs_key
+        return self._end_left > 0 or self._holds_end
 
     def _go_on(self) -> None:
-        self._end_left, self._needs_key = 0.0, False
+        self._end_left, self._holds_end = 0.0, False
 
     def _idle_seconds(self) -> float:
         """How long until the clock asks for a step."""
         is_waiting = (
-            self._synchronous
+            (self._synchronous and self._autopilot is None)
             or self._is_paused
             or (self._shows_help and not self._is_remote)
             or self._is_between_episodes
+            or self._awaits_start
         )
         return float("inf") if is_waiting else -self._due / self._tps + 1e-4
 
@@ -170,18 +194,33 @@ class Interactive:
             return
         if taps:
             self._note(taps)
-        if self._is_paused:
+            self._awaits_start = False
+        if self._is_paused or (self._awaits_start and not self._synchronous):
             return
+        self._clock += dt
         if self._synchronous:
-            while self._taps and not self._is_between_episodes:
-                if (ac := self._keys_to_act(self._taps.popleft())) is not None:
-                    self._act(ac)
-        else:
+            self._take_turns()
+        if not self._synchronous or (
+            self._autopilot and not (self._wants_control() or self._awaits_start)
+        ):
             most = max(_CATCH_UP_STEPS, _CATCH_UP_SECONDS * self._tps)
-            self._due += min(dt * self._tps, most)
+            self._due += min(dt * self._tps, 1 if self._synchronous else most)
             while self._due > 1e-6 and not self._is_between_episodes:
                 self._due -= 1
                 self._step()
+
+    def _take_turns(self) -> None:
+        """A step for each tap, and for each thing that the mouse has done."""
+        waiting: deque[Any] = getattr(self._keys_to_act, "waiting", deque())
+        while (waiting or self._taps) and not self._is_between_episodes:
+            ac = waiting.popleft() if waiting else self._keys_to_act(self._taps.popleft())
+            if ac is not None:
+                self._act(ac)
+                self._due = -_TURNS_A_SECOND  # so that a policy lets the person take another
+        waiting.clear()
+
+    def _wants_control(self) -> bool:
+        return _TAKE_OVER in self._held or self._means_something(self._held)
 
     def _note(self, taps: list[str]) -> None:
         """Queue the keys that were down at a tap, for a step of their own."""
@@ -191,22 +230,14 @@ class Interactive:
             keys = taps if self._synchronous else keys  # as in gym3
         elif not any(fires([*keys, tap]) for tap in taps):
             return  # Alt-Tab must not take a turn
-        self._was_played = True
         if self._taps and not self._synchronous and set(self._taps[-1]) <= set(keys) - set(taps):
             self._taps.pop()  # those keys have not come up since: this is the same chord, grown
         self._taps.append(keys)
 
     def _wait_for_players(self) -> None:
-        """Do not run on with nobody there, which would fill a recording with idle episodes; and
-        wait at the start if even doing nothing is a move, as on a cart that is always pushed."""
-        self._is_polite = True
-        is_choice = getattr(self._env.ac_space, "shape", None) == ()
-        if (
-            not (self._synchronous or self._is_remote)
-            and is_choice
-            and self._keys_to_act([]) is None
-        ):
-            self._needs_key, self._end_text = True, "press a key to start"
+        """Begin each episode only at a key, and keep its result on screen until the next."""
+        self._is_polite = not self._is_remote and self._autopilot is None
+        self._awaits_start = self._is_polite and not self._synchronous
 
     def _means_something(self, keys: list[str]) -> bool:
         uses = getattr(self._keys_to_act, "uses", None)
@@ -216,55 +247,67 @@ class Interactive:
 
     def _step(self) -> None:
         """Act on the oldest tap that no step has seen, or else on the keys that are held."""
+        is_persons = self._autopilot is None or bool(self._taps) or self._wants_control()
         if self._is_remote and self._taps and self._taps[0][-1] in self._last_keys:
             keys = self._taps[0][:-1]  # a key that is typed twice must come up in between
         else:
             keys = self._taps.popleft() if self._taps else self._held
         self._last_keys = keys
-        ac = self._keys_to_act(keys)
-        if ac is None:
-            ac = Layout(self._env.ac_space, "action").build(idle_action(self._env.ac_space))
-        self._act(ac)
+        ac = self._keys_to_act(keys) if is_persons else None
+        self._act(self._idle_action() if is_persons and ac is None else ac)
+
+    def _idle_action(self) -> Any:
+        if self._alternates:
+            return np.array([self._steps % 2])
+        return Layout(self._env.ac_space, "action").build(idle_action(self._env.ac_space))
 
     def _act(self, ac: Any) -> None:
-        self._env.act(ac)
-        rew, _, first = self._env.observe()
+        """``None`` leaves the step to the policy."""
+        env = self._env
+        self._history.before_step(
+            1 / (_TURNS_A_SECOND if self._synchronous else self._tps), self._score
+        )
+        env.act(ac if self._autopilot is None else self._autopilot.action(ac))
+        rew, _, first = env.observe()
         self._steps += 1
-        self._episode_steps += 1
-        self._last_rew = float(rew[0])
-        self._episode_return += self._last_rew
-        self._last_info = {
-            key: value
-            for key, value in without_unread_frame(self._env.get_info()[0]).items()
-            if key != "reset_info"
-            and not (self._is_remote and "." in key)
-            and not (isinstance(value, np.ndarray) and value.size > 8)
-        }
+        self._score = self._score.after(float(rew[0]), env.get_info()[0], self._is_remote)
+        self._meter.add(self._clock)
         self._is_picture_current = False
+        if self._synchronous or first[0] or self._clock - self._printed_at >= 1:
+            self._print_progress(bool(first[0]))
         if first[0]:
-            self._end_episode("truncated" if self._env.ending().truncated[0] else "over")
+            self._end_episode("truncated" if env.ending().truncated[0] else "over")
+
+    def _print_progress(self, has_ended: bool) -> None:
+        """In gym3's words."""
+        score = self._score
+        gain = f"episode_return_delta={score.total - self._printed_total:g}"
+        print(
+            f"first={has_ended:d} steps={self._steps} episode_steps={score.steps}",
+            f"rew={score.last_reward:g}" if self._synchronous else gain,
+            f"episode_return={score.total:g}",
+            flush=True,
+        )
+        self._printed_at = self._clock
+        self._printed_total = 0.0 if has_ended else score.total
 
     def _end_episode(self, how: str) -> None:
-        steps = f"{self._episode_steps} step{'s' * (self._episode_steps != 1)}"
-        summary = f"episode {how}: {steps}, return {self._episode_return:g}"
-        print(summary + (f", final info {self._last_info}" if self._last_info else ""), flush=True)
+        self._final_score = score = self._score
+        self._score = Score()
+        summary = (
+            f"episode {how}: {score.steps} step{'s' * (score.steps != 1)}, return {score.total:g}"
+        )
+        print(summary + (f", final info {score.info}" if score.info else ""), flush=True)
         if self._is_remote:
-            self._episode_steps, self._episode_return = 0, 0.0
             self._tell(summary)
             return
-        self._end_text = "\n".join([summary, *self._info_lines(), "", "press a key to go on"])
+        self._end_text = f"{summary}\npress a key to go on"
         last = self._camera.last_picture(0)
         self._picture = self._picture if last is None else last
         self._end_left, self._due = _END_SECONDS, 0
-        self._needs_key, self._was_played = self._is_polite and not self._was_played, False
+        self._holds_end = self._is_polite
+        self._awaits_start = self._is_polite and not self._synchronous
         self._taps.clear()
-        self._episode_steps, self._episode_return = 0, 0.0
-
-    def _info_lines(self) -> list[str]:
-        with np.printoptions(precision=3):
-            pairs = itertools.islice(self._last_info.items(), _MOST_INFO_LINES)
-            lines = [f"{k}: {v:.5g}" if isinstance(v, float) else f"{k}: {v}" for k, v in pairs]
-        return [line.partition("\n")[0][:48] for line in lines]
 
     def _current_picture(self) -> np.ndarray:
         keeps_last = self._is_between_episodes and self._picture is not None
@@ -273,37 +316,48 @@ class Interactive:
             self._picture = (
                 self._camera.pictures([0])[0].copy() if has_picture else draw_text("no frame")
             )
+            self._texts = texts_in(self._env.observe()[1], 0)
             self._is_picture_current = True
         return self._picture
 
     def _scene(self) -> tuple[np.ndarray, str, str]:
-        """The picture, the text for its corner, and the text for its middle."""
-        keys = getattr(self._keys_to_act, "help", [])
-        pace = "turn-based" if self._synchronous else f"{self._tps:.3g} steps/s"
-        score = f"reward {self._last_rew:.4g}  return {self._episode_return:.5g}"
-        lines = [
-            f"step {self._episode_steps}  {score}  ({pace})",
-            *_packed(self._info_lines())[:2],
-            *_packed(["F1: help", *keys])[:3],
-        ]
-        is_over = self._is_between_episodes and self._steps > 0
-        overlay = lines if self._shows_overlay and not is_over else []
-        overlay += [self._notice] if self._notice_left > 0 else []
+        """The picture, the panel's text, and what stands out above that."""
+        picture = self._current_picture()
+        keys = list(getattr(self._keys_to_act, "help", []))
+        if self._autopilot is not None:
+            keys += [f"{_TAKE_OVER}: take over, and do nothing", "BACKSPACE: rewind"]
         if self._shows_help:
             taken = set(getattr(self._keys_to_act, "uses", ())) - {"ESCAPE"}
-            banner = "\n".join(
-                [
-                    *keys,
-                    "",
-                    *(f"{key}: {what}" for key, (what, _) in _CONTROLS.items() if key not in taken),
-                ]
-            )
-        elif self._is_between_episodes:
-            banner = self._end_text
+            controls = [
+                f"{key}: {what}" for key, (what, _) in _CONTROLS.items() if key not in taken
+            ]
+            return picture, "\n".join([*controls, "", *keys]), "F1 goes back to the game"
+        if not self._shows_panel:
+            return picture, "", ""
+        score = self._final_score if self._is_between_episodes else self._score
+        sections = [
+            self._texts,
+            [*score.lines(), *self._pace_lines()],
+            [*keys[:_MOST_KEY_LINES], "F1: more keys"],
+            score.info_lines(),
+            [self._notice] * (self._notice_left > 0),
+        ]
+        return picture, "\n\n".join("\n".join(lines) for lines in sections if lines), self._banner()
+
+    def _pace_lines(self) -> list[str]:
+        if self._synchronous:
+            lines = ["pace: turn-based"]
         else:
-            banner = ""
-            overlay += ["paused (P)"] if self._is_paused and self._shows_overlay else []
-        return self._current_picture(), "\n".join(overlay), banner
+            rate = self._meter.rate()
+            lines = [f"steps/s: {'' if rate is None else f'{rate:.0f} of '}{self._tps:.3g}"]
+        if self._autopilot is not None:
+            lines.append(f"playing: {'you' if self._autopilot.is_overruled else 'the policy'}")
+        return lines
+
+    def _banner(self) -> str:
+        if self._is_between_episodes:
+            return self._end_text
+        return "paused (P)" if self._is_paused else "press a key to start" * self._awaits_start
 
     def _tell(self, notice: str) -> None:
         self._notice, self._notice_left = notice, _NOTICE_SECONDS
@@ -314,7 +368,9 @@ class Interactive:
     def _single_step(self) -> None:
         self._is_paused = not self._synchronous
         self._go_on()
-        self._step()
+        self._awaits_start = False
+        if not hasattr(self._keys_to_act, "waiting"):  # a computer has no idle action
+            self._step()
 
     def _slower(self) -> None:
         self._tps = max(self._tps / 1.5, 0.1)
@@ -322,8 +378,8 @@ class Interactive:
     def _faster(self) -> None:
         self._tps = min(self._tps * 1.5, 1000)
 
-    def _toggle_overlay(self) -> None:
-        self._shows_overlay = not self._shows_overlay
+    def _toggle_panel(self) -> None:
+        self._shows_panel = not self._shows_panel
 
     def _toggle_help(self) -> None:
         self._shows_help = not self._shows_help
@@ -331,10 +387,12 @@ class Interactive:
     def _quit(self) -> None:
         self._has_quit = True
 
-    def _jump(self, steps: int, total: float) -> None:
-        self._episode_steps, self._episode_return, self._last_rew = steps, total, 0.0
-        self._is_picture_current, self._last_info = False, {}
+    def _jump(self, score: Score) -> None:
+        self._score = score
+        self._printed_total = score.total
+        self._is_picture_current = False
         self._go_on()
+        self._awaits_start = self._is_polite and not self._synchronous
         self._taps.clear()
 
     def _restart(self) -> None:
@@ -343,17 +401,13 @@ class Interactive:
         except NoMethodError:
             self._tell("this env cannot restart")
         else:
-            self._jump(0, 0.0)
+            self._jump(Score())
 
     def _save_state(self) -> None:
         try:
-            self._saved = (
-                self._env.callmethod("get_state"),
-                self._episode_steps,
-                self._episode_return,
-            )
-        except NoMethodError:
-            self._tell("this env cannot save its state")
+            self._saved = get_state(self._env), self._score
+        except BatchEnvError as error:
+            self._tell(f"cannot save: {error.message}")
         else:
             self._tell("state saved; F9 loads it")
 
@@ -361,9 +415,17 @@ class Interactive:
         if self._saved is None:
             self._tell("no state is saved; F5 saves one")
             return
-        self._env.callmethod("set_state", self._saved[0])
-        self._jump(*self._saved[1:])
+        set_state(self._env, self._saved[0])
+        self._jump(self._saved[1])
         self._tell("state loaded")
+
+    def _rewind(self) -> None:
+        if (earlier := self._history.back()) is None:
+            self._tell(f"cannot rewind: {self._history.refusal or 'nothing has happened yet'}")
+            return
+        set_state(self._env, earlier[0])
+        self._jump(earlier[1])
+        self._awaits_start = self._autopilot is not None or not self._synchronous
 
     def _screenshot(self) -> None:
         image = require("PIL.Image", "a screenshot").fromarray(self._current_picture())
@@ -381,14 +443,3 @@ class Interactive:
 
 def _in_order(keys: Collection[str]) -> list[str]:
     return sorted(keys) if isinstance(keys, set | frozenset) else list(keys)
-
-
-def _packed(items: list[str]) -> list[str]:
-    """As few lines as hold ``items``, so that the overlay hides little of the game."""
-    lines: list[str] = []
-    for item in items:
-        if lines and len(lines[-1]) + len(item) < _COLUMNS:
-            lines[-1] += f"  {item}"
-        else:
-            lines.append(item)
-    return lines

@@ -9,7 +9,9 @@ from typing import Any
 from batchenv.core.env import Env
 from batchenv.core.wrapper import Wrapper
 from batchenv.errors import per_second
-from batchenv.interactive.screen import Screen, title_for
+from batchenv.interactive.opening import open_screen
+from batchenv.interactive.screen import Web, title_for
+from batchenv.interactive.status import texts_in
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 
@@ -17,6 +19,13 @@ from batchenv.pictures.camera import Camera, choose_view
 _PICTURE_SHARE, _DRAW_SHARE = 0.01, 0.03
 _FRAME_SECONDS = 1 / 30
 _KEY_SECONDS = 0.1
+_HELP = (
+    "P: pause",
+    "S: one step",
+    "F: switch the pace",
+    "O: hide this panel",
+    "ESCAPE: stop watching",
+)
 
 
 class ViewerWrapper(Wrapper, changes=()):
@@ -27,8 +36,9 @@ class ViewerWrapper(Wrapper, changes=()):
         tps: Hold the agent to this many steps a second. ``None`` lets it run at full speed, and
             shows as many frames as cost it a few percent.
         grid: The rows to show side by side, or ``True`` for all.
+        web: Serve a page instead, at ``url``: ``True``, a port, or ``"host:port"``.
 
-    In the window, P pauses, S takes a single step, F switches the pace, and O hides the text.
+    In the window, P pauses, S takes a single step, F switches the pace, and O hides the panel.
     """
 
     _can_be_copied = False
@@ -44,6 +54,7 @@ class ViewerWrapper(Wrapper, changes=()):
         tps: float | None = 15,
         *,
         grid: Iterable[int] | bool = False,
+        web: Web = False,
     ) -> None:
         super().__init__(env)
         self._rows = choose_view(env_index, grid, self.num)[1]
@@ -52,7 +63,8 @@ class ViewerWrapper(Wrapper, changes=()):
         self._is_paced, self._is_paused, self._shows_overlay = tps is not None, False, True
         self._steps = 0
         self._next_look = self._next_frame = self._next_tick = 0.0
-        self._screen = Screen(title_for(env), width, height)
+        self._screen = open_screen(title_for(env), width, height, web, ends_when_left=False)
+        self.url = self._screen.url
 
     def act(self, ac: Any) -> None:
         # Before the step, when the state is at hand, so that a pool's act still returns at once.
@@ -63,9 +75,12 @@ class ViewerWrapper(Wrapper, changes=()):
 
     def _look(self) -> None:
         screen = self._screen
+        if screen.was_watched and not screen.is_watched:  # until the page is opened again
+            self._next_look = time.monotonic() + _KEY_SECONDS
+            return
         if self._is_paced or time.monotonic() >= self._next_frame:
             self._draw()
-        while screen.is_open:
+        while screen.is_open and (screen.is_watched or not screen.was_watched):
             now = time.monotonic()
             wait = 1.0 if self._is_paused else self._next_tick - now if self._is_paced else 0
             clicked, _ = screen.poll(wait)
@@ -88,10 +103,14 @@ class ViewerWrapper(Wrapper, changes=()):
         elif self._is_paced or self._is_paused:
             self._next_look = 0
         else:
-            self._next_look = min(now + _KEY_SECONDS, self._next_frame)
+            self._next_look = now + _KEY_SECONDS
+            if screen.is_watched:
+                self._next_look = min(self._next_look, self._next_frame)
 
     def _draw(self) -> None:
-        if not self._screen.is_open or not self._camera.has_picture(self._rows[0]):
+        if not (self._screen.is_open and self._screen.is_watched) or not self._camera.has_picture(
+            self._rows[0]
+        ):
             return
         start = time.monotonic()
         state = (
@@ -101,10 +120,10 @@ class ViewerWrapper(Wrapper, changes=()):
             if self._is_paced
             else "full speed"
         )
-        overlay = f"step {self._steps:,}  ({state})\nP: pause  S: step  F: pace  O: hide"
-        self._screen.show(
-            compose.tile(self._camera.pictures(self._rows)), overlay * self._shows_overlay
-        )
+        texts = texts_in(self.env.observe()[1], self._rows[0])
+        lines = [*texts, f"step: {self._steps:,}", f"pace: {state}", "", *_HELP]
+        picture = compose.tile(self._camera.pictures(self._rows))
+        self._screen.show(picture, "\n".join(lines) * self._shows_overlay)
         now = time.monotonic()
         waits = (now - start) / _PICTURE_SHARE, self._screen.draw_seconds / _DRAW_SHARE
         # The first frame, which loads the env's renderer, says nothing of the rest.

@@ -1,6 +1,6 @@
 """The window's own process: it draws what it is sent, and sends back keys and the mouse.
 
-Run as a program by ``screen.py``. Messages are pickles, on standard input and output.
+Run as a program by ``window_screen.py``. Messages are pickles, on standard input and output.
 """
 
 from __future__ import annotations
@@ -21,11 +21,10 @@ from typing import Any
 import numpy as np
 
 from batchenv.interactive.key_names import key_name
-from batchenv.pictures.text import draw_text
+from batchenv.pictures import panel
 
 _POLL_SECONDS = 0.002  # between looks for keys, on systems whose events cannot be waited for
 _WAIT_SECONDS = 0.05
-_PANEL_OPACITY = 185
 
 
 class _Layer:
@@ -35,10 +34,9 @@ class _Layer:
         self._pyglet = pyglet
         self._sprite: Any = None
         self.size = (0, 0)
-        self.text = ""
 
     def set(self, picture: np.ndarray) -> None:
-        gl, (height, width, channels) = self._pyglet.gl, picture.shape
+        gl, (height, width, _) = self._pyglet.gl, picture.shape
         if self.size != (width, height):
             if self._sprite is not None:
                 self._sprite.delete()
@@ -51,7 +49,6 @@ class _Layer:
         gl.glTexParameteri(gl.GL_TEXTURE_2D, gl.GL_TEXTURE_WRAP_S, gl.GL_CLAMP_TO_EDGE)
         gl.glTexParameteri(gl.GL_TEXTURE_2D, gl.GL_TEXTURE_WRAP_T, gl.GL_CLAMP_TO_EDGE)
         gl.glPixelStorei(gl.GL_UNPACK_ALIGNMENT, 1)
-        layout = gl.GL_RGB if channels == 3 else gl.GL_RGBA
         gl.glTexSubImage2D(
             gl.GL_TEXTURE_2D,
             0,
@@ -59,16 +56,10 @@ class _Layer:
             0,
             width,
             height,
-            layout,
+            gl.GL_RGB,
             gl.GL_UNSIGNED_BYTE,
             pixels.ctypes.data,
         )
-
-    def set_text(self, text: str) -> None:
-        if text and text != self.text:
-            page = draw_text(text)
-            self.set(np.dstack([page, np.maximum(page[..., 0], _PANEL_OPACITY)]))
-        self.text = text
 
     def draw(self, x: float, y: float, scale: float) -> None:
         self._sprite.update(x=round(x), y=round(y), scale=scale)
@@ -88,7 +79,11 @@ class _Window:
         )
         if hasattr(self.window, "_event_text_symbol"):
             _ignore_modifiers(self.window)
-        self._picture, self._overlay, self._banner = (_Layer(pyglet) for _ in range(3))
+        self._picture = _Layer(pyglet)
+        self._panel = _Layer(pyglet)
+        self._texts = ("", "")
+        self._drawn_panel: Any = None  # the texts and the size of the one that the layer holds
+        self._scale = self.window.width / width  # pyglet's units to a point
         self.is_open, self.is_stale = True, True
         self._buttons = 0
         self.window.push_handlers(
@@ -113,12 +108,23 @@ class _Window:
     def _point(self, x: float, y: float, buttons: int) -> None:
         self._buttons = buttons  # pyglet numbers the first three as VNC does
         if all(self._picture.size):
-            sides = self.window.width, self.window.height
-            scale = min(side / size for side, size in zip(sides, self._picture.size, strict=True))
+            left, bottom, scale = self._place(self.window.width, self.window.height)
             width, height = (size * scale for size in self._picture.size)
             # The middle of the window's pixel. pyglet counts y from the bottom.
-            across, down = x + 0.5 - sides[0] / 2, sides[1] / 2 - y - 0.5
-            self._send("pointer", across / width + 0.5, down / height + 0.5, buttons)
+            across, up = (x + 0.5 - left) / width, (y + 0.5 - bottom) / height
+            self._send("pointer", across, 1 - up, buttons)
+
+    def _panel_width(self, width: int) -> int:
+        """In whichever units the window is ``width`` wide."""
+        share = panel.WIDTH * self._scale / self.window.width if any(self._texts) else 0
+        return round(min(share, 0.7) * width)
+
+    def _place(self, width: int, height: int) -> tuple[float, float, float]:
+        """The picture's lower left corner and its scale, in a window of that size."""
+        room = width - self._panel_width(width)
+        across, down = self._picture.size
+        scale = min(room / across, height / down)
+        return (room - across * scale) / 2, (height - down * scale) / 2, scale
 
     def _scroll(self, x: float, y: float, across: float, up: float) -> None:
         for buttons in (self._buttons | (8 if up > 0 else 16), self._buttons) if up else ():
@@ -131,10 +137,14 @@ class _Window:
         self.is_open = False
         return True
 
-    def set(self, picture: np.ndarray, overlay: str, banner: str) -> None:
+    def set(self, picture: np.ndarray, text: str, banner: str) -> None:
         self._picture.set(picture)
-        self._overlay.set_text(overlay)
-        self._banner.set_text(banner)
+        if growth := bool(text or banner) - any(self._texts):  # the picture keeps its size
+            width, height = (
+                round(side / self._scale) for side in (self.window.width, self.window.height)
+            )
+            self.window.set_size(max(width + growth * panel.WIDTH, 1), height)
+        self._texts = text, banner
 
     def draw(self) -> None:
         # Everything is placed in the framebuffer's own pixels, which keeps them crisp on HiDPI.
@@ -143,23 +153,13 @@ class _Window:
         self._pyglet.gl.glViewport(0, 0, width, height)
         window.projection = self._pyglet.math.Mat4.orthogonal_projection(0, width, 0, height, -1, 1)
         window.clear()
-
-        def fit(layer: _Layer) -> float:
-            return float(min(width / layer.size[0], height / layer.size[1]))
-
-        def centre(layer: _Layer, scale: float) -> None:
-            layer.draw(
-                (width - layer.size[0] * scale) / 2, (height - layer.size[1] * scale) / 2, scale
-            )
-
         if all(self._picture.size):
-            centre(self._picture, fit(self._picture))
-        zoom = max(1, round(min(width, height) / 450))
-        if self._overlay.text:
-            scale = max(1, min(zoom, int(fit(self._overlay))))
-            self._overlay.draw(0, height - self._overlay.size[1] * scale, scale)
-        if self._banner.text:
-            centre(self._banner, max(1, min(zoom, int(fit(self._banner)))))
+            self._picture.draw(*self._place(width, height))
+        if side := self._panel_width(width):
+            if self._drawn_panel != (wanted := (*self._texts, side, height)):
+                self._panel.set(panel.draw_panel(*wanted))
+                self._drawn_panel = wanted
+            self._panel.draw(width - side, 0, 1)
         window.flip()
 
 

@@ -110,6 +110,7 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
         super().__init__(game)
         self._game, self._ale, self._options = game, game.ale, options
         self._actions = game._action_set
+        self._frameskip = options.frame_skip  # by which videos and the player find its pace
         self._fires = options.fire_reset and game.get_action_meanings()[1] == "FIRE"
         colours = () if options.grayscale else (3,)
         side = options.screen_size

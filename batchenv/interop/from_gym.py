@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import AGENT_MASK, SET_STATE, VISIT, slice_arguments
+from batchenv.core.calls import (
+    AGENT_MASK,
+    KEEP_LAST_FRAMES,
+    LAST_FRAMES,
+    SET_STATE,
+    VISIT,
+    slice_arguments,
+)
 from batchenv.core.env import Ending, Observed
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.joined_spaces import join_spaces
@@ -187,6 +194,8 @@ class GymBatch(ForeignBatch, changes=()):
     def _end_episode(self, row: int, ob: Any, terminated: Any, truncated: Any) -> None:
         # Before the reset, which may overwrite both in place.
         self._write_last_row(row, ob)
+        if self._watchers:
+            self._render_last_frames([row], self._frame)
         info = self._infos[row]
         self._infos[row] = snapshot(info) if info else None
         self._firsts[row] = True
@@ -244,6 +253,8 @@ class GymBatch(ForeignBatch, changes=()):
             return [self._visit(row, function) for row, function in enumerate(args[0])]
         if method == OPEN:
             return self._open_rows(ResetRequest.of(self.num, *args))
+        if method in (KEEP_LAST_FRAMES, LAST_FRAMES):
+            return getattr(self, method)(*args)  # type: ignore[no-any-return]
         refuse_stepping(method)
         if method != AGENT_MASK:  # which wrappers ask every env for, as they are made
             self._open_owed_rows()
@@ -366,6 +377,7 @@ class GymBatch(ForeignBatch, changes=()):
     ) -> list[None]:
         if any(mask) and self._stack_progress.is_whole:
             self._open_owed_rows()
+            self._render_last_frames(np.flatnonzero(mask).tolist(), self._frame)
         return super().restart(seeds, mask, () if options is None else options)
 
     def _release(self) -> None:

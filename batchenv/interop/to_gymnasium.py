@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchenv.core.calls import own_rate
 from batchenv.core.env import Env
 from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.seeds import Seed
@@ -68,7 +69,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         self.action_space = batch_space(self.single_action_space, env.num)
         self.render_mode = stepper.render_mode() or stepper.ask("render_mode")
         own = stepper.ask("metadata") or {}
-        self.metadata = {**_metadata(self.render_mode), **own, "autoreset_mode": mode}
+        self.metadata = {**_metadata(self.render_mode, stepper), **own, "autoreset_mode": mode}
         self._has_objects = any(leaf.is_object for leaf in self._stepper.ob_layout.leaves)
 
     def reset(
@@ -243,7 +244,7 @@ class ToGymnasiumEnv(gymnasium.Env):  # type: ignore[type-arg]
         self.observation_space = to_gym_space(env.ob_space, gymnasium.spaces)
         self.action_space = to_gym_space(env.ac_space, gymnasium.spaces)
         self.render_mode = self._stepper.render_mode()
-        self.metadata = _metadata(self.render_mode)
+        self.metadata = _metadata(self.render_mode, self._stepper)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -268,5 +269,6 @@ def _mode(name: Any) -> Mode:
     raise UsageError(f"autoreset_mode must be one of {[m.value for m in Mode]}; got {name!r}")
 
 
-def _metadata(render_mode: str | None) -> dict[str, Any]:
-    return {"render_modes": [render_mode] if render_mode else [], "render_fps": 30}
+def _metadata(render_mode: str | None, stepper: Stepper) -> dict[str, Any]:
+    rate = (stepper.ask("metadata") or {}).get("render_fps") or own_rate(stepper.ask) or 30
+    return {"render_modes": [render_mode] if render_mode else [], "render_fps": rate}

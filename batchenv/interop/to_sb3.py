@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.core.calls import VISIT
+from batchenv.core.calls import VISIT, own_rate
 from batchenv.core.env import Env, expect_env
 from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.layout import Layout
@@ -65,7 +65,11 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
             if self._has_gym_rows and self.has_attr("metadata")
             else {}
         )
-        self.metadata: dict[str, Any] = {"render_fps": 30, **(own or {}), **self.metadata}
+        self.metadata: dict[str, Any] = {
+            "render_fps": own_rate(self._stepper.ask) or 30,
+            **(own or {}),
+            **self.metadata,
+        }
 
     def reset(self) -> Any:
         options = [item or None for item in self._options]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import ask
+from batchenv.core.calls import KEEP_LAST_FRAMES, LAST_FRAMES, ask
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
-from batchenv.errors import UsageError, chosen_rows
+from batchenv.errors import NoMethodError, RemoteError, UsageError, chosen_rows
 from batchenv.pictures.convert import Converter
 from batchenv.pictures.text import draw_text
 from batchenv.types import DictType, Real, TensorType
@@ -42,7 +44,10 @@ class Camera:
             raise UsageError("give ob_key or info_key, not both")
         if ob_key is not None and not (isinstance(space, DictType) and ob_key in space):
             raise UsageError(f"the observation space {space} has no key {ob_key!r}")
-        self._is_text = False
+        self._is_text = self._keeps_last = False
+        self._name = secrets.token_hex(4)
+        self._kept: set[int] = set()
+        self._shape: tuple[int, ...] | None = None
         if ob_key is None and info_key is None:
             shape = space.shape if isinstance(space, TensorType) else ()
             children = space.items() if isinstance(space, DictType) else ()
@@ -85,7 +90,7 @@ class Camera:
     def pictures(self, rows: Sequence[int]) -> list[np.ndarray]:
         """They may be views of the env's own arrays."""
         if self._is_text:
-            return [_with_margins(page) for page in self._texts(rows)]
+            return self._texts(rows)
         if self._info_key is None:
             return self._of(self._env.observe()[1], rows)
         infos = self._env.get_info()
@@ -94,10 +99,35 @@ class Camera:
                 f"the info has no {self._info_key!r}; it has {list(infos[rows[0]])}. "
                 "For 'rgb', make the env with render_mode='rgb_array'"
             )
-        return [self._converted(infos[row].get(self._info_key), row) for row in rows]
+        pictures = [self._converted(infos[row].get(self._info_key), row) for row in rows]
+        self._shape = pictures[0].shape
+        return pictures
+
+    def keep_last(self, rows: Iterable[int]) -> None:
+        """Have the source render the last frames of these rows' episodes, before it resets them."""
+        wanted = set(rows)
+        is_rendered = self._renders_text if self._is_text else self._info_key == "rgb"
+        if is_rendered and wanted != self._kept:
+            env = self._env
+            with contextlib.suppress(
+                NoMethodError, RemoteError, AttributeError
+            ):  # not every source can
+                env.callmethod(
+                    KEEP_LAST_FRAMES, [self._name] * env.num, [x in wanted for x in range(env.num)]
+                )
+                self._keeps_last = True
+            self._kept = wanted
 
     def last_picture(self, row: int) -> np.ndarray | None:
-        """The end of the episode that has just ended. Only an observation outlasts the reset."""
+        """The end of the episode that has just ended, if it is known."""
+        if self._keeps_last and row in self._kept:
+            frame = self._env.callmethod(LAST_FRAMES)[row]
+            if frame is None or self._is_text:
+                return None if frame is None else _draw_rendered(frame)
+            picture = self._converted(frame, row)
+            # A wrapper may have changed the frames that come by the info, and has not seen this
+            # one.
+            return picture if self._shape in (None, picture.shape) else None
         last_ob = None if self._info_key or self._is_text else self._env.ending().ob
         return None if last_ob is None else self._of(last_ob, [row])[0]
 
@@ -113,10 +143,8 @@ class Camera:
 
     def _texts(self, rows: Sequence[int]) -> list[np.ndarray]:
         if self._renders_text:
-            texts = self._env.callmethod("render")  # an old env gives a StringIO
-            return [
-                draw_text(str(getattr(texts[r], "getvalue", lambda r=r: texts[r])())) for r in rows
-            ]
+            texts = self._env.callmethod("render")
+            return [_draw_rendered(texts[row]) for row in rows]
         layout = Layout(self._env.ob_space, "ob")
         pairs = list(zip(layout.leaves, layout.flatten(self._env.observe()[1]), strict=True))
         with np.printoptions(precision=3, suppress=True, linewidth=40, threshold=100):
@@ -136,9 +164,8 @@ def _is_rgb(space: Any) -> bool:
     )
 
 
-def _with_margins(page: np.ndarray) -> np.ndarray:
-    """Room around a page of text, so that a window's overlay does not lie on it."""
-    return np.pad(page, [(max(page.shape) // 4,) * 2, (0, 0), (0, 0)])
+def _draw_rendered(text: Any) -> np.ndarray:
+    return draw_text(text.getvalue() if hasattr(text, "getvalue") else str(text))  # as in old envs
 
 
 def choose_view(env_index: int, grid: Iterable[int] | bool, num: int) -> tuple[int, list[int]]:

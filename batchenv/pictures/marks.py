@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.pictures.text import font
+from batchenv.pictures.text import font_for
 from batchenv.system.extras import require
 
 _RED, _WHITE = (230, 30, 50), (255, 255, 255)
@@ -39,7 +39,11 @@ def mark(picture: np.ndarray, action: Mapping[str, Any]) -> np.ndarray:
     for x, y in points[:1] + points[-1:]:
         pen.ellipse((x - size - 1, y - size - 1, x + size + 1, y + size + 1), None, _WHITE, 4)
         pen.ellipse((x - size, y - size, x + size, y + size), None, _RED, 2)
-    label: dict[str, Any] = {"text": describe(action), "font": font(size + 4), "anchor": "ld"}
+    label: dict[str, Any] = {
+        "text": (text := describe(action)),
+        "font": font_for(text, size + 4),
+        "anchor": "ld",
+    }
     corner = (2, image.height - 1)
     left, top, right, _ = pen.textbbox(corner, **label)
     pen.rectangle((left - 2, top - 2, right + 2, image.height), _RED)

@@ -1,9 +1,11 @@
-"""Draws text as a picture, in Pillow's built-in fixed-width font, so that it needs no other."""
+"""Finds fonts, and draws a terminal's text as a picture."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
+import itertools
 import re
 from typing import Any
 
@@ -25,36 +27,55 @@ _BLACK, _WHITE = 0, 7
 _LOOK_ALIKES = str.maketrans("─━═│┃║┌┐└┘├┤┬┴┼█←→↑↓", "---|||+++++++++#<>^v")
 
 
-# Those of most systems, the widest in scripts first.
+# The fonts of most systems, with those that have the most scripts first.
 _FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "segoeui.ttf", "Arial.ttf")
+_EAST_ASIAN_FONTS = (
+    *("NotoSansCJK-Regular.ttc", "wqy-microhei.ttc", "DroidSansFallbackFull.ttf"),
+    *("Arial Unicode.ttf", "msyh.ttc"),
+)
+_FIRST_EAST_ASIAN = "\u2e80"
 
 
 @functools.cache
-def font(size: int) -> Any:
-    """For labels: one of the system's, or else Pillow's own."""
+def _font(names: tuple[str, ...], size: int) -> Any:
     fonts = require("PIL.ImageFont", "drawing text")
-    for name in _FONTS:
+    plots = importlib.util.find_spec("matplotlib")  # which brings DejaVu to a system that lacks it
+    folders = [
+        "",
+        *(f"{x}/mpl-data/fonts/ttf/" for x in (plots and plots.submodule_search_locations) or ()),
+    ]
+    for folder, name in itertools.product(folders, names):
         with contextlib.suppress(OSError):
-            return fonts.truetype(name, size)
+            return fonts.truetype(folder + name, size, layout_engine=fonts.Layout.BASIC)
     return fonts.load_default(size)
 
 
-@functools.cache
-def _glyphs() -> np.ndarray:
+def font_for(text: str, size: int) -> Any:
+    """One of the system's that is likely to have these characters, or else Pillow's own."""
+    is_east_asian = max(text, default="") >= _FIRST_EAST_ASIAN
+    return _font(_EAST_ASIAN_FONTS * is_east_asian + _FONTS, size)
+
+
+@functools.lru_cache(4096)
+def _glyph(character: str) -> np.ndarray:
+    """Latin-1 is in Pillow's fixed-width font, so that it needs no other."""
     image, draw, fonts = (require(f"PIL.Image{x}", "drawing text") for x in ("", "Draw", "Font"))
-    font, glyphs = fonts.load_default_imagefont(), []
-    for code in range(256):
-        cell = image.new("1", (CELL_WIDTH, CELL_HEIGHT))
-        draw.Draw(cell).text((0, 0), chr(code) if chr(code).isprintable() else " ", 1, font)
-        glyphs.append(np.asarray(cell))
-    return np.array(glyphs, bool)
+    font = (
+        fonts.load_default_imagefont()
+        if ord(character) < 256
+        else _font(("DejaVuSansMono.ttf",), 10)
+    )
+    cell = image.new("1", (CELL_WIDTH, CELL_HEIGHT))
+    draw.Draw(cell).text((0, 0), character if character.isprintable() else " ", 1, font)
+    return np.asarray(cell)
 
 
 def draw_text(text: str) -> np.ndarray:
-    """White on black, with a terminal's colour codes obeyed. What is not Latin-1 shows as ``?``."""
+    """White on black, with a terminal's colour codes obeyed."""
     lines = text.strip("\n").translate(_LOOK_ALIKES).expandtabs().split("\n")[:_MOST_LINES]
     width = min(max(1, *(len(_ESCAPE.sub("", line)) for line in lines)), _MOST_COLUMNS)
-    codes, inks, papers = np.zeros((3, len(lines), width), np.uint8)
+    glyphs = np.zeros((len(lines), width, CELL_HEIGHT, CELL_WIDTH), bool)
+    inks, papers = np.zeros((2, len(lines), width), np.uint8)
     ink, paper = _WHITE, _BLACK
     for row, line in enumerate(lines):
         column, pieces = 0, ["", "", *_ESCAPE.split(line)]
@@ -64,10 +85,12 @@ def draw_text(text: str) -> np.ndarray:
                 paper = (
                     _BLACK if number in (0, 49) else number % 10 if 40 <= number <= 47 else paper
                 )
-            letters = np.frombuffer(plain.encode("latin-1", "replace"), np.uint8)[: width - column]
+            letters = plain[: width - column]
             cells = row, slice(column, column + len(letters))
-            codes[cells], inks[cells], papers[cells] = letters, ink, paper
+            if letters:
+                glyphs[cells] = list(map(_glyph, letters))
+            inks[cells], papers[cells] = ink, paper
             column += len(letters)
-    colours = np.where(_glyphs()[codes], inks[..., None, None], papers[..., None, None])
+    colours = np.where(glyphs, inks[..., None, None], papers[..., None, None])
     page = colours.transpose(0, 2, 1, 3).reshape(len(lines) * CELL_HEIGHT, -1)
     return _COLOURS.take(np.pad(page, _MARGIN), 0)

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.calls import GET_NEXT_PARAMS
+from batchenv.core.checkpoints import get_state, state_of_row
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import WORKER_ERROR, without_unread_frame
 from batchenv.core.layout import plain_form
+from batchenv.core.saved import Restore, Saved, in_turn
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import ending_in_place
 from batchenv.core.wrapper import unwrap
@@ -22,6 +24,7 @@ from batchenv.recorders.episode_file import OWN_KEYS
 from batchenv.recorders.recorder import Recorder
 from batchenv.recorders.tracks import Tracks
 from batchenv.system.locks import one_thread_at_a_time
+from batchenv.system.plain_pickle import is_plain
 
 _TAKEN = (*OWN_KEYS, "next_ob", "terminated", "has_next_ob")
 
@@ -95,6 +98,18 @@ class EpisodeRecorder(Recorder, changes=()):
             self._extra_shapes = {name: array.shape for name, array in extras.items()}
         return extras and {name: extras[name][self._places] for name in self._extra_shapes}
 
+    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
+        return in_turn([super()._plan_restore(saved, trusted), self._keep_states])
+
+    def _keep_states(self) -> None:
+        """So that what follows a ``set_state`` can be replayed."""
+        origin = self.env._stack_traits.origin
+        if origin is not None and origin.agents == 1 and is_plain(origin.kwargs):
+            state = get_state(unwrap(self.env))
+            for track in self._tracks.tracks:
+                if track.is_wanted:
+                    track.state, track.resets = state_of_row(state, track.row), []
+
     def _expect_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise UsageError(
@@ -135,6 +150,7 @@ class EpisodeRecorder(Recorder, changes=()):
         """Have the rows of ``mask`` begin at wherever the env now is."""
         for track in self._tracks.tracks:
             if mask[track.row]:
+                track.state = None
                 track.saw_start = bool(first[track.row])
                 track.resets = [] if resets_known and track.saw_start else None
 

@@ -14,14 +14,17 @@ import numpy as np
 from batchenv.core.env import Env
 from batchenv.errors import RecordingError
 from batchenv.interactive.defaults import DEFAULT_TPS, default_tps
-from batchenv.interactive.screen import Screen
+from batchenv.interactive.opening import open_screen
+from batchenv.interactive.screen import Web
+from batchenv.interactive.status import texts_in
 from batchenv.pictures.camera import Camera
 from batchenv.recorders import replay
 from batchenv.recorders.loading import load_some
 from batchenv.recorders.show import stored_pictures
 
 _HELP = (
-    "SPACE: pause  LEFT/RIGHT: step  DOWN/UP: 10%\nPAGE_UP/PAGE_DOWN: episode  MINUS/EQUAL: speed"
+    *("SPACE: pause", "LEFT/RIGHT: one step", "DOWN/UP: a tenth", "HOME/END: the ends"),
+    *("PAGE_UP/DOWN: episode", "MINUS/EQUAL: speed", "O: hide this panel", "ESCAPE: quit"),
 )
 _END_SECONDS = 1.0
 
@@ -62,12 +65,15 @@ class Reel:
         episode = self._episodes[chain[place]]
         self._stored = stored_pictures(episode)
         self._made: list[tuple[Any, bytes]] = []  # each frame's shape and compressed pixels
+        self._length = len(episode["reward"])
         if place < 0:
+            self.tps = 2 if self._stored and self._stored.is_computer else self.tps
             return episode
         if self._env is None or self._done[0] is not chain or self._done[1] > place:
             self.close()
             self._env = replay.make_again(episode["origin"], renders=True)
             self._camera = Camera(self._env, or_text=True)
+            self._camera.keep_last([0])
             self._done = (chain, 0)
             self._run = iter(())
             self.tps = default_tps(self._env)
@@ -80,11 +86,19 @@ class Reel:
         return episode
 
     def picture(self, step: int) -> np.ndarray:
+        """That after the last step is the episode's end; or if that is not known, the one
+        before."""
         if self._stored is not None:
-            return self._stored(step)
+            return self._stored(min(step, len(self._stored) - 1))
         while len(self._made) <= step:  # kept, since an env cannot step back
-            next(self._run)
-            (picture,) = self._camera.pictures([0])
+            next(self._run, None)
+            assert self._env is not None
+            if len(self._made) < self._length or not self._env.observe()[2][0]:
+                (picture,) = self._camera.pictures([0])
+            elif (last := self._camera.last_picture(0)) is not None:
+                picture = last
+            else:
+                return self.picture(step - 1)
             self._made.append((picture.shape, zlib.compress(picture.tobytes(), 1)))
         shape, data = self._made[step]
         return np.frombuffer(zlib.decompress(data), np.uint8).reshape(shape)
@@ -107,7 +121,9 @@ class Playback:
 
     def _open(self, number: int) -> None:
         self.number = min(max(number, 0), len(self._reel) - 1)
-        self._rewards = np.asarray(self._reel.load(self.number)["reward"], float)
+        episode = self._reel.load(self.number)
+        self._obs = episode["ob"]
+        self._rewards = np.append(0.0, episode["reward"])  # of the step that led to each picture
         self._time = 0.0
 
     @property
@@ -149,20 +165,23 @@ class Playback:
         if not self._shows_overlay:
             return ""
         state = "paused" if self.is_paused else f"{self._speed:g}x"
-        return (
-            f"{self._reel.path.name}: episode {self.number + 1} of {len(self._reel)} ({state})\n"
-            f"step {self.step} of {len(self._rewards)}  "
-            f"reward {self._rewards[self.step]:.4g}  "
-            f"return {self._rewards[: self.step + 1].sum():.5g}"
-            f" of {self._rewards.sum():.5g}\n{_HELP}"
-        )
+        step, last = self.step, len(self._rewards) - 1
+        lines = [
+            *texts_in(self._obs, min(step, last - 1)),
+            f"episode: {self.number + 1} of {len(self._reel)} ({state})",
+            f"step: {step} of {last}",
+            f"reward: {self._rewards[step]:.4g}",
+            f"return: {self._rewards[: step + 1].sum():.5g} of {self._rewards.sum():.5g}",
+            self._reel.path.name,
+        ]
+        return "\n".join([*lines, "", *_HELP])
 
 
-def watch(path: str | os.PathLike[str], trusted: bool) -> None:
+def watch(path: str | os.PathLike[str], trusted: bool, web: Web = False) -> None:
     """Until the window is closed, or Escape is pressed."""
     with (
         contextlib.closing(Reel(path, trusted)) as reel,
-        contextlib.closing(Screen(f"batchenv: {path}")) as screen,
+        contextlib.closing(open_screen(f"batchenv: {path}", web=web)) as screen,
     ):
         playback = Playback(reel)
         previous = time.monotonic()
@@ -175,5 +194,5 @@ def watch(path: str | os.PathLike[str], trusted: bool) -> None:
             if "ESCAPE" in clicked:
                 return
             now = time.monotonic()
-            playback.update(now - previous, clicked)
+            playback.update((now - previous) * screen.is_watched, clicked)
             previous = now

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -12,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.calls import SET_PARAMS
-from batchenv.core.env import Env, Observed
+from batchenv.core.checkpoints import read_state, set_state
+from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.layout import Layout
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, RecordingError
 from batchenv.interop import gym_wrappers
 from batchenv.recorders.loading import Trajectories, load_some
-from batchenv.recorders.show import stored_pictures
-from batchenv.recorders.video import VideoRecorderWrapper
+from batchenv.recorders.show import StoredPictures, stored_pictures
+from batchenv.recorders.video import VideoRecorderWrapper, film_options
 from batchenv.registry.make import agents_of, is_gymnasium, make, render_mode_of
 from batchenv.types import discrete_scalar, tensor_of
 
@@ -80,7 +82,7 @@ def replay(
 class _Stored(Env):
     """Shows the pictures and rewards of one episode."""
 
-    def __init__(self, pictures: Callable[[int], np.ndarray], rewards: Any) -> None:
+    def __init__(self, pictures: StoredPictures, rewards: Any) -> None:
         super().__init__(tensor_of(np.uint8, pictures(0).shape), discrete_scalar(1), 1)
         self._pictures = pictures
         self._rewards = [0, *rewards]
@@ -90,7 +92,11 @@ class _Stored(Env):
         step = self._step
         last = len(self._rewards) - 1
         rew, first = np.array([self._rewards[step]], np.float32), np.array([step in (0, last)])
-        return rew, self._pictures(min(step, last - 1))[None], first
+        return rew, self._pictures(min(step, len(self._pictures) - 1))[None], first
+
+    def ending(self) -> Ending:
+        has_end = len(self._pictures) == len(self._rewards)
+        return Ending(np.zeros(1, bool), self.observe()[1] if has_end else None)
 
     def act(self, ac: Any) -> None:
         self._step += 1
@@ -99,7 +105,12 @@ class _Stored(Env):
 def _film_stored(episode: dict[str, Any], video: Any, options: dict[str, Any]) -> bool:
     if (pictures := stored_pictures(episode)) is None:
         return False
-    options = {**options, "episodes": lambda number: number == 0}
+    options = {
+        "fps": 2 if pictures.is_computer else 30,
+        **options,
+        "last_frame": True,
+        "episodes": lambda number: number == 0,
+    }
     with VideoRecorderWrapper(_Stored(pictures, episode["reward"]), video, **options) as env:
         for _ in episode["reward"]:
             env.act([0])
@@ -117,20 +128,22 @@ def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[li
         else:
             agents_by_run[origin["run"]] = origin.get("agents", 1)
             found = rows.setdefault((origin["run"], origin["row"]), {})
-            if found.setdefault(origin["episode"], (index, origin["resets"]))[0] != index:
+            if found.setdefault(origin["episode"], (index, origin))[0] != index:
                 report.skipped.append(f"{episodes.paths[index]} is a copy of another file")
     report.skipped += episodes.damaged.values()
     for (run, row), found in rows.items():
         chain = []
         due = 0
-        for number, (index, resets) in sorted(found.items()):
+        for number, (index, origin) in sorted(found.items()):
+            resets = origin["resets"]
+            starts_afresh = "state" in origin or any(seed is not None for seed, _ in resets or ())
             agents = agents_by_run[run]
             game = [rows.get((run, row - row % agents + i), {}).get(number) for i in range(agents)]
             if None in game:
                 report.skipped.append(
                     f"{episodes.paths[index]} lacks the episodes of its game's other agents"
                 )
-            elif resets is not None and (number == due or any(s is not None for s, _ in resets)):
+            elif resets is not None and (number == due or starts_afresh):
                 report.games[index] = [each[0] for each in game if each]
                 chain.append(index)
                 due = number + 1
@@ -173,7 +186,7 @@ def _make(
     if video is None:
         return env
     try:
-        return VideoRecorderWrapper(env, video, info_key="rgb", **video_options)
+        return VideoRecorderWrapper(env, video, **film_options(env, video_options))
     except BaseException:
         env.close()
         raise
@@ -204,6 +217,8 @@ def play(env: Env, episodes: Trajectories, index: int, report: Report) -> Iterat
             env.callmethod(SET_PARAMS, [params] * env.num)
 
     try:
+        if "state" in origin:
+            set_state(env, read_state(io.BytesIO(origin["state"]), str(path), episodes._trusted))
         resets = game[0]["origin"]["resets"]
         each_params = origin.get("reset_params") or [None] * len(resets)
         for (seed, options), params in zip(resets, each_params, strict=True):

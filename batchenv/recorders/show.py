@@ -6,7 +6,7 @@ import base64
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -100,15 +100,35 @@ def show(
         return Shown("mp4", path.read_bytes())
 
 
-def stored_pictures(episode: Mapping[str, Any]) -> Callable[[int], np.ndarray] | None:
-    """The picture at each step, if the episode holds frames in its infos or observations."""
-    convert = Converter("the episode's frame", None, None)
-    ob = episode["ob"]
-    if isinstance(ob, dict) and ob.keys() == {"screen", "task"}:  # a computer's
-        return lambda step: mark(ob["screen"][step], episode["act"][step])
+class StoredPictures:
+    """The picture at each step of an episode; and after those its last, if that is stored."""
+
+    def __init__(
+        self, episode: Mapping[str, Any], frames: Any, last: Any, is_computer: bool = False
+    ) -> None:
+        self._frames = frames
+        self._last = last
+        self._actions = episode["act"] if is_computer else None
+        self._convert = Converter("the episode's frame", None, None)
+        self.is_computer = is_computer
+
+    def __len__(self) -> int:
+        return len(self._frames) + (self._last is not None)
+
+    def __call__(self, step: int) -> np.ndarray:
+        if step == len(self._frames):
+            return self._convert(self._last)
+        picture = self._convert(self._frames[step])
+        return picture if self._actions is None else mark(picture, self._actions[step])
+
+
+def stored_pictures(episode: Mapping[str, Any]) -> StoredPictures | None:
+    """``None`` unless the episode holds frames, in its infos or its observations."""
+    ob, last = episode["ob"], episode.get("last_ob")
+    if isinstance(ob, dict) and ob.keys() == {"screen", "task"}:
+        return StoredPictures(episode, ob["screen"], last and last["screen"], is_computer=True)
     if all("rgb" in info for info in episode["info"]):
-        return lambda step: convert(episode["info"][step]["rgb"])
-    frames = ob.get("rgb") if isinstance(ob, dict) else ob
-    if isinstance(frames, np.ndarray) and frames.ndim > 2:
-        return lambda step: convert(frames[step])
-    return None
+        return StoredPictures(episode, [info["rgb"] for info in episode["info"]], None)
+    if isinstance(ob, dict):
+        ob, last = ob.get("rgb"), last and last.get("rgb")
+    return StoredPictures(episode, ob, last) if isinstance(ob, np.ndarray) and ob.ndim > 2 else None

@@ -33,6 +33,7 @@ class Track:
     # of each of its resets.
     params: dict[str, Any] | None = None
     reset_params: list[dict[str, Any] | None] = field(default_factory=list)
+    state: bytes | None = None  # if `set_state` came before those resets: what it gave this row
     infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
 
 
@@ -79,10 +80,11 @@ class Tracks:
 
     def history_of(self, track: Track) -> dict[str, Any]:
         """What the origin of its current episode has besides."""
+        history = {"resets": track.resets, **({"state": track.state} if track.state else {})}
         if self.next_params is None:
-            return {"resets": track.resets}
+            return history
         return {
-            "resets": track.resets,
+            **history,
             "params": track.params,
             "reset_params": track.reset_params,
             "next_params": self.next_params[track.row],

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from batchenv.core.calls import ask, own_rate
 from batchenv.core.env import Env
-from batchenv.core.events import Jump, Reset, Step
+from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.layout import plain_form
 from batchenv.errors import RecordingError, UsageError, whole_number
-from batchenv.interactive.screen import Screen
+from batchenv.interactive.window_screen import WindowScreen
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.pictures.marks import mark
@@ -40,6 +42,8 @@ class VideoRecorderWrapper(Recorder, changes=()):
         scale: Enlarge each pixel to this many a side.
         layout: The frames' axes, where their shape does not tell, such as ``"chw"`` or ``"thw"``.
         value_range: The values of black and of white, where they are not the usual ones.
+        last_frame: End each video with the frame that the last action led to, where the env can
+            show it.
 
     ``videopath`` is the latest file.
     """
@@ -63,12 +67,15 @@ class VideoRecorderWrapper(Recorder, changes=()):
         scale: int = 1,
         layout: str | None = None,
         value_range: Sequence[float] | None = None,
+        last_frame: bool = False,
     ) -> None:
         self._as_plain_data = plain_form(env.ac_space)  # of a computer, whose actions are marked
         super().__init__(env, keeps="records", eager=True, actions=bool(self._as_plain_data))
         self._row, self._shown = choose_view(env_index, grid, self.num)
         self._schedule = as_schedule(episodes)
         self._overlay = overlay
+        self._shows_end = last_frame
+        self._end: list[np.ndarray] = []  # the pictures with which the filmed episode has ended
         self._scale = whole_number("scale", scale, 1)
         if scale > _MOST_SCALE:
             raise UsageError(f"scale must be at most {_MOST_SCALE}; got {scale}")
@@ -83,7 +90,7 @@ class VideoRecorderWrapper(Recorder, changes=()):
         self._is_filming = bool(self._schedule(0))
         self._steps = np.zeros(self.num, int)
         self._returns = np.zeros(self.num)
-        self._screen = Screen(f"batchenv: recording to {directory}") if render else None
+        self._screen = WindowScreen(f"batchenv: recording to {directory}") if render else None
         self._start_recording()
 
     def _draw(self, pictures: list[np.ndarray], ac: Any = None) -> np.ndarray:
@@ -100,6 +107,8 @@ class VideoRecorderWrapper(Recorder, changes=()):
 
     def before_step(self) -> None:
         self._pictures = []
+        if self._shows_end:
+            self._camera.keep_last([self._row] * self._is_filming)
         if not self._is_filming:
             return
         # An env written for gym3 may have no info until its first step.
@@ -112,6 +121,26 @@ class VideoRecorderWrapper(Recorder, changes=()):
         self._is_drawing = False
         if not self._steps[self._row]:
             expect_filmable(self._draw(self._pictures))
+
+    def prefetch(self, event: Event) -> None:
+        self._end = []
+        if isinstance(event, Step):
+            is_end = event.ended[self._row] and self._pictures
+        else:
+            is_end = (
+                isinstance(event, Reset)
+                and event.mask[self._row]
+                and not event.after_failure
+                and self._encoder
+            )
+        if (
+            self._shows_end
+            and is_end
+            and (last := self._camera.last_picture(self._row)) is not None
+        ):
+            self._end = [
+                last if row == self._row else self._camera.pictures([row])[0] for row in self._shown
+            ]
 
     def on_step(self, step: Step) -> None:
         is_filmed = self._pictures and step.moved[self._row]
@@ -138,10 +167,13 @@ class VideoRecorderWrapper(Recorder, changes=()):
 
     def _begin_episodes(self, rows: np.ndarray) -> None:
         has_ended = rows[self._row] and self._steps[self._row]
+        last = self._draw(self._end) if self._end and self._encoder else None
         self._steps[rows] = self._returns[rows] = 0
         if has_ended:
             self._episode += 1
             self._is_filming = bool(self._schedule(self._episode))
+            if last is not None:
+                self._write(last)
             self._end_video()
 
     def _end_video(self) -> None:
@@ -169,3 +201,10 @@ class VideoRecorderWrapper(Recorder, changes=()):
             if self._screen is not None:
                 self._screen.close()
             self._end_video()
+
+
+def film_options(env: Env, given: Mapping[str, Any]) -> dict[str, Any]:
+    """For a video that no gym3 program has asked for: at the env's own rate, and with its end."""
+    has_frames = "rgb" in env.get_info()[0]
+    own = {"fps": own_rate(functools.partial(ask, env)) or 30, "last_frame": True}
+    return {**own, "info_key": "rgb" if has_frames else None, **given}

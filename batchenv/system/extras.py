@@ -17,7 +17,7 @@ _PACKAGES = {
     "dm_env": ("dm-env", "dm"),
     "gym3": ("--no-deps gym3", ""),
     "Crypto": ("pycryptodome", "vnc"),
-    "websockets": ("websockets", "vnc"),
+    "websockets": ("websockets", "web"),
     "zxingcpp": ("zxing-cpp", "qr"),
     "fastapi": ("fastapi", "serve"),
     "uvicorn": ("uvicorn", "serve"),

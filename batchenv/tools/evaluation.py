@@ -22,9 +22,8 @@ from batchenv.core.source import direct_progress
 from batchenv.core.stepper import Stepper
 from batchenv.core.wrapper import layers
 from batchenv.errors import MOST_ROWS, EnvError, UsageError, whole_number
-from batchenv.interactive.defaults import default_tps
 from batchenv.recorders.recorder import as_schedule
-from batchenv.recorders.video import VideoRecorderWrapper
+from batchenv.recorders.video import VideoRecorderWrapper, film_options
 from batchenv.system.progress_bar import progress_bar
 from batchenv.wrappers.normalize import NormalizeObservation, NormalizeReward
 
@@ -265,14 +264,12 @@ def _frozen_normalizers(env: Env) -> Iterator[None]:
 def _filmed(env: Env, directory: Any, run: _Run, options: dict[str, Any]) -> Iterator[Env]:
     if Path(directory).suffix in (".mp4", ".gif", ".webm"):
         raise UsageError(f"video is a directory, for a file of each episode; got {directory}")
-    options = {"fps": default_tps(env), **options}
+    options = film_options(env, options)
     is_due = as_schedule(options.pop("episodes", None))
 
     def is_wanted(number: int) -> bool:
         return is_due(number) and run.begun < run.count
 
-    if "rgb" in env.get_info()[0]:
-        options.setdefault("info_key", "rgb")
     recorder = VideoRecorderWrapper(env, directory, episodes=is_wanted, **options)
     try:
         yield recorder

@@ -1,5 +1,7 @@
 """The player's logic, with no window."""
 
+import re
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -13,10 +15,13 @@ from batchenv.core.layout import ActionCheck, Reals
 from batchenv.interactive.defaults import default_keys
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.key_names import NAMES
+from batchenv.pictures.panel import draw_panel
 from batchenv.pictures.text import draw_text
+from batchenv.recorders.replay import replay
 from batchenv.registry.make import render_mode_of
 from batchenv.testing import CountingEnv, TimingEnv
 from tests.gym_envs import Echo
+from tests.needs import need
 from tests.strategies import array_leaves
 
 
@@ -99,7 +104,7 @@ def test_an_episodes_end_pauses_on_its_last_frame_and_is_printed(capsys):
     assert len(env.actions) > 11 and np.array_equal(player._scene()[0], env.observe()[1][0])
 
 
-@pytest.mark.parametrize("id", ["native/Breakout-v0", "procgen/bigfish"])
+@pytest.mark.parametrize("id", ["native/Breakout-v0", "procgen/bigfish", "ALE/Pong-v5"])
 def test_the_controls(id, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env, player = game(id, tps=10)
@@ -121,7 +126,7 @@ def test_the_controls(id, tmp_path, monkeypatch):
     assert steps_in(0.4) == 6
     tap(player, "MINUS")
     tap(player, "F1")
-    assert steps_in(1) == 0 and "F12: screenshot" in player._scene()[2]
+    assert steps_in(1) == 0 and "F12: screenshot" in player._scene()[1]
     tap(player, "F1")
     assert steps_in(0.5) == 5 and not np.array_equal(player._scene()[0], saved)
     tap(player, "F9")
@@ -130,11 +135,12 @@ def test_the_controls(id, tmp_path, monkeypatch):
         assert np.array_equal(Image.open(f"screenshot-00{number}.png"), saved)
     steps_in(0.2)
     tap(player, "F2")
-    assert env.observe()[2] and "step 0" in player._scene()[1]
+    assert env.observe()[2] and "step: 0" in player._scene()[1]
 
 
 def test_what_an_env_cannot_do_is_said_and_its_own_keys_come_first():
     env = Spy(TimingEnv())
+    env.feed = (step for step in ())
     player = Interactive(env, lambda keys: np.array([1]) if "P" in keys else None, synchronous=True)
     for key, words in [("F2", "cannot restart"), ("F5", "cannot save"), ("F9", "no state")]:
         tap(player, key)
@@ -149,7 +155,7 @@ def test_what_an_env_cannot_do_is_said_and_its_own_keys_come_first():
         ("ALE/Breakout-v5", {"": 0, "SPACE": 1, "D": 2, "RIGHT LEFT": 3}, 15, False),
         ("PongNoFrameskip-v4", {"RIGHT SPACE": 4, "SPACE A UP": 5}, 60, False),
         ("MountainCar-v0", {"": 1, "LEFT": 0, "RIGHT": 2}, 30, False),
-        ("CartPole-v1", {"LEFT": 0, "RIGHT": 1}, 50, False),
+        ("CartPole-v1", {"LEFT": 0, "RIGHT": 1}, 7, False),
         ("MiniGrid-Empty-5x5-v0", {"UP": 2, "SPACE": 5}, 10, True),
         ("native/Acrobot-v1", {"": 1, "RIGHT": 2}, 15, False),
         ("procgen/coinrun", {"": 4, "RIGHT UP": 8, "LEFT": 1, "D": 9}, 15, False),
@@ -265,7 +271,7 @@ def test_the_command_waits_for_its_player():
             player._update(0.02, [], [])
         played = len(env.actions)
         tap(player, "RIGHT")
-    assert 0 < played < 20
+    assert 12 < played < 100 and env.actions[:4] == [1, 1, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -285,3 +291,91 @@ def test_the_command_waits_for_its_player():
 def test_any_observation_is_shown_as_a_picture_or_as_text(space, shape):
     picture = Interactive(batchenv.FromGymEnv(Echo(space), seed=0))._scene()[0]
     assert picture.max() > 200 and (picture.shape == shape if shape else picture.shape[1] > 250)
+
+
+def test_a_slow_reader_of_the_pole_can_win_at_cartpoles_pace():
+    """It sees the pole 0.15 s late, as a person might, and extrapolates by what it has pressed."""
+    env, player = game("CartPole-v1")
+    seen = env.observe()[1][0]
+    while not player._is_between_episodes:
+        pushed = 2 * env.actions[-1] - 1 if env.actions else 0
+        lean = seen @ [0.1, 0.4, 5, 1] - 0.25 * pushed
+        seen = env.observe()[1][0]
+        player._update(1 / player._tps, [], ["RIGHT" if lean > 0 else "LEFT"])
+    assert len(env.actions) == 500 and 1 / player._tps > 0.14
+
+
+def test_the_panel_has_the_mission_the_real_rate_and_progress_is_printed(capsys):
+    env, player = game("MiniGrid-DoorKey-5x5-v0", synchronous=False, tps=100)
+    for _ in range(10):
+        player._update(0.2, [], [])  # so slow a machine that it catches up only 5 steps each time
+    assert env.observe()[1]["mission"][0] in player._scene()[1]
+    assert re.search(r"steps/s: 2\d of 100", player._scene()[1])
+    assert re.match(
+        r"first=0 steps=\d+ episode_steps=\d+ episode_return_delta=0 ", capsys.readouterr().out
+    )
+
+
+def test_the_panel_draws_more_than_latin_1_and_any_text():
+    pages = [draw_panel(text, "", 256, 60) for text in ("Привет", "Пример", "??????")]
+    assert len({page.tobytes() for page in pages}) == 3
+    assert draw_panel("a: " + "long " * 500 + "\n\0\U0001f600", "x" * 900, 100, 50).shape == (
+        50,
+        100,
+        3,
+    )
+
+
+@pytest.mark.parametrize("Recorder", ["TrajectoryRecorderWrapper", "DatasetRecorderWrapper"])
+@pytest.mark.parametrize("id", ["native/Breakout-v0", "ALE/Breakout-v5"])
+def test_a_person_takes_over_rewinds_and_hands_back_and_all_of_it_replays(id, Recorder, tmp_path):
+    with getattr(batchenv, Recorder)(batchenv.make(id, seed=0), tmp_path) as env:
+        player = Interactive(env, {"LEFT": 2}, tps=4, policy=lambda ob: np.array([1]))
+
+        def play(steps, held):
+            for _ in range(steps):
+                player._update(0.25, [], held)
+
+        play(4, [])
+        earlier = env.observe()[1]
+        play(12, [])
+        tap(player, "BACKSPACE")
+        play(5, [])
+        assert (env.observe()[1] == earlier).all() and "press a key" in player._scene()[2]
+        player._update(0, ["LEFT"], ["LEFT"])
+        play(3, ["LEFT"])
+        play(2, ["TAB"])
+        play(2, [])
+    before, after = batchenv.load_trajectories(tmp_path, unfinished=True)
+    assert before["act"].tolist() == [1] * 16 and not before["human"].any()
+    assert after["act"].tolist() == [2, 2, 2, 0, 0, 1, 1]
+    assert after["human"].tolist() == [True] * 5 + [False] * 2 and (after["policy_act"] == 1).all()
+    assert replay(tmp_path).steps == 23
+
+
+def test_a_policy_takes_turns_and_waits_after_the_persons():
+    env, player = game("CliffWalking-v1", policy=lambda ob: np.array([0]))
+    for _ in range(10):
+        player._update(0.1, [], [])
+    tap(player, "RIGHT")
+    player._update(0.5, [], [])
+    assert env.actions == [0, 0, 0, 1]
+
+
+def test_a_computer_is_played_by_keys_and_mouse(tmp_path):
+    need("Xvnc", "chromium")
+    with batchenv.make("miniwob/enter-text", seed=0) as env:
+        player = Interactive(env)
+        assert 'Enter "Agustina"' in player._scene()[1]
+
+        def click(x, y):
+            for buttons in (1, 0):
+                player._keys_to_act.point(x / 160, y / 210, buttons)
+            player._update(0, [], [])
+
+        click(40, 64)
+        player._update(0, ["A"], ["LEFT_SHIFT", "A"])
+        for key in ["G", "U", "S", "P", "BACKSPACE", *"TINA"]:
+            tap(player, key)
+        click(50, 100)
+        assert "return 1" in player._scene()[2]

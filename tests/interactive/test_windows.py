@@ -9,7 +9,7 @@ import pytest
 
 import batchenv
 from batchenv import ViewerWrapper, load_trajectories
-from batchenv.interactive.screen import Screen
+from batchenv.interactive.window_screen import WindowScreen
 from batchenv.recorders.replay import replay
 from batchenv.testing import check_conformance
 from tests import scripts
@@ -51,21 +51,22 @@ def launch(desktop, tmp_path):
 
 
 def test_pixels_are_exact_and_keep_their_shape_when_the_window_is_resized(desktop, no_leaks):
-    screen = Screen("batchenv", 210, 150)
+    screen = WindowScreen("batchenv", 210, 150)
     desktop.focus()
     screen.show(PICTURE)
     shows(desktop, enlarged(PICTURE, 10))
     desktop.do("windowsize", desktop.window, 500, 300)
     shows(desktop, np.pad(enlarged(PICTURE, 20), [(0, 0), (40, 40), (0, 0)]))
-    screen.show(PICTURE, overlay="corner", banner="middle")
-    eventually(lambda: desktop.grab()[:20, :40].any() and not desktop.grab()[30:, :40].any())
+    screen.show(PICTURE, "key: meaning", "banner")
+    eventually(lambda: desktop.grab().shape[1] == 756 and desktop.grab()[:, 500:].max() > 200)
+    eventually(lambda: np.array_equal(desktop.grab()[:, 40:460], enlarged(PICTURE, 20)))
     screen.close()
 
 
 def test_a_dense_screen_gets_more_pixels_and_not_blurred_ones(desktop, tmp_path, monkeypatch):
     # What a desktop does for HiDPI: it sets the resource Xft.dpi.
     subprocess.run(["xrdb", "-nocpp", "-merge"], input=b"Xft.dpi: 192\n", check=True, timeout=20)
-    screen = Screen("batchenv", 210, 150)
+    screen = WindowScreen("batchenv", 210, 150)
     desktop.focus()
     screen.show(PICTURE)
     shows(desktop, enlarged(PICTURE, 20))
@@ -73,7 +74,7 @@ def test_a_dense_screen_gets_more_pixels_and_not_blurred_ones(desktop, tmp_path,
 
 
 def test_keys_have_the_names_of_gym3_and_losing_focus_releases_them(desktop):
-    screen = Screen("batchenv", 200, 200)
+    screen = WindowScreen("batchenv", 200, 200)
     desktop.focus()
     names = {"a": "A", "Left": "LEFT", "space": "SPACE", "Return": "ENTER", "7": "7", "F5": "F5"}
     names |= {"Shift_L": "LEFT_SHIFT", "Prior": "PAGE_UP", "bracketleft": "LEFT_BRACKET"}
@@ -85,7 +86,7 @@ def test_keys_have_the_names_of_gym3_and_losing_focus_releases_them(desktop):
     desktop.do("keydown", "Up", "sleep", 1)  # long enough for the server to repeat it
     eventually(lambda: screen.poll() == (["UP"], ["UP"]))
     assert screen.poll() == ([], ["UP"])
-    other = Screen("other", 50, 50)
+    other = WindowScreen("other", 50, 50)
     desktop.do("search", "--sync", "--name", "other", "windowfocus", "--sync")
     eventually(lambda: screen.poll() == ([], []))
     screen.close()
@@ -106,7 +107,7 @@ def test_a_game_is_shown_played_recorded_and_replays_exactly(desktop, launch, tm
     assert "11 steps" in process.communicate(timeout=60)[0] and process.returncode == 0
     (episode,) = load_trajectories(tmp_path / "r")
     assert episode["act"].tolist() == [1, 4] + [3] * 9
-    assert replay(tmp_path / "r").steps == len(read(tmp_path / "v" / "00000.mp4")) == 11
+    assert replay(tmp_path / "r").steps == len(read(tmp_path / "v" / "00000.mp4")) - 1 == 11
 
 
 def test_atari_plays_in_real_time_with_a_key_file(desktop, launch, tmp_path):
@@ -139,8 +140,8 @@ def test_the_viewer_pauses_steps_and_lets_training_go_on_when_closed(desktop):
 def test_an_unpaced_viewer_drops_frames_and_outlives_its_display(desktop):
     inner = batchenv.make("CartPole-v1", render_mode="rgb_array")
     with ViewerWrapper(inner, tps=None) as env:
-        eventually(lambda: play(env, 2000) or env._screen._link.frames > 1)
-        assert env._screen._link.frames < env._steps / 100
+        eventually(lambda: play(env, 2000) or env._screen.frames > 1)
+        assert env._screen.frames < env._steps / 100
         desktop.stop()
         eventually(lambda: play(env, 100) or not env._screen.is_open)
 
@@ -171,7 +172,7 @@ def test_a_replay_can_be_paused_and_sought(desktop, launch, tmp_path):
     process = launch("replay", tmp_path, "--watch")
     for keys, number, step in [
         (["space", "o", "Prior", "Prior", "Home", "Right", "Right"], 0, 2),
-        (["Next", "End", "Left"], 1, -2),
+        (["Next", "End", "Left"], 1, -1),
     ]:
         desktop.do("key", *keys)
         shows(desktop, enlarged(episodes[number]["ob"][step], 12))

@@ -58,7 +58,7 @@ def test_gym_reads_what_we_write_of_every_row(tmp_path):
     assert [Path(video).name for video, _ in ours["videos"]] == [
         f"openaigym.video.0.me.video00000{n}.mp4" for n in (1, 2)
     ]
-    assert [len(imageio.imread(video)) for video, _ in ours["videos"]] == [3, 2]
+    assert [len(imageio.imread(video)) for video, _ in ours["videos"]] == [4, 3]
     assert json.loads(Path(ours["videos"][0][1]).read_text())["episode_id"] == 1
 
 

@@ -1,12 +1,14 @@
 import base64
 import io
 
+import gymnasium
 import numpy as np
 import pytest
 from PIL import Image
 
 import batchenv
 from batchenv import BatchEnvError, load_trajectories, show
+from batchenv.pictures.camera import Camera
 from batchenv.recorders.playback import Playback, Reel
 from tests.recorders.test_replay_and_export import play
 from tests.recorders.test_video import read
@@ -49,10 +51,57 @@ def test_playback_makes_the_frames_that_were_not_recorded_in_any_order(tmp_path)
     playback = Playback(reel := Reel(tmp_path, trusted=False))
     for dt, keys, index in [
         (0.05, [], 2),
-        (0, ["PAGE_DOWN", "PAGE_DOWN", "END"], 14),
+        (0, ["PAGE_DOWN", "PAGE_DOWN", "END", "LEFT"], 14),
         (0, ["LEFT"], 13),
         (9, [], 13),
         (0, ["PAGE_UP", "UP"], 6),
     ]:
         playback.update(dt, keys)
         assert np.array_equal(reel.picture(playback.step), frames[index])
+
+
+def last_frame_of(id, actions, **options):
+    """As the real env draws it, with no time limit to reset it."""
+    env = gymnasium.make(id, render_mode="rgb_array", **options)
+    env.reset(seed=0)
+    for ac in actions:
+        env.step(ac)
+    return env.render()
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1}, {"accelerate": True}])
+@pytest.mark.parametrize("id", ["CartPole-v1", "FrozenLake-v1", "MiniGrid-LavaGapS5-v0"])
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_source_renders_the_last_frame_when_asked(id, options, limit):
+    source = batchenv.make(id, 1, 0, render_mode="rgb_array", **options)
+    with batchenv.wrappers.TimeLimit(source, limit or 1000) as env:
+        camera, actions = Camera(env), []
+        camera.keep_last([0])
+        while not (actions and env.observe()[2][0]):
+            actions.append(2 if "Grid" in id else 1)
+            env.act(actions[-1:])
+        assert np.array_equal(camera.last_picture(0), last_frame_of(id, actions))
+
+
+def test_a_video_and_a_playback_end_with_the_last_frame(tmp_path):
+    lossless = {"codec": "libx264rgb", "pixelformat": "bgr24", "output_params": ["-crf", "0"]}
+    env = batchenv.make("CartPole-v1", 1, 0, 0, "rgb_array", max_episode_steps=6)
+    env = batchenv.TrajectoryRecorderWrapper(env, tmp_path / "r", drop_info=True)
+    with batchenv.VideoRecorderWrapper(
+        env, tmp_path, writer_kwargs=lossless, last_frame=True
+    ) as env:
+        for _ in range(6):
+            env.act([1])
+    expected, frames = last_frame_of("CartPole-v1", [1] * 6), read(tmp_path / "00000.mp4")
+    assert len(frames) == 7 and np.array_equal(frames[-1], expected)
+    playback = Playback(reel := Reel(tmp_path / "r", trusted=False))
+    playback.update(0, ["END"])
+    assert np.array_equal(reel.picture(playback.step), expected) and "6 of 6" in playback.overlay()
+
+
+def test_adapters_have_the_envs_own_frame_rate():
+    def snake():
+        return batchenv.make("native/Snake-v0", render_mode="rgb_array")
+
+    for Adapter in (batchenv.ToGymnasiumEnv, batchenv.ToGymnasiumVectorEnv):
+        assert Adapter(snake()).metadata["render_fps"] == 8

@@ -1,31 +1,11 @@
 """The page, in Chromium."""
 
-import contextlib
-import os
-import shutil
-
-from selenium import webdriver
-
+from tests.browser import browser
 from tests.gym_envs import Counter
-from tests.needs import need
 from tests.scripts import eventually
 from tests.service.conftest import registered
 
 MARKUP = "<img src=x onerror=\"document.title='broken'\">"
-
-
-@contextlib.contextmanager
-def browser(url):
-    need("chromium", "chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    for flag in [*flags.split(), "disable-component-update", *["no-sandbox"] * (os.geteuid() == 0)]:
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        driver.set_window_size(1100, 800)
-        driver.get(url)
-        yield driver
 
 
 class Mischief(Counter):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from batchenv.core.calls import KEEP_LAST_FRAMES, LAST_FRAMES
 from batchenv.core.info import with_frames
 from batchenv.core.layout import Reals
 from batchenv.core.per_row import per_row
@@ -18,7 +19,7 @@ from batchenv.envs.accelerated.original import Original
 from batchenv.envs.native.base import NativeEnv
 
 _OWN_CALLS = (
-    *("restart", "render", "get_state", "set_state"),
+    *("restart", "render", "get_state", "set_state", KEEP_LAST_FRAMES, LAST_FRAMES),
     *("get_params", "get_next_params", "set_params", "check_params"),
 )
 

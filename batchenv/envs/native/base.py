@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -239,14 +241,39 @@ class NativeEnv(Source, changes=()):
         self._checker.run()
         if self._checker.words[STATUS]:
             self._check(self._check.layout.build(self._memory.acs))  # which says what is wrong
+        agents = self._blueprint.agents
+        watched = self._watched(range(self.num)) if self._watchers else ()
+        before = {row: self._memory.read(row // agents) for row in watched}
         if isinstance(self._engine, PlainEngine):  # Ctrl-C must be able to stop a debugger
             super()._advance([])
-            return
+        else:
+            with Uninterrupted():
+                self._run = None  # until the step has succeeded
+                super()._advance([])
+            if self._stepper.is_alone and not watched:
+                self._run = self._whole.run
+        if watched and self._stack_progress.hold is None:
+            ended = [row for row in watched if self._buffers.first[row]]
+            self._render_last_frames(ended, lambda row: self._frame_after(row, before[row]))
+
+    def _keep_last_frames(self, names: Sequence[str], mask: Sequence[bool]) -> None:
+        super()._keep_last_frames(names, mask)
+        self._run = None
+
+    def _frame_after(self, row: int, record: np.ndarray) -> Any:
+        """The compiled step has reset this game, so it is taken again in Python, and drawn."""
+        memory, game = self._memory, row // self._blueprint.agents
+        rows, now = memory.rows_of(game), memory.read(game)
+        with contextlib.redirect_stdout(io.StringIO()):  # it has printed already
+            PlainEngine(memory).step(
+                game, record, [ac[rows.start : rows.stop] for ac in memory.acs]
+            )
         with Uninterrupted():
-            self._run = None  # until the step has succeeded
-            super()._advance([])
-        if self._stepper.is_alone:
-            self._run = self._whole.run
+            try:
+                memory.write(game, record)
+                return self._frame(row)
+            finally:
+                memory.write(game, now)
 
     def _step(self, actions: list[np.ndarray]) -> None:
         self._stepper.run()
@@ -393,6 +420,7 @@ class NativeEnv(Source, changes=()):
         was_whole = self._stack_progress.is_whole
         if self._is_direct and was_whole:
             self._write_obs()
+        self._render_last_frames(request.rows if was_whole else (), self._frame)
         self._run = None
         buffers = self._buffers
         with Uninterrupted(), self._resetting(request):

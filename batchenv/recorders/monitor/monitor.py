@@ -69,6 +69,8 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
 
     def before_step(self) -> None:
         self._run.save()  # after a failed write, no step until there is room for it
+        if self._run.schedule is not None:
+            self._camera.keep_last(self._run.films)
 
     def prefetch(self, event: Event) -> None:
         if self._run.films:

@@ -21,7 +21,8 @@ from batchenv.service.http.instance_thread import BusyError
 from batchenv.service.http.manager import EnvironmentManager
 from batchenv.service.http.routes import JSON, Call, Response, Route
 from batchenv.system.extras import require
-from batchenv.system.sockets import is_loopback, listen
+from batchenv.system.sockets import listen
+from batchenv.system.web_guard import expect_token
 
 LARGEST_BODY = 1 << 24
 _BODY_SECONDS, _GOODBYE_SECONDS = 60.0, 3
@@ -227,8 +228,7 @@ class Server:
     def __init__(
         self, manager: EnvironmentManager, host: str, port: int, token: str | None
     ) -> None:
-        if token == "" or (token is None and not is_loopback(host)):
-            raise UsageError(f"listening on {host} needs a token; set BATCHENV_TOKEN to a secret")
+        expect_token(host, token)
         uvicorn = require("uvicorn", "the HTTP service")
         config = uvicorn.Config(
             make_app(manager._instances, token, self.stop),

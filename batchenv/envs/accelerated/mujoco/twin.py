@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.calls import KEEP_LAST_FRAMES, LAST_FRAMES
 from batchenv.core.info import InfoColumns, with_frames
 from batchenv.core.per_row import PerRow
 from batchenv.core.reset import ResetRequest
@@ -139,6 +140,7 @@ class MujocoTwin(Source, changes=()):
 
     def _begin_episodes(self, rows: np.ndarray) -> None:
         simulation, task = self._physics, self._task
+        self._render_last_frames(rows.tolist(), self._frame)
         self._models.begin_episodes(rows)
         task.body_mass = self._models.current.get("body_mass", task.body_mass)
         for row in rows.tolist():
@@ -216,7 +218,7 @@ class MujocoTwin(Source, changes=()):
         return [None] * self.num
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        if method in _OWN_CALLS:
+        if method in (*_OWN_CALLS, KEEP_LAST_FRAMES, LAST_FRAMES):
             return super().callmethod(method, *args, **kwargs)
         return [self._original.constant(method)] * self.num
 

@@ -43,6 +43,9 @@ class EnvState:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to a file, whole or not at all, in place of any that is there."""
+        replace_file(Path(path), self._as_bytes(), durable=True)
+
+    def _as_bytes(self) -> bytes:
         try:
             content = {"spaces": self._spaces, "stack": _as_data(self._saved)}
             data = cloudpickle.dumps(content, plain_pickle.PROTOCOL)
@@ -52,7 +55,7 @@ class EnvState:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr("format", f"{_FORMAT} {_VERSION}")
             archive.writestr("state.pickle", data)
-        replace_file(Path(path), file.getvalue(), durable=True)
+        return file.getvalue()
 
     def __repr__(self) -> str:
         return f"<EnvState of {self.num} rows>"
@@ -104,8 +107,17 @@ def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | No
 def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> EnvState:
     """The state that ``EnvState.save`` wrote. Unless it is ``trusted``, neither this nor
     ``set_state`` runs any code that the file names."""
+    return read_state(Path(path).expanduser(), str(path), trusted)
+
+
+def state_of_row(state: EnvState, row: int) -> bytes:
+    """As ``read_state`` takes it."""
+    return EnvState(state._saved.take(np.array([row])), state._spaces, True)._as_bytes()
+
+
+def read_state(file: Path | io.BytesIO, path: str, trusted: bool) -> EnvState:
     try:
-        with zipfile.ZipFile(Path(path).expanduser()) as archive:
+        with zipfile.ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > _LARGEST_BYTES:
                 raise RecordingError(f"{path} claims to hold over {_LARGEST_BYTES >> 30} GiB")
             name, version = archive.read("format").decode().split()
@@ -116,7 +128,7 @@ def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> EnvSta
     except RecordingError:
         raise
     except plain_pickle.NotPlainError as error:
-        raise RecordingError(untrusted(str(path), error).message) from None
+        raise RecordingError(untrusted(path, error).message) from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise RecordingError(f"cannot read {path}: {error.strerror}") from error
     except Exception as error:
