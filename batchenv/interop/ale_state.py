@@ -159,10 +159,15 @@ class _Search:
         return self._read(address, len(_CHIP)) == _CHIP
 
     def _paths_to_chip(self, start: int) -> Iterator[tuple[int, ...]]:
+        """From the system to its console, and on to the chip. Stale memory may lead there too, but
+        only in this emulator, so each of the two must also point back to its owner."""
         system = self._words(start, 1)[0]
         for i, console in enumerate(self._words(system, 1024)):
-            for j, chip in enumerate(self._words(console, 32)):
-                if self._is_chip(chip):
+            members = self._words(console, 32)
+            if members[1:2] != [system]:
+                continue
+            for j, chip in enumerate(members):
+                if self._is_chip(chip) and self._words(chip, 2)[1] == console:
                     yield 0, i * _WORD, j * _WORD, 0
 
     def run(self) -> _Places:
