@@ -24,6 +24,7 @@ from batchenv.core.snapshot import same
 from batchenv.recorders.datasets import archive, chunks
 from batchenv.recorders.replay import replay
 from batchenv.testing import CountingEnv, TimingEnv
+from tests.needs import need
 
 ROOT = Path(__file__).parents[2]
 BOTH = pytest.mark.parametrize("Recorder", [DatasetRecorderWrapper, TrajectoryRecorderWrapper])
@@ -452,3 +453,26 @@ def test_version_1_still_loads_and_replays():
 
 def test_the_example_clones_its_expert():
     assert subprocess.run([sys.executable, ROOT / "examples/behaviour_cloning.py"]).returncode == 0
+
+
+def test_a_data_loader_takes_text_and_goes_on_past_damage(tmp_path):
+    need("torch", "minigrid")
+    from torch.utils.data import DataLoader
+
+    source = batchenv.make("MiniGrid-Empty-5x5-v0", 2, 0, 0)
+    with DatasetRecorderWrapper(source, tmp_path / "text") as env:
+        drive(env, [env], 120)
+    batch = next(iter(DataLoader(Dataset(tmp_path / "text").windows(4), batch_size=8)))
+    assert batch["ob"]["mission"][0][0] == "get to the green goal square"
+
+    for _ in range(2):
+        counting(tmp_path / "damaged", steps=40)
+    path = tmp_path / "damaged" / "000000.episodes.tar"
+    with tarfile.open(path) as tar:
+        place = next(x.offset_data + x.size // 2 for x in tar if x.name.endswith("/ob.zst"))
+    data = bytearray(path.read_bytes())
+    data[place] ^= 4
+    path.write_bytes(data)
+    windows = Dataset(tmp_path / "damaged").windows()
+    with pytest.warns(match="left out"):
+        assert sum(len(x["reward"]) for x in DataLoader(windows, batch_size=8)) == len(windows)

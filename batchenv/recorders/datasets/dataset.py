@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import os
 import warnings
@@ -116,7 +117,7 @@ class Dataset:
     def split(self, fraction: float = 0.9, seed: int | None = 0) -> tuple[Dataset, Dataset]:
         """That share of the episodes, chosen at random, and the rest."""
         count = round(number("fraction", fraction, 0, 1) * len(self))
-        is_first = np.random.default_rng(seed).permutation(len(self)) < count
+        is_first = _generator("seed", seed).permutation(len(self)) < count
         return self.filter(is_first), self.filter(~is_first)
 
     def sample(
@@ -135,7 +136,7 @@ class Dataset:
         """
         size = 1 if window is None else whole_number("window", window, 1, _MOST_STEPS)
         count = whole_number("count", count, 1, _MOST_STEPS // size)
-        names, generator = self._keys(keys), np.random.default_rng(rng)
+        names, generator = self._keys(keys), _generator("rng", rng)
         while True:  # each turn leaves out some more of the episodes, until none are left
             total = self._count_windows(size)
             if not total:
@@ -151,8 +152,9 @@ class Dataset:
 
     def windows(self, window: int | None = None, keys: Iterable[str] | None = None) -> Windows:
         """Every run of ``window`` steps, as a sequence for a torch ``DataLoader``."""
-        size = 1 if window is None else whole_number("window", window, 1, _MOST_STEPS)
-        return Windows(self[:], self._count_windows(size), window, self._keys(keys))
+        if window is not None:
+            whole_number("window", window, 1, _MOST_STEPS)
+        return Windows(self, window, self._keys(keys))
 
     def _keys(self, keys: Iterable[str] | None) -> list[str]:
         known = [*STORED_KEYS, *_FLAGS, *self._extras]
@@ -206,11 +208,12 @@ class Dataset:
 
 class Windows:
     """What ``Dataset.windows`` gives. An item is a dict as from ``sample``, without the first
-    axis."""
+    axis, and with text as lists. One that is damaged is replaced by another, with a warning."""
 
-    def __init__(self, dataset: Dataset, count: int, window: int | None, keys: list[str]) -> None:
-        self._dataset = dataset
-        self._numbers = range(count)
+    def __init__(self, dataset: Dataset, window: int | None, keys: list[str]) -> None:
+        # Sampling renumbers the windows when it meets damage, so it gets a copy of its own.
+        self._dataset, self._spares = dataset[:], dataset[:]
+        self._numbers = range(self._dataset._count_windows(window or 1))
         self._window = window
         self._keys = keys
 
@@ -223,8 +226,25 @@ class Windows:
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A ``DataLoader`` asks for a whole batch by this."""
         numbers = np.array([self._numbers[index] for index in indices])
-        batch = self._dataset._read(numbers, self._window, self._keys)
-        return [map_leaves(operator.itemgetter(i), batch) for i in range(len(numbers))]
+        try:
+            batch = self._dataset._read(numbers, self._window, self._keys)
+        except LostEpisodesError:
+            if len(numbers) > 1:
+                return [self[index] for index in indices]
+            batch = self._spares.sample(1, self._window, int(numbers[0]), self._keys)
+        return [map_leaves(functools.partial(_item, i), batch) for i in range(len(numbers))]
+
+
+def _item(index: int, array: np.ndarray) -> Any:
+    """Torch cannot collate arrays of objects, but can lists of strings."""
+    return array[index].tolist() if array.dtype == object and array.ndim > 1 else array[index]
+
+
+def _generator(name: str, seed: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} must be a seed from 0 up, or a generator; got {seed!r}") from None
 
 
 def _directory_of(path: Any) -> Path:
