@@ -53,6 +53,15 @@ with subprocess.Popen(["Xvfb", "-displayfd", "1"], stdout=subprocess.PIPE, text=
     finally:
         screen.terminate()""",
     "vnc": 'play(VNCEnv(1, "native/Snake-v0"))',
+    "web": """
+from urllib.request import urlopen
+from batchenv.interactive.opening import open_screen
+screen = open_screen("a game", web=True)
+assert b"canvas" in urlopen(screen.url).read()""",
+    "miniwob": 'make("miniwob/click-button").close()',
+    "datasets": """
+play(DatasetRecorderWrapper(CountingEnv(), "dataset"))
+assert Dataset("dataset").sample(3)["reward"].shape == (3,)""",
     "qr": 'from batchenv.system.extras import require; require("zxingcpp", "reading timestamps")',
     "serve": """
 import subprocess, sys

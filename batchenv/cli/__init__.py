@@ -26,6 +26,7 @@ from batchenv.cli import (
     serve_vnc,
 )
 from batchenv.errors import BatchEnvError, EnvError, UsageError, raised_at
+from batchenv.interop.gym_api import let_mujoco_draw
 
 _COMMANDS = {
     "run": run,
@@ -69,6 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if "video" in args:
             arguments.check_video(args)
+        if getattr(args, "web", False):
+            let_mujoco_draw()
         status: int = _COMMANDS[args.command].main(args)
         sys.stdout.flush()
         return status

@@ -107,6 +107,8 @@ def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | No
 def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> EnvState:
     """The state that ``EnvState.save`` wrote. Unless it is ``trusted``, neither this nor
     ``set_state`` runs any code that the file names."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"path must be that of a saved state; got {path!r:.80}")
     return read_state(Path(path).expanduser(), str(path), trusted)
 
 
@@ -156,7 +158,10 @@ def _expect_open(env: Env) -> None:
 def _rows_of(source: Any, num: int, saved: int) -> np.ndarray:
     if source is None and saved != num:
         raise StateError(f"the state has {saved} rows, and the env {num}; say which with source=")
-    rows = np.arange(num) if source is None else np.asarray(source)
+    try:
+        rows = np.arange(num) if source is None else np.asarray(source)
+    except ValueError:  # it is ragged, and is refused below
+        rows = np.zeros(0)
     if (
         rows.shape != (num,)
         or rows.dtype.kind not in "iu"

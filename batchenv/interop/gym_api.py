@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes.util
 import inspect
 import os
 import sys
@@ -47,6 +48,12 @@ def lacks_a_display(kind: Any) -> bool:
     return is_mujoco and sys.platform == "linux" and not any(map(os.environ.get, _MUJOCO_SCREENS))
 
 
+def let_mujoco_draw() -> None:
+    """With no display, have it use EGL, if that is installed. It reads this when it is imported."""
+    if not any(map(os.environ.get, _MUJOCO_SCREENS)) and ctypes.util.find_library("EGL"):
+        os.environ["MUJOCO_GL"] = "egl"
+
+
 class GymRow:
     """One Gymnasium env, gym 0.26 env, or older one whose ``step`` gives four values."""
 
@@ -59,6 +66,7 @@ class GymRow:
             raise UsageError(_vector_refusal(env))
         self.env = env
         self._state: GymState | None = None
+        self._after_evaluation = contextlib.ExitStack()
         core = getattr(env, "unwrapped", env)
         self._seeds_by_method = not takes(core.reset, "seed") and hasattr(env, "seed")
         self._takes_seeds = (
@@ -118,6 +126,20 @@ class GymRow:
         if self._renders_by_argument and self.render_mode is not None:
             return self.env.render(mode=self.render_mode)
         return self.env.render()
+
+    def set_evaluating(self, has_begun: bool) -> None:
+        """Meanwhile, Gymnasium's normalizers learn nothing, and divide rewards by 1."""
+        self._after_evaluation.close()
+        for layer in self._layers() if has_begun else ():
+            changes: list[tuple[Any, str, Any]] = []
+            if "_update_running_mean" in vars(layer):
+                changes.append((layer, "_update_running_mean", False))
+            if {"return_rms", "discounted_reward"} <= vars(layer).keys():
+                changes.append((layer, "discounted_reward", layer.discounted_reward))
+                changes += [(layer, "epsilon", 0.0), (layer.return_rms, "var", 1.0)]
+            for owner, name, value in changes:
+                self._after_evaluation.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
 
     def attribute(self, name: str) -> Any:
         """An attribute of the env, or of the first wrapper layer that has it."""

@@ -38,6 +38,8 @@ class GymState:
         spec = getattr(layers[-1], "spec", None)
         names = " around ".join(type(layer).__name__ for layer in layers if not _is_checker(layer))
         self.kind = f"{names}({describe_arguments(getattr(spec, 'kwargs', None) or {})})"
+        # A wrapper keeps its arguments among its attributes, so a restore would overwrite them.
+        self._settings = [text for layer in layers if (text := _settings_of(layer))]
 
     def is_of(self, layers: list[Any]) -> bool:
         """An env may replace its simulator, as one does that builds a model for each episode."""
@@ -70,12 +72,15 @@ class GymState:
             self._attributes().dump(),
             [simulator.save() for simulator in self._simulators],
             [snapshot(layer.get_state()) for layer in self._by_methods],
+            *self._settings,
         )
 
     def plan_restore(self, saved: tuple[Any, ...], trusted: bool) -> Restore:
-        kind, attributes, simulated, given = saved
+        kind, attributes, simulated, given, *settings = saved
         if kind != self.kind:
             raise StateError(f"the state is of {kind}, and the env is {self.kind}")
+        if settings and settings != self._settings:
+            raise StateError(f"the state is of {settings}, and the env has {self._settings}")
         restores = [self._attributes().plan_load(attributes, trusted)]
         for simulator, state in zip(self._simulators, simulated, strict=True):
             restores.append(simulator.plan_restore(state))
@@ -90,6 +95,13 @@ def _has_state_methods(kind: type) -> bool:
     """By the class, since an old wrapper passes on the methods of what it wraps."""
     get, put = getattr(kind, "get_state", None), getattr(kind, "set_state", None)
     return takes_only(get, 1) and takes_only(put, 2)
+
+
+def _settings_of(layer: Any) -> str:
+    """The numbers with which a wrapper was made, such as a time limit."""
+    arguments = vars(layer).get("_saved_kwargs") or {}
+    numbers = {key: x for key, x in arguments.items() if isinstance(x, int | float)}
+    return f"{type(layer).__name__}({describe_arguments(numbers)})" if numbers else ""
 
 
 def _is_checker(layer: Any) -> bool:

@@ -14,18 +14,28 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.attempt import Attempt
+from batchenv.core.calls import EVALUATING
+from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Env, expect_env
+from batchenv.core.layer_state import describe_arguments
+from batchenv.core.per_row import of_row
 from batchenv.core.policy import Policy, told_of_first
 from batchenv.core.progress import Hold
 from batchenv.core.reset import OPEN, RESTART, can_restart
 from batchenv.core.source import direct_progress
 from batchenv.core.stepper import Stepper
 from batchenv.core.wrapper import layers
-from batchenv.errors import MOST_ROWS, EnvError, UsageError, whole_number
+from batchenv.errors import (
+    MOST_ROWS,
+    ClosedError,
+    EnvError,
+    NoMethodError,
+    UsageError,
+    whole_number,
+)
 from batchenv.recorders.recorder import as_schedule
 from batchenv.recorders.video import VideoRecorderWrapper, film_options
 from batchenv.system.progress_bar import progress_bar
-from batchenv.wrappers.normalize import NormalizeObservation, NormalizeReward
 
 _SUCCESS_KEYS = ("success", "is_success")
 # The 97.5th percentile of Student's t, for 1 to 4 degrees of freedom, and for very many.
@@ -89,8 +99,9 @@ def evaluate(
 ) -> Evaluation:
     """Play ``episodes`` episodes, of which number ``k`` has the seed ``seed + k``.
 
-    So the result does not depend on the number of rows, or favour short episodes. Normalizers are
-    frozen meanwhile. The episodes that ``env`` had under way are cut short.
+    So the result does not depend on the number of rows, or favour short episodes. Where rows were
+    made as ``n`` different tasks, episode ``k`` is of task ``k % n``. Normalizers are frozen
+    meanwhile, and do not scale rewards. The episodes that ``env`` had under way are cut short.
 
     Args:
         policy: ``policy(ob)`` gives a batch of actions. One that has a second parameter,
@@ -98,7 +109,7 @@ def evaluate(
         video: A directory in which to film the episodes that row 0 plays.
         max_steps: An episode that is this long is stopped, and counts as it stands.
         success_key: The key of an episode's last info that says whether it succeeded. The default
-            is ``"success"`` or ``"is_success"``, if the first episode to end has one of them.
+            is ``"success"`` or ``"is_success"``.
         video_options: Those of ``VideoRecorderWrapper``.
 
     >>> import batchenv
@@ -115,7 +126,8 @@ def evaluate(
     )
     choose = told_of_first(policy)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_frozen_normalizers(env))
+        stack.callback(_set_evaluating, env, False)
+        _set_evaluating(env, True)
         if video is not None:
             env = stack.enter_context(_filmed(env, video, run, video_options or {}))
         stepper = Stepper(env)
@@ -143,7 +155,6 @@ class _Run:
         self.cut = np.zeros(count, bool)
         self.successes = np.zeros(count, bool)
         self.has_successes = False
-        self._reads_infos = True
 
     def play(self, stepper: Stepper, choose: Any, show: Callable[[int, str], None]) -> None:
         self._env = env = stepper.env
@@ -151,11 +162,12 @@ class _Run:
         self._began = np.zeros(env.num, np.int64)
         self._totals = np.zeros(env.num)
         exact = layers(env)[-1]._buffers.exact_rew if env._stack_traits.is_exact else None  # type: ignore[attr-defined]
-        self._expect_rows_apart()
+        self._queues = self._share_out()
         seeds, first = self._assign(np.arange(env.num), 0)
         ob = stepper.hand_over(stepper.reset(seeds, first))[0]
         playing, nobody = first, np.zeros(env.num, bool)
         hold = None
+        has_idle_rows = not playing.all()
         step = finished = 0
         while finished < self.count:
             ac = choose(ob, first)
@@ -182,30 +194,44 @@ class _Run:
             seeds, first = self._assign(rows, step)
             self._begin(seeds, first | is_late, over)
             ob = env.observe()[1]
-            if self.begun == self.count:
+            if not first[rows].all():  # some row has no episode left
+                has_idle_rows = True
+            if has_idle_rows:
                 playing = self._episodes >= 0
                 # Only a row that is at the start of an episode can be held.
                 idle = ~playing & _as_array(env.observe()[2])
                 hold = Hold(idle) if env._stack_traits.can_hold and idle.any() else None
 
-    def _expect_rows_apart(self) -> None:
+    def _share_out(self) -> list[Iterator[int]]:
+        """The episodes that each row draws from. Rows of one task share theirs."""
         env = self._env
         if not can_restart(env, one_by_one=env.num > 1):
             raise UsageError(
                 "evaluate gives each episode its own seed, so it needs an env whose rows can be "
-                "reset one by one; make it with num=1, or give it a method restart(seeds, mask)"
+                "reset one by one, as a PettingZoo game's cannot. Make another library's batch "
+                "with one row, or give your own env a method restart(seeds, mask)"
             )
         agents = getattr(layers(env)[-1]._stack_traits.origin, "agents", 1)
         if self.count % agents:
             raise UsageError(
                 f"a game is an episode for each of {agents} agents; ask for a multiple"
             )
+        tasks = _tasks_of(env)
+        distinct = list(dict.fromkeys(tasks))
+        games = np.arange(self.count).reshape(-1, agents)
+        if len(games) % len(distinct):
+            warnings.warn(f"{len(distinct)} tasks get unequal shares of the episodes", stacklevel=2)
+        queues = {
+            task: iter(games[number :: len(distinct)].ravel().tolist())
+            for number, task in enumerate(distinct)
+        }
+        return [queues[task] for task in tasks]
 
     def _assign(self, rows: np.ndarray, step: int) -> tuple[list[int | None], np.ndarray]:
         """Give the next episodes to ``rows``, while there are any. The result is for a reset."""
-        self._episodes[rows] = -1
-        rows = rows[: self.count - self.begun]
-        self._episodes[rows] = numbers = np.arange(self.begun, self.begun + len(rows))
+        self._episodes[rows] = [next(self._queues[row], -1) for row in rows.tolist()]
+        rows = rows[self._episodes[rows] >= 0]
+        numbers = self._episodes[rows]
         self.begun += len(rows)
         self._began[rows] = step
         self._totals[rows] = 0
@@ -230,14 +256,11 @@ class _Run:
         self.returns[numbers] = self._totals[rows]
         self.lengths[numbers] = step - self._began[rows]
         self.cut[numbers] = are_cut
-        if self._reads_infos and not self._env._has_no_infos():
+        if not self._env._has_no_infos():
             for number, info in zip(numbers.tolist(), self._last_infos(rows), strict=True):
                 for key in info.keys() & self._success_keys:
                     self.successes[number] |= bool(info[key])
                     self.has_successes = True
-        # Infos cost a round trip to the workers, so the usual keys are not looked for in vain.
-        is_asked_for = self._success_keys is not _SUCCESS_KEYS
-        self._reads_infos = self.has_successes or is_asked_for
 
     def _last_infos(self, rows: np.ndarray) -> list[dict[str, Any]]:
         if (columns := self._env._info_columns()) is not None:
@@ -250,18 +273,29 @@ def _as_array(value: Any) -> np.ndarray:
     return value if type(value) is np.ndarray else np.asarray(value.tolist())  # a tensor, say
 
 
-@contextlib.contextmanager
-def _frozen_normalizers(env: Env) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in layers(env):
-            if isinstance(layer, NormalizeObservation | NormalizeReward) and not layer.frozen:
-                layer.frozen = True
-                stack.callback(setattr, layer, "frozen", False)
-        yield
+def _tasks_of(env: Env) -> list[str]:
+    """For each row, a text that is equal in rows that were made alike."""
+    source = layers(env)[-1]
+    if isinstance(source, ConcatEnv) and source._stack_traits.origin is None:
+        return [task for part in source.envs for task in _tasks_of(part)]
+    origin = source._stack_traits.origin
+    if origin is None:
+        return [""] * env.num
+    arguments = {**origin.kwargs, "wrappers": origin.wrappers}
+    ids = origin.row_ids or [origin.id] * env.num
+    rows = range(env.num)
+    return [f"{ids[row]} {describe_arguments(of_row(arguments, row))}" for row in rows]
+
+
+def _set_evaluating(env: Env, has_begun: bool) -> None:
+    with contextlib.suppress(NoMethodError, AttributeError, ClosedError):
+        env.callmethod(EVALUATING, [has_begun] * env.num)
 
 
 @contextlib.contextmanager
 def _filmed(env: Env, directory: Any, run: _Run, options: dict[str, Any]) -> Iterator[Env]:
+    if not isinstance(directory, str | os.PathLike):
+        raise UsageError(f"video must be the path of a directory; got {directory!r}")
     if Path(directory).suffix in (".mp4", ".gif", ".webm"):
         raise UsageError(f"video is a directory, for a file of each episode; got {directory}")
     options = film_options(env, options)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from batchenv.core.calls import EVALUATING
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.step_wrapper import StepWrapper
-from batchenv.errors import RecordingError, UsageError, number
+from batchenv.errors import NoMethodError, RecordingError, UsageError, number
 from batchenv.system.files import replace_file
 from batchenv.types import Real, TensorType
 from batchenv.wrappers.map_ob import LeafMap, LeafMaps
@@ -29,6 +32,7 @@ class _Normalizer(StepWrapper, shared_state="_statistics"):
         self._epsilon = number("epsilon", epsilon, 1e-300)
         self._clip = None if clip is None else number("clip", clip, 0)
         self._frozen = bool(frozen)
+        self._frozen_before: bool | None = None  # set only during an evaluation
         self._moments: list[Moments] = []
 
     @property
@@ -40,6 +44,17 @@ class _Normalizer(StepWrapper, shared_state="_statistics"):
     def frozen(self, value: bool) -> None:
         self.catch_up()
         self._frozen = bool(value)
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        if method != EVALUATING:
+            return super().callmethod(method, *args, **kwargs)
+        was_frozen = self._frozen if self._frozen_before is None else self._frozen_before
+        has_begun = args[0][0]
+        self.frozen = has_begun or was_frozen
+        self._frozen_before = was_frozen if has_begun else None
+        with contextlib.suppress(NoMethodError):  # no normalizer is beneath this one
+            super().callmethod(method, *args)
+        return [None] * self.num
 
     @property
     def _statistics(self) -> list[tuple[np.ndarray, np.ndarray, float]]:
@@ -227,5 +242,7 @@ class NormalizeReward(_Normalizer, changes="rewards", row_state="_returns"):
         self._returns[jump.mask & jump.first] = 0
 
     def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
+        if self._frozen_before is not None:  # an evaluation wants the env's own returns
+            return rew, ob, first
         scale = (self._moments[0].var.item() + self._epsilon) ** -0.5
         return self._clipped(np.multiply(rew, scale, dtype=np.float32)), ob, first

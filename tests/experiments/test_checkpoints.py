@@ -385,3 +385,29 @@ def test_an_attribute_that_cannot_be_saved_is_named():
     game.feed = threading.Event()
     with pytest.raises(ValueError, match="Plain cannot be saved.*'feed'"):
         get_state(batchenv.FromGymEnv(game, seed=0))
+
+
+def test_a_state_cannot_change_a_wrappers_settings():
+    with batchenv.make("CartPole-v0", workers=0) as short, batchenv.make("CartPole-v1") as env:
+        with pytest.raises(ValueError, match="max_episode_steps=200"):
+            batchenv.set_state(env, batchenv.get_state(short))
+        with pytest.raises(ValueError, match="source must"):
+            batchenv.set_state(env, batchenv.get_state(env), source=[0, [1]])
+
+
+def test_only_a_path_that_every_emulator_has_leads_to_the_video_chip():
+    import ale_py
+
+    from batchenv.interop import ale_state
+
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        search = ale_state._Search(ale_py, memory.fileno())
+        start = ale_state._address_of(search._ale)
+        true_path = next(search._paths_to_chip(start))
+        # Stale memory, early in the system, seems to hold the chip.
+        stale = np.array([0, 0, ale_state._follow(start, true_path)])
+        system, read = ale_state._word(start), search._words
+        search._words = lambda at, count: (
+            [stale.ctypes.data, *read(at, count)[1:]] if at == system else read(at, count)
+        )
+        assert next(search._paths_to_chip(start)) == true_path

@@ -147,3 +147,57 @@ def test_ppo_that_is_killed_and_resumed_ends_with_the_same_weights(tmp_path):
     whole, resumed = (torch.load(tmp_path / name / "agent.pt") for name in ("whole", "killed"))
     assert resumed["update"] == 12
     assert all(torch.equal(whole["actor"][key], resumed["actor"][key]) for key in whole["actor"])
+
+
+def normalized(rows):
+    env = batchenv.make("CartPole-v1", len(rows), 0, 0)
+    return wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: normalized(range(2)),
+        lambda: batchenv.PoolEnv(normalized, 2, 2, start_method="fork"),
+        lambda: batchenv.ConcatEnv([normalized([0]), normalized([1])]),
+        lambda: batchenv.make(
+            "CartPole-v1",
+            2,
+            0,
+            wrappers=[gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward],
+        ),
+    ],
+)
+def test_normalizers_learn_nothing_and_scale_no_return_wherever_they_are(make):
+    with make() as env:
+        for _ in range(50):
+            env.act(lean(env.observe()[1]))
+        results = [evaluate(env, lean, 2) for _ in range(3)]
+        assert all(each.returns.tolist() == results[0].lengths.tolist() for each in results)
+        env.act([0, 0])
+        assert (env.observe()[0] != 1).all()
+
+
+def test_each_task_gets_its_share_of_the_episodes_on_any_number_of_rows():
+    for num in (2, 6):
+        limits = batchenv.per_row([3, 7] * (num // 2))
+        with batchenv.make("CartPole-v1", num, workers=0, max_episode_steps=limits) as env:
+            assert evaluate(env, lean, 10).lengths.tolist() == [3, 7] * 5
+            assert evaluate(env, lean, 2).lengths.tolist() == [3, 7]
+    parts = [batchenv.make("CartPole-v1", 2, workers=0, max_episode_steps=n) for n in (3, 7)]
+    with batchenv.ConcatEnv(parts) as env:
+        assert evaluate(env, lean, 6).lengths.tolist() == [3, 7] * 3
+
+
+class TellsOnlyOfSuccess(gymnasium.Wrapper):
+    def step(self, action):
+        *results, truncated, info = self.env.step(action)
+        return *results, truncated, {"is_success": True} if truncated else info
+
+
+def test_a_success_is_found_though_the_first_episodes_to_end_tell_of_none():
+    with batchenv.make(
+        "CartPole-v1", 7, workers=0, max_episode_steps=45, wrappers=[TellsOnlyOfSuccess]
+    ) as env:
+        result = evaluate(env, lean, 20)
+    assert result.successes.tolist() == (result.lengths == 45).tolist()
