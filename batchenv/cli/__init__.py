@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from batchenv import __version__
 from batchenv.cli import (
@@ -64,6 +68,22 @@ def _place_of(error: BatchEnvError) -> str:
     return f" (at {raised_at(error)})" if cause and cause.__traceback__ else ""
 
 
+@contextlib.contextmanager
+def _stopping_like_ctrl_c() -> Iterator[None]:
+    """So that ``kill``, or a dropped SSH session, loses no recording."""
+
+    def interrupt(number: int, frame: Any) -> None:
+        handler = signal.getsignal(signal.SIGINT)  # which waits for a step that is being recorded
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+    with contextlib.ExitStack() as stack:
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
+                stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     sys.path.append(os.getcwd())  # for ids like my_module:MyEnv-v0, as under `python -m`
@@ -72,7 +92,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.check_video(args)
         if getattr(args, "web", False):
             let_mujoco_draw()
-        status: int = _COMMANDS[args.command].main(args)
+        with _stopping_like_ctrl_c() if "record" in args else contextlib.nullcontext():
+            status: int = _COMMANDS[args.command].main(args)
         sys.stdout.flush()
         return status
     except BatchEnvError as error:

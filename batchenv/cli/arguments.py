@@ -158,7 +158,7 @@ def add_web(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
         metavar="[HOST:]PORT",
-        help="in a browser, and not in a window; any host but loopback needs $BATCHENV_TOKEN",
+        help="use a browser, not a window. It goes after ID; another host needs $BATCHENV_TOKEN",
     )
 
 

@@ -182,6 +182,8 @@ class Interactive:
                 getattr(self, _CONTROLS[key][1])()
             else:
                 taps.append(key)
+        if self._shows_help or self._is_paused or self._is_between_episodes:
+            getattr(self._keys_to_act, "waiting", []).clear()  # those clicks are not for the task
         if self._shows_help and self._is_remote:  # it goes on, with nothing held
             self._held, taps = [], []
         elif self._shows_help or self._has_quit:
@@ -324,10 +326,11 @@ class Interactive:
         """The picture, the panel's text, and what stands out above that."""
         picture = self._current_picture()
         keys = list(getattr(self._keys_to_act, "help", []))
+        taken = set(getattr(self._keys_to_act, "uses", ())) - {"ESCAPE"}
         if self._autopilot is not None:
-            keys += [f"{_TAKE_OVER}: take over, and do nothing", "BACKSPACE: rewind"]
+            hints = {_TAKE_OVER: "take over, and do nothing", "BACKSPACE": "rewind"}
+            keys += [f"{key}: {what}" for key, what in hints.items() if key not in taken]
         if self._shows_help:
-            taken = set(getattr(self._keys_to_act, "uses", ())) - {"ESCAPE"}
             controls = [
                 f"{key}: {what}" for key, (what, _) in _CONTROLS.items() if key not in taken
             ]

@@ -18,6 +18,7 @@ Web: TypeAlias = bool | int | str
 
 _LONGEST_SIDE = 8192
 _MOST_EVENTS = 1000  # that wait for a caller who is not reading them
+_MOST_MOVES = 100  # of the mouse alone, which must leave room for keys and clicks
 
 
 def check_size(width: int, height: int) -> None:
@@ -35,12 +36,15 @@ class Input:
 
     def __init__(self) -> None:
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self.pointer: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=_MOST_EVENTS)
+        self._buttons = 0
 
     def add(self, *event: Any) -> None:
+        """Keys and the mouse share one queue, so that a click cannot overtake what was typed."""
+        room = _MOST_EVENTS
         if event[0] == "pointer":
-            self.pointer.append(event[1:])
-        elif self.events.qsize() < _MOST_EVENTS or event[0] == "closed":
+            room = _MOST_MOVES if event[3] == self._buttons else _MOST_EVENTS
+            self._buttons = event[3]
+        if self.events.qsize() < room or event[0] == "closed":
             self.events.put(event)
 
     def next_event(self, seconds: float) -> tuple[Any, ...]:
@@ -61,6 +65,7 @@ class Screen:
     def __init__(self) -> None:
         self._input = Input()
         self._held: list[str] = []
+        self._pointer: collections.deque[list[Any]] = collections.deque(maxlen=_MOST_EVENTS)
 
     @property
     def is_open(self) -> bool:
@@ -88,6 +93,8 @@ class Screen:
         """
         while True:
             kind, *keys = self._input.next_event(seconds)
+            if kind == "pointer":
+                self._pointer.append(keys)
             if kind in ("press", "release", "blur"):
                 self._held = [] if kind == "blur" else [k for k in self._held if k not in keys]
             if kind == "press":
@@ -97,6 +104,7 @@ class Screen:
                 return [], list(self._held)
             seconds = 0
 
-    def take_pointer(self) -> list[tuple[Any, ...]]:
-        """Where the mouse has been: x and y as shares of the picture, and VNC's mask of buttons."""
-        return [self._input.pointer.popleft() for _ in range(len(self._input.pointer))]
+    def take_pointer(self) -> list[list[Any]]:
+        """Where the mouse has been, up to the last ``poll``: x and y as shares of the picture, and
+        VNC's mask of buttons."""
+        return [self._pointer.popleft() for _ in range(len(self._pointer))]

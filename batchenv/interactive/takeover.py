@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import warnings
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,12 @@ class Autopilot:
         self._check = ActionCheck(env.ac_space, 1)
         self._recorders: list[Any] = [x for x in layers(env) if hasattr(type(x), "annotate")]
         self.is_overruled = False
+        if self._recorders and any(leaf.is_object for leaf in self._check.layout.leaves):
+            warnings.warn(
+                "these actions are not numbers, so the recording will say who acted, but not what "
+                "the policy would have done",
+                stacklevel=3,
+            )
 
     def action(self, persons: Any) -> Any:
         """That of the person, unless it is ``None``. Recorders are told of both."""

@@ -158,7 +158,10 @@ def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[li
 
 def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None:
     if origin is None or origin["id"] is None:
-        return "was not recorded straight from batchenv.make, so its env is not known"
+        return (
+            "is of a desktop, or was not recorded straight from batchenv.make, so its env cannot "
+            "be made again"
+        )
     if origin["kwargs"] is None:
         return "is of an env whose arguments were not plain data"
     module, colon, _ = origin["id"].partition(":")

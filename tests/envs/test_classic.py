@@ -10,7 +10,7 @@ import pytest
 import batchenv
 from batchenv import types_np
 from batchenv.core.gym_spaces import to_gym_space
-from batchenv.envs.native.machine_code import compile_with_numba
+from batchenv.envs.native.compiler import compile_loop
 
 PI, FALLEN = math.pi, 12 * 2 * math.pi / 360
 # For each field: the range to draw from, then the values where behaviour changes.
@@ -98,7 +98,7 @@ def test_start_states_have_the_same_distribution(id):
 @each_env
 def test_the_step_loop_is_vectorized(id):
     blueprint = batchenv.make(f"native/{id}")._blueprint
-    compiled = compile_with_numba(blueprint, "step")
+    compiled = compile_loop(blueprint, "step")
     code = compiled.library.get_llvm_str()
     assert re.search(r"call <\d+ x double> @llvm\.fma", code)
     assert re.search(r"store <\d+ x double>", code) and re.search(r"store <\d+ x i8>", code)

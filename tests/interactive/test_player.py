@@ -379,3 +379,7 @@ def test_a_computer_is_played_by_keys_and_mouse(tmp_path):
             tap(player, key)
         click(50, 100)
         assert "return 1" in player._scene()[2]
+        click(50, 100)  # on the end screen, so it is no part of the next episode
+        player._go_on()
+        player._update(0, [], [])
+        assert player._score.steps == 0 and not player._is_between_episodes

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -88,7 +89,7 @@ def test_text_stays_text_and_keys_come_up_with_the_focus_or_the_tab(screen):
         keyboard(driver).move_to_element(
             driver.find_element("tag name", "canvas")
         ).click().perform()
-        eventually(lambda: len(screen._input.pointer) >= 3)
+        eventually(lambda: screen.poll() and len(screen._pointer) >= 3)
         across, down, buttons = screen.take_pointer()[-2]
         assert (across, down, buttons) == pytest.approx((0.5, 0.5, 1), abs=0.01)
         for leave in ("dispatchEvent(new Event('blur'))", "location = 'about:blank'"):
@@ -180,3 +181,27 @@ def test_a_viewer_shows_training_and_lets_it_run_when_nobody_looks():
 def test_with_no_display_play_points_to_the_browser(capfd):
     assert batchenv.cli.main(["play", "native/Snake-v0"]) == 1
     assert "--web" in capfd.readouterr().err
+
+
+def test_a_click_does_not_overtake_the_keys_before_it(screen):
+    for event in [("press", "A"), ("press", "B"), ("pointer", 0.5, 0.5, 1)]:
+        screen._input.add(*event)
+    seen = [(screen.poll()[0], screen.take_pointer()) for _ in range(3)]
+    assert seen == [(["A"], []), (["B"], []), ([], [[0.5, 0.5, 1]])]
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
+def test_a_dropped_ssh_session_keeps_the_episode_under_way(number, tmp_path):
+    command = [sys.executable, "-m", "batchenv", "play", "Taxi", "--record", "r", "--web"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as game:
+        try:
+            url = next(line for line in game.stderr if line.startswith("Open ")).split()[1]
+            with connect(f"ws{url[4:]}socket", proxy=None) as socket:
+                socket.send(json.dumps(["press", "ArrowLeft"]))
+                assert "steps=1" in game.stdout.readline()
+                game.send_signal(number)
+                assert game.wait(60) == 130
+        finally:
+            game.kill()
+    assert batchenv.load_trajectories(tmp_path / "r", unfinished=True)[0]["act"].tolist() == [3]

@@ -456,7 +456,7 @@ def test_the_example_clones_its_expert():
 
 
 def test_a_data_loader_takes_text_and_goes_on_past_damage(tmp_path):
-    need("torch", "minigrid")
+    need("torch")
     from torch.utils.data import DataLoader
 
     source = batchenv.make("MiniGrid-Empty-5x5-v0", 2, 0, 0)
@@ -469,7 +469,8 @@ def test_a_data_loader_takes_text_and_goes_on_past_damage(tmp_path):
         counting(tmp_path / "damaged", steps=40)
     path = tmp_path / "damaged" / "000000.episodes.tar"
     with tarfile.open(path) as tar:
-        place = next(x.offset_data + x.size // 2 for x in tar if x.name.endswith("/ob.zst"))
+        chunk = [member for member in tar if member.name.endswith("/ob.zst")][3]
+    place = chunk.offset_data + chunk.size - 1  # in its checksum
     data = bytearray(path.read_bytes())
     data[place] ^= 4
     path.write_bytes(data)

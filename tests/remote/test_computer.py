@@ -398,3 +398,14 @@ def test_a_reward_function_runs_though_no_pixel_changes(tmp_path):
         (tmp_path / "won").touch()
         step_until(env, lambda _: env.observe()[0][0] == 1)
         assert env.observe()[0][0] == 1
+
+
+def test_no_lock_or_earlier_episode_changes_what_an_action_does(tmp_path):
+    html = "<textarea id=box autofocus ondblclick='window.doubled = true'></textarea>"
+    with PageEnv(page_of(tmp_path, html), size=SIZE) as env:
+        for action in [Key("Caps_Lock"), Type("aB é ж"), Key("KP_7"), Key("a")]:
+            env.act([action])
+        assert env.callmethod("evaluate", ["box.value"]) == ["aB é ж7A"]
+        for action in [Click(20, 10), Done(), Click(20, 10)]:
+            env.act([action])
+        assert env.callmethod("evaluate", ["'doubled' in window"]) == [False]

@@ -136,8 +136,12 @@ class Drag(Action):
 
     def __post_init__(self) -> None:
         self._check_place(self.x, self.y)
-        whole_number("the number of points", len(self.via), 0, _MOST_POINTS)
-        via = tuple((_pixel("x", x), _pixel("y", y)) for x, y in self.via)
+        try:
+            pairs = [(x, y) for x, y in self.via]
+        except (TypeError, ValueError):
+            raise UsageError(f"via must be a list of (x, y); got {self.via!r:.80}") from None
+        whole_number("the number of points", len(pairs), 0, _MOST_POINTS)
+        via = tuple((_pixel("x", x), _pixel("y", y)) for x, y in pairs)
         self._set(to_x=_pixel("to_x", self.to_x), to_y=_pixel("to_y", self.to_y), via=via)
         _button(self.button)
         _holding(self.keys, [])

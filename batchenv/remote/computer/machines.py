@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.errors import ClosedError, EnvError, NoMethodError
-from batchenv.remote.computer.actions import Action, Hand
+from batchenv.errors import ClosedError, EnvError, NoMethodError, UsageError
+from batchenv.remote.computer.actions import Action, Hand, Type
 from batchenv.remote.connection import Connection
 from batchenv.remote.desktop.activity import Activity
 from batchenv.remote.desktop.output import Output
@@ -186,6 +186,14 @@ class LocalMachine(Machine):
             self._x.focus_newest_window()
         self._input.send(events)
 
+    def perform(self, action: Action) -> None:
+        is_locked = isinstance(action, Type) and self._x.sync()
+        if is_locked:  # text is typed as it is given
+            self._input.toggle_caps_lock()
+        super().perform(action)
+        if is_locked:
+            self._input.toggle_caps_lock()
+
     def look(self) -> np.ndarray:
         self._output.read()
         return self._x.pixels()
@@ -208,7 +216,10 @@ Command = Sequence[str] | str
 
 
 def read_command(command: Command) -> list[str]:
-    words = list(map(str, shlex.split(command) if isinstance(command, str) else command))
+    try:
+        words = list(map(str, shlex.split(command) if isinstance(command, str) else command))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"command must be a list of words, or a shell's line: {error}") from None
     find_program(words)
     return [os.path.abspath(shutil.which(words[0]) or ""), *words[1:]]
 

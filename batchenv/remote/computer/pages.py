@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 import os
 import shutil
@@ -41,6 +42,7 @@ _LOADED = """document.readyState === "complete" ||
     new Promise(done => addEventListener("load", () => setTimeout(done)))"""
 _EDITING_KEYS = set(chord("a+c+v+x+y+z+left+right+up+down+home+end+backspace+delete"))
 _TRIES = 10
+_DOUBLE_CLICK_SECONDS, _NEAR = 0.55, 6
 _PAINTED = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
@@ -58,7 +60,7 @@ def find_chromium() -> str:
 def _url_of(page: Page) -> str:
     if isinstance(page, str) and page.startswith(("http://", "https://", "file://")):
         return page
-    if not Path(page).is_file():
+    if not isinstance(page, str | os.PathLike) or not Path(page).is_file():
         raise UsageError(f"page must be an HTML file, or an http address; there is no file {page}")
     return Path(page).resolve().as_uri()
 
@@ -101,6 +103,7 @@ class PageMachine(LocalMachine):
         self._rules = ""
         self._session = ""
         self._is_spoiled = False
+        self._last_action = self._action_before_reset = 0.0, Action()  # each with its time
         self._has_dialog = False
 
     def new_home(self) -> Path:
@@ -147,7 +150,13 @@ class PageMachine(LocalMachine):
 
     def perform(self, action: Action) -> None:
         self._is_spoiled |= _may_change_the_browser(action)
+        # Chromium would take an episode's first click and the last one's for a double click.
+        when, earlier = self._action_before_reset
+        if any(math.dist(a, b) < _NEAR for a in action._points() for b in earlier._points()):
+            self.pause(max(when + _DOUBLE_CLICK_SECONDS - time.monotonic(), 0))
         super().perform(action)
+        if action._points():
+            self._last_action = time.monotonic(), action
 
     def _on_event(self, method: str, params: Any, session: str | None) -> None:
         if session != self._session:
@@ -165,6 +174,7 @@ class PageMachine(LocalMachine):
         if self._tools is None or self._is_spoiled or self._rules != rules or not self._has_left():
             self._open_browser(rules)
         self._let_go()
+        self._action_before_reset = self._last_action
         self._load_afresh(url)
         if self._start is not None:
             task = self.evaluate(f"(seed => ({self._start}))({episode.seed})")

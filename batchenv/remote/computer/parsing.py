@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.errors import SpaceError, UsageError
+from batchenv.errors import SpaceError, UsageError, whole_number
 from batchenv.remote.computer.actions import (
     Action,
     Click,
@@ -79,7 +79,7 @@ def _from_anthropic(fields: dict[str, Any]) -> Action | None:
             return Drag(from_x, from_y, x, y, keys=keys)
         case "scroll":
             across, down = _DIRECTIONS[fields["scroll_direction"]]
-            amount = fields["scroll_amount"]
+            amount = whole_number("scroll_amount", fields["scroll_amount"], 0)
             return Scroll(x, y, across * amount, down * amount, keys=keys)
         case "type":
             return Type(fields["text"])

@@ -14,6 +14,7 @@ from batchenv.remote.events import Event, KeyEvent, PointerEvent
 from batchenv.remote.keysyms import keysym
 
 _SHIFT, _RIGHT_SHIFT, _CAPS_LOCK = keysym("shift"), keysym("rshift"), keysym("capslock")
+_KEYPAD_DIGITS = range(keysym("kp0"), keysym("kp9") + 1)
 
 
 def is_on_any_keyboard(event: Event) -> bool:
@@ -34,6 +35,8 @@ class XInput:
             for keycode, keysyms in reversed(table.items())
             if keysyms[level] and is_on_any_keyboard(KeyEvent(keysyms[level]))
         }
+        # The keypad's digits need Num Lock. Spare keys give them whatever its state.
+        self._keys = {code: key for code, key in self._keys.items() if code not in _KEYPAD_DIGITS}
         # Chromium takes the first keycode for none at all.
         self._spare = [code for code, keysyms in table.items() if not any(keysyms)][1:]
         self._lent: dict[int, int] = {}  # the spare key of each keysym that has one
@@ -91,5 +94,8 @@ class XInput:
         """Leave nothing of what was typed or held, and put the pointer there."""
         self.send([*(KeyEvent(code, False) for code in list(self._down)), PointerEvent(x, y)])
         if self._x.sync():
-            self.send([KeyEvent(_CAPS_LOCK), KeyEvent(_CAPS_LOCK, False)])
+            self.toggle_caps_lock()
         self._x.clear_clipboards()
+
+    def toggle_caps_lock(self) -> None:
+        self.send([KeyEvent(_CAPS_LOCK), KeyEvent(_CAPS_LOCK, False)])
