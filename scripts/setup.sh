@@ -58,6 +58,7 @@ install_programs() {
     type Xvnc x11vnc xterm xev xrandr xtigervncviewer >/dev/null 2>&1 ||
         missing+=(tigervnc-standalone-server tigervnc-viewer x11vnc xterm xfonts-base x11-utils)
     [ -e /usr/share/fonts/truetype/dejavu/DejaVuSans.ttf ] || missing+=(fonts-dejavu-core)
+    python -c 'import ctypes; ctypes.CDLL("libEGL.so.1")' 2>/dev/null || missing+=(libegl1)
     type chromium chromedriver >/dev/null 2>&1 || missing+=(chromium chromium-driver)
     [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 }
@@ -112,7 +113,7 @@ install_everything() {
     install_peers
     wait $!
     [ ! -d "$staged/torch" ] || mv "$staged"/*torch* "$(site_packages)"
-    [ ! -d "$(site_packages)/torch" ] || install_pinned torch==2.13.0 stable-baselines3
+    [ ! -d "$(site_packages)/torch" ] || install_pinned torch==2.13.0 stable-baselines3 torchrl skrl
     wait $programs
 }
 

@@ -38,8 +38,10 @@ PACKAGES = [
     "procgen",
     "ray",
     "selenium",
+    "skrl",
     "stable_baselines3",
     "torch",
+    "torchrl",
     "visdom",
 ]
 

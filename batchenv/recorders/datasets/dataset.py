@@ -228,7 +228,8 @@ class Windows:
         numbers = np.array([self._numbers[index] for index in indices])
         try:
             batch = self._dataset._read(numbers, self._window, self._keys)
-        except LostEpisodesError:
+        except LostEpisodesError as error:
+            self._spares._note_damage(error)
             if len(numbers) > 1:
                 return [self[index] for index in indices]
             batch = self._spares.sample(1, self._window, int(numbers[0]), self._keys)
