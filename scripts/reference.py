@@ -2,6 +2,7 @@
 names, signatures, flags and routes. Tests fail while either is out of date."""
 
 import argparse
+import dataclasses
 import enum
 import functools
 import inspect
@@ -27,19 +28,39 @@ MODULES = (
 # What the guides name, but a class does not show: attributes of its objects, and methods for its
 # subclasses to define. `tests/test_package.py` looks for each on a real object.
 ATTRIBUTES = {
-    "batchenv.BatchEnvError": ["rows"],
-    "batchenv.ConcatEnv": ["envs"],
-    "batchenv.Env": ["_release", "ac_space", "num", "ob_space"],
-    "batchenv.Jump": ["after_failure", "first", "mask", "ob"],
-    "batchenv.Monitor": ["directory"],
-    "batchenv.PoolEnv": ["parts", "parts[0].rows"],
-    "batchenv.Reset": ["after_failure", "is_restart", "mask", "ob", "options", "seeds"],
-    "batchenv.Step": ["ac", "all_moved", "ended", "moved", "ob", "rew"],
-    "batchenv.VideoRecorderWrapper": ["videopath"],
-    "batchenv.VNCEnv": ["addresses", "password"],
-    "batchenv.Wrapper": ["env"],
-    "batchenv.check_env": ["error.problems[0].kind", "error.problems[0].message"],
-    "batchenv.load_trajectories": ["damaged", "paths"],
+    "batchenv.BatchEnvError": {"rows": "tuple[int, ...]"},
+    "batchenv.ConcatEnv": {"envs": "list[Env]"},
+    "batchenv.Dataset": {"damaged": "list[str]"},
+    "batchenv.Env": {
+        "_release": "Callable[[], None]",
+        "ac_space": "ValType",
+        "num": "int",
+        "ob_space": "ValType",
+    },
+    "batchenv.Jump": {"after_failure": "bool", "first": "ndarray", "mask": "ndarray", "ob": "Any"},
+    "batchenv.Monitor": {"directory": "str"},
+    "batchenv.PoolEnv": {"parts": "list[Env]", "parts[0].rows": "range"},
+    "batchenv.Reset": {
+        "after_failure": "bool",
+        "is_restart": "bool",
+        "mask": "ndarray",
+        "ob": "Any",
+        "options": "list[dict | None]",
+        "seeds": "list[int | None]",
+    },
+    "batchenv.Step": {
+        "ac": "Any",
+        "all_moved": "bool",
+        "ended": "ndarray",
+        "moved": "ndarray",
+        "ob": "Any",
+        "rew": "ndarray",
+    },
+    "batchenv.VideoRecorderWrapper": {"videopath": "str | None"},
+    "batchenv.VNCEnv": {"addresses": "list[str]", "password": "str"},
+    "batchenv.Wrapper": {"env": "Env"},
+    "batchenv.check_env": {"error.problems[0].kind": "str", "error.problems[0].message": "str"},
+    "batchenv.load_trajectories": {"damaged": "dict[Path, str]", "paths": "list[Path]"},
 }
 
 
@@ -61,8 +82,18 @@ class _Written(str):
         return str(self)
 
 
-def _signature(thing: Any) -> str:
-    """Without annotations, and the same on every Python."""
+def _type(annotation: Any) -> Any:
+    """As it is written in the source, without the names of modules."""
+    if annotation is inspect.Parameter.empty:
+        return annotation
+    text = getattr(annotation, "__forward_arg__", annotation)
+    text = text if isinstance(text, str) else inspect.formatannotation(text)
+    return _Written(re.sub(r"\b(\w+\.)+(?=\w)", "", text))
+
+
+def _signature(thing: Any, is_typed: bool = False) -> str:
+    """The same on every Python. The pin has no types, which may change without a break."""
+    is_class = inspect.isclass(thing)
     if inspect.isclass(thing) and issubclass(thing, Event):
         return ""  # users are given these, and make none
     if inspect.isclass(thing) and _is_ours(thing.__init__):
@@ -70,13 +101,16 @@ def _signature(thing: Any) -> str:
     elif not callable(thing) or (inspect.isclass(thing) and not issubclass(thing, tuple)):
         return ""
     parameters = []
-    for name, parameter in inspect.signature(thing).parameters.items():
+    signature = inspect.signature(thing)
+    for name, parameter in signature.parameters.items():
         default = parameter.default
         if inspect.isroutine(default) or " at 0x" in repr(default):
             default = _Written(getattr(default, "__qualname__", type(default).__name__))
+        annotation = _type(parameter.annotation) if is_typed else parameter.empty
         if name != "self":
-            parameters.append(parameter.replace(annotation=parameter.empty, default=default))
-    return str(inspect.Signature(parameters))
+            parameters.append(parameter.replace(annotation=annotation, default=default))
+    result = _type(signature.return_annotation) if is_typed and not is_class else signature.empty
+    return str(inspect.Signature(parameters, return_annotation=result))
 
 
 @functools.cache
@@ -144,12 +178,32 @@ def _markdown(doc: str) -> str:
     return "\n\n".join(blocks)
 
 
+def _attribute_types(name: str, thing: Any) -> dict[str, Any]:
+    """The types of its fields and properties, and of the attributes that are listed above."""
+    is_record = dataclasses.is_dataclass(thing) or hasattr(thing, "_fields")
+    found = dict(inspect.get_annotations(thing)) if is_record and inspect.isclass(thing) else {}
+    for key, member in _members(thing):
+        getter = getattr(member, "fget", None) or getattr(member, "func", None)
+        if getter is not None:
+            found[key] = inspect.get_annotations(getter).get("return", "Any")
+    found |= ATTRIBUTES.get(name, {})
+    return {key: _type(kind) for key, kind in found.items() if not key.startswith("_")}
+
+
+def _member_lines(name: str, thing: Any) -> Iterator[str]:
+    types, members = _attribute_types(name, thing), dict(_members(thing))
+    for key in [*types, *(key for key in members if key not in types)]:
+        member = members.get(key)
+        shown = f"{key}: {types[key]}" if key in types else key + _signature(member, True)
+        yield f"- `{shown}` {' '.join(_own_doc(member).split())}".strip().replace("``", "`")
+
+
 def page() -> str:
     blocks = [
         "# API reference",
         "Made from the docstrings by `python scripts/reference.py`. What is listed here, in "
         "[the command](cli.md) and in [the routes](http.md) is kept working from release to "
-        "release, and so are the attributes that the guides name. Every other name is private.",
+        "release, and so is each attribute that a guide names. Every other name is private.",
     ]
     places: dict[int, str] = {}
     for title, module, values in _public():
@@ -160,13 +214,8 @@ def page() -> str:
                 blocks.append(f"The same as `{places[id(value)]}`.")
                 continue
             places[id(value)] = f"{title}.{name}"
-            shown = name + _signature(value)
-            members = [
-                f"- `{key}{_signature(member)}` {' '.join(_own_doc(member).split())}".strip()
-                for key, member in _members(value)
-            ]
-            text = _markdown(_own_doc(value))
-            blocks += [f"`{shown}`", text, "\n".join(members).replace("``", "`")]
+            blocks += [f"`{name}{_signature(value, True)}`", _markdown(_own_doc(value))]
+            blocks.append("\n".join(_member_lines(f"{title}.{name}", value)))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
