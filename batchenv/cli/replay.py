@@ -51,6 +51,6 @@ def main(args: argparse.Namespace) -> int:
     )
     if report.skipped:
         heading = f"{terminal.count(len(report.skipped), 'file')} could not be replayed:"
-        more = ["..."] * (len(report.skipped) > _MOST_REASONS)
+        more = ["..."] if len(report.skipped) > _MOST_REASONS else []
         print(heading, *report.skipped[:_MOST_REASONS], *more, sep="\n  ", file=sys.stderr)
     return 1 if report.skipped else 0

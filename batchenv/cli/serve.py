@@ -6,6 +6,7 @@ import argparse
 import os
 
 from batchenv.cli import arguments, vnc_options
+from batchenv.system.web_guard import TOKEN_VARIABLE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -95,7 +96,7 @@ def main(args: argparse.Namespace) -> int:
         upload_url=args.upload_url,
     )
     with vnc_options.as_a_server(args.verbose), manager:
-        server = Server(manager, args.host, args.port, os.environ.get("BATCHENV_TOKEN"))
+        server = Server(manager, args.host, args.port, os.environ.get(TOKEN_VARIABLE))
         vnc_options.say(f"serving {server.url}")
         server.run()
     return 0

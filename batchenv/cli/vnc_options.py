@@ -15,6 +15,7 @@ from typing import Any
 from batchenv.cli import arguments
 from batchenv.errors import UsageError
 from batchenv.remote.address import DEFAULT_PASSWORD, Address, parse_remotes
+from batchenv.system.sockets import reachable
 
 
 def port(text: str) -> int:
@@ -117,7 +118,7 @@ def _recording(remote: Any, place: dict[str, Any], directory: str, is_bot: bool)
     host, done = place["host"], threading.Event()
     errors: list[Exception] = []
     lower = Address(host, *(max(place[name] - 1, 0) for name in ("vnc_port", "rewarder_port")))
-    upstream = remote.address._replace(host="127.0.0.1" if host == "0.0.0.0" else host)
+    upstream = remote.address._replace(host=reachable(host))
 
     def poll() -> None:
         try:

@@ -74,8 +74,7 @@ def plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
 
 
 def plan_by_methods(name: str, get_state: Any, set_state: Any, state: Any) -> Restore:
-    """Only trying tells whether someone else's ``set_state`` takes a state, so this tries, and
-    goes back."""
+    """Only trying tells whether a foreign ``set_state`` takes a state, so it tries and undoes."""
     before = snapshot(get_state())
     try:
         set_state(snapshot(state))

@@ -162,8 +162,7 @@ class Stepper:
         self._not_handed_over = None
 
     def note_change(self) -> None:
-        """The env has been set up further, so the first reset must not hand out what came
-        before."""
+        """The env has been changed, so the first reset must not hand out an older episode."""
         if not self._has_started:
             self.unclaimed = self._nobody
 

@@ -124,7 +124,7 @@ class Interactive:
         self._end_text = self._notice = ""
         self._saved: tuple[EnvState, Score] | None = None
         self._is_paused = self._shows_help = self._has_quit = False
-        self._is_polite = self._holds_end = self._awaits_start = False
+        self._waits_for_keys = self._holds_end = self._awaits_start = False
         self._is_remote = env._stack_traits.is_real_time  # which runs on regardless
         self._last_keys: Sequence[str] = ()
         self._shows_panel = True
@@ -145,7 +145,7 @@ class Interactive:
                     getattr(self._keys_to_act, "point", lambda *_: None)(*position)
                 now = time.monotonic()
                 # With nobody at the page, the game stands still.
-                self._update((now - previous) * (screen.is_watched or self._is_remote), *keys)
+                self._update(now - previous if screen.is_watched or self._is_remote else 0, *keys)
                 previous = now
                 if now >= next_frame - _FRAME_SECONDS / 2:
                     scene = self._scene()
@@ -238,8 +238,8 @@ class Interactive:
 
     def _wait_for_players(self) -> None:
         """Begin each episode only at a key, and keep its result on screen until the next."""
-        self._is_polite = not self._is_remote and self._autopilot is None
-        self._awaits_start = self._is_polite and not self._synchronous
+        self._waits_for_keys = not self._is_remote and self._autopilot is None
+        self._awaits_start = self._waits_for_keys and not self._synchronous
 
     def _means_something(self, keys: list[str]) -> bool:
         uses = getattr(self._keys_to_act, "uses", None)
@@ -307,8 +307,8 @@ class Interactive:
         last = self._camera.last_picture(0)
         self._picture = self._picture if last is None else last
         self._end_left, self._due = _END_SECONDS, 0
-        self._holds_end = self._is_polite
-        self._awaits_start = self._is_polite and not self._synchronous
+        self._holds_end = self._waits_for_keys
+        self._awaits_start = self._waits_for_keys and not self._synchronous
         self._taps.clear()
 
     def _current_picture(self) -> np.ndarray:
@@ -343,7 +343,7 @@ class Interactive:
             [*score.lines(), *self._pace_lines()],
             [*keys[:_MOST_KEY_LINES], "F1: more keys"],
             score.info_lines(),
-            [self._notice] * (self._notice_left > 0),
+            [self._notice] if self._notice_left > 0 else [],
         ]
         return picture, "\n\n".join("\n".join(lines) for lines in sections if lines), self._banner()
 
@@ -360,7 +360,9 @@ class Interactive:
     def _banner(self) -> str:
         if self._is_between_episodes:
             return self._end_text
-        return "paused (P)" if self._is_paused else "press a key to start" * self._awaits_start
+        if self._is_paused:
+            return "paused (P)"
+        return "press a key to start" if self._awaits_start else ""
 
     def _tell(self, notice: str) -> None:
         self._notice, self._notice_left = notice, _NOTICE_SECONDS
@@ -395,7 +397,7 @@ class Interactive:
         self._printed_total = score.total
         self._is_picture_current = False
         self._go_on()
-        self._awaits_start = self._is_polite and not self._synchronous
+        self._awaits_start = self._waits_for_keys and not self._synchronous
         self._taps.clear()
 
     def _restart(self) -> None:

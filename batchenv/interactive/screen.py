@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.wrapper import unwrap
-from batchenv.errors import UsageError, whole_number
+from batchenv.errors import whole_number
 
 # False for a window. For a page: True, or its port, or "host:port".
 Web: TypeAlias = bool | int | str
@@ -22,8 +22,8 @@ _MOST_MOVES = 100  # of the mouse alone, which must leave room for keys and clic
 
 
 def check_size(width: int, height: int) -> None:
-    if max(whole_number("width", width, 1), whole_number("height", height, 1)) > _LONGEST_SIDE:
-        raise UsageError(f"a window's sides must be at most {_LONGEST_SIDE}; got {width}x{height}")
+    whole_number("width", width, 1, _LONGEST_SIDE)
+    whole_number("height", height, 1, _LONGEST_SIDE)
 
 
 def title_for(env: Env) -> str:

@@ -60,7 +60,9 @@ class ViewerWrapper(Wrapper, changes=()):
         self._rows = choose_view(env_index, grid, self.num)[1]
         self._tick = 1 / (15 if tps is None else per_second("tps", tps))
         self._camera = Camera(env, ob_key, info_key, or_text=True)
-        self._is_paced, self._is_paused, self._shows_overlay = tps is not None, False, True
+        self._is_paced = tps is not None
+        self._is_paused = False
+        self._shows_panel = True
         self._steps = 0
         self._next_look = self._next_frame = self._next_tick = 0.0
         self._screen = open_screen(title_for(env), width, height, web, ends_when_left=False)
@@ -91,7 +93,7 @@ class ViewerWrapper(Wrapper, changes=()):
             elif clicked:
                 self._is_paused ^= "P" in clicked
                 self._is_paced ^= "F" in clicked
-                self._shows_overlay ^= "O" in clicked
+                self._shows_panel ^= "O" in clicked
                 self._draw()
             elif wait <= 0:
                 break
@@ -108,22 +110,16 @@ class ViewerWrapper(Wrapper, changes=()):
                 self._next_look = min(self._next_look, self._next_frame)
 
     def _draw(self) -> None:
-        if not (self._screen.is_open and self._screen.is_watched) or not self._camera.has_picture(
-            self._rows[0]
-        ):
+        is_seen = self._screen.is_open and self._screen.is_watched
+        if not (is_seen and self._camera.has_picture(self._rows[0])):
             return
         start = time.monotonic()
-        state = (
-            "paused"
-            if self._is_paused
-            else f"{1 / self._tick:g} steps/s"
-            if self._is_paced
-            else "full speed"
-        )
+        pace = f"{1 / self._tick:g} steps/s" if self._is_paced else "full speed"
+        state = "paused" if self._is_paused else pace
         texts = texts_in(self.env.observe()[1], self._rows[0])
         lines = [*texts, f"step: {self._steps:,}", f"pace: {state}", "", *_HELP]
         picture = compose.tile(self._camera.pictures(self._rows))
-        self._screen.show(picture, "\n".join(lines) * self._shows_overlay)
+        self._screen.show(picture, "\n".join(lines) if self._shows_panel else "")
         now = time.monotonic()
         waits = (now - start) / _PICTURE_SHARE, self._screen.draw_seconds / _DRAW_SHARE
         # The first frame, which loads the env's renderer, says nothing of the rest.

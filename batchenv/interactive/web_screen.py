@@ -29,14 +29,13 @@ from batchenv.pictures.convert import png
 from batchenv.remote.io_thread import IoThread, call_soon
 from batchenv.system.extras import require
 from batchenv.system.sockets import is_loopback, listen
-from batchenv.system.web_guard import TOKEN_VARIABLE, expect_token, why_refused
+from batchenv.system.web_guard import PAGE_HEADERS, TOKEN_VARIABLE, expect_token, why_refused
 
 _FILES = {
     "/": ("page.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
-_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 _MOST_BROWSERS, _MOST_BEHIND, _LARGEST_MESSAGE = 8, 2, 1024
 _RETURN_SECONDS = 10.0  # for which a page that was closed may come back, as it does when reloaded
 # Where the names of a browser's keys are not among our spellings.
@@ -66,9 +65,9 @@ class WebScreen(Screen):
         self._server = _PageServer(title, token, self._input)
         io.start(self._server.serve(listener))
         self.close = weakref.finalize(self, _stop, io, listener, self._input)
-        is_far = is_loopback(host) and "SSH_CONNECTION" in os.environ
-        hint = f" (first: ssh -L {port}:127.0.0.1:{port} THIS_MACHINE)" * is_far
-        hint += f", with ${TOKEN_VARIABLE} as the password" * (token is not None)
+        hint = "" if token is None else f", with ${TOKEN_VARIABLE} as the password"
+        if is_loopback(host) and "SSH_CONNECTION" in os.environ:
+            hint += f" (first: ssh -L {port}:127.0.0.1:{port} THIS_MACHINE)"
         print(f"Open {self.url}{hint}", file=sys.stderr, flush=True)
 
     @property
@@ -161,7 +160,7 @@ class _PageServer:
             response.headers["Content-Type"] = f"{kind}; charset=utf-8"
         else:
             response = connection.respond(*refusal or (404, "there is no such page"))
-        response.headers.update({"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
+        response.headers.update(PAGE_HEADERS)
         if response.status_code == 401:
             response.headers["WWW-Authenticate"] = 'Basic realm="batchenv"'
         return response

@@ -161,8 +161,7 @@ class GymRow:
         return self.attribute(name)(*args, **kwargs)
 
     def is_wrapped(self, module: str, name: str) -> bool:
-        """Whether a layer is of that class, which goes by name so that a worker need not import
-        it."""
+        """Whether a layer is of that class. It goes by name, so a worker need not import it."""
         kinds = (kind for layer in self._layers() for kind in type(layer).__mro__)
         return any((kind.__module__, kind.__qualname__) == (module, name) for kind in kinds)
 

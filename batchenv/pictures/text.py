@@ -53,7 +53,7 @@ def _font(names: tuple[str, ...], size: int) -> Any:
 def font_for(text: str, size: int) -> Any:
     """One of the system's that is likely to have these characters, or else Pillow's own."""
     is_east_asian = max(text, default="") >= _FIRST_EAST_ASIAN
-    return _font(_EAST_ASIAN_FONTS * is_east_asian + _FONTS, size)
+    return _font(_EAST_ASIAN_FONTS + _FONTS if is_east_asian else _FONTS, size)
 
 
 @functools.lru_cache(4096)

@@ -80,8 +80,7 @@ class EpisodeRecorder(Recorder, changes=()):
         if array.dtype.kind not in "biuf" or array.shape[:1] != (self.num,):
             raise UsageError(
                 f"the extra {name!r} must be numbers, with an item for each of the {self.num} "
-                "rows; "
-                f"got {array.dtype} of shape {array.shape}"
+                f"rows; got {array.dtype} of shape {array.shape}"
             )
         shapes = self._extra_shapes
         if shapes is not None and shapes.get(name) != array.shape:

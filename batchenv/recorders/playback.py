@@ -86,8 +86,7 @@ class Reel:
         return episode
 
     def picture(self, step: int) -> np.ndarray:
-        """That after the last step is the episode's end; or if that is not known, the one
-        before."""
+        """After the last step comes the episode's final frame, if that is known."""
         if self._stored is not None:
             return self._stored(min(step, len(self._stored) - 1))
         while len(self._made) <= step:  # kept, since an env cannot step back
@@ -194,5 +193,5 @@ def watch(path: str | os.PathLike[str], trusted: bool, web: Web = False) -> None
             if "ESCAPE" in clicked:
                 return
             now = time.monotonic()
-            playback.update((now - previous) * screen.is_watched, clicked)
+            playback.update(now - previous if screen.is_watched else 0, clicked)
             previous = now

@@ -107,8 +107,7 @@ def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:
         ):
             raise RecordingError(
                 f"{episodes.paths[index]} is not of the same env and arguments as "
-                f"{episodes.paths[head[0]]}; "
-                "a dataset holds one, so move them apart"
+                f"{episodes.paths[head[0]]}; a dataset holds one, so move them apart"
             )
     for reason in episodes.damaged.values():
         _log.warning("left out: %s", reason)

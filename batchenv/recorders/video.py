@@ -108,7 +108,7 @@ class VideoRecorderWrapper(Recorder, changes=()):
     def before_step(self) -> None:
         self._pictures = []
         if self._shows_end:
-            self._camera.keep_last([self._row] * self._is_filming)
+            self._camera.keep_last([self._row] if self._is_filming else [])
         if not self._is_filming:
             return
         # An env written for gym3 may have no info until its first step.

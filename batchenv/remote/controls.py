@@ -1,5 +1,4 @@
-"""Turns the state of keys and pointer that an action describes into the events that bring it
-about."""
+"""Turns an action, which says what is held, into key and pointer events."""
 
 from __future__ import annotations
 
@@ -11,6 +10,9 @@ from batchenv.errors import UsageError
 from batchenv.remote.events import Event, KeyEvent, PointerEvent
 from batchenv.remote.keysyms import is_modifier, keysym
 from batchenv.types import DictType, Discrete, TensorType
+
+# The action of one remote that has no keys.
+NO_KEYS = {"keys": np.zeros((1, 0), np.int8)}
 
 
 def key_codes(keys: Iterable[str | int]) -> list[int]:

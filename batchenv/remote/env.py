@@ -115,7 +115,7 @@ class VNCEnv(Source, changes=()):
         for module in ("websockets", "Crypto"):
             require(module, "VNCEnv")
         self._codes = controls.key_codes(keys)
-        number("buttons", whole_number("buttons", buttons, 1), 1, 8)
+        whole_number("buttons", buttons, 1, 8)
         if actions_via not in ("rfb", "websocket") or render_mode not in (None, "rgb_array"):
             raise UsageError(
                 "actions_via must be 'rfb' or 'websocket', and render_mode 'rgb_array' or None"
@@ -189,8 +189,8 @@ class VNCEnv(Source, changes=()):
             return parse_remotes(remotes)
         if isinstance(remotes, list | tuple):
             raise UsageError("remotes must be one string, with commas between the addresses")
-        count = whole_number("remotes", int(remotes) if isinstance(remotes, str) else remotes, 1)
-        self._local = undo.enter_context(start(int(number("remotes", count, 1, MOST_REMOTES))))
+        count = int(remotes) if isinstance(remotes, str) else remotes
+        self._local = undo.enter_context(start(whole_number("remotes", count, 1, MOST_REMOTES)))
         return self._local.addresses, self._local.password
 
     def _local_server(self, env_id: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -220,9 +220,7 @@ class VNCEnv(Source, changes=()):
                     error.message + (self._local.why_it_stopped(row) if self._local else ""), [row]
                 )
         deadline = time.monotonic() + _FIRST_FRAME_SECONDS
-        for connection in (
-            reconnector.connection for reconnector in reconnectors if reconnector.address.vnc_port
-        ):
+        for connection in [each.connection for each in reconnectors if each.address.vnc_port]:
             while not (connection.screen.is_complete or connection.failure):
                 if not self._wait(deadline - time.monotonic()):
                     return
@@ -357,9 +355,7 @@ class VNCEnv(Source, changes=()):
 def check_size(size: Any) -> tuple[int, int]:
     if not isinstance(size, tuple | list) or len(size) != 2:
         raise UsageError(f"size must be (width, height); got {size!r}")
-    width, height = (
-        int(number("a side", whole_number("a side", n, 1), 1, LONGEST_SIDE)) for n in size
-    )
+    width, height = (whole_number("a side", side, 1, LONGEST_SIDE) for side in size)
     return width, height
 
 

@@ -63,8 +63,7 @@ class PointerEvent:
 
     def __post_init__(self) -> None:
         for name, limit in (("x", 65535), ("y", 65535), ("buttonmask", 255)):
-            vars(self)[name] = value = whole_number(name, getattr(self, name), 0)
-            number(name, value, 0, limit)
+            vars(self)[name] = whole_number(name, getattr(self, name), 0, limit)
 
     def compile(self) -> list[Any]:
         return ["PointerEvent", self.x, self.y, self.buttonmask]

@@ -167,8 +167,8 @@ class ClickGrid(TransformAction):
             raise UsageError(
                 f"the region {region} reaches beyond the desktop of {size[0]}x{size[1]}"
             )
-        number("columns", whole_number("columns", columns, 1), 1, width)
-        number("lines", whole_number("lines", lines, 1), 1, height)
+        whole_number("columns", columns, 1, width)
+        whole_number("lines", lines, 1, height)
         xs = x + (2 * np.arange(columns) + 1) * width // (2 * columns)
         ys = y + (2 * np.arange(lines) + 1) * height // (2 * lines)
         self._centres = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)

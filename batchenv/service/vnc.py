@@ -38,11 +38,10 @@ def _plain_id(id: str) -> str:
     if not (match := _UNIVERSE_ID.fullmatch(id)):
         return id
     alike = [known for known in known_ids() if _stem(known) == match[1]]
-    return (
-        match[1] + match[4]
-        if match[1] + match[4] in alike or not alike
-        else max(alike, key=lambda known: (known.startswith("ALE/"), known))
-    )
+    same_version = match[1] + match[4]
+    if same_version in alike or not alike:
+        return same_version
+    return max(alike, key=lambda known: (known.startswith("ALE/"), known))
 
 
 def _actions(env: Env, id: str, key_file: Any) -> Callable[[list[int]], Any]:
@@ -109,16 +108,11 @@ def serve_env(
         def find(name: str) -> Mode | None:
             if name in games:
                 return Mode(games[name], synchronous, low_dimensional)
-            match = _UNIVERSE_ID.fullmatch(name)
-            for known, game in games.items() if match else ():
-                if (
-                    match
-                    and _stem(known) == match[1]
-                    and (match[2] or low_dimensional or game.picture)
-                ):
-                    return Mode(
-                        game, synchronous or bool(match[3]), low_dimensional or bool(match[2])
-                    )
+            if match := _UNIVERSE_ID.fullmatch(name):
+                is_low = low_dimensional or bool(match[2])
+                for known, game in games.items():
+                    if _stem(known) == match[1] and (is_low or game.picture):
+                        return Mode(game, synchronous or bool(match[3]), is_low)
             return None
 
         remote = Remote(

@@ -16,6 +16,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def reachable(host: str) -> str:
+    """The host at which this machine reaches its own server that listens on ``host``."""
+    return "127.0.0.1" if host == "0.0.0.0" else host
+
+
 def listen(host: str, port: int, what: str) -> socket.socket:
     """A listening socket. Port 0 takes any that is free."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

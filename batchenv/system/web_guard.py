@@ -11,6 +11,12 @@ from batchenv.errors import UsageError
 from batchenv.system.sockets import is_loopback
 
 TOKEN_VARIABLE = "BATCHENV_TOKEN"
+# With these, a page of ours loads nothing from elsewhere, and no other page can frame it.
+PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
 
 
 def expect_token(host: str, token: str | None) -> None:

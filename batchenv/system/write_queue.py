@@ -56,8 +56,7 @@ class WriteQueue:
         except RecordingError as error:
             raise RecordingError(
                 f"{error}. Episodes, or blocks, that are still in memory: {len(self.waiting)}. "
-                "Another "
-                "close(), or the program's exit, tries them again"
+                "Another close(), or the program's exit, tries them again"
             ) from error
         finally:
             if self._executor is not None and not self._tasks:

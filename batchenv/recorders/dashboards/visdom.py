@@ -1,5 +1,4 @@
-"""Panes in Visdom. They are posted as its own client posts them, which no longer installs
-unaided."""
+"""Posts panes to Visdom without its client, which no longer installs unaided."""
 
 from __future__ import annotations
 

@@ -51,8 +51,7 @@ class MinariStore(Store):
             if not (trusted or about.keys() >= {"observation_space", "action_space"}):
                 raise UntrustedFileError(
                     f"Minari would make the env of {directory} to learn its spaces, which could "
-                    "run "
-                    "any code. If you trust it, pass trusted=True"
+                    "run any code. If you trust it, pass trusted=True"
                 )
             self._dataset = require("minari", "reading a Minari dataset").MinariDataset(
                 self._directory

@@ -189,8 +189,7 @@ def show_videos(monitor: Monitor, dashboards: Dashboards) -> None:
 
 
 class VisdomMonitor(Monitor):
-    """A ``Monitor`` that posts each finished video to Visdom, and to its log file if one is
-    named."""
+    """A ``Monitor`` that posts each finished video to Visdom, and to its log file if any."""
 
     def __init__(
         self,

@@ -20,14 +20,13 @@ from batchenv.interop.foreign import ForeignBatch
 from batchenv.remote.address import MOST_REMOTES, parse_remotes
 from batchenv.remote.computer.actions import Done
 from batchenv.remote.computer.machines import (
-    Command,
     Episode,
     Machine,
     ProgramMachine,
     VncMachine,
-    read_command,
 )
 from batchenv.remote.computer.parsing import ActionSpace, parse
+from batchenv.remote.desktop.xvnc import Command, read_command
 from batchenv.remote.env import VNCEnv, check_size
 from batchenv.types import DictType, Discrete, ObjectType, TensorType
 

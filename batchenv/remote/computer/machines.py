@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import secrets
-import shlex
-import shutil
 import tempfile
 import threading
 import time
@@ -18,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.errors import ClosedError, EnvError, NoMethodError, UsageError
+from batchenv.errors import ClosedError, EnvError, NoMethodError
 from batchenv.remote.computer.actions import Action, Hand, Type
 from batchenv.remote.connection import Connection
 from batchenv.remote.desktop.activity import Activity
@@ -26,7 +23,7 @@ from batchenv.remote.desktop.output import Output
 from batchenv.remote.desktop.program import fate
 from batchenv.remote.desktop.x11 import XConnection
 from batchenv.remote.desktop.x_input import XInput
-from batchenv.remote.desktop.xvnc import XDesktop, find_program
+from batchenv.remote.desktop.xvnc import Command, XDesktop, read_command
 from batchenv.remote.events import Event, with_shift
 
 POLL_SECONDS = 0.008
@@ -210,18 +207,6 @@ class LocalMachine(Machine):
     def close(self) -> None:
         self._output.close()
         self._held.close()
-
-
-Command = Sequence[str] | str
-
-
-def read_command(command: Command) -> list[str]:
-    try:
-        words = list(map(str, shlex.split(command) if isinstance(command, str) else command))
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"command must be a list of words, or a shell's line: {error}") from None
-    find_program(words)
-    return [os.path.abspath(shutil.which(words[0]) or ""), *words[1:]]
 
 
 class ProgramMachine(LocalMachine):

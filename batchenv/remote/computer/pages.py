@@ -115,7 +115,8 @@ class PageMachine(LocalMachine):
     def _open_browser(self, rules: str) -> None:
         self.end_program()
         flags = [*_FLAGS, f"host-resolver-rules={rules}", "app=data:text/html,"]
-        flags += ["no-sandbox"] * (os.geteuid() == 0)  # it does not start as root otherwise
+        if os.geteuid() == 0:  # it does not start as root otherwise
+            flags.append("no-sandbox")
         ours, theirs = socket.socketpair()
         self._tools = tools = DevTools(ours, self._on_event)
         self._rules = rules

@@ -39,7 +39,8 @@ def _viewer_messages(file: FbsFile, has_password: bool) -> tuple[list[tuple[floa
 
     def steps() -> wire.Steps[None]:
         minor = yield from wire.read_version("viewer")
-        yield (minor > 3) + 16 * has_password + 1
+        # Skip its choice of security, its answer to the challenge, and ClientInit.
+        yield (1 if minor > 3 else 0) + (16 if has_password else 0) + 1
         yield from server.read_messages()
 
     parser, found = wire.Parser(steps()), []
@@ -148,8 +149,7 @@ class Demo:
             raise RecordingError(f"{self._server.path} is damaged: {error.message}") from None
 
     def look(self, time: float, out: np.ndarray) -> None:
-        """Bring ``out``, which holds the last look, to the screen at ``time``, which is no
-        earlier."""
+        """Update ``out`` to the screen at ``time``. Calls must come in order of time."""
         while self._next <= time:
             self._next = next(self._updates, math.inf)
         self._screen.take(out)

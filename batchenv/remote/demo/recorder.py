@@ -13,11 +13,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from batchenv.errors import ProtocolError, RecordingError, UsageError
 from batchenv.remote.address import Address, expect_safe
 from batchenv.remote.connection import explain, open_websocket
+from batchenv.remote.controls import NO_KEYS
 from batchenv.remote.demo.session import Session
 from batchenv.remote.demo.vnc_proxy import ProxiedViewer
 from batchenv.remote.env import VNCEnv
@@ -26,11 +25,10 @@ from batchenv.remote.rewarder import messages
 from batchenv.remote.rewarder.listener import is_observer, reject, serve_websockets
 from batchenv.remote.server.viewers import serve_viewers
 from batchenv.system.files import prepare_directory
-from batchenv.system.sockets import listen
+from batchenv.system.sockets import listen, reachable
 
 _log = logging.getLogger("batchenv.server")
 _CONNECT_SECONDS, _SILENT_SECONDS = 10.0, 40.0
-_NO_KEYS = {"keys": np.zeros((1, 0), np.int8)}
 
 
 class DemoRecorder(contextlib.AbstractContextManager):  # type: ignore[type-arg]
@@ -80,7 +78,7 @@ class DemoRecorder(contextlib.AbstractContextManager):  # type: ignore[type-arg]
                 VNCEnv(str(upstream), password=password).close()
             if for_agents or is_bot:
                 near = Address(
-                    "127.0.0.1" if host == "0.0.0.0" else host,
+                    reachable(host),
                     self.address.vnc_port if is_bot else None,
                     self.address.rewarder_port,
                 )
@@ -93,7 +91,7 @@ class DemoRecorder(contextlib.AbstractContextManager):  # type: ignore[type-arg]
         if self._failure is not None:
             raise self._failure
         if self._observer is not None:
-            self._observer.act(_NO_KEYS)
+            self._observer.act(NO_KEYS)
             rew, _, first = self._observer.observe()
             self._score += float(rew[0])
             if first[0]:

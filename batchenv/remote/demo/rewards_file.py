@@ -43,9 +43,9 @@ def read_rewards(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
     number = 0
     try:
         with open(path, "rb") as file:
-            while (text := file.readline(_LONGEST_LINE)).endswith(b"\n") or len(
-                text
-            ) == _LONGEST_LINE:
+            while text := file.readline(_LONGEST_LINE):
+                if not text.endswith(b"\n") and len(text) < _LONGEST_LINE:
+                    return  # the file is cut here
                 number += 1
                 line = json.loads(text)
                 if number == 1:

@@ -30,7 +30,7 @@ class Output:
             with contextlib.suppress(BlockingIOError):
                 while len(data) < _MOST_BYTES and (more := os.read(fd, 1 << 16)):
                     data += more
-            *whole, rest = (data + b"\n" * (is_last and bool(data))).split(b"\n")
+            *whole, rest = (data + b"\n" if is_last and data else data).split(b"\n")
             self._rests[fd] = rest[:_LONGEST_LINE]
             for line in () if fd in self._ended else whole:
                 if self._ends(text := line[:_LONGEST_LINE].decode(errors="replace").strip()):

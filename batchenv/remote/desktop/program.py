@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import random
-import shlex
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -17,23 +16,23 @@ import numpy as np
 from batchenv import profile
 from batchenv.errors import EnvError, RemoteError, number, per_second, whole_number
 from batchenv.remote.address import DEFAULT_PASSWORD
-from batchenv.remote.controls import Controls
+from batchenv.remote.controls import NO_KEYS, Controls
 from batchenv.remote.desktop.activity import Activity
 from batchenv.remote.desktop.output import Output
 from batchenv.remote.desktop.scoring import DONE_LINES, REWARD_LINES, Rule, Scorer
 from batchenv.remote.desktop.vexpect import Macro
 from batchenv.remote.desktop.x11 import XConnection
 from batchenv.remote.desktop.x_input import XInput
-from batchenv.remote.desktop.xvnc import XDesktop, find_program, find_xvnc
+from batchenv.remote.desktop.xvnc import XDesktop, find_xvnc, read_command
 from batchenv.remote.env import VNCEnv, check_size
 from batchenv.remote.events import Event, JoystickEvent
 from batchenv.remote.server.controller import EnvController, Pace, Program, TryAgain
 from batchenv.remote.server.remote import Remote
+from batchenv.system.sockets import reachable
 
 ENV_ID = "desktop"
 _PROFILE_SECONDS = 5.0
 _CLEAR_SECONDS, _APPEAR_SECONDS, _SETTLE_SECONDS = 2.0, 20.0, 0.2
-_NO_KEYS = {"keys": np.zeros((1, 0), np.int8)}
 
 
 @dataclass
@@ -56,9 +55,8 @@ class Task:
     macro: Macro | None = field(init=False)
 
     def __post_init__(self) -> None:
-        words = shlex.split(self.command) if isinstance(self.command, str) else self.command
-        self.command, self.size = list(map(str, words)), check_size(self.size)
-        find_program(self.command)
+        self.command = read_command(self.command)
+        self.size = check_size(self.size)
         find_xvnc()
         Scorer(self.reward, self.done)
         self.macro = self.ready if isinstance(self.ready, Macro | None) else Macro.load(self.ready)
@@ -161,12 +159,15 @@ class DesktopProgram(Program):
             self._typing = threading.Lock()
             self.vnc_port, self._screen = self._desktop.port, None
             if task.watches_screen:
-                address = f"vnc://{'127.0.0.1' if host == '0.0.0.0' else host}:{self.vnc_port}"
-                options: dict[str, Any] = {
-                    "metadata_encoding": None,
-                    "vnc_kwargs": {"encoding": "raw"},
-                }
-                screen = VNCEnv(address, keys=[], password=password, timeout=60, **options)
+                address = f"vnc://{reachable(host)}:{self.vnc_port}"
+                screen = VNCEnv(
+                    address,
+                    keys=[],
+                    password=password,
+                    timeout=60,
+                    metadata_encoding=None,
+                    vnc_kwargs={"encoding": "raw"},
+                )
                 self._screen = undo.enter_context(screen)
                 self._blank = self._look()
             self._undo = undo.pop_all()
@@ -177,7 +178,7 @@ class DesktopProgram(Program):
                 f"Xvnc {fate(self._desktop.server.returncode)}. {self._desktop.last_words()}"
             )
         if self._screen is not None:
-            self._screen.act(_NO_KEYS)
+            self._screen.act(NO_KEYS)
 
     def _look(self) -> np.ndarray:
         """The screen, a moment from now."""

@@ -161,15 +161,9 @@ class Macro:
         current, since = None, 0.0
         while True:
             frame, now = look(), time.monotonic()
-            found = next(
-                (state for state in expected if state is not current and state(frame)), None
-            )
-            if (
-                found is None
-                and current is not None
-                and now - since > _AGAIN_SECONDS
-                and current(frame)
-            ):
+            shown = (state for state in expected if state is not current and state(frame))
+            found = next(shown, None)
+            if found is None and current and now - since > _AGAIN_SECONDS and current(frame):
                 found = current
             if found is not None:
                 send(found.events)

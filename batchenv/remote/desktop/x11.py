@@ -17,13 +17,8 @@ from batchenv.errors import EnvError
 KEY_DOWN, KEY_UP, BUTTON_DOWN, BUTTON_UP, MOTION = range(2, 7)
 COOKIE_KIND = b"MIT-MAGIC-COOKIE-1"
 _SECONDS = 30.0
-_INTERN_ATOM, _SET_SELECTION_OWNER, _QUERY_POINTER, _GET_IMAGE, _QUERY_EXTENSION = (
-    16,
-    22,
-    38,
-    73,
-    98,
-)
+_INTERN_ATOM, _SET_SELECTION_OWNER, _QUERY_POINTER = 16, 22, 38
+_GET_IMAGE, _QUERY_EXTENSION = 73, 98
 _CHANGE_KEYBOARD_MAPPING, _GET_KEYBOARD_MAPPING, _FAKE_INPUT = 100, 101, 2
 _GET_WINDOW_ATTRIBUTES, _QUERY_TREE, _SET_INPUT_FOCUS, _GET_INPUT_FOCUS = 3, 15, 42, 43
 _CONFIGURE_WINDOW = 12
@@ -92,8 +87,7 @@ class XConnection:
         return self._reply()[0]
 
     def sync(self) -> bool:
-        """Return once the server has done all that it was told, and give whether Caps Lock is
-        on."""
+        """Wait until the server has done all that it was told. Gives whether Caps Lock is on."""
         reply = self._ask(_QUERY_POINTER, 0, struct.pack("<I", self._root))
         return bool(reply[24] & _CAPS_LOCK)
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import select
+import shlex
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,8 @@ from batchenv.remote.rfb.wire import pack
 from batchenv.system import guard
 from batchenv.system.extras import require
 from batchenv.system.sockets import listen
+
+Command = Sequence[str] | str
 
 _START_SECONDS, _STOP_SECONDS = 30.0, 10.0
 _PASSWORD_FILE_KEY = bytes.fromhex("e84ad660c4721ae0")  # the same in every VNC server
@@ -35,10 +38,16 @@ def find_xvnc() -> str:
     return path
 
 
-def find_program(command: Sequence[str]) -> None:
-    if not command or shutil.which(command[0]) is None:
-        name = command[0] if command else ""
+def read_command(command: Command) -> list[str]:
+    """Its words, with the program's full path."""
+    try:
+        words = list(map(str, shlex.split(command) if isinstance(command, str) else command))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"command must be a list of words, or a shell's line: {error}") from None
+    name = words[0] if words else ""
+    if (path := shutil.which(name)) is None:
         raise UsageError(f"there is no program {name!r} to run; install it, or give its full path")
+    return [os.path.abspath(path), *words[1:]]
 
 
 class XDesktop:

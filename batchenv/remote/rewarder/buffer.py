@@ -1,5 +1,4 @@
-"""Sorts a rewarder's messages by episode, so that no step mixes two and no reward goes
-uncounted."""
+"""Sorts a rewarder's messages by episode, so that no step mixes two or drops a reward."""
 
 from __future__ import annotations
 

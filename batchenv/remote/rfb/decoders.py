@@ -172,7 +172,7 @@ def _expect_whole(status: int) -> int:
 
 
 def _shaped(data: Any, rect: Rect, size: int) -> np.ndarray:
-    _expect_whole(-(len(data) != rect.width * rect.height * size))
+    _expect_whole(0 if len(data) == rect.width * rect.height * size else -1)
     return np.frombuffer(data, np.uint8).reshape(rect.height, rect.width, size)
 
 

@@ -56,7 +56,7 @@ class UpdateEncoder:
             rgb if is_tight and self.format.tight_is_rgb else self.format.from_rgb(rgb)
         ).tobytes()
         if self._encoding == wire.RAW or (is_tight and len(data) < 12):
-            return b"\0" * is_tight + data
+            return b"\0" + data if is_tight else data
         if self._encoding not in self._streams:
             self._streams[self._encoding] = zlib.compressobj(1)
         stream = self._streams[self._encoding]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from batchenv.errors import UsageError, number, whole_number
+from batchenv.errors import UsageError, whole_number
 from batchenv.remote.rfb import wire
 
 _ENCODINGS = {"raw": wire.RAW, "zlib": wire.ZLIB, "zrle": wire.ZRLE, "tight": wire.TIGHT}
@@ -40,8 +40,6 @@ def encodings_for(options: Mapping[str, Any], is_local: bool) -> list[int]:
         encodings += codes if options.get(switch, True) else []
     for level, (base, most) in _LEVELS.items():
         if options.get(level) is not None:
-            encodings.append(
-                base + int(number(level, whole_number(level, options[level], 0), 0, most))
-            )
+            encodings.append(base + whole_number(level, options[level], 0, most))
     # Some servers know only the coarse levels.
     return encodings if quality is None else [*encodings, _QUALITY + min(quality // 10, 9)]

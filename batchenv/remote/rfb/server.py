@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hmac
 import secrets
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from batchenv.errors import ProtocolError, RefusedError
 from batchenv.remote.events import KeyEvent, PointerEvent
@@ -28,9 +28,6 @@ class Admitted(NamedTuple):
     """The viewer has given the password, and waits for the desktop's description."""
 
 
-ViewerMessage: TypeAlias = PixelFormat | Encodings | Request | KeyEvent | PointerEvent
-
-
 def admit(password: str, highest: int = 8) -> Steps[None]:
     """The handshake up to, and with, ClientInit. Every viewer shares the desktop."""
     yield b"RFB 003.%03d\n" % highest
@@ -51,7 +48,7 @@ def admit(password: str, highest: int = 8) -> Steps[None]:
 
 
 def read_messages() -> Steps[None]:
-    """Yields each ``ViewerMessage``. The clipboard, and what we never offer, is skipped."""
+    """Yields what the viewer says. The clipboard, and what we never offer, is skipped."""
     while True:
         (kind,) = yield 1
         if kind == 0:
@@ -80,7 +77,7 @@ def read_messages() -> Steps[None]:
 
 
 class RfbServer(wire.Parser):
-    """Its events are bytes to send, ``Admitted``, and then each ``ViewerMessage``. Feed it nothing
+    """Its events are bytes to send, ``Admitted``, and then the viewer's messages. Feed it nothing
     to have it say hello."""
 
     def __init__(self, password: str, highest_version: int = 8) -> None:

@@ -31,6 +31,7 @@ from batchenv.errors import (
 from batchenv.recorders.space_text import load_space
 from batchenv.service.http import binary
 from batchenv.system.http_link import HttpLink
+from batchenv.system.web_guard import TOKEN_VARIABLE
 
 _CLOSE_SECONDS = 5.0
 
@@ -65,7 +66,7 @@ class HttpEnv(Env, changes=()):
         self.env_id = env_id
         self._link, self.render_mode = HttpLink(url, timeout), render_mode
         self._headers = {"Content-Type": binary.MEDIA_TYPE, "Accept": binary.MEDIA_TYPE}
-        if token := token or os.environ.get("BATCHENV_TOKEN"):
+        if token := token or os.environ.get(TOKEN_VARIABLE):
             self._headers["Authorization"] = f"Bearer {token}"
         self._path = "/v1/envs/"
         self._wants_infos = False

@@ -36,7 +36,7 @@ from batchenv.registry.make import (
     render_mode_of,
 )
 from batchenv.service.http import storage
-from batchenv.service.http.instance_thread import BusyError, start_thread, submit, submit_last
+from batchenv.service.http.instance_thread import BusyError, submit, submit_last
 from batchenv.service.http.instances import Batch, Instance, Single
 from batchenv.service.http.json_values import plain
 from batchenv.system.executor import SerialExecutor
@@ -106,7 +106,7 @@ class InstanceTable:
                 "can allow a module by --import, or any by --allow-imports"
             )
         if num is not None:
-            number("num", whole_number("num", num, 1), 1, self._max_num)
+            whole_number("num", num, 1, self._max_num)
         seeds = row_seeds(seed, num or 1)
         if not isinstance(kwargs, dict) or not all(
             name in self._arguments or (name, value) == ("atari", True)
@@ -126,7 +126,9 @@ class InstanceTable:
                 )
             while (id := secrets.token_hex(4)) in self._entries:
                 pass
-            self._entries[id] = entry = _Entry(env_id, start_thread(), time.monotonic())
+            self._entries[id] = entry = _Entry(
+                env_id, SerialExecutor("batchenv-instance"), time.monotonic()
+            )
 
         def build() -> str:
             try:

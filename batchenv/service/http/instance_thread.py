@@ -17,10 +17,6 @@ class BusyError(BatchEnvError):
     """A limit has been reached, and a later request may succeed."""
 
 
-def start_thread() -> SerialExecutor:
-    return SerialExecutor("batchenv-instance")
-
-
 def submit(thread: SerialExecutor, function: Callable[[], Any]) -> Future[Any]:
     """Have ``function`` called, unless whoever asked has given up by then."""
     if thread.backlog >= _MOST_WAITING:

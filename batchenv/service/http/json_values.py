@@ -45,13 +45,9 @@ def plain(value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
-        return (
-            float(value)
-            if math.isfinite(value)
-            else None
-            if value != value
-            else math.copysign(_HUGE, value)
-        )
+        if math.isnan(value):
+            return None
+        return float(value) if math.isfinite(value) else math.copysign(_HUGE, value)
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind in "biu" or (value.dtype.char in "efd" and np.isfinite(value).all()):
             return value.tolist()

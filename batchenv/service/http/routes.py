@@ -1,5 +1,4 @@
-"""What each route does. The server adds HTTP around these, and describes them by their
-docstrings."""
+"""What each route does. Their docstrings are what ``/docs`` shows."""
 
 from __future__ import annotations
 
@@ -14,8 +13,9 @@ from batchenv.pictures.convert import png
 from batchenv.recorders.recorder import as_schedule
 from batchenv.service.http import binary, json_values
 from batchenv.service.http.instance_table import InstanceTable
-from batchenv.service.http.instance_thread import start_thread, submit_last
+from batchenv.service.http.instance_thread import submit_last
 from batchenv.service.http.instances import Instance
+from batchenv.system.executor import SerialExecutor
 
 JSON = "application/json"
 _NO, _YES = (None, "", 0, "0", "false"), (1, "1", "true")
@@ -247,12 +247,9 @@ def monitor_start(call: Call) -> Any:
     """Start a Monitor in a directory within the server's own. It films every nth episode, for an
     n in video_callable."""
     every = call.fields.get("video_callable")
-    is_none = every is None or (isinstance(every, int | str) and not every)
-    schedule = (
-        False
-        if is_none
-        else as_schedule(whole_number("video_callable", 1 if every is True else every, 1))
-    )
+    schedule: Any = False
+    if every not in (None, 0, ""):
+        schedule = as_schedule(whole_number("video_callable", 1 if every is True else every, 1))
     options = call.flag("force"), call.flag("resume"), call.need("directory"), schedule
     return call.on_instance(call.instances.starting_monitor(call.fields["instance_id"], *options))
 
@@ -286,7 +283,7 @@ def upload(call: Call) -> Any:
         call.need("api_key")
     about = [call.fields.get(name) for name in ("algorithm_id", "writeup", "api_key")]
     packing = submit_last(
-        start_thread(),
+        SerialExecutor("batchenv-upload"),
         lambda: call.instances.upload_directory(directory, about[0], about[1], about[2], ignores),
     )
     return _then(packing, lambda _: NOTHING)

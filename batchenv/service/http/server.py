@@ -22,7 +22,7 @@ from batchenv.service.http.manager import EnvironmentManager
 from batchenv.service.http.routes import JSON, Call, Response, Route
 from batchenv.system.extras import require
 from batchenv.system.sockets import listen
-from batchenv.system.web_guard import expect_token
+from batchenv.system.web_guard import PAGE_HEADERS, expect_token
 
 LARGEST_BODY = 1 << 24
 _BODY_SECONDS, _GOODBYE_SECONDS = 60.0, 3
@@ -32,11 +32,6 @@ _GLANCE_SECONDS = 0.0004  # for which the loop waits for a step: waking it again
 _STEPPING = re.compile(r"/v1/envs/([^/]+)/(step|act)")
 _PAGE = {"/": "page.html", "/page.js": "page.js", "/page.css": "page.css"}
 _SERVED = (".png", ".mp4", ".json", ".gz")
-_SAFETY = {
-    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 
 
 class _TooLargeError(UsageError):
@@ -198,14 +193,14 @@ def make_app(instances: InstanceTable, token: str | None, stop: Callable[[], Non
 
     def page(request: Any) -> Any:
         return responses.FileResponse(
-            Path(__file__).with_name(_PAGE[request.url.path]), headers=_SAFETY
+            Path(__file__).with_name(_PAGE[request.url.path]), headers=PAGE_HEADERS
         )
 
     def file(request: Any) -> Any:
         with contextlib.suppress(UsageError, OSError):
             path = storage.inside(instances.root, request.path_params["path"])
             if path.suffix in _SERVED and path.is_file():
-                return responses.FileResponse(path, headers=_SAFETY)
+                return responses.FileResponse(path, headers=PAGE_HEADERS)
         raise fastapi.HTTPException(404, "there is no such file")
 
     def explain(request: Any, error: Any) -> Any:
@@ -215,7 +210,7 @@ def make_app(instances: InstanceTable, token: str | None, stop: Callable[[], Non
     for path in _PAGE:
         app.add_route(path, page)
     app.add_route("/files/{path:path}", file)
-    app.add_route("/docs", lambda _: responses.HTMLResponse(reference.page(), headers=_SAFETY))
+    app.add_route("/docs", lambda _: responses.HTMLResponse(reference.page(), headers=PAGE_HEADERS))
     app.add_route("/openapi.json", lambda _: responses.JSONResponse(reference.openapi()))
     for status in (404, 405):
         app.add_exception_handler(status, explain)

@@ -65,6 +65,5 @@ def piling_up(advance: Callable[[], int], steps: int) -> Iterator[Problem]:
         yield Problem(
             "leak",
             f"memory grows by {least:,} bytes with each reset and {steps} steps. Look for a list "
-            "or "
-            "a cache that is only ever added to, and clear it in reset()",
+            "or a cache that is only ever added to, and clear it in reset()",
         )

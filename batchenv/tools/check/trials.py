@@ -199,11 +199,6 @@ def _is_flat(info: Any) -> bool:
 def _reused(earlier: list[tuple[str, Any, Any]]) -> Iterator[tuple[str, Problem]]:
     for name, value, copied in earlier:
         if not same(value, copied):
-            yield (
-                name,
-                Problem(
-                    "reuse",
-                    f"the {name} from the step before has changed, so whoever kept it now has "
-                    "wrong data. Return a new one each time, such as self.state.copy()",
-                ),
-            )
+            fault = f"the {name} from the step before has changed, so whoever kept it now has"
+            fix = "Return a new one each time, such as self.state.copy()"
+            yield name, Problem("reuse", f"{fault} wrong data. {fix}")
