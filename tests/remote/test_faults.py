@@ -70,7 +70,7 @@ def test_keys_have_the_numbers_of_x11():
         (lambda url: VNCEnv(url, keys=["lft"]), "did you mean 'left'"),
         (lambda url: VNCEnv(url, keys="wasd"), "a list of keys"),
         (lambda url: VNCEnv(url, vnc_kwargs={"encoding": "hextile"}), "one of"),
-        (lambda url: VNCEnv(url, vnc_kwargs={"compress_level": 10}), "from 0 to 9"),
+        (lambda url: VNCEnv(url, vnc_kwargs={"compress_level": 10}), "at most 9"),
         (lambda url: VNCEnv(url, actions_via="websocket"), "rewarder's port"),
         (lambda url: batchenv.make(url, num=3), "names 1"),
         (lambda url: batchenv.make(url, mouse=True), "'mouse'"),

@@ -278,8 +278,10 @@ def test_a_viewer_that_asks_for_a_colour_map_gets_one():
                     else:
                         frame = event[0]
         step_until(env, lambda _: env.observe()[1].any())
-        ours = np.unique(env.observe()[1].reshape(-1, 3), axis=0).astype(int)
-        theirs = np.unique(frame, axis=0)
+        screen = env.observe()[1][0]
+        ours = np.unique(screen.reshape(-1, 3), axis=0).astype(int)
+        # The last two lines hold the time, which differs between the two frames.
+        theirs = np.unique(frame[: -2 * screen.shape[1]], axis=0)
         assert len(theirs) > 1 and abs(theirs[:, None] - ours).max(2).min(1).max() <= 43
 
 

@@ -148,7 +148,7 @@ def test_a_mistake_is_a_4xx_that_names_it_and_the_instance_goes_on(api):
         ("envs/", {"body": {"env_id": "CartPol-v1"}}, 400, "Did you mean CartPole"),
         ("envs/", {"body": {"env_id": "this:Env-v0"}}, 400, "--allow-imports"),
         ("envs/", {"body": {"env_id": "CartPole-v1", "kwargs": {"x": 1}}}, 400, "--allow-arg"),
-        ("envs/", {"body": {"env_id": "CartPole-v1", "num": 10**9}}, 400, "from 1 to 4096"),
+        ("envs/", {"body": {"env_id": "CartPole-v1", "num": 10**9}}, 400, "at most 4,096"),
         ("envs/", {"body": {"env_id": "CartPole-v1", "seed": "x"}}, 400, "seed must be"),
         (f"{one}/step/", {"data": "{"}, 400, "not valid JSON"),
         (f"{one}/step/", {"data": '{"action": [NaN]}'}, 400, "NaN is no JSON"),

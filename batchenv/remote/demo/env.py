@@ -10,7 +10,7 @@ import numpy as np
 
 from batchenv.core.source import Source
 from batchenv.remote import controls
-from batchenv.remote.demo.playback import Demo, Episode
+from batchenv.remote.demo.playback import Demo, Span
 from batchenv.remote.events import KeyEvent, PointerEvent
 from batchenv.types import Discrete, TensorType
 
@@ -34,7 +34,7 @@ class DemoEnv(Source):
         self._down: set[int] = set()
         self._pointer = PointerEvent(0, 0)
         self._info: dict[str, Any] = {}
-        self._episode: Episode | None = None
+        self._episode: Span | None = None
         self._begin()
         self._open_episodes()
 

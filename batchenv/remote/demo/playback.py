@@ -26,7 +26,9 @@ from batchenv.remote.stamps import StampReader
 
 
 @dataclass
-class Episode:
+class Span:
+    """When an episode ran, and its rewards with their times."""
+
     id: int
     start: float
     stop: float = math.inf
@@ -53,8 +55,8 @@ def _viewer_messages(file: FbsFile, has_password: bool) -> tuple[list[tuple[floa
     return found, ""
 
 
-def _episodes(path: Path) -> list[Episode]:
-    episodes: dict[int, Episode] = {}
+def _episodes(path: Path) -> list[Span]:
+    episodes: dict[int, Span] = {}
     source = None  # a broadcast is there once for each connection through the proxy
     for line in read_rewards(path) if path.exists() else ():
         if not line["from_rewarder"]:
@@ -74,7 +76,7 @@ def _episodes(path: Path) -> list[Episode]:
             newest.stop, newest.truncated = time, True
         is_play = message.method == messages.REWARD or body["env_state"] == messages.RUNNING
         if is_play and (newest is None or id > newest.id):
-            episodes[id] = Episode(id, time)
+            episodes[id] = Span(id, time)
         if message.method == messages.REWARD and id in episodes and episodes[id].stop == math.inf:
             episodes[id].rewards.append((time, body["reward"]))
             if body["done"]:
@@ -113,7 +115,7 @@ class Demo:
             self.stop = max(self.stop, self._server.stop, *(time for time, _ in said[-1:]))
         if viewer.stop is None and self._server.stop is not None:
             self.stop = min(self.stop, said[-1][0] if said else -math.inf)  # it was cut
-        episodes = _episodes(directory / session.REWARDS) or [Episode(0, self.start)]
+        episodes = _episodes(directory / session.REWARDS) or [Span(0, self.start)]
         self.episodes = [e for e in episodes if e.stop > self.start and e.start < self.stop]
 
     def _decode(self) -> Iterator[float]:
