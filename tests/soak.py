@@ -39,7 +39,7 @@ ALLOWED_GROWTH = 10e6  # bytes
 
 
 def length_of(episode):
-    return 20 + episode % 160
+    return 20 + episode * 37 % 160
 
 
 def append(path, data):
@@ -59,6 +59,7 @@ class Numbered(gymnasium.Env):
 
     def __init__(self, directory):
         self.ledger = directory / "finished"
+        self.limit_reached = directory / "limit reached"
         self.episode = append(directory / "builds", b".") << LOW_BITS
 
     def reset(self, seed=None, options=None):
@@ -69,6 +70,8 @@ class Numbered(gymnasium.Env):
         time.sleep(0.0002)
         self.time += 1
         left, low = length_of(self.episode) - self.time, self.episode % (1 << LOW_BITS)
+        if left and self.time == TIME_LIMIT:
+            self.limit_reached.touch()
         if not left:
             append(self.ledger, b"%d\n" % self.episode)
         rew = {0: low, 1: self.episode - low}.get(left, 0)  # in two parts, each an exact float32
@@ -214,6 +217,10 @@ def abuse(directory, seconds, pause, seed):
             await_(pulse.exists)
             time.sleep(rng.uniform(0, pause))
             samples.append(holdings(subject))
+        # On a busy machine, no episode lasts from one fault to its time limit.
+        limit_reached = directory / "limit reached"
+        limit_reached.unlink(missing_ok=True)
+        await_(limit_reached.exists)
         (directory / "enough").touch()
         workers()
         assert child.wait(HANG_SECONDS) == 0

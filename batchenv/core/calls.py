@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -44,6 +45,19 @@ def ask(env: Env, name: str) -> Any:
         return env.callmethod(name)[0]
     except (BatchEnvError, AttributeError):
         return None
+
+
+IS_IN_PASSING = contextvars.ContextVar("is in passing", default=False)
+
+
+def call_in_passing(env: Env, method: str, *args: Sequence[Any]) -> list[Any]:
+    """The ``callmethod`` of a layer that is in mid-run. Rows whose worker awaits its restart give
+    ``None``, where a user's own call would raise: a run that has restarts must go on."""
+    token = IS_IN_PASSING.set(True)
+    try:
+        return env.callmethod(method, *args)
+    finally:
+        IS_IN_PASSING.reset(token)
 
 
 def own_rate(ask: Callable[[str], Any]) -> float | None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import KEEP_LAST_FRAMES, LAST_FRAMES, ask
+from batchenv.core.calls import KEEP_LAST_FRAMES, LAST_FRAMES, ask, call_in_passing
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
-from batchenv.errors import NoMethodError, RemoteError, UsageError, chosen_rows
+from batchenv.errors import RemoteError, UsageError, chosen_rows
 from batchenv.pictures.convert import Converter
 from batchenv.pictures.text import draw_text
 from batchenv.types import DictType, Real, TensorType
@@ -44,7 +44,7 @@ class Camera:
             raise UsageError("give ob_key or info_key, not both")
         if ob_key is not None and not (isinstance(space, DictType) and ob_key in space):
             raise UsageError(f"the observation space {space} has no key {ob_key!r}")
-        self._is_text = self._keeps_last = False
+        self._is_text = self._keeps_last = self._must_ask_again = False
         self._name = secrets.token_hex(4)
         self._kept: set[int] = set()
         self._shape: tuple[int, ...] | None = None
@@ -107,23 +107,23 @@ class Camera:
         """Have the source render the last frames of these rows' episodes, before it resets them."""
         wanted = set(rows)
         is_rendered = self._renders_text if self._is_text else self._info_key == "rgb"
-        if is_rendered and wanted != self._kept:
+        if is_rendered and (wanted != self._kept or self._must_ask_again):
             env = self._env
-            with contextlib.suppress(
-                NoMethodError, RemoteError, AttributeError
-            ):  # not every source can
-                env.callmethod(
-                    KEEP_LAST_FRAMES, [self._name] * env.num, [x in wanted for x in range(env.num)]
-                )
+            mask = [row in wanted for row in range(env.num)]
+            with contextlib.suppress(AttributeError, RemoteError):  # not every source can
+                call_in_passing(env, KEEP_LAST_FRAMES, [self._name] * env.num, mask)
                 self._keeps_last = True
-            self._kept = wanted
+            self._kept, self._must_ask_again = wanted, False
 
     def last_picture(self, row: int) -> np.ndarray | None:
         """The end of the episode that has just ended, if it is known."""
         if self._keeps_last and row in self._kept:
-            frame = self._env.callmethod(LAST_FRAMES)[row]
-            if frame is None or self._is_text:
-                return None if frame is None else _draw_rendered(frame)
+            frame = call_in_passing(self._env, LAST_FRAMES)[row]
+            if frame is None:
+                self._must_ask_again = True  # a restarted worker has not heard what is wanted
+                return None
+            if self._is_text:
+                return _draw_rendered(frame)
             picture = self._converted(frame, row)
             # A wrapper may have changed the frames that come by the info, and has not seen this
             # one.
@@ -143,8 +143,8 @@ class Camera:
 
     def _texts(self, rows: Sequence[int]) -> list[np.ndarray]:
         if self._renders_text:
-            texts = self._env.callmethod("render")
-            return [_draw_rendered(texts[row]) for row in rows]
+            texts = call_in_passing(self._env, "render")
+            return [_draw_rendered(texts[row] or "") for row in rows]
         layout = Layout(self._env.ob_space, "ob")
         pairs = list(zip(layout.leaves, layout.flatten(self._env.observe()[1]), strict=True))
         with np.printoptions(precision=3, suppress=True, linewidth=40, threshold=100):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.calls import (
+    IS_IN_PASSING,
     SET_PARAMS,
     SET_STATE,
     check_everywhere,
@@ -345,17 +346,21 @@ class _WorkerRows(BufferedEnv, changes=()):
 
     def _call_every(self, method: str, messages: dict[WorkerHandle, bytes]) -> list[bytes | None]:
         self._group.settle(self._handles)
-        self._expect_none_lost()
-        for handle in self._handles:
+        needs_all = not IS_IN_PASSING.get()
+        if needs_all:
+            self._expect_none_lost()
+        alive = {handle: message for handle, message in messages.items() if handle.loss is None}
+        for handle in alive:
             handle.infos = None
             if method == SET_PARAMS:
                 handle.progress.param_changes += 1
         if method == SET_STATE:
             self._note_new_states()
             self._group.may_owe_resets = True  # which has `observe` look at the workers' flags
-        results = self._call(f"callmethod({method!r})", messages)
-        self._expect_none_lost()
-        return list(results.values())
+        results = self._call(f"callmethod({method!r})", alive)
+        if needs_all:
+            self._expect_none_lost()
+        return [results.get(handle) for handle in self._handles]
 
     def _expect_none_lost(self) -> None:
         for handle in self._handles:

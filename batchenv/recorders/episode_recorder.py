@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import GET_NEXT_PARAMS
+from batchenv.core.calls import GET_NEXT_PARAMS, call_in_passing
 from batchenv.core.checkpoints import get_state, state_of_row
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
@@ -185,7 +185,7 @@ class EpisodeRecorder(Recorder, changes=()):
         changes = self._source_progress.param_changes
         if changes != self._param_changes:
             with contextlib.suppress(NoMethodError):  # its state has been set, but it has none
-                self._tracks.next_params = self.env.callmethod(GET_NEXT_PARAMS)
+                self._tracks.next_params = call_in_passing(self.env, GET_NEXT_PARAMS)
             self._param_changes = changes
 
     def on_reset(self, reset: Reset) -> None:

@@ -42,7 +42,8 @@ class Tracks:
 
     def __init__(self, env: Env, rows: list[int]) -> None:
         self.tracks = [Track(row) for row in rows]
-        self.next_params: list[dict[str, Any]] | None = None  # each row's, once they are changed
+        # Each row's, once they are changed.
+        self.next_params: list[dict[str, Any] | None] | None = None
         self._origin = origin = env._stack_traits.origin
         self._recipes = _recipes(origin, rows)
         self._common: dict[str, Any] = {

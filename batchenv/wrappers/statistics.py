@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from batchenv.core.calls import AGENT_MASK, PRESENT, ask
+from batchenv.core.calls import AGENT_MASK, PRESENT, ask, call_in_passing
 from batchenv.core.env import Env
 from batchenv.core.events import Jump, Reset, Step
 from batchenv.core.saved import Columns, Restore, in_turn
@@ -143,9 +143,9 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
 
     def _ask_who_is_present(self) -> np.ndarray:
         try:
-            return np.array(self.env.callmethod(PRESENT), bool)
+            return np.array(call_in_passing(self.env, PRESENT), bool)
         except AttributeError:
-            return np.array(self.env.callmethod(AGENT_MASK), bool)
+            return np.array(call_in_passing(self.env, AGENT_MASK), bool)
 
     def on_step(self, step: Step) -> None:
         if step.all_moved:
