@@ -18,7 +18,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchenv.core.attributes import Attributes
 from batchenv.core.saved import Columns, Layer, Restore, Saved, StateError, expect_like, in_turn
 from batchenv.core.snapshot import snapshot
 
@@ -26,6 +25,13 @@ Env: TypeAlias = Any  # `core/env.py` imports this module
 
 _OF_EVERY_ENV = {"env", "ob_space", "ac_space", "num", "closed"}
 _BY_METHODS = "get_state()"
+
+
+def _attributes(env: Env, names: Any) -> Any:
+    # It is imported on use, since it would make `import batchenv` three times as slow.
+    from batchenv.core.attributes import Attributes
+
+    return Attributes([env], [names], _beneath(env))
 
 
 def save_layer(env: Env, inner: Saved | None = None) -> Layer:
@@ -46,7 +52,7 @@ def save_layer(env: Env, inner: Saved | None = None) -> Layer:
             )
     others = undeclared(env)
     names = [*env._shared_state, *others]
-    shared = Attributes([env], [names], _beneath(env)).dump() if names else b""
+    shared = _attributes(env, names).dump() if names else b""
     together, why = _rows_that_stay_together(env, others, inner)
     kind = env._state_kind()
     return Layer(kind, env.num, rows, shared, bool(env._shared_state), together, why, inner)
@@ -69,7 +75,7 @@ def plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
         restores.append(functools.partial(setattr, env, name, snapshot(saved)))
     if layer.shared:
         names = [*env._shared_state, *undeclared(env)]
-        restores.append(Attributes([env], [names], _beneath(env)).plan_load(layer.shared, trusted))
+        restores.append(_attributes(env, names).plan_load(layer.shared, trusted))
     return in_turn(restores)
 
 
