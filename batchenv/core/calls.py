@@ -72,9 +72,8 @@ def own_rate(ask: Callable[[str], Any]) -> float | None:
 
 def check_everywhere(env: Env, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Before a ``set_params`` of a batch that has parts, so that none changes if one refuses."""
-    with contextlib.suppress(
-        NoMethodError
-    ):  # the env is someone else's, with a method of that name
+    # Someone else's env may have a `set_params` of its own, and no check.
+    with contextlib.suppress(NoMethodError):
         env.callmethod(CHECK_PARAMS, *args, **kwargs)
 
 

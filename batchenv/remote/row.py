@@ -38,12 +38,10 @@ class Row:
         diagnostics: Callable[[], Diagnostics],
         clock: Callable[[], float],
     ) -> None:
-        self.reconnector, self._codes, self._new_diagnostics, self._clock = (
-            reconnector,
-            codes,
-            diagnostics,
-            clock,
-        )
+        self.reconnector = reconnector
+        self._codes = codes
+        self._new_diagnostics = diagnostics
+        self._clock = clock
         self.queued: list[Event] = []
         # What sends queued events that VNC might drop, and gives whether it has.
         self.send_otherwise: Callable[[Sequence[Event]], bool] | None = None
@@ -67,7 +65,8 @@ class Row:
     def step(self, state: Sequence[np.ndarray], out: np.ndarray) -> None:
         """Act so that keys and pointer come to be in ``state``, and bring ``out`` up to date."""
         self.rew, self.first, self.truncated, self.info = 0.0, False, False, {}
-        queued, self._peeks, self.queued, self.peeks_next = self.queued, self.peeks_next, [], False
+        queued, self.queued = self.queued, []
+        self._peeks, self.peeks_next = self.peeks_next, False
         self._collect(self._peeks)
         self._was_dropped = self.is_masked
         if self.first:  # the episode has ended since the agent looked, so the action is too late
@@ -81,7 +80,9 @@ class Row:
     def send_step(self, held: Sequence[Event], queued: Sequence[Event]) -> None:
         if queued and self.send_otherwise is not None:
             self.send(held)
-            held, queued = (), () if self.send_otherwise(queued) else queued
+            held = ()
+            if self.send_otherwise(queued):
+                queued = ()
         self.send([*held, *queued, *self._diagnostics.probe(self._clock())])
 
     def current_action(self, space: ValType) -> dict[str, np.ndarray]:

@@ -134,6 +134,7 @@ class EnvController:
                 self.cut_short(f"the program has failed {_FAILED_CHECKS} health checks in a row")
 
     def _answer(self, request: AgentReset, made: Status | None) -> Status | None:
+        """Requests that wait together share the reset that the first has ``made``."""
         body, now = request.message.body, self.status.now
         env_id = now.env_id if body["env_id"] is None else body["env_id"]
         fps = now.fps if body["fps"] is None else body["fps"]

@@ -74,10 +74,13 @@ class _Watcher(Viewer):
             self._encoder.choose(message.codes)
         elif not isinstance(message, Request):
             self._display.on_input(self, message)
-        elif all((rect := message.rect.clipped(*self._display.frame.shape[1::-1]))[2:]):
-            self._wanted = bounding([rect, self._wanted or rect])
-            if not message.incremental:
-                self._owed = bounding([rect, self._owed or rect])
+        else:
+            height, width = self._display.frame.shape[:2]
+            rect = message.rect.clipped(width, height)
+            if rect.width and rect.height:
+                self._wanted = bounding([rect, self._wanted or rect])
+                if not message.incremental:
+                    self._owed = bounding([rect, self._owed or rect])
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)

@@ -23,7 +23,9 @@ class Keyboard:
         """Gives whether a key that was down has come up."""
         with self._lock:
             if not event.down:
-                return self._down.pop((source, event.keysym), False) is None
+                was_down = (source, event.keysym) in self._down
+                self._down.pop((source, event.keysym), None)
+                return was_down
             if len(self._down) < _MOST_KEYS and len(self._tapped) < _MOST_KEYS:
                 self._down[source, event.keysym] = self._tapped[event.keysym] = None
             return False
