@@ -145,3 +145,12 @@ def test_auto_stays_in_process_where_a_worker_would_give_other_results(
     monkeypatch.setattr(gymnasium.registry[slow_id], "entry_point", Unseedable)
     with batchenv.make(slow_id, 2) as env:
         assert workers_of(env) == 2
+
+
+def test_a_timeout_is_never_silently_ignored(caplog):
+    with batchenv.make("CartPole-v1", timeout=5) as env:
+        assert isinstance(env, batchenv.PoolEnv)
+    with batchenv.make("CartPole-v1") as env:
+        assert not isinstance(env, batchenv.PoolEnv) and not caplog.text
+    with batchenv.make("native/CartPole-v1", timeout=5):
+        assert "its timeout needs workers=1" in caplog.text

@@ -115,15 +115,16 @@ class Camera:
                 self._keeps_last = True
             self._kept, self._must_ask_again = wanted, False
 
+    def ask_again(self) -> None:
+        """After a reset, which may be a restart: a new worker has not heard what to keep."""
+        self._must_ask_again = True
+
     def last_picture(self, row: int) -> np.ndarray | None:
         """The end of the episode that has just ended, if it is known."""
         if self._keeps_last and row in self._kept:
             frame = call_in_passing(self._env, LAST_FRAMES)[row]
-            if frame is None:
-                self._must_ask_again = True  # a restarted worker has not heard what is wanted
-                return None
-            if self._is_text:
-                return _draw_rendered(frame)
+            if frame is None or self._is_text:
+                return None if frame is None else _draw_rendered(frame)
             picture = self._converted(frame, row)
             # A wrapper may have changed the frames that come by the info, and has not seen this
             # one.

@@ -127,6 +127,7 @@ class VideoRecorderWrapper(Recorder, changes=()):
         if isinstance(event, Step):
             is_end = event.ended[self._row] and self._pictures
         else:
+            self._camera.ask_again()
             is_end = (
                 isinstance(event, Reset)
                 and event.mask[self._row]

@@ -40,6 +40,8 @@ from batchenv.system.import_paths import find_func
 NATIVE, PROCGEN, ENVPOOL = "native/", "procgen/", "envpool/"
 MINIWOB, COMPUTER = "miniwob/", "computer/"
 
+_log = logging.getLogger("batchenv")
+
 
 def make(
     id: str | Sequence[str],
@@ -71,7 +73,7 @@ def make(
             one spare env and takes whichever is faster, unless a worker gives other results.
         render_mode: ``"rgb_array"`` puts the current frame in each info, under ``"rgb"``.
         copy, timeout, restarts, start_method: As for ``PoolEnv``. With ``restarts``, ``"auto"``
-            always uses one.
+            always uses one; with a ``timeout`` of your own, it does so or says why not.
         cluster: The address of a Ray cluster, ``"auto"`` or ``"local"``. The rows then go to a
             ``RayEnv`` with a host on each node, and ``workers`` counts the workers of each.
         accelerate: ``True`` gives a twin of the Gymnasium env: many times faster, with the same
@@ -130,7 +132,11 @@ def make(
     if num % agents:
         raise UsageError(f"a game of {id} has {agents} rows, so num must be a multiple of that")
     if num % (len(ids) * agents) or any(agents_of(each) != agents for each in ids):
-        raise UsageError(f"{len(ids)} ids cannot have equal shares of {num} rows, in whole games")
+        raise UsageError(
+            f"{len(ids)} ids cannot have equal shares of {num} rows. Each must have the same "
+            "number "
+            f"of agents, and num must be a multiple of {len(ids) * agents}"
+        )
     row_ids = [each for each in ids for _ in range(num // len(ids))] if len(ids) > 1 else []
 
     def usual_factory() -> Factory:
@@ -152,9 +158,12 @@ def make(
             return make_rows(range(num)) if workers == 0 else pool(make_rows, workers)
         if restarts:
             return pool(make_rows, None)
+        has_timeout = timeout not in (DEFAULT_TIMEOUT, None)
         if has_threads or render_mode == "human" or os.name != "posix":
+            if has_timeout:
+                _log.warning("%s steps in this process, so its timeout needs workers=1 or more", id)
             return make_rows(range(num))
-        return place(make_rows, functools.partial(make_rows, range(1)), num, pool)
+        return place(make_rows, functools.partial(make_rows, range(1)), num, pool, has_timeout)
 
     env = None
     # Atari needs no twin, since its preprocessing is compiled in any case.
@@ -166,7 +175,7 @@ def make(
         except (NoTwinError, MissingExtraError) as error:
             if accelerate is True:
                 raise
-            logging.getLogger("batchenv").info("%s runs as usual: %s", id, error)
+            _log.info("%s runs as usual: %s", id, error)
     is_accelerated = env is not None
     if accelerate and are_gymnasium:
         env_kwargs.pop("threads", None)  # which changes no result, and which the real env lacks

@@ -50,16 +50,22 @@ class _Timing(NamedTuple):
     checksum: int
 
 
-def place(make: Factory, make_spare: Callable[[], Env], num: int, pool: Pool) -> Env:
+def place(
+    make: Factory, make_spare: Callable[[], Env], num: int, pool: Pool, wants_pool: bool = False
+) -> Env:
     """Build ``num`` rows wherever they step fastest, provided that the results are the same.
 
-    ``make_spare`` builds one seeded row, and ``pool(make, workers)`` builds a pool.
+    ``make_spare`` builds one seeded row, and ``pool(make, workers)`` builds a pool. With
+    ``wants_pool``, the rows go to one even if it is slower.
     """
     cores = min(usable_cores(), num)
-    trial = _try_out(make_spare) if cores > 1 else None
+    trial = _try_out(make_spare) if cores > 1 or wants_pool else None
     workers = best_workers(trial.seconds, trial.transfer_seconds, num, cores) if trial else 0
-    if trial and workers:
+    if workers or wants_pool:
+        workers = workers or cores
         try:
+            if trial is None:
+                return pool(make, workers)
             try:
                 return pool(functools.partial(_make_if_same, make, make_spare, trial), workers)
             except _DiffersInWorkerError:

@@ -24,9 +24,9 @@ def test_a_filmed_run_goes_on(id, mode, tmp_path):
             lose_first_worker(pool, "spec")
             step(env, steps + 1)
         step(env, 12)
-    videos = sorted(tmp_path.glob("*.mp4"))
-    # The new worker has been told again to draw the last frame of each episode.
-    assert [len(read(path)) for path in videos[-4:-2]] == [4, 4]
+    # Each new worker has been told to draw the last frames, so every whole episode has all four.
+    whole = list(batchenv.load_results(tmp_path)["episode_lengths"]).count(3)
+    assert [len(read(path)) for path in tmp_path.glob("*.mp4")].count(4) == whole > 8
 
 
 def test_statistics_keep_the_episodes_of_a_game_that_ends_as_another_is_lost():

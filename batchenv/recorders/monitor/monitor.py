@@ -74,6 +74,8 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
 
     def prefetch(self, event: Event) -> None:
         if self._run.films:
+            if not isinstance(event, Step):
+                self._camera.ask_again()
             ended = [r for r in self._run.films if isinstance(event, Step) and event.ended[r]]
             self._last_pictures = {row: self._camera.last_picture(row) for row in ended}
 
