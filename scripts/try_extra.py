@@ -38,6 +38,7 @@ import gymnasium
 play(FromGymnasiumVectorEnv(gymnasium.make_vec("ALE/Breakout-v5", 2)), 400)""",
     "native": 'play(make("native/Snake-v0", 4)), command("run", "native/CartPole-v1")',
     "mujoco": 'play(make("Ant-v5", 2, accelerate=True))',
+    "minigrid": 'play(make("MiniGrid-DoorKey-5x5-v0", 2, accelerate=True))',
     "libenv": """
 import subprocess
 flags = ["-shared", "-fPIC", "-I", libenv.get_header_dir(), "-o", "libenv.so"]

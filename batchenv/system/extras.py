@@ -23,7 +23,7 @@ _PACKAGES = {
     "uvicorn": ("uvicorn", "serve"),
     "tensorboard": ("tensorboard", "tensorboard"),
     "ray": ("ray", "ray"),
-    "minigrid": ("minigrid", ""),
+    "minigrid": ("minigrid", "minigrid"),
     "miniwob": ("miniwob", "miniwob"),
     "mujoco": ("mujoco", "mujoco"),
     "numba": ("numba", "native"),
