@@ -1,8 +1,10 @@
 """Uses one extra of the installed batchenv, for ``scripts/matrix``.
 
-With no name, it lists them. With ``--oldest``, it prints each lower bound as a constraint.
+With no name, it lists them. With ``--oldest NAME``, it prints that extra's lower bounds as
+constraints.
 """
 
+import configparser
 import re
 import subprocess
 import sys
@@ -73,8 +75,9 @@ with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
     finally:
         server.terminate()""",
     "cli": """
+import os
 play(TrajectoryRecorderWrapper(CountingEnv(), "plotted"))
-command("inspect", "plotted", "--plot", "returns.png")""",
+command("inspect", "plotted", "--plot", f"returns-{os.getpid()}.png")""",
     "tensorboard": """
 with MeterLogger(server=None, tensorboard="board") as meters:
     meters.update("loss", 1), meters.flush(1)""",
@@ -95,8 +98,13 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         print(*(name for name in USES if name != "core"))
     elif sys.argv[1] == "--oldest":
-        config = (Path(__file__).parent.parent / "setup.cfg").read_text()
-        for name, bound in re.findall(r"^ +([\w-]+)(?:\[.*\])?>=([\d.]+)", config, re.M):
+        config = configparser.ConfigParser()
+        config.read(Path(__file__).parent.parent / "setup.cfg")
+        needs = config["options"]["install_requires"]
+        needs += config["options.extras_require"].get(sys.argv[2], "")
+        # Where an extra raises a bound, its own comes last.
+        bounds = dict(re.findall(r"^([\w-]+)(?:\[.*\])?>=([\d.]+)", needs, re.M))
+        for name, bound in bounds.items():
             print(f"{name}=={bound}")
     else:
         source = f"{_START}{USES[sys.argv[1]]}\nprint('works, with NumPy', np.__version__)"

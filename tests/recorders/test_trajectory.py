@@ -244,6 +244,7 @@ def _no_links(*args, **kwargs):
 def test_many_writers_and_later_runs_overwrite_nothing(tmp_path, way, monkeypatch):
     if way != "nameless":
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+        monkeypatch.setattr("tempfile._O_TMPFILE_WORKS", False)  # it has seen the flag at import
     if way == "renamed":
         monkeypatch.setattr(os, "link", _no_links)
     for _ in range(2):

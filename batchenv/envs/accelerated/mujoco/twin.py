@@ -20,6 +20,7 @@ from batchenv.envs.accelerated.mujoco.models import LEAST, RowModels
 from batchenv.envs.accelerated.original import Original
 from batchenv.errors import whole_number
 from batchenv.pool.cores import usable_cores
+from batchenv.system.extras import require
 from batchenv.system.interrupts import Uninterrupted
 
 _OWN_CALLS = ("restart", "render", "get_params", "get_next_params", "set_params", "check_params")
@@ -88,6 +89,8 @@ class MujocoTwin(Source, changes=()):
     def for_original(cls, original: Original) -> type[MujocoTwin]:
         if physics.library() is None:
             raise original.refusal("it needs MuJoCo 3.17 or newer: run `pip install -U mujoco`")
+        if require("numba", "accelerating MuJoCo").version_info.short < (0, 62):
+            raise original.refusal("it needs Numba 0.62 or newer: run `pip install -U numba`")
         if original.varies:
             raise original.refusal(f"its rows cannot each have their own {original.varies}")
         if original.core.model.nplugin:
