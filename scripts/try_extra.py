@@ -83,9 +83,9 @@ with MeterLogger(server=None, tensorboard="board") as meters:
     meters.update("loss", 1), meters.flush(1)""",
     "minari": """
 import os
-os.environ["MINARI_DATASETS_PATH"] = "datasets"
-play(TrajectoryRecorderWrapper(CountingEnv(), "exported"))
-assert export_minari("exported", "counting/random-v0").total_episodes == 4""",
+os.environ["MINARI_DATASETS_PATH"] = f"datasets-{os.getpid()}"
+play(TrajectoryRecorderWrapper(CountingEnv(), f"exported-{os.getpid()}"))
+assert export_minari(f"exported-{os.getpid()}", "counting/random-v0").total_episodes == 4""",
     "dm": "ToDmEnv(CountingEnv()).reset()",
     "ray": 'play(RayEnv(lambda rows: CountingEnv(len(rows)), 2, address="local"))',
     "torch": "play(TorchWrapper(CountingEnv()))",

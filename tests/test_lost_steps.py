@@ -243,7 +243,7 @@ PRESSES = """
             try:
                 armed = True
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                for _ in iter(lambda: signal.getitimer(signal.ITIMER_REAL)[0], 0):
                     env.act([1, 1]), env.observe()
                 armed = False
             except KeyboardInterrupt:

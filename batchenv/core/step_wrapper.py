@@ -375,7 +375,10 @@ class StepWrapper(Wrapper, changes=()):
         observed = None
         try:
             self.__is_catching_up = True
-            while (todo := self.__todo) is not None:
+            # On Python 3.13, a Ctrl-C at the end of a `while` with a condition skips `finally`.
+            while True:
+                if (todo := self.__todo) is None:
+                    break
                 if todo is not _AFTERWARDS:
                     observed = self.__look_into(todo)
                     continue

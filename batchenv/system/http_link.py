@@ -47,12 +47,12 @@ class HttpLink:
                 connection.close()  # the server has hung up since the last reply
             connection.request(method, self._prefix + path or "/", body, headers or {})
             reply, pieces, size = connection.getresponse(), [], 0
-            while piece := reply.read(1 << 24):
-                pieces.append(piece)
+            for piece in iter(lambda: reply.read(1 << 24), b""):
                 if (size := size + len(piece)) > LARGEST_REPLY:
                     raise OSError(f"its reply is over the limit of {LARGEST_REPLY:,} bytes")
                 if self._timeout is not None and time.monotonic() - began > self._timeout:
                     raise TimeoutError
+                pieces.append(piece)
             if reply.length:
                 raise OSError("its reply was cut short")
             return reply.status, b"".join(pieces)

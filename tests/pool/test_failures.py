@@ -184,7 +184,7 @@ def test_interrupts_at_any_instant_keep_the_rows_in_step(tmp_path):
             try:
                 armed = True
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
-                while armed:
+                while True:
                     env.act([0, 0, 0])
                     env.observe(), env.ending(), env.get_info()
             except KeyboardInterrupt:

@@ -26,7 +26,7 @@ def test_each_episode_is_kept_once_and_whole_over_our_wrappers(tmp_path):
                 try:
                     armed = True
                     signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
-                    while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    for _ in iter(lambda: signal.getitimer(signal.ITIMER_REAL)[0], 0):
                         env.act([1, 1]), env.observe()
                     armed = False
                 except KeyboardInterrupt:
