@@ -5,6 +5,9 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import os
+import sys
+import tempfile
 from functools import partial
 from typing import Any
 
@@ -40,18 +43,20 @@ def main(args: argparse.Namespace) -> int:
     if args.cluster is not None:
         find_func("batchenv.pool.cluster.connection:check_address")(args.cluster)
     cores = usable_cores()
-    with terminal.chatter_to_stderr():
+    with tempfile.NamedTemporaryFile("w+", errors="replace") as log, terminal.chatter_to_stderr():
         placements = {f"batchenv, {terminal.placement(n)}": n for n in _worker_counts(args, cores)}
         contestants = _contestants(args, placements)
         turns = itertools.count(1)
         with progress_bar((_ROUNDS + 1) * len(contestants), "turn") as show:
             results = compare.race(
-                contestants,
+                {name: partial(_printing_to, log.name, each) for name, each in contestants.items()},
                 _ROUNDS,
                 args.seconds / _ROUNDS,
                 timeout=120 + args.seconds,
                 report=lambda: show(next(turns), ""),
             )
+        # Every row of every contestant prints the same warnings, which would bury the table.
+        sys.stderr.writelines(dict.fromkeys(log))
     finished = [
         name
         for name in [*placements, _TWIN, _CLUSTER]
@@ -77,6 +82,14 @@ def main(args: argparse.Namespace) -> int:
     }
     print(json.dumps(report) if args.json else _text(report, dict(args.arg)))
     return 0
+
+
+def _printing_to(path: str, contestant: compare.Contestant) -> Any:
+    """Starts a contestant, in its own process."""
+    with open(path, "ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    return contestant()
 
 
 def _worker_counts(args: argparse.Namespace, cores: int) -> list[int]:

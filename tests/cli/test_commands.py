@@ -80,6 +80,19 @@ def test_bench_times_atari_beside_gymnasium():
         assert words in done.stdout
 
 
+def test_bench_shows_once_what_every_row_prints(tmp_path, monkeypatch):
+    (tmp_path / "noisy.py").write_text(
+        "import gymnasium, os\n"
+        "def make():\n"
+        "    os.write(1, b'hello\\n')\n"
+        "    return gymnasium.make('CartPole-v1').unwrapped\n"
+        "gymnasium.register('Noisy-v0', 'noisy:make')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    done = command("bench", "noisy:Noisy-v0", "--num", 2, "--seconds", 0.05)
+    assert done.stderr.count("hello") == 1 and "failed" not in done.stdout
+
+
 def test_bench_recommends_a_placement_near_the_fastest():
     report = result_of("bench", "Blackjack-v1", "--num", 2, "--seconds", 0.1)
     rates = {
