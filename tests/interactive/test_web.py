@@ -194,7 +194,11 @@ def test_a_click_does_not_overtake_the_keys_before_it(screen):
 def test_a_dropped_ssh_session_keeps_the_episode_under_way(number, tmp_path):
     command = [sys.executable, "-m", "batchenv", "play", "Taxi", "--record", "r", "--web"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=tmp_path, **pipes) as game:
+
+    def listen():  # the tests may themselves be running under nohup
+        signal.signal(number, signal.SIG_DFL)
+
+    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=listen, **pipes) as game:
         try:
             url = next(line for line in game.stderr if line.startswith("Open ")).split()[1]
             with connect(f"ws{url[4:]}socket", proxy=None) as socket:
