@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import multiprocessing
+import os
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 from batchenv.cli.terminal import chatter_to_stderr, table
 from batchenv.tools.compare import race
-from benchmarks import case as settings
-from benchmarks.case import Case, brief, busy_processes
+from benchmarks.case import BRIEF_VARIABLE, Case, brief, busy_processes
 from benchmarks.cases import CASES
 from benchmarks.measures import MEASURES
 
@@ -36,7 +37,9 @@ def report(case: Case, rounds: int) -> tuple[str, bool]:
 
 
 def run(name: str, rounds: int) -> tuple[str, bool]:
-    return (MEASURES[name](), True) if name in MEASURES else report(CASES[name](), rounds)
+    start = time.monotonic()
+    text, has_run = (MEASURES[name](), True) if name in MEASURES else report(CASES[name](), rounds)
+    return f"## {name} ({time.monotonic() - start:.0f} s)\n{text}\n", has_run
 
 
 def main() -> None:
@@ -48,7 +51,8 @@ def main() -> None:
         "--brief", action="store_true", help="run each for a moment, only to see that it works"
     )
     args = parser.parse_args()
-    settings.is_brief = args.brief
+    if args.brief:
+        os.environ[BRIEF_VARIABLE] = "1"
     chosen = [name for name in names if name.startswith(tuple(args.starts or [""]))]
     chosen = [name for name in chosen if args.starts or not name.startswith("soak")]
     if not chosen:
@@ -61,7 +65,7 @@ def main() -> None:
             each = stack.enter_context(ProcessPoolExecutor(3, forking)).map
         results = each(run, chosen, [brief(args.rounds, 1)] * len(chosen))
         for name, (text, has_run) in zip(chosen, results, strict=True):
-            print(f"## {name}\n{text}\n", flush=True)
+            print(text, flush=True)
             if not has_run:
                 failed.append(name)
     if failed:

@@ -17,7 +17,7 @@ from batchenv.registry.make import gym_maker
 from batchenv.tools import compare
 from batchenv.types import discrete_scalar
 from benchmarks import minigrid_solver
-from benchmarks.case import Case, Target, brief
+from benchmarks.case import Case, Target, atari_rows, brief
 from benchmarks.peers import Entry
 
 OURS, POOL, ENVPOOL, ALE, BARE = "accelerated", "our pool", "EnvPool", "ale-py", "bare"
@@ -138,11 +138,12 @@ def bare_emulators(game: str, num: int) -> Entry:
 
 def atari(game: str) -> Case:
     name, options = "atari=True", {"repeat_action_probability": 0.25}
+    num = atari_rows()
     contestants = {
-        name: ours(f"ALE/{game}-v5", 8, atari=True),
-        ALE: partial(ale_vector, game, 8),
-        ENVPOOL: partial(compare.envpool_steps, f"{game}-v5", 8, **options),
-        BARE: partial(bare_emulators, game, 8),
+        name: ours(f"ALE/{game}-v5", num, atari=True),
+        ALE: partial(ale_vector, game, num),
+        ENVPOOL: partial(compare.envpool_steps, f"{game}-v5", num, **options),
+        BARE: partial(bare_emulators, game, num),
     }
     targets = [Target(name, ALE, 1.15), Target(name, ENVPOOL, 1.15), Target(name, BARE, 0.92)]
     return Case(contestants, targets, round_seconds=0.4)

@@ -16,7 +16,7 @@ from batchenv import wrappers
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.registry.make import gym_maker
 from batchenv.tools import compare
-from benchmarks.case import Case, Target
+from benchmarks.case import Case, Target, atari_rows
 from benchmarks.peers import Entry
 from benchmarks.stepping import CARTPOLE, PONG
 
@@ -141,17 +141,18 @@ def rollouts(kind: str) -> Entry:
             return observations[:, 0, 0, :1]
 
     torch.set_num_threads(1)
+    num = atari_rows()
     if kind == "ours":
-        envs = batchenv.ToSB3VecEnv(batchenv.make(PONG, 8, 0, None, atari=True))
+        envs = batchenv.ToSB3VecEnv(batchenv.make(PONG, num, 0, None, atari=True))
     elif kind == "ours, same wrappers":
-        envs = batchenv.ToSB3VecEnv([_standard_pong] * 8)
+        envs = batchenv.ToSB3VecEnv([_standard_pong] * num)
     else:
-        envs = getattr(vec_env, kind)([_standard_pong] * 8)
+        envs = getattr(vec_env, kind)([_standard_pong] * num)
     with contextlib.closing(envs):
         policy = {"features_extractor_class": OnePixel, "net_arch": []}
         model = PPO("MlpPolicy", envs, n_steps=32, policy_kwargs=policy, seed=0)
         _, callback = model._setup_learn(10**9)
-        yield (lambda: model.collect_rollouts(envs, callback, model.rollout_buffer, 32)), 8 * 32
+        yield (lambda: model.collect_rollouts(envs, callback, model.rollout_buffer, 32)), num * 32
 
 
 def sb3() -> Case:

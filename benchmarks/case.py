@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,12 +14,18 @@ from batchenv.tools.compare import Contestant
 
 _T = TypeVar("_T")
 
-# Whether each benchmark runs only for a moment, to show that it still works.
-is_brief = False
+# Set when each benchmark runs only for a moment, to show that it still works. It is an environment
+# variable, since contestants run in new interpreters.
+BRIEF_VARIABLE = "BATCHENV_BRIEF_BENCHMARKS"
 
 
 def brief(usual: _T, in_a_brief_run: _T) -> _T:
-    return in_a_brief_run if is_brief else usual
+    return in_a_brief_run if BRIEF_VARIABLE in os.environ else usual
+
+
+def atari_rows(usual: int = 8) -> int:
+    """Loading the games would be most of a brief run."""
+    return brief(usual, 2)
 
 
 class Target(NamedTuple):

@@ -19,7 +19,7 @@ from batchenv.testing import TimingEnv
 from batchenv.tools import compare
 from batchenv.tools.compare import StepFunction
 from batchenv.types import discrete_scalar
-from benchmarks.case import Case, Target
+from benchmarks.case import Case, Target, atari_rows, brief
 from benchmarks.stepping import PONG, POOL, ours
 
 RAY, ACTORS, BARE = "on Ray", "one Ray actor per env", "an empty Ray call around the pool"
@@ -74,7 +74,9 @@ def bare_call(num: int) -> Iterator[tuple[StepFunction, int]]:
 
 
 def pong(peers: dict[str, compare.Contestant], targets: list[Target]) -> Case:
-    on_ray = partial(compare.batch_steps, partial(batchenv.make, PONG, 32, 0, cluster="local"))
+    on_ray = partial(
+        compare.batch_steps, partial(batchenv.make, PONG, atari_rows(32), 0, cluster="local")
+    )
     return Case({RAY: on_ray, **peers}, targets, round_seconds=1.0)
 
 
@@ -122,7 +124,7 @@ def buffered(num: int, count: int, cluster: str | None) -> Iterator[tuple[StepFu
     with contextlib.ExitStack() as stack:
         whole, _ = stack.enter_context(compare.batch_steps(partial(make, num, 0)))
         times = []
-        for _ in range(200):
+        for _ in range(brief(200, 1)):
             start = time.perf_counter()
             whole()
             times.append(time.perf_counter() - start)
@@ -141,21 +143,26 @@ def buffered(num: int, count: int, cluster: str | None) -> Iterator[tuple[StepFu
 
 def double(cluster: str | None) -> Case:
     names = {"lock-step": 1, "double-buffered": 2}
-    contestants = {name: partial(buffered, 32, count, cluster) for name, count in names.items()}
+    contestants = {
+        name: partial(buffered, atari_rows(32), count, cluster) for name, count in names.items()
+    }
     return Case(dict(contestants), [Target("double-buffered", "lock-step", 1.7)], round_seconds=0.4)
 
 
 CASES = {
     "ray-pong-pool": lambda: pong(
-        {POOL: ours(PONG, 32, None), BARE: partial(bare_call, 32)},
+        {POOL: ours(PONG, atari_rows(32), None), BARE: partial(bare_call, atari_rows(32))},
         [Target(RAY, POOL, 0.8), Target(BARE, POOL, None)],
     ),
     # Apart, since 32 idle actors take a good part of a core from everyone's turn.
     "ray-pong-actors": lambda: pong(
-        {ACTORS: partial(actor_per_env, gym_maker(PONG), 32)}, [Target(RAY, ACTORS, 1.5)]
+        {ACTORS: partial(actor_per_env, gym_maker(PONG), atari_rows(32))},
+        [Target(RAY, ACTORS, 1.5)],
     ),
-    "uneven-pool": lambda: uneven(partial(batchenv.PoolEnv, Uneven, 8, 8)),
-    "uneven-ray": lambda: uneven(partial(batchenv.RayEnv, Uneven, 8, 8, 1, address="local")),
+    "uneven-pool": lambda: uneven(partial(batchenv.PoolEnv, Uneven, brief(8, 2), brief(8, 2))),
+    "uneven-ray": lambda: uneven(
+        partial(batchenv.RayEnv, Uneven, brief(8, 2), brief(8, 2), 1, address="local")
+    ),
     "double-pool": lambda: double(None),
     "double-ray": lambda: double("local"),
 }

@@ -20,7 +20,7 @@ from batchenv.recorders.datasets.convert import write_pickles
 from batchenv.system.extras import require
 from batchenv.tools import compare
 from benchmarks import peers
-from benchmarks.case import Case, Target, brief
+from benchmarks.case import Case, Target, atari_rows, brief
 from benchmarks.recording import GYM3, PLAIN, recorded, recorded_by_gym3
 
 OURS, PICKLES, MINARI, HDF5 = "dataset", "pickles", "Minari", "HDF5 with gzip"
@@ -70,7 +70,7 @@ def sizes() -> str:
 
 
 def pong() -> Case:
-    build = partial(batchenv.make, "ALE/Pong-v5", 8, 0, None)
+    build = partial(batchenv.make, "ALE/Pong-v5", atari_rows(), 0, None)
     contestants = {
         OURS: partial(recorded, build, "DatasetRecorderWrapper"),
         PLAIN: partial(compare.batch_steps, build),

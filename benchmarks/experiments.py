@@ -13,7 +13,7 @@ import batchenv
 from batchenv.core.random_actions import random_actions
 from batchenv.tools import compare
 from benchmarks import peers
-from benchmarks.case import Case, Target, brief
+from benchmarks.case import Case, Target, atari_rows, brief
 
 OURS, OWN, BARE = "batchenv", "the simulator's own calls", "bare steps"
 
@@ -50,11 +50,11 @@ def mujoco_round_trips(id: str, num: int) -> peers.Entry:
 
 
 def atari() -> Case:
-    id = "ALE/Breakout-v5"
+    id, num = "ALE/Breakout-v5", atari_rows()
     contestants = {
-        OURS: partial(round_trips, id, 8),
-        "preprocessed": partial(round_trips, id, 8, atari=True),
-        OWN: partial(ale_round_trips, id, 8),
+        OURS: partial(round_trips, id, num),
+        "preprocessed": partial(round_trips, id, num, atari=True),
+        OWN: partial(ale_round_trips, id, num),
     }
     return Case(contestants, [Target(OURS, OWN, 0.5), Target("preprocessed", OWN, 0.5)])
 

@@ -17,7 +17,7 @@ import gymnasium
 import batchenv
 from batchenv.tools import compare
 from benchmarks import peers
-from benchmarks.case import Case, Target
+from benchmarks.case import Case, Target, atari_rows
 
 PLAIN, OURS, GYM3, RECORD_VIDEO = "not recorded", "batchenv", "gym3", "RecordVideo"
 FILES = "a 1 kB file every 22 steps, and nothing else"
@@ -93,7 +93,7 @@ def record_video(id: str) -> peers.Entry:
 
 def pong(workers: int | None) -> Case:
     # Episodes of 100 steps, so that every round has its share of the writing.
-    build = partial(batchenv.make, "ALE/Pong-v5", 8, 0, workers, max_episode_steps=100)
+    build = partial(batchenv.make, "ALE/Pong-v5", atari_rows(), 0, workers, max_episode_steps=100)
     ours = partial(recorded, build, "TrajectoryRecorderWrapper", sweep=True, background=True)
     contestants = {OURS: ours, PLAIN: partial(compare.batch_steps, build)}
     return Case(contestants, [Target(OURS, PLAIN, 0.9)], round_seconds=1)

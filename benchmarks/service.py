@@ -18,7 +18,7 @@ import psutil
 
 import batchenv
 from batchenv.tools.compare import batch_steps
-from benchmarks.case import Case, Target, brief
+from benchmarks.case import Case, Target, atari_rows, brief
 from benchmarks.peers import Entry
 from benchmarks.stepping import CARTPOLE, PONG, ours
 
@@ -84,7 +84,10 @@ def single_steps(arguments: list[str]) -> Entry:
 
 @contextlib.contextmanager
 def pongs() -> Entry:
-    with server(OURS) as (url, _), batch_steps(partial(batchenv.HttpEnv, url, PONG, 8, 0)) as entry:
+    with (
+        server(OURS) as (url, _),
+        batch_steps(partial(batchenv.HttpEnv, url, PONG, atari_rows(), 0)) as entry,
+    ):
         yield entry
 
 
@@ -124,7 +127,7 @@ CASES = {
         [Target("ours", "Flask", 2)],
     ),
     "http-pong": lambda: Case(
-        {"HttpEnv": pongs, "pool": ours(PONG, 8, None)},
+        {"HttpEnv": pongs, "pool": ours(PONG, atari_rows(), None)},
         [Target("HttpEnv", "pool", 0.7)],
         round_seconds=0.3,
     ),

@@ -10,7 +10,7 @@ from batchenv.registry.make import gym_maker
 from batchenv.tools import compare
 from batchenv.tools.compare import Contestant
 from benchmarks import peers
-from benchmarks.case import Case, Target
+from benchmarks.case import Case, Target, atari_rows, brief
 
 CARTPOLE, PONG = "CartPole-v1", "ALE/Pong-v5"
 LOOP, LOCAL, POOL, CEILING = "bare loop", "in-process", "pool", "a bare loop on each core"
@@ -29,7 +29,7 @@ def _blocking_pool(id: str, num: int) -> batchenv.Env:
 
 
 def everyone(id: str, num: int, envpool: Contestant, stride: int) -> dict[str, Contestant]:
-    one, few = gym_maker(id), min(num, 16)
+    one, few = gym_maker(id), min(num, brief(16, 2))
     return {
         LOOP: partial(compare.loop_steps, one, num),
         LOCAL: ours(id, num, 0),
@@ -51,9 +51,10 @@ def cartpole(num: int, targets: list[Target]) -> Case:
 
 def pong() -> Case:
     raw = {"img_height": 210, "img_width": 160, "gray_scale": False, "stack_num": 1}
-    envpool = partial(compare.envpool_steps, "Pong-v5", 8, repeat_action_probability=0.25, **raw)
+    num = atari_rows()
+    envpool = partial(compare.envpool_steps, "Pong-v5", num, repeat_action_probability=0.25, **raw)
     targets = [Target(POOL, LOOP, 1.8), Target(CEILING, LOOP, None), Target(POOL, ASYNC, None)]
-    return Case(everyone(PONG, 8, envpool, 25), targets, round_seconds=0.3)
+    return Case(everyone(PONG, num, envpool, 25), targets, round_seconds=0.3)
 
 
 def timing(kind: str, ratio: float) -> Case:
@@ -92,6 +93,6 @@ CASES = {
     "timing-subprocess": lambda: timing("subprocess", 3),
     "busy-cartpole-8": lambda: busy(CARTPOLE, 8),
     "busy-cartpole-64": lambda: busy(CARTPOLE, 64),
-    "busy-pong-8": lambda: busy(PONG, 8),
+    "busy-pong-8": lambda: busy(PONG, atari_rows()),
     "scaling": scaling,
 }
