@@ -120,7 +120,7 @@ def test_a_stopped_program_fails_its_health_checks_and_is_launched_again(monkeyp
     monkeypatch.setattr(controller, "_CHECK_SECONDS", 0.02)
     with serve_desktop(Task("xterm", (99, 99), max_steps=10**6)) as remote:
         os.kill(remote._program._desktop.program.pid, signal.SIGSTOP)
-        eventually(lambda: remote._controller.drain() or remote.status.now.episode_id == 2)
+        eventually(lambda: remote._controller.drain() or remote._controller.status.episode_id == 2)
         assert remote._program.is_healthy()
 
 

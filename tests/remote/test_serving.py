@@ -103,7 +103,7 @@ def test_a_client_cannot_hurry_the_server():
         agent.reset(fps=60)
         while agent.hear()[0] != "reply.env.reset":
             pass
-        assert remote.status.now.fps == 10
+        assert remote._controller.status.fps == 10
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_the_messages_are_those_of_the_protocol():
         agent.hear(), agent.hear(), agent.hear()
         method, headers, _ = agent.hear()
         assert (method, headers["episode_id"], headers["message_id"]) == ("reply.env.reset", "8", 5)
-        assert remote.status.wait_for(lambda now: now == ("Acrobot-v1", "running", 8, 30), 5)
+        assert remote._controller.status == ("Acrobot-v1", "running", 8, 30)
         tap = {"env_id": None, "action": [["KeyEvent", 99, True], ["KeyEvent", 99, False]]}
         observer.send("v0.agent.action", tap)
         agent.send("v0.agent.action", tap)
@@ -211,7 +211,7 @@ def test_the_messages_are_those_of_the_protocol():
             ("env.observation", "9", None),
             ("env.describe", "9", "running"),
         ]
-        assert remote.status.now.episode_id == 9
+        assert remote._controller.status.episode_id == 9
 
 
 def test_a_rejected_client_gets_and_changes_nothing():
@@ -219,7 +219,7 @@ def test_a_rejected_client_gets_and_changes_nothing():
         served("ServedCounter-v0", synchronous=True) as remote,
         Synchronous(VNCEnv(str(remote.address))) as env,
     ):
-        before = remote.status.now
+        before = remote._controller.status
         stranger = Agent(remote, "guess")
         with contextlib.suppress(ConnectionClosed):
             stranger.reset()
@@ -236,7 +236,7 @@ def test_a_rejected_client_gets_and_changes_nothing():
             with contextlib.suppress(ConnectionResetError):
                 assert len(peer.makefile("rb").read()) <= 52
         socket.create_connection(("127.0.0.1", remote.address.rewarder_port)).close()
-        assert idle(env)["t"] == 1 and remote.status.now == before
+        assert idle(env)["t"] == 1 and remote._controller.status == before
 
 
 def test_a_stuck_viewer_holds_up_nobody_and_nothing_piles_up_for_it():

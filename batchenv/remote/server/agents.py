@@ -17,12 +17,20 @@ from batchenv.remote.io_thread import IoThread, call_soon
 from batchenv.remote.rewarder import messages
 from batchenv.remote.rewarder.listener import is_observer, reject, serve_websockets
 from batchenv.remote.rewarder.messages import Message
-from batchenv.remote.server.status import EnvStatus, Status
 from batchenv.system.extras import require
 
 _log = logging.getLogger("batchenv.server")
 _MOST_UNSENT_BYTES = 1 << 22  # to one client, which is then dropped
 _MOST_REQUESTS = 64
+
+
+class Status(NamedTuple):
+    """Which env is running, and in which episode."""
+
+    env_id: str | None
+    env_state: str | None
+    episode_id: int
+    fps: float
 
 
 class Agent:
@@ -58,7 +66,7 @@ class AgentConn:
         io: IoThread,
         listener: socket.socket,
         password: str,
-        status: EnvStatus,
+        status: Status,
         wake: Callable[[], None],
         on_input: Callable[[Hashable, Event | None], None],
         clock: Callable[[], float] = time.time,
@@ -66,7 +74,7 @@ class AgentConn:
         self.requests: collections.deque[AgentReset] = collections.deque()
         self._loop, self._wake, self._on_input, self._clock = io.loop, wake, on_input, clock
         self._agents: list[Agent] = []
-        self._described = status.now  # as the clients have been told it, which may lag
+        self._described = status  # as the clients have been told it, which may lag
         self._idle_since: float | None = time.monotonic()
         self.task = io.start(serve_websockets(listener, password, self._attend, clock))
 

@@ -11,8 +11,7 @@ from typing import Any
 from batchenv.errors import EnvError
 from batchenv.remote.events import Event
 from batchenv.remote.rewarder import messages
-from batchenv.remote.server.agents import AgentConn, AgentReset
-from batchenv.remote.server.status import EnvStatus, Status
+from batchenv.remote.server.agents import AgentConn, AgentReset, Status
 
 _log = logging.getLogger("batchenv.server")
 MOST_FPS = 60
@@ -37,7 +36,7 @@ class Program:
         return env_id == self.env_id
 
     def launch(self, controller: EnvController, seed: int | None, is_asked_for: bool) -> None:
-        """Start an episode of ``controller.status.now``, and return when it can be played."""
+        """Start an episode of ``controller.status``, and return when it can be played."""
         raise NotImplementedError
 
     def on_running(self, sent_at: float) -> None:
@@ -77,24 +76,24 @@ class Pace:
 
 
 class EnvController:
-    def __init__(self, program: Program, status: EnvStatus, agents: AgentConn) -> None:
+    def __init__(self, program: Program, status: Status, agents: AgentConn) -> None:
         self._program, self.status, self._agents = program, status, agents
         self._checked, self._failures = time.monotonic(), 0
-        self._most_fps = status.now.fps
+        self._most_fps = status.fps
 
     def tell(self, method: str, body: dict[str, Any]) -> float:
         """Broadcast it as of the current episode. Gives the time at which it was sent."""
-        return self._agents.broadcast(method, body, self.status.now.episode_id)
+        return self._agents.broadcast(method, body, self.status.episode_id)
 
     def report(self, reward: float, done: bool, info: dict[str, Any]) -> float:
         """Send a reward. If the episode is done, the next has begun when this returns."""
         sent_at = self.tell(messages.REWARD, {"reward": reward, "done": done, "info": info})
         if done:
-            self.reset(self.status.now.env_id, self.status.now.fps, is_asked_for=False)
+            self.reset(self.status.env_id, self.status.fps, is_asked_for=False)
         return sent_at
 
     def cut_short(self, reason: str, reward: float = 0) -> None:
-        _log.warning("episode %s was cut short: %s", self.status.now.episode_id, reason)
+        _log.warning("episode %s was cut short: %s", self.status.episode_id, reason)
         self.report(reward, True, {"reason": reason, "TimeLimit.truncated": True})
 
     def reset(
@@ -105,8 +104,10 @@ class EnvController:
         after: int = 0,
         is_asked_for: bool = True,
     ) -> None:
-        self.status.set_resetting(env_id, fps, after)
-        self._agents.describe(self.status.now)
+        """Open an episode that is newer than the current one, and than ``after``."""
+        episode_id = max(self.status.episode_id, after) + 1
+        self.status = Status(env_id, messages.RESETTING, episode_id, fps)
+        self._agents.describe(self.status)
         for tries in range(1, _TRIES + 1):
             try:
                 self._program.launch(self, seed, is_asked_for)
@@ -117,10 +118,10 @@ class EnvController:
                 if tries == _TRIES:
                     raise EnvError(f"{tries} launches have failed; the last: {error}") from None
                 _log.warning("launching again: %s", error)
-        self.status.set_running()
-        self._program.on_running(self._agents.describe(self.status.now))
+        self.status = self.status._replace(env_state=messages.RUNNING)
+        self._program.on_running(self._agents.describe(self.status))
         self._failures = 0
-        _log.info("episode %s is running", self.status.now.episode_id)
+        _log.info("episode %s is running", self.status.episode_id)
 
     def drain(self) -> None:
         """Answer the requests that are waiting, and see to the program's health."""
@@ -135,7 +136,7 @@ class EnvController:
 
     def _answer(self, request: AgentReset, made: Status | None) -> Status | None:
         """Requests that wait together share the reset that the first has ``made``."""
-        body, now = request.message.body, self.status.now
+        body, now = request.message.body, self.status
         env_id = now.env_id if body["env_id"] is None else body["env_id"]
         fps = now.fps if body["fps"] is None else body["fps"]
         seed = body["seed"]
@@ -156,5 +157,5 @@ class EnvController:
         is_shared = made and (made.env_id, made.fps) == (env_id, fps) and after < made.episode_id
         if not is_shared or seed is not None:  # a shared reset would ignore the seed
             self.reset(env_id, fps, seed, after)
-        self._agents.reply(request, messages.RESET_REPLY, {}, episode_id=self.status.now.episode_id)
-        return self.status.now
+        self._agents.reply(request, messages.RESET_REPLY, {}, episode_id=self.status.episode_id)
+        return self.status

@@ -88,7 +88,7 @@ class HostedEnv(Program):
             self.wake.set()
 
     def launch(self, controller: EnvController, seed: int | None, is_asked_for: bool) -> None:
-        status = controller.status.now
+        status = controller.status
         if is_asked_for:  # otherwise the env has begun its next episode by itself
             self._mode = self._find(status.env_id or self.env_id) or self._mode
             self._keyboard.steps.clear()
@@ -108,7 +108,7 @@ class HostedEnv(Program):
         if self._display.task.done():
             self._display.task.result()
         if not self._mode.synchronous:
-            if self._pace.wait(controller.status.now.fps):
+            if self._pace.wait(controller.status.fps):
                 self._step(controller, self._keyboard.take())
         elif self._keyboard.steps or (self.wake.wait(0.25) and self._keyboard.steps):
             self._step(controller, self._keyboard.steps.popleft())

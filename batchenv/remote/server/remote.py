@@ -9,9 +9,8 @@ from collections.abc import Callable
 from batchenv.errors import number
 from batchenv.remote.address import Address, expect_safe
 from batchenv.remote.io_thread import IoThread
-from batchenv.remote.server.agents import AgentConn
+from batchenv.remote.server.agents import AgentConn, Status
 from batchenv.remote.server.controller import MOST_FPS, EnvController, Program
-from batchenv.remote.server.status import EnvStatus
 from batchenv.system.sockets import listen
 
 _log = logging.getLogger("batchenv.server")
@@ -38,11 +37,11 @@ class Remote(contextlib.AbstractContextManager):  # type: ignore[type-arg]
             undo.callback(io.close)
             self._program = program = undo.enter_context(contextlib.closing(build(io)))
             self.address = Address(host, program.vnc_port, listener.getsockname()[1])
-            self.status = EnvStatus(program.env_id, fps)
+            status = Status(program.env_id, None, 0, fps)
             self._agents = AgentConn(
-                io, listener, password, self.status, program.wake.set, program.on_input
+                io, listener, password, status, program.wake.set, program.on_input
             )
-            self._controller = EnvController(program, self.status, self._agents)
+            self._controller = EnvController(program, status, self._agents)
             self._controller.reset(program.env_id, fps)
             self._held = undo.pop_all()
 
