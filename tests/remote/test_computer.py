@@ -16,6 +16,7 @@ from batchenv.cli import main
 from batchenv.computer import Click, Done, Drag, Key, Move, PageEnv, Scroll, Type, Wait, parse
 from batchenv.interactive.key_names import key_name
 from batchenv.remote import BlockingReset, KeyEvent
+from batchenv.remote.desktop import x11
 from batchenv.wrappers import Throttle
 from tests.needs import need
 from tests.remote.conftest import step_until
@@ -69,6 +70,20 @@ def test_any_text_arrives_exactly_in_xterm(no_leaks):
         for text in texts():
             env.act([Type(text + "\n")])
     assert found == [text + "\n" for text in texts()]
+
+
+def test_a_program_is_not_idle_while_its_x_server_works(no_leaks):
+    """Its spare keys would be changed while it waits to hear what they mean."""
+    with ComputerEnv(xterm("sleep 999"), size=SIZE) as env:
+        machine = env._machines[0]
+        eventually(lambda: not machine.is_busy())
+
+        def is_busy_with_requests():
+            for _ in range(2000):  # none of which has a reply, or reaches the program
+                machine._x.input(x11.MOTION, 0, SIZE[0] - 1, SIZE[1] - 1)
+            return machine.is_busy()
+
+        eventually(is_busy_with_requests)
 
 
 def test_any_text_arrives_exactly_in_chromium(tmp_path, no_leaks):

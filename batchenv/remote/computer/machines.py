@@ -154,8 +154,9 @@ class LocalMachine(Machine):
     def _launch(self, command: Sequence[str], seed: int, **options: Any) -> None:
         self._output.close()
         self._output = Output(self._desktop.launch(command, seed, **options))
-        assert self._desktop.program is not None
-        self._activity = Activity(self._desktop.program.pid)
+        assert self._desktop.program is not None and self._desktop.server is not None
+        # A program that sleeps may only be waiting for the X server, which has yet to get a core.
+        self._activity = Activity(self._desktop.program.pid, self._desktop.server.pid)
 
     def _wait_for_program(self) -> None:
         self.pause(0)

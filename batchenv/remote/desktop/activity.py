@@ -25,14 +25,14 @@ def _threads(pid: int) -> list[str]:
 
 
 class Activity:
-    """Of a process, and those that it has started."""
+    """Of some processes, and those that they have started."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self, *pids: int) -> None:
+        self._pids = pids
 
     def is_busy(self) -> bool:
         """Whether a thread runs, or waits for a core or for the disk."""
-        due = [self._pid]
+        due = list(self._pids)
         while due:
             threads = _threads(due.pop())
             for thread in threads:
