@@ -11,7 +11,7 @@ from batchenv.core.policy import Policy, told_of_first
 from batchenv.core.random_actions import random_actions
 from batchenv.errors import BatchEnvError, EnvError, UsageError
 from batchenv.interop.gym_wrappers import find_wrapper, is_for_batches
-from batchenv.registry.make import is_gymnasium, make
+from batchenv.registry.make import is_gymnasium, make, our_options
 from batchenv.system.import_paths import find_func
 
 
@@ -39,9 +39,11 @@ def open_env(
     if is_outer != sorted(is_outer):
         raise UsageError("Gymnasium's wrappers go beneath batchenv's, so name them first")
     inner = wrappers[: is_outer.count(False)]
-    options = {**options, **dict(args.arg), "accelerate": getattr(args, "accelerate", False)}
+    flags = {"accelerate": getattr(args, "accelerate", False), "wrappers": inner}
+    given = {name: value for name, value in flags.items() if value}
+    options = {**options, **dict(args.arg), **our_options(args.id, given)}
     workers = getattr(args, "workers", 0)
-    env = stack.enter_context(make(args.id, num, args.seed, workers, wrappers=inner, **options))
+    env = stack.enter_context(make(args.id, num, args.seed, workers, **options))
     for text, wrapper in list(zip(args.wrapper, wrappers, strict=True))[len(inner) :]:
         try:
             env = stack.enter_context(wrapper(env))

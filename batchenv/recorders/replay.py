@@ -23,7 +23,7 @@ from batchenv.interop import gym_wrappers
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.show import StoredPictures, stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper, film_options
-from batchenv.registry.make import agents_of, is_gymnasium, make, render_mode_of
+from batchenv.registry.make import agents_of, is_gymnasium, make, our_options, render_mode_of
 from batchenv.types import discrete_scalar, tensor_of
 
 
@@ -177,8 +177,12 @@ def make_again(origin: dict[str, Any], renders: bool, accelerate: bool | None = 
     render_mode = render_mode_of(origin["id"]) if renders else None
     num = agents_of(origin["id"])
     as_recorded = "auto" if origin.get("accelerated") else False
-    options = {**origin["kwargs"], "accelerate": as_recorded if accelerate is None else accelerate}
-    options["wrappers"] = [gym_wrappers.rebuild(each) for each in origin.get("wrappers", ())]
+    ours = {
+        "accelerate": as_recorded if accelerate is None else accelerate,
+        "wrappers": [gym_wrappers.rebuild(each) for each in origin.get("wrappers", ())],
+    }
+    # Ours come last, so that a recording's arguments cannot name a wrapper that is not trusted.
+    options = {**origin["kwargs"], **our_options(origin["id"], ours)}
     return make(origin["id"], num, [origin["seed"]] * num, 0, render_mode, **options)
 
 

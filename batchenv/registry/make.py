@@ -26,6 +26,7 @@ from batchenv.envs.accelerated.twins import has_twin, twin_factory
 from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError, row_count, whole_number
 from batchenv.interop import from_envpool, gym_ids
+from batchenv.interop.gym_api import takes
 from batchenv.interop.gym_wrappers import GymWrapper, make_wrapped, read_wrappers
 from batchenv.interop.vectorize import GymFactory
 from batchenv.pool.cluster.env import RayEnv
@@ -43,6 +44,15 @@ MINIWOB, COMPUTER = "miniwob/", "computer/"
 _log = logging.getLogger("batchenv")
 
 
+class _NotGiven:
+    def __repr__(self) -> str:
+        return "..."
+
+
+# An env may have an argument of the same name as ours, and must get it only if it was given.
+_NOT_GIVEN: Any = _NotGiven()
+
+
 def make(
     id: str | Sequence[str],
     num: int = 1,
@@ -55,8 +65,8 @@ def make(
     restarts: int = 0,
     start_method: str | None = None,
     cluster: str | None = None,
-    accelerate: bool | Literal["auto"] = False,
-    wrappers: Sequence[GymWrapper | str] | PerRow = (),
+    accelerate: bool | Literal["auto"] = _NOT_GIVEN,
+    wrappers: Sequence[GymWrapper | str] | PerRow = _NOT_GIVEN,
     **env_kwargs: Any,
 ) -> Env:
     """``num`` rows of the env that ``id`` names.
@@ -82,7 +92,8 @@ def make(
         wrappers: Gymnasium wrappers to put on each row, innermost first. Each is a function of an
             env, or text such as ``"FrameStackObservation(4)"``.
         env_kwargs: Passed to the env; a ``per_row`` gives each row its own. An Atari game also
-            takes ``atari=True``, or a dict of options, for the standard preprocessing.
+            takes ``atari=True``, or a dict of options, for the standard preprocessing. An env
+            whose constructor names ``accelerate`` or ``wrappers`` gets that argument itself.
 
     >>> with make("CartPole-v1", num=64, seed=0) as env:
     ...     env.observe()[1].shape
@@ -91,7 +102,17 @@ def make(
     ids = _ids_of(id)
     id = ids[0]
     num = len(ids) if row_count(num) == 1 else row_count(num)
-    wrappers = _wrappers_of(wrappers, ids, num)
+    given: dict[str, Any] = {"accelerate": accelerate, "wrappers": wrappers}
+    ours = {}
+    for key, value in given.items():
+        if value is _NOT_GIVEN:
+            continue
+        if all(_has_argument(each, key) for each in ids):
+            env_kwargs[key] = value
+        else:
+            ours[key] = value
+    accelerate = ours.get("accelerate", False)
+    wrappers = _wrappers_of(ours.get("wrappers"), ids, num)
     if workers not in ("auto", None):
         if isinstance(workers, str):
             raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
@@ -202,6 +223,32 @@ def _ids_of(id: Any) -> list[str]:
     if len(ids) > 1 and any(map(is_remote, ids)):
         raise UsageError("several remotes go in one address, as in 'vnc://a:5900,b:5900'")
     return ids
+
+
+def _has_argument(id: str, name: str) -> bool:
+    """Whether the env's constructor or its registration names the argument."""
+    if id.startswith(NATIVE):
+        return takes(_native_class(id), name)
+    if not is_gymnasium(id):
+        return False
+    spec = _spec(id)
+    with contextlib.suppress(Exception):  # making the env will say what is wrong with it
+        return name in spec.kwargs or takes(find_func(spec.entry_point), name)
+    return False
+
+
+def our_options(id: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Those of ``make``'s options that the env would not take for arguments of its own."""
+    ours = {}
+    for name, value in options.items():
+        if not _has_argument(id, name):
+            ours[name] = value
+        elif value:
+            raise UsageError(
+                f"{id} has an argument of its own called {name}, so batchenv's cannot be used "
+                "with it; leave that option out"
+            )
+    return ours
 
 
 def _wrappers_of(wrappers: Any, ids: list[str], num: int) -> Any:

@@ -281,7 +281,7 @@ def _tasks_of(env: Env) -> list[str]:
     origin = source._stack_traits.origin
     if origin is None:
         return [""] * env.num
-    arguments = {**origin.kwargs, "wrappers": origin.wrappers}
+    arguments = {"wrappers": origin.wrappers, **origin.kwargs}
     ids = origin.row_ids or [origin.id] * env.num
     rows = range(env.num)
     return [f"{ids[row]} {describe_arguments(of_row(arguments, row))}" for row in rows]

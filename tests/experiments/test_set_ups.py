@@ -8,7 +8,8 @@ from gymnasium.wrappers import FrameStackObservation, TimeLimit, TransformReward
 import batchenv
 from batchenv import per_row
 from batchenv.core.random_actions import random_actions
-from batchenv.recorders.replay import replay
+from batchenv.errors import UsageError
+from batchenv.recorders.replay import make_again, replay
 
 GRIDS = ["MiniGrid-Empty-5x5-v0", "MiniGrid-DoorKey-5x5-v0"]
 
@@ -30,6 +31,53 @@ def test_wrappers_go_on_each_row_and_are_replayed(workers, tmp_path):
     episodes = record(env, tmp_path)
     assert len(episodes[0]["reward"]) == 7
     assert replay(tmp_path).episodes == len(episodes)
+
+
+class Racer(gymnasium.Env):
+    """It shows its own two arguments, whose names are also those of options of `make`."""
+
+    observation_space = gymnasium.spaces.Box(0, 9, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, accelerate=5, wrappers="abc"):
+        self.ob = np.array([accelerate, len(wrappers)], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        return self.ob, {}
+
+    def step(self, action):
+        return self.ob, 0.0, True, False, {}
+
+
+@pytest.fixture
+def racer(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Racer-v0", Racer)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    return spec.id
+
+
+@pytest.mark.parametrize(
+    ("options", "ob"),
+    [
+        ({}, [5, 3]),
+        ({"accelerate": False, "wrappers": []}, [0, 0]),
+        ({"accelerate": True}, [1, 3]),
+        ({"accelerate": 2.5, "wrappers": ["a"]}, [2.5, 1]),
+    ],
+)
+def test_an_env_gets_its_own_arguments_that_are_named_like_ours(racer, options, ob, tmp_path):
+    env = batchenv.make(racer, 1, 0, 0, **options)
+    assert env.observe()[1].tolist() == [ob]
+    episodes = record(env, tmp_path, steps=3)
+    assert replay(tmp_path).episodes == len(episodes)
+    with pytest.raises(UsageError, match="of its own called accelerate"):
+        replay(tmp_path, accelerate=True)
+
+
+def test_the_arguments_of_a_recording_cannot_name_a_wrapper():
+    origin = {"id": "CartPole-v1", "seed": 0, "kwargs": {"wrappers": ["FrameStackObservation(3)"]}}
+    with make_again(origin, renders=False) as env:
+        assert env.observe()[1].shape == (1, 4)
 
 
 def test_a_wrapper_that_is_code_is_replayed_only_if_trusted(tmp_path):
