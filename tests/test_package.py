@@ -29,6 +29,7 @@ LAYERS = [
     {"interop"},
     {"pool"},
     {"wrappers", "pictures"},
+    {"checkpoints"},
     {"core"},
     {"system"},
     {"types", "types_np", "types_th", "errors", "profile", "__version__"},

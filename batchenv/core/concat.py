@@ -23,7 +23,7 @@ from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress, join_lost_rows
 from batchenv.core.reset import ResetRequest
-from batchenv.core.saved import Joined, Restore, Saved, in_turn, split
+from batchenv.core.saved import Restore
 from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.system.locks import Locks, one_thread_at_a_time
@@ -128,19 +128,9 @@ class ConcatEnv(Env, changes=()):
             results += per_row_results(method, call.result, env.num)
         return results
 
-    @one_thread_at_a_time
-    def _save(self) -> Saved:
-        return Joined.of(self._gather(lambda env: env._save()))
-
-    @one_thread_at_a_time
-    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
-        shares = iter(split(saved, self._slices))
-        restores = self._gather(lambda env: env._plan_restore(next(shares), trusted))
-
-        def count_move() -> None:
-            self._stack_progress.moves += 1
-
-        return in_turn([count_move, *restores])
+    def _restore_with(self, restore: Restore, was_saved: bool) -> None:
+        self._stack_progress.moves += 1
+        restore()
 
     def _reset(self, reset: ResetRequest, calls: list[OnceOnly]) -> None:
         try:

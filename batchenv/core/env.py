@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
 from batchenv.core.info import InfoColumns
-from batchenv.core.layer_state import plan_layer, save_layer
 from batchenv.core.progress import Progress
-from batchenv.core.saved import Columns, Restore, Saved
+from batchenv.core.saved import Columns, Restore
 from batchenv.core.traits import Change, Traits
 from batchenv.errors import ClosedError, NoMethodError, UsageError, row_count
 from batchenv.types import ValType
@@ -18,6 +18,8 @@ from batchenv.types import ValType
 _E = TypeVar("_E", bound="Env")
 
 Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
+
+AS_MADE = "_attributes_as_made"
 
 # An attribute by which another library's env is known, and its adapter.
 _ADAPTERS = (
@@ -69,7 +71,7 @@ class Env:
     _hides_last_ob: ClassVar[str | None] = None
     __released = False
 
-    # How a layer is saved; `core/layer_state.py` reads these.
+    # How a layer is saved; `checkpoints/layers.py` reads these.
     _row_state: ClassVar[tuple[str, ...]] = ()
     _shared_state: ClassVar[tuple[str, ...]] = ()
     _may_have_state_methods: ClassVar[bool] = True
@@ -94,6 +96,8 @@ class Env:
     ) -> None:
         super().__init_subclass__(**kwargs)
         _declare(cls, changes)
+        if "__init__" in vars(cls) and not cls.__module__.startswith("batchenv."):
+            cls.__init__ = _noting_attributes(cls.__init__)  # type: ignore[method-assign]
         cls._row_state += (row_state,) if isinstance(row_state, str) else tuple(row_state)
         cls._shared_state += (
             (shared_state,) if isinstance(shared_state, str) else tuple(shared_state)
@@ -156,13 +160,12 @@ class Env:
         """The infos as arrays, if the source has them so."""
         return None
 
-    def _save(self) -> Saved:
-        """The state of this stack."""
-        return save_layer(self)
+    def _finish_calls(self) -> None:
+        """Wait for the calls that this layer has passed on, before a save or a restore."""
 
-    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
-        """Check that a state fits, and give what puts it back."""
-        return plan_layer(self, saved.as_layer(), trusted)
+    def _restore_with(self, restore: Restore, was_saved: bool) -> None:
+        """Call ``restore``, which puts back this layer if it ``was_saved``, and all beneath it."""
+        restore()
 
     def _own_state(self) -> Columns:
         """Copies of what this layer keeps of each row, besides the attributes that it declares."""
@@ -172,8 +175,13 @@ class Env:
         return lambda: None
 
     def _state_kind(self) -> str:
-        """What must be the same of a layer, for its state to fit this one."""
+        """Return the name that a saved layer must have, for its state to fit this one."""
         return type(self).__name__
+
+    def _settings(self) -> dict[str, Any] | None:
+        """Return the arguments that must have the same values in a saved layer. ``None`` says that
+        a wrapper without state decides nothing about the future."""
+        return None
 
     def _rows_that_stay_together(self) -> tuple[int, str]:
         """How many neighbouring rows cannot be restored apart, and why."""
@@ -192,6 +200,17 @@ class Env:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def _noting_attributes(init: Callable[..., None]) -> Callable[..., None]:
+    """A restore must tell the attributes that a user's class starts with from those made later."""
+
+    @functools.wraps(init)
+    def init_and_note(self: Env, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        vars(self)[AS_MADE] = {name: id(value) for name, value in vars(self).items()}
+
+    return init_and_note
 
 
 _SHOWN = Change.OBSERVATIONS | Change.REWARDS | Change.BOUNDARIES

@@ -41,6 +41,13 @@ def _copy_anything(value: Any) -> Any:
         return value
 
 
+def copy_rows(array: np.ndarray) -> np.ndarray:
+    """Return a copy of an array. If it holds objects, those are copied too."""
+    if not array.dtype.hasobject:
+        return array.copy()
+    return np.fromiter(map(snapshot, array), object, len(array))
+
+
 def same(a: Any, b: Any) -> bool:
     """Whether two nested values are equal, in dtypes too. NaN equals NaN."""
     if isinstance(a, dict):

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Ending, Env
-from batchenv.core.layer_state import copy_rows, store
 from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.progress import Progress, out_of_step
 from batchenv.core.reset import ResetRequest
-from batchenv.core.saved import Columns, Restore
+from batchenv.core.saved import Columns, Restore, store
+from batchenv.core.snapshot import copy_rows
 from batchenv.core.traits import Change, Traits
 from batchenv.errors import UsageError
 from batchenv.system.interrupts import Uninterrupted

@@ -22,7 +22,7 @@ from batchenv.core.info import InfoColumns
 from batchenv.core.layout import Layout, Leaf
 from batchenv.core.progress import Hold, Progress
 from batchenv.core.reset import RESTART, ResetRequest, row_mask
-from batchenv.core.saved import Columns, Restore, Saved
+from batchenv.core.saved import Columns, Restore
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Change, Traits
 from batchenv.core.wrapper import Wrapper
@@ -333,26 +333,17 @@ class StepWrapper(Wrapper, changes=()):
         self.__catch_up()
         return self.env._info_columns()
 
-    @one_thread_at_a_time
-    def _save(self) -> Saved:
+    def _finish_calls(self) -> None:
         self.__catch_up()
-        return super()._save()
 
-    @one_thread_at_a_time
-    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
-        self.__catch_up()
-        restore_stack = super()._plan_restore(saved, trusted)
-
-        def restore() -> None:
-            self.__observed = None
-            self._stack_progress.moves += 1
-            self._stack_progress.lost = None
-            restore_stack()
-            if not self._has_state():  # it only watches, and what it saw does not lead here
-                self.__todo = _TELL_OF_GAP
-                self.__catch_up()
-
-        return restore
+    def _restore_with(self, restore: Restore, was_saved: bool) -> None:
+        self.__observed = None
+        self._stack_progress.moves += 1
+        self._stack_progress.lost = None
+        restore()
+        if not was_saved:  # it only watches, and what it saw does not lead here
+            self.__todo = _TELL_OF_GAP
+            self.__catch_up()
 
     def _own_state(self) -> Columns:
         rew = self.env.observe()[0] if self.__rew is None else self.__rew

@@ -9,9 +9,7 @@ import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed, expect_env
 from batchenv.core.info import InfoColumns
-from batchenv.core.layer_state import is_ours, plan_layer, save_layer
 from batchenv.core.progress import Progress
-from batchenv.core.saved import Restore, Saved, in_turn
 from batchenv.core.traits import Traits
 from batchenv.types import ValType
 
@@ -99,22 +97,6 @@ class Wrapper(Env, changes=()):
         return self.env._info_columns()
 
     _may_have_state_methods = False  # a wrapper's would be those of the env beneath it
-
-    def _has_state(self) -> bool:
-        """One that has none leaves no trace in a saved state, and so may come and go."""
-        return bool(self._row_state or self._shared_state) or not is_ours(type(self))
-
-    def _save(self) -> Saved:
-        inner = self.env._save()
-        return save_layer(self, inner) if self._has_state() else inner
-
-    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
-        if not self._has_state():
-            return self.env._plan_restore(saved, trusted)
-        layer = saved.as_layer()
-        own = plan_layer(self, layer, trusted)
-        assert layer.inner is not None
-        return in_turn([self.env._plan_restore(layer.inner, trusted), own])
 
 
 def layers(env: Env) -> list[Env]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.attributes import Attributes
+from batchenv.checkpoints.layers import plan_restore, save, undeclared
+from batchenv.checkpoints.proof import InexactError
+from batchenv.checkpoints.settings import describe
 from batchenv.core.env import Env
-from batchenv.core.layer_state import undeclared
 from batchenv.core.layout import Layout
 from batchenv.core.reset import reset
 from batchenv.core.saved import StateError
@@ -75,10 +76,12 @@ def _check_checkpoints(make: Callable[[], Env], history: list[tuple[Any, Any]]) 
             for wrapper, before in zip(wrappers, as_made, strict=True):
                 _expect_declared(wrapper, before)
         try:
-            saved = env._save()
+            saved = save(env)
+        except InexactError as error:
+            raise ContractError(error.message) from None
         except (StateError, NoMethodError):
             return
-        other._plan_restore(saved, trusted=True)()
+        plan_restore(other, saved, trusted=True)()
         for time, (ac, expected) in enumerate(history[half:], half):
             other.act(ac)
             _expect(
@@ -88,15 +91,12 @@ def _check_checkpoints(make: Callable[[], Env], history: list[tuple[Any, Any]]) 
             )
 
 
-def _undeclared_values(wrapper: Env) -> dict[str, bytes]:
-    values = {}
-    for name in undeclared(wrapper):
-        with contextlib.suppress(StateError):  # such as a file, which makes saving refuse
-            values[name] = Attributes([wrapper], [[name]], layers(wrapper)).dump()
-    return values
+def _undeclared_values(wrapper: Env) -> dict[str, Any]:
+    stack = set(map(id, layers(wrapper)))
+    return {name: describe(getattr(wrapper, name), stack) for name in undeclared(wrapper)}
 
 
-def _expect_declared(wrapper: Env, before: dict[str, bytes]) -> None:
+def _expect_declared(wrapper: Env, before: dict[str, Any]) -> None:
     kind = type(wrapper).__name__
     for name, value in _undeclared_values(wrapper).items():
         _expect(

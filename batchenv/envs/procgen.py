@@ -12,7 +12,6 @@ import numpy as np
 
 from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Ending, Env
-from batchenv.core.layer_state import describe_arguments
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.envs.libenv.env import CEnv
 from batchenv.errors import MissingExtraError, NoMethodError, UsageError, whole_number
@@ -176,9 +175,11 @@ class _Game(Env, row_state="_was_cut"):
         return [None]
 
     def _state_kind(self) -> str:
-        unseen = ("resource_root", "render_human")
-        options = {key: value for key, value in self._options.items() if key not in unseen}
-        return f"procgen({describe_arguments(options)})"
+        return "procgen"
+
+    def _settings(self) -> dict[str, Any]:
+        unseen = ("resource_root", "render_human", "render_mode")
+        return {key: value for key, value in self._options.items() if key not in unseen}
 
     def _release(self) -> None:
         self._game.close()

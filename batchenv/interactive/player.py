@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.checkpoints import EnvState, get_state, set_state
+from batchenv.checkpoints.state import EnvState, get_state, set_state
 from batchenv.core.env import Env, expect_env
 from batchenv.core.layout import Layout
 from batchenv.core.policy import Policy

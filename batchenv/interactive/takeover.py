@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.checkpoints import EnvState, get_state
+from batchenv.checkpoints.state import EnvState, get_state
 from batchenv.core.env import Env
 from batchenv.core.layout import ActionCheck
 from batchenv.core.policy import Policy, told_of_first

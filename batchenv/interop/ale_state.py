@@ -1,8 +1,8 @@
-"""The whole state of an Atari emulator, of which ALE's own ``cloneState`` leaves three things out.
+"""The whole state of an Atari emulator. This is the one module that reads ALE's memory.
 
-Those are the last action, which a sticky action repeats; six addresses in the video chip, which
-say where its sprites are drawn and what they hit; and the screen. Without them a restored game
-soon differs from the saved one. ALE has no call for them, so they are read from its memory.
+ALE's own ``cloneState`` leaves out the last action, which a sticky action repeats; parts of the
+video chip, such as where its sprites are drawn and how far it is with a frame; the screen; and the
+sound. Without them a restored game soon differs from the saved one. ALE has no call for them.
 
 Where they are is found by experiment, once, on a spare emulator, and by reads that fail rather than
 crash. This is tested on ale-py 0.12, on Linux. Where the search fails, saving is refused.
@@ -13,6 +13,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 import struct
 import sys
 import zlib
@@ -31,6 +32,14 @@ _SPRITES = 6
 _CHIP = b"N3ale6stella3TIAE\0"
 _PROBE = (13, 18, 0.8125, 0.0)  # player B only ever has action 18, which does nothing
 _LARGEST_OBJECT = 1 << 21
+# The video chip begins with four addresses, of which the last leads to the sound. Then come its
+# flags, three addresses of frames, and numbers. Four references stand among those.
+_SOUND_AT, _FLAGS_AT, _REFERENCES = 3 * _WORD, 4 * _WORD, 4
+_TAIL_BYTES = 36  # of numbers after the sprites; the first six are the registers of the sound
+# The sound's six registers and two dividers, each with its counter; then its noise and its rates.
+_SOUND, _SOUND_START, _SOUND_BYTES = struct.Struct("6B2x4I"), 3 * _WORD, 44
+_DIGEST_BYTES = 32
+_FRAME_BYTES = 160 * 300  # what the chip allocates for a frame
 
 
 class _Places(NamedTuple):
@@ -38,54 +47,98 @@ class _Places(NamedTuple):
 
     last_actions: tuple[int, ...]
     screen: tuple[int, ...]
+    samples: tuple[int, ...]  # of the last frame's sound
+    cartridge: tuple[int, ...]  # the digest of the game's ROM
     chip: tuple[int, ...]
-    sprites: int  # this and the next are offsets in the chip
+    sprites: int  # this and the next two are offsets in the chip
     frames: int
+    numbers: list[range]
     tables: range  # what the sprites' addresses may be, counted from that of the chip's class
     build: str
 
 
 class Emulator:
-    """Saves and restores one ``ALEInterface``."""
+    """Saves and restores one ``ALEInterface``. Addresses are looked up each time, since loading a
+    game replaces the objects."""
 
     def __init__(self, ale: Any) -> None:
         self.live = [ale]
         self.memory: list[np.ndarray] = []
         self._ale = ale
+        self._start = _address_of(ale)
+        self._has_sound = ale.getBool("sound_obs")
+        self._options = [
+            ale.getFloat("repeat_action_probability"),
+            ale.getInt("max_num_frames_per_episode"),
+            ale.getInt("frame_skip"),
+            ale.getBool("color_averaging"),
+            self._has_sound,
+        ]
 
-    def _views(self) -> tuple[Any, int, Any, list[int]]:
-        """Looked up each time, since loading a game replaces them."""
-        places, start = _places(), _address_of(self._ale)
-        chip = _follow(start, places.chip)
-        last_actions = (ctypes.c_char * _LAST_ACTIONS.size).from_address(
-            _follow(start, places.last_actions)
-        )
-        sprites = (ctypes.c_int64 * _SPRITES).from_address(chip + places.sprites)
-        frames = [_word(chip + places.frames), _word(chip + places.frames + _WORD)]
-        return last_actions, _word(chip), sprites, [_follow(start, places.screen), *frames]
+    def _game(self) -> list[Any]:
+        return [
+            ctypes.string_at(_follow(self._start, _places().cartridge), _DIGEST_BYTES),
+            *self._options,
+        ]
+
+    def _screens(self, chip: int) -> list[int]:
+        """Return the addresses of the screen that is shown, and of the chip's two frames."""
+        places = _places()
+        frames = chip + places.frames
+        return [_follow(self._start, places.screen), _word(frames), _word(frames + _WORD)]
+
+    def _sound(self, chip: int) -> list[tuple[int, int]]:
+        """Return the addresses and sizes of the sound's generator, and of its last samples."""
+        if not self._has_sound:
+            return []
+        samples = _follow(self._start, _places().samples), self._ale.getAudioSize()
+        return [(_word(chip + _SOUND_AT) + _SOUND_START, _SOUND_BYTES), samples]
 
     def save(self) -> tuple[Any, ...]:
-        last_actions, origin, sprites, screens = self._views()
+        places = _places()
+        chip = _follow(self._start, places.chip)
+        origin, screens = _word(chip), self._screens(chip)
         height, width = self._ale.getScreenDims()
         shown, current, before = (ctypes.string_at(at, height * width) for at in screens)
+        sprites = (ctypes.c_int64 * _SPRITES).from_address(chip + places.sprites)
+        numbers = [ctypes.string_at(chip + span.start, len(span)) for span in places.numbers]
+        sound = [ctypes.string_at(*part) for part in self._sound(chip)]
+        if sound:
+            sound[0] = _with_registers(sound[0], numbers[-1])
         return (
-            _places().build,
+            places.build,
             self._ale.cloneState(True).__getstate__(),
-            last_actions.raw,
+            ctypes.string_at(_follow(self._start, places.last_actions), _LAST_ACTIONS.size),
             [address - origin for address in sprites],
             [shown, shown if shown == current else current, before],
+            # Version 1 of the format ends before these.
+            self._game(),
+            numbers,
+            _word(chip + places.frames + 2 * _WORD) - screens[1],  # how far the frame is drawn
+            sound,
         )
 
     def plan_restore(self, saved: tuple[Any, ...]) -> Restore:
-        build, serialized, actions, offsets, pictures = saved
+        build, serialized, actions, offsets, pictures, *rest = saved
         places = _places()
         if build != places.build:
             raise StateError(
                 f"the state is of {build}, and this is {places.build}; install the same wheel"
             )
+        game, numbers, drawn, sound = rest or (self._game(), [], None, [])
+        if game != self._game():
+            raise StateError("the state is of another Atari game, or of one with other options")
         height, width = self._ale.getScreenDims()
-        are_sound = [len(picture) for picture in pictures] == [height * width] * 3
-        if not (are_sound and all(offset in places.tables for offset in offsets)):
+        sound_sizes = [size for _, size in self._sound(_follow(self._start, places.chip))]
+        is_sound = (
+            list(map(len, pictures)) == [height * width] * 3
+            and len(offsets) == _SPRITES
+            and all(offset in places.tables for offset in offsets)
+            and list(map(len, numbers)) in ([], list(map(len, places.numbers)))
+            and list(map(len, sound)) in ([], sound_sizes)
+            and 0 <= (drawn or 0) <= _FRAME_BYTES
+        )
+        if not is_sound:
             raise StateError("the emulator's state is damaged")
         kind = require("ale_py", "restoring a game").ALEState
         state = kind.__new__(kind)
@@ -94,13 +147,33 @@ class Emulator:
 
         def restore() -> None:
             self._ale.restoreState(state)
-            last_actions, origin, sprites, screens = self._views()
-            last_actions.raw = last
+            chip = _follow(self._start, places.chip)
+            origin, screens = _word(chip), self._screens(chip)
+            sprites = (ctypes.c_int64 * _SPRITES).from_address(chip + places.sprites)
             sprites[:] = [origin + offset for offset in offsets]
-            for address, picture in zip(screens, pictures, strict=True):
-                ctypes.memmove(address, picture, len(picture))
+            if drawn is not None:
+                pointer = ctypes.c_int64.from_address(chip + places.frames + 2 * _WORD)
+                pointer.value = screens[1] + drawn
+            for address, content in (
+                (_follow(self._start, places.last_actions), last),
+                *zip(screens, pictures, strict=True),
+                *((chip + span.start, x) for span, x in zip(places.numbers, numbers, strict=False)),
+                *((at, x) for (at, _), x in zip(self._sound(chip), sound, strict=False)),
+            ):
+                ctypes.memmove(address, content, len(content))
 
         return restore
+
+
+def _with_registers(sound: bytes, tail: bytes) -> bytes:
+    """Return the sound's generator as it will be once it has taken in the game's latest writes.
+
+    Those wait in a queue, which a restore empties. The video chip has a copy of each.
+    """
+    volumes, controls, frequencies = tail[0:2], tail[2:4], tail[4:6]
+    *_, first_count, _, second_count = _SOUND.unpack_from(sound)
+    dividers = frequencies[0], first_count, frequencies[1], second_count
+    return _SOUND.pack(*controls, *frequencies, *volumes, *dividers) + sound[_SOUND.size :]
 
 
 def _word(address: int) -> int:
@@ -124,7 +197,7 @@ def _places() -> _Places:
     try:
         with open("/proc/self/mem", "rb", buffering=0) as memory:
             return _Search(ale_py, memory.fileno()).run()
-    except (OSError, StopIteration, ValueError) as error:
+    except (OSError, StopIteration, ValueError, IndexError) as error:
         raise StateError(
             f"a game of ale-py {ale_py.__version__} on {sys.platform} cannot be saved exactly, "
             "since ALE's own state is not whole; ale-py 0.12 on Linux can be"
@@ -138,6 +211,7 @@ class _Search:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self._ale = ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", 0.0)
+        ale.setBool("sound_obs", True)
         ale.loadROM(require("ale_py.roms", "saving a game").get_rom_path("seaquest"))
         for _ in range(20):
             ale.act(ale_py.Action(_PROBE[0]), _PROBE[2])
@@ -191,15 +265,38 @@ class _Search:
         offsets = [word - words[0] for word in words[sprites : sprites + _SPRITES]]
         if len(offsets) < _SPRITES or is_static[sprites + _SPRITES]:
             raise ValueError("the sprites are not where they were expected")
-        tables = range(0, max(offsets) + _LARGEST_OBJECT // 8)
+        # A table of constants lies before the class's table of methods, and the others after it.
+        tables = range(-_LARGEST_OBJECT, max(offsets) + _LARGEST_OBJECT // 8)
+        chip = _follow(start, chip_path)
+        references = [i for i, word in enumerate(words[:sprites]) if 0 <= word - chip < _WORD * 512]
+        if references != list(range(references[0], references[0] + _REFERENCES)):
+            raise ValueError("the chip's references are not where they were expected")
+        tail = (sprites + _SPRITES) * _WORD
+        numbers = [
+            range(_FLAGS_AT, frames * _WORD),
+            range((frames + 3) * _WORD, references[0] * _WORD),
+            range((references[-1] + 1) * _WORD, sprites * _WORD),
+            range(tail, tail + _TAIL_BYTES),
+        ]
+        # The samples are a vector, which begins with the addresses of its start and of its end.
+        members = self._words(environment, last_actions // _WORD)
+        size = self._ale.getAudioSize()
+        backwards = range(len(members) - 2, len(members) - 128, -1)
+        samples = next(i for i in backwards if members[i + 1] - members[i] == size < members[i])
+        cartridge = next(
+            i for i in backwards if re.fullmatch(rb"[0-9a-f]{32}\0", self._read(members[i], 33))
+        )
         library = Path(sys.modules[type(self._ale).__module__].__file__ or "")
         build = f"ale-py {self._ale_py.__version__} ({zlib.crc32(library.read_bytes()):08x})"
         return _Places(
             (at, last_actions),
             (at, screen_at, 0),
+            (at, samples * _WORD, 0),
+            (at, cartridge * _WORD, 0),
             chip_path,
             sprites * _WORD,
             frames * _WORD,
+            numbers,
             tables,
             build,
         )

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.layer_state import store
-from batchenv.core.saved import Restore, StateError
+from batchenv.core.saved import Restore, StateError, store
 from batchenv.interop.atari_job import (
     BEFORE,
     CHANGES,

@@ -32,6 +32,7 @@ from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, NoMethodError, SpaceError, UsageError, blame
 from batchenv.interop.foreign import ForeignBatch
 from batchenv.interop.gym_api import GymRow, from_four_values
+from batchenv.interop.gym_checkpoints import GymCheckpoints
 from batchenv.interop.lookout import Lookout, find_look
 
 # A callmethod that starts timing the envs' own `step`, and gives each row's seconds so far.
@@ -42,6 +43,7 @@ class GymBatch(ForeignBatch, changes=()):
     """A row for each of ``gym_envs``, which it closes with itself.
 
     A row gets its first reset when it is first needed, so that an adapter's can be that one.
+    ``make_again(row)`` builds another env like a row's, with which a checkpoint is proved.
     """
 
     _stack_traits = Traits(counts_moves=True, can_hold=True, is_exact=True)
@@ -49,7 +51,12 @@ class GymBatch(ForeignBatch, changes=()):
     _can_be_copied = False
 
     def __init__(
-        self, gym_envs: Sequence[Any], render_mode: str | None, seed: Seed, copy: bool
+        self,
+        gym_envs: Sequence[Any],
+        render_mode: str | None,
+        seed: Seed,
+        copy: bool,
+        make_again: Callable[[int], Any] | None = None,
     ) -> None:
         self._rows = [GymRow(env, render_mode) for env in gym_envs]
         head = gym_envs[0]
@@ -65,6 +72,7 @@ class GymBatch(ForeignBatch, changes=()):
         self._steps: list[Any] = [None] * self.num  # each is found at its row's first reset
         self._step_seconds: list[float] = []
         self._lookout = Lookout()
+        self._checkpoints = GymCheckpoints(self._rows, make_again)
         # The rows that are owed a reset, each with the seed to use if no other is given.
         self._owed = dict(enumerate(row_seeds(seed, self.num)))
         self._stack_progress.owes_resets = True
@@ -232,6 +240,9 @@ class GymBatch(ForeignBatch, changes=()):
         if self._steps[row] is None:
             self._write_last_row(row, ob)
             self._steps[row] = gym_row.direct_step()
+            self._checkpoints.states[row].note_first_reset()
+        if isinstance(options, dict):
+            self._checkpoints.states[row].note_arguments(list(options.values()))
         self._owed.pop(row, None)
         self._stack_progress.owes_resets = bool(self._owed)
 
@@ -281,6 +292,8 @@ class GymBatch(ForeignBatch, changes=()):
                 results.append(target(*row_args, **row_kwargs) if is_call else target)
             except Exception as error:
                 raise blame(error, row, method) from error
+            if (args or kwargs) and method != SET_STATE:
+                self._checkpoints.states[row].note_arguments([*row_args, *row_kwargs.values()])
         if method == "get_state":
             for row, state in enumerate(results):
                 self._lookout.remember(state, self._shown_by(row))
@@ -333,17 +346,14 @@ class GymBatch(ForeignBatch, changes=()):
         self.observe()
         return {
             **super()._own_state(),
-            "env": [self._visit(row, lambda x: x.state().save()) for row in range(self.num)],
+            "env": self._checkpoints.save(),
             "info": snapshot(list(self._infos)),
             "reset info": [snapshot(self._reset_infos.get(row)) for row in range(self.num)],
         }
 
     def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
         self._open_owed_rows()  # since a reset may be what makes an env's attributes
-        restores = [
-            self._visit(row, lambda x, saved=saved: x.state().plan_restore(saved, trusted))  # type: ignore[misc]
-            for row, saved in enumerate(rows["env"])
-        ]
+        restore_envs = self._checkpoints.plan_restore(rows["env"], trusted)
         infos, reset_infos = snapshot(rows["info"]), snapshot(rows["reset info"])
 
         def restore_infos() -> None:
@@ -351,7 +361,7 @@ class GymBatch(ForeignBatch, changes=()):
             self._reset_infos = {row: x for row, x in enumerate(reset_infos) if x is not None}
             self._stack_progress.unseen_rows.clear()
 
-        return in_turn([*restores, restore_infos, super()._plan_own_state(rows, trusted)])
+        return in_turn([restore_envs, restore_infos, super()._plan_own_state(rows, trusted)])
 
     def _time_steps(self) -> list[float]:
         def timed(row: int, step: Callable[[Any], Any], ac: Any) -> Any:

@@ -15,10 +15,9 @@ import numpy as np
 
 from batchenv.core.calls import SET_STATE
 from batchenv.core.env import Ending, Env
-from batchenv.core.layer_state import plan_by_methods
 from batchenv.core.layout import ActionCheck
 from batchenv.core.reset import ResetRequest
-from batchenv.core.saved import Columns, Restore, StateError
+from batchenv.core.saved import Columns, Restore, StateError, plan_by_methods
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.pool import registrations

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchenv.errors import NoMethodError, UsageError
-from batchenv.interop.gym_state import GymState
 
 _CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
 _MUJOCO_SCREENS = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
@@ -65,7 +64,6 @@ class GymRow:
         if hasattr(env, "num_envs") and hasattr(env, "single_observation_space"):
             raise UsageError(_vector_refusal(env))
         self.env = env
-        self._state: GymState | None = None
         self._after_evaluation = contextlib.ExitStack()
         core = getattr(env, "unwrapped", env)
         self._seeds_by_method = not takes(core.reset, "seed") and hasattr(env, "seed")
@@ -99,7 +97,7 @@ class GymRow:
             arguments["seed"] = seed
         elif seed is not None:
             warnings.warn(
-                f"{type(self._layers()[-1]).__name__} cannot be seeded, since it has no seed() and "
+                f"{type(self.layers()[-1]).__name__} cannot be seeded, since it has no seed() and "
                 "its reset takes no seed. If its constructor takes one, give it there",
                 stacklevel=1,
             )
@@ -109,7 +107,7 @@ class GymRow:
         """The env's ``step``, once it has been reset, with a short cut past the two wrappers that
         ``gymnasium.make`` adds only to check calls and values. A batch makes those checks itself,
         and the wrappers cost a tenth of a step of CartPole."""
-        for layer in reversed(self._layers()):
+        for layer in reversed(self.layers()):
             kind = type(layer)
             if kind.__name__ in _CHECKERS and kind.__module__.startswith(("gymnasium.", "gym.")):
                 layer.step, layer.reset = layer.env.step, layer.env.reset
@@ -130,7 +128,7 @@ class GymRow:
     def set_evaluating(self, has_begun: bool) -> None:
         """Meanwhile, Gymnasium's normalizers learn nothing, and divide rewards by 1."""
         self._after_evaluation.close()
-        for layer in self._layers() if has_begun else ():
+        for layer in self.layers() if has_begun else ():
             changes: list[tuple[Any, str, Any]] = []
             if "_update_running_mean" in vars(layer):
                 changes.append((layer, "_update_running_mean", False))
@@ -143,7 +141,7 @@ class GymRow:
 
     def attribute(self, name: str) -> Any:
         """An attribute of the env, or of the first wrapper layer that has it."""
-        for layer in self._layers():
+        for layer in self.layers():
             with contextlib.suppress(AttributeError):
                 return getattr(layer, name)
         raise NoMethodError(f"{self.env} has no method or attribute {name!r}")
@@ -155,30 +153,24 @@ class GymRow:
         return self.attribute(name) if self.has_attribute(name) else None
 
     def has_attribute(self, name: str) -> bool:
-        return any(hasattr(layer, name) for layer in self._layers())
+        return any(hasattr(layer, name) for layer in self.layers())
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self.attribute(name)(*args, **kwargs)
 
     def is_wrapped(self, module: str, name: str) -> bool:
         """Whether a layer is of that class. It goes by name, so a worker need not import it."""
-        kinds = (kind for layer in self._layers() for kind in type(layer).__mro__)
+        kinds = (kind for layer in self.layers() for kind in type(layer).__mro__)
         return any((kind.__module__, kind.__qualname__) == (module, name) for kind in kinds)
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Set it on the layer that holds it, or on the outermost if none does."""
-        owners = [x for x in self._layers() if name in getattr(x, "__dict__", ())]
-        owners = owners or [x for x in self._layers() if hasattr(type(x), name)]
+        owners = [x for x in self.layers() if name in getattr(x, "__dict__", ())]
+        owners = owners or [x for x in self.layers() if hasattr(type(x), name)]
         setattr(owners[0] if owners else self.env, name, value)
 
-    def state(self) -> GymState:
-        """What saves and restores it."""
-        layers = self._layers()
-        if self._state is None or not self._state.is_of(layers):
-            self._state = GymState(layers)
-        return self._state
-
-    def _layers(self) -> list[Any]:
+    def layers(self) -> list[Any]:
+        """Return the wrappers, outermost first, and then the env itself."""
         layers = [self.env]
         while getattr(layers[-1], "unwrapped", layers[-1]) is not layers[-1]:
             inner = getattr(layers[-1], "env", layers[-1].unwrapped)

@@ -54,7 +54,7 @@ def _fingerprint(state: Any) -> bytes | None:
 
 def find_look(row: GymRow, is_shown: Callable[[Any], bool]) -> Callable[[], Any] | None:
     """A function that gives the row's observation, if there is one."""
-    *wrappers, core = row._layers()
+    *wrappers, core = row.layers()
     maps = [
         layer.observation for layer in reversed(wrappers) if hasattr(type(layer), "observation")
     ]

@@ -35,21 +35,25 @@ class GymFactory:
     copy: bool = True
     tells_first_seed: bool = False  # whether `env_fn` takes each row's seed as `first_seed`
 
+    def _make(self, row: int) -> Any:
+        env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
+        own = {"first_seed": self.seeds[row]} if self.tells_first_seed else {}
+        return env_fn(**of_row(self.env_kwargs, row), **own)
+
     def __call__(self, rows: range) -> Env:
         envs: list[Any] = []
         try:
             for index, row in enumerate(rows):
-                env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
-                own = {"first_seed": self.seeds[row]} if self.tells_first_seed else {}
                 try:
-                    envs.append(env_fn(**of_row(self.env_kwargs, row), **own))
+                    envs.append(self._make(row))
                 except Exception as error:
                     raise _why_not_made(error, index) from error
                 if any(env is envs[-1] for env in envs[:1] + envs[-2:-1] if index):
                     raise UsageError(
                         "env_fn gave the same env twice; it must make a new one", [index]
                     )
-            return GymBatch(envs, self.render_mode, self.seeds[rows.start : rows.stop], self.copy)
+            seeds = self.seeds[rows.start : rows.stop]
+            return GymBatch(envs, self.render_mode, seeds, self.copy, lambda i: self._make(rows[i]))
         except BaseException:
             with contextlib.suppress(BatchEnvError):
                 close_all(envs)

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.checkpoints.layers import SavedElsewhere
+from batchenv.checkpoints.tree import Joined, Saved, split
 from batchenv.core.calls import (
     IS_IN_PASSING,
     SET_PARAMS,
@@ -23,7 +25,7 @@ from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, LazyInfo, expect_current
 from batchenv.core.progress import FrameLease, Progress, join_lost_rows, unseen
 from batchenv.core.reset import OPEN, ResetRequest
-from batchenv.core.saved import Joined, Restore, Saved, StateError, split
+from batchenv.core.saved import Restore, StateError
 from batchenv.core.source import BufferedEnv
 from batchenv.errors import BatchEnvError, SubprocError, UsageError, row_count
 from batchenv.pool.flags import (
@@ -88,7 +90,7 @@ class _PoolProgress(Progress):
         return None
 
 
-class _WorkerRows(BufferedEnv, changes=()):
+class _WorkerRows(BufferedEnv, SavedElsewhere, changes=()):
     """The rows of some neighbouring workers: a whole pool's, or a part's."""
 
     _can_be_copied = False

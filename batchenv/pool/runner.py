@@ -12,13 +12,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from batchenv.checkpoints import layers as checkpoints
+from batchenv.checkpoints.tree import Saved
 from batchenv.core.attempt import OnceOnly
 from batchenv.core.env import Env, expect_env
 from batchenv.core.info import LazyInfo, without_unread_frame
 from batchenv.core.layout import Layout
 from batchenv.core.progress import Hold, Progress
 from batchenv.core.reset import OPEN, ResetRequest, reset
-from batchenv.core.saved import Saved
 from batchenv.core.source import direct_progress, move_into
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, RecordingError, SpaceError, UsageError
@@ -235,10 +236,10 @@ class EnvRunner:
         return dump_rows(rows, result, f"the result of {method}")
 
     def save(self) -> Saved:
-        return self.env._save()
+        return checkpoints.save(self.env)
 
     def plan_restore(self, saved: Saved, trusted: bool) -> None:
-        self._planned = self.env._plan_restore(saved, trusted)
+        self._planned = checkpoints.plan_restore(self.env, saved, trusted)
 
     def restore(self) -> None:
         self._planned()

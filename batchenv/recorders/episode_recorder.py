@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.checkpoints.state import state_of_row, state_within_checkpoint
 from batchenv.core.calls import GET_NEXT_PARAMS, call_in_passing
-from batchenv.core.checkpoints import get_state, state_of_row
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import WORKER_ERROR, without_unread_frame
 from batchenv.core.layout import plain_form
-from batchenv.core.saved import Restore, Saved, in_turn
+from batchenv.core.saved import Restore
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import ending_in_place
 from batchenv.core.wrapper import unwrap
@@ -97,14 +97,15 @@ class EpisodeRecorder(Recorder, changes=()):
             self._extra_shapes = {name: array.shape for name, array in extras.items()}
         return extras and {name: extras[name][self._places] for name in self._extra_shapes}
 
-    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
-        return in_turn([super()._plan_restore(saved, trusted), self._keep_states])
+    def _restore_with(self, restore: Restore, was_saved: bool) -> None:
+        super()._restore_with(restore, was_saved)
+        self._keep_states()
 
     def _keep_states(self) -> None:
         """So that what follows a ``set_state`` can be replayed."""
         origin = self.env._stack_traits.origin
         if origin is not None and origin.agents == 1 and is_plain(origin.kwargs):
-            state = get_state(unwrap(self.env))
+            state = state_within_checkpoint(unwrap(self.env))
             for track in self._tracks.tracks:
                 if track.is_wanted:
                     track.state, track.resets = state_of_row(state, track.row), []

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.checkpoints.state import read_state, set_state
 from batchenv.core.calls import SET_PARAMS
-from batchenv.core.checkpoints import read_state, set_state
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.layout import Layout
 from batchenv.core.reset import reset

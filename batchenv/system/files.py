@@ -7,9 +7,10 @@ import errno
 import os
 import re
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from batchenv.errors import RecordingError, UsageError
 
@@ -40,7 +41,7 @@ def prepare_directory(directory: str | os.PathLike[str]) -> Path:
     path = Path(directory).expanduser().absolute()
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
-        probe = _hidden_name(path)
+        probe = _hidden_name(path).with_suffix(".new")
         try:
             probe.write_bytes(b"\0")
         finally:
@@ -55,15 +56,54 @@ def replace_file(path: Path, data: bytes, durable: bool = False) -> None:
     hidden = _hidden_name(path.parent)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        if durable:
+            _remove_abandoned(path.parent)
         try:
             with hidden.open("wb") as file:
+                _try_to_lock(file)
                 file.write(data)
+                file.flush()
                 if durable:
-                    file.flush()
                     os.fsync(file.fileno())
-            os.replace(hidden, path)
+                if os.name == "posix":  # while it is locked; Windows cannot rename an open file
+                    os.replace(hidden, path)
+            if os.name != "posix":
+                os.replace(hidden, path)
         finally:
             hidden.unlink(missing_ok=True)
+        if durable:
+            sync_directory(path.parent)
+
+
+def sync_directory(directory: Path) -> None:
+    """Make the names of new files survive a loss of power, where the system has a way to."""
+    with contextlib.suppress(OSError):
+        fd = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+def _try_to_lock(file: BinaryIO) -> bool:
+    """Return whether this process has got the file's lock, which ends when its holder does."""
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError):
+        return False
+    return True
+
+
+def _remove_abandoned(directory: Path) -> None:
+    """Delete what writers that were killed have left of ``replace_file``'s work."""
+    for path in directory.glob(f".{'[0-9a-f]' * 16}.tmp"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            # A writer takes its lock before it writes, so a new and empty file may be in use.
+            status = os.fstat(file.fileno())
+            if (status.st_size or time.time() - status.st_mtime > 60) and _try_to_lock(file):
+                path.unlink()
 
 
 def _hidden_name(directory: Path) -> Path:
@@ -140,7 +180,7 @@ class Series:
 
     def _publish_by_renaming(self, write: Callable[[int], None]) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
-        temporary = _hidden_name(self.directory)
+        temporary = _hidden_name(self.directory).with_suffix(".new")
 
         def rename(path: str) -> None:
             # Wherever links work, other writers may be using them, and would not heed the lock.

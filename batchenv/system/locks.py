@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from batchenv.errors import ClosedError
@@ -74,6 +74,19 @@ def one_thread_at_a_time(method: _Method) -> _Method:
                 raise
 
     return cast(_Method, guarded)
+
+
+@contextlib.contextmanager
+def holding(locks: Locks | None) -> Iterator[None]:
+    """Hold ``locks``, if there are any. It is too slow for a step."""
+    lock = threading.RLock() if locks is None else locks.joined
+    try:
+        if not lock.acquire(False):
+            _wait_for(lock)
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):  # the wait for it was given up
+            lock.release()
 
 
 def _wait_for(lock: Any) -> None:

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.checkpoints.version1 import arguments_as_text as describe_arguments
 from batchenv.core.attempt import Attempt
 from batchenv.core.calls import EVALUATING
 from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Env, expect_env
-from batchenv.core.layer_state import describe_arguments
 from batchenv.core.per_row import of_row
 from batchenv.core.policy import Policy, told_of_first
 from batchenv.core.progress import Hold

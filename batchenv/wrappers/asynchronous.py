@@ -16,7 +16,7 @@ from batchenv.core.info import InfoColumns
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress
 from batchenv.core.reset import ResetRequest
-from batchenv.core.saved import Restore, Saved, in_turn
+from batchenv.core.saved import Restore
 from batchenv.core.traits import Traits
 from batchenv.core.wrapper import Wrapper
 from batchenv.errors import RecordingError, WorkerTimeoutError
@@ -131,18 +131,12 @@ class AsynchronousWrapper(Wrapper, changes=()):
         self._wait()
         return self.env._info_columns()
 
-    @one_thread_at_a_time
-    def _save(self) -> Saved:
+    def _finish_calls(self) -> None:
         self._wait()
-        return super()._save()
 
-    @one_thread_at_a_time
-    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
-        def count_move() -> None:
-            self._stack_progress.moves += 1
-
-        self._wait()
-        return in_turn([count_move, super()._plan_restore(saved, trusted)])
+    def _restore_with(self, restore: Restore, was_saved: bool) -> None:
+        self._stack_progress.moves += 1
+        restore()
 
     def _truncated(self) -> np.ndarray:
         return self.ending().truncated

@@ -8,9 +8,8 @@ import numpy as np
 
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.events import Jump, Reset, Step
-from batchenv.core.layer_state import store
 from batchenv.core.layout import Layout
-from batchenv.core.saved import Columns, Restore, in_turn
+from batchenv.core.saved import Columns, Restore, in_turn, store
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import UsageError, whole_number
 from batchenv.types import TensorType, ValType, map_space, tensor_of
@@ -118,7 +117,10 @@ class FrameStack(StepWrapper, changes="observations", row_state="_first"):
         return Ending(ending.truncated, self._layout.build(stacks))
 
     def _state_kind(self) -> str:
-        return f"FrameStack({self._size}, {'zero' if self._pads_zeros else 'reset'!r})"
+        return "FrameStack"
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self._size, "padding": "zero" if self._pads_zeros else "reset"}
 
     def _named(self, stacks: list[np.ndarray], tails: list[np.ndarray]) -> dict[str, np.ndarray]:
         names = [leaf.name for leaf in self._layout.leaves]

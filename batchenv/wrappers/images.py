@@ -91,6 +91,10 @@ class CropObservation(_MapImages):
             ].copy()
 
         super().__init__(env, plan, f"at least ({bottom}, {right})")
+        self._corner = {"x": left, "y": top}
+
+    def _settings(self) -> dict[str, Any]:
+        return self._corner
 
 
 def _overlaps(old: int, new: int) -> np.ndarray:

@@ -53,6 +53,9 @@ class MapOb(Wrapper, changes="observations"):
         truncated, ob = self.env.ending()
         return Ending(truncated, None if ob is None else self.map_ob(ob))
 
+    def _settings(self) -> dict[str, Any]:
+        return {}
+
 
 class ExtractDictObWrapper(MapOb):
     """Observes one key of a dict observation."""
@@ -66,6 +69,9 @@ class ExtractDictObWrapper(MapOb):
 
     def map_ob(self, ob: Any) -> Any:
         return ob[self._key]
+
+    def _settings(self) -> dict[str, Any]:
+        return {"key": self._key}
 
 
 class Vision(MapOb):
@@ -110,6 +116,9 @@ class TransformObservation(MapOb):
 
     def map_ob(self, ob: Any) -> Any:
         return self._func(ob)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"func": self._func}
 
 
 def _space_of(batch: Any) -> ValType:

@@ -26,7 +26,7 @@ from batchenv.wrappers.moments import Moments
 _FORMAT, _VERSION = "batchenv-normalization", 1
 
 
-class _Normalizer(StepWrapper, shared_state="_statistics"):
+class _Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
     def __init__(self, env: Env, epsilon: float, clip: float | None, frozen: bool) -> None:
         super().__init__(env, actions=False)
         self._epsilon = number("epsilon", epsilon, 1e-300)
@@ -65,8 +65,9 @@ class _Normalizer(StepWrapper, shared_state="_statistics"):
         for moments, values in zip(self._moments, saved, strict=True):
             moments.load(*values)
 
-    def _state_kind(self) -> str:
-        return f"{type(self).__name__} of {[moments.shape for moments in self._moments]}"
+    def _settings(self) -> dict[str, Any]:
+        shapes = [moments.shape for moments in self._moments]
+        return {"shapes": shapes, "epsilon": self._epsilon, "clip": self._clip}
 
     def state_dict(self) -> dict[str, Any]:
         """The statistics, as plain data."""
@@ -94,7 +95,7 @@ class _Normalizer(StepWrapper, shared_state="_statistics"):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the statistics as JSON. An older file stays whole until the new one is."""
-        replace_file(Path(path), json.dumps(self.state_dict()).encode())
+        replace_file(Path(path), json.dumps(self.state_dict()).encode(), durable=True)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         try:
@@ -213,6 +214,9 @@ class NormalizeReward(_Normalizer, changes="rewards", row_state="_returns"):
         self._gamma = number("gamma", gamma, 0, 1)
         self._returns = np.zeros(self.num)
         self._moments.append(Moments((), self.num, "the discounted return"))
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "gamma": self._gamma}
 
     def prefetch(self, event: Event) -> None:
         if isinstance(event, Step):

@@ -56,8 +56,8 @@ class TransformReward(StepWrapper, changes="rewards"):
             rew[self._unearned] = 0
         return rew, ob, first
 
-    def _has_state(self) -> bool:
-        return True
+    def _settings(self) -> dict[str, Any]:
+        return {"func": self._func}
 
     def _own_state(self) -> Columns:
         unearned = np.zeros(self.num, bool) if self._unearned is None else self._unearned.copy()

@@ -112,9 +112,6 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
         nothing = np.zeros(0, np.int64)
         return np.concatenate([nothing, *(e.lengths for e in self._recent)])[-self._window :]
 
-    def _has_state(self) -> bool:
-        return True
-
     def _own_state(self) -> Columns:
         shown = np.zeros((self.num, 3))  # a length of 0 is of no episode
         for episodes in self._shown:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from batchenv.core.env import Env
@@ -30,6 +32,9 @@ class TimeLimit(StepWrapper, changes="boundaries", row_state="_steps"):
                 "Put the limit on the envs inside it, or give it a method restart(seeds, mask)"
             )
         self._steps = np.zeros(self.num, np.int64)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"max_episode_steps": self._limit}
 
     def on_step(self, step: Step) -> None:
         self._steps += 1 if step.all_moved else step.moved

@@ -107,7 +107,10 @@ class CompiledTwin(NativeEnv, changes=()):
         return [self._original.constant(method)] * self.num
 
     def _state_kind(self) -> str:
-        return self._original.describe()
+        return f"the accelerated {self._original.name}"
+
+    def _settings(self) -> dict[str, Any]:
+        return self._original.settings()
 
     def _release(self) -> None:
         super()._release()

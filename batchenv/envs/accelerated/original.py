@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchenv.core.gym_spaces import from_gym_space
-from batchenv.core.layer_state import describe_arguments
 from batchenv.core.per_row import PerRow, of_row
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError, blame
@@ -30,6 +29,7 @@ class Original:
         self._make_env = make_env
         self._kwargs = kwargs
         self._rows: dict[int, GymRow] = {}
+        self._change: Callable[[Any], None] = lambda core: None
         self.varies = [name for name, value in kwargs.items() if isinstance(value, PerRow)]
         self.render_mode: str | None = kwargs.get("render_mode")
         self.env = self._row(0).env
@@ -49,8 +49,15 @@ class Original:
     def _row(self, row: int) -> GymRow:
         if row not in self._rows:
             self._rows[row] = gym_row = GymRow(self.make(row), None)
+            self._change(gym_row.env.unwrapped)
             gym_row.env.reset(seed=0)
         return self._rows[row]
+
+    def change_every_env(self, change: Callable[[Any], None]) -> None:
+        """Call ``change`` with each real env without its wrappers, those made later included."""
+        self._change = change
+        for gym_row in self._rows.values():
+            change(gym_row.env.unwrapped)
 
     def arguments(self) -> dict[str, Any]:
         """Those of row 0's constructor, with its defaults."""
@@ -78,14 +85,12 @@ class Original:
             )
         return getattr(self.env, name)
 
-    def describe(self) -> str:
-        """The id, and the arguments that the rows share."""
+    def settings(self) -> dict[str, Any]:
+        """Return the time limit, and the arguments that the rows share with their class."""
         shared = {
             key: value for key, value in self.core.spec.kwargs.items() if key not in self.varies
         }
-        return (
-            f"the accelerated {self.name}({describe_arguments(shared)}), of {self.time_limit} steps"
-        )
+        return {"class": type(self.core), "arguments": shared, "max_episode_steps": self.time_limit}
 
     def refusal(self, why: str) -> NoTwinError:
         return NoTwinError(f"{self.name} cannot be accelerated: {why}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -128,6 +129,9 @@ class NativeEnv(Source, changes=()):
         self._threads = None if threads is None else whole_number("threads", threads, 1)
         self._teams: list[Team] = []
         self._is_direct = False
+        self._observing = (
+            threading.RLock()
+        )  # a checkpoint from another thread writes observations too
         self._engine: Engine | None = None
         self._use_spaces(num, copy)
         self._memory = memory = Memory(blueprint, num)
@@ -319,7 +323,8 @@ class NativeEnv(Source, changes=()):
             return self._outputs
         if self._is_direct:
             leaves = [np.empty_like(leaf) for leaf in self._buffers.ob]
-            self._observer.run(leaves)
+            with self._observing:
+                self._observer.run(leaves)
         elif self._copy:
             leaves = list(map(np.ndarray.copy, self._buffers.ob))
         else:
@@ -343,7 +348,11 @@ class NativeEnv(Source, changes=()):
         return Ending(truncated, self._shown(self._ob_layout.flatten(ob)))
 
     def _write_obs(self) -> None:
-        self._observer.run(self._buffers.ob if self._is_direct else None)
+        if not self._is_direct:
+            self._observer.run(None)
+            return
+        with self._observing:
+            self._observer.run(self._buffers.ob)
 
     def _write_in_place(self, buffers: Buffers) -> None:
         self._write_obs()
@@ -571,7 +580,10 @@ class NativeEnv(Source, changes=()):
         self._stack_progress.is_whole = True
 
     def _state_kind(self) -> str:
-        return f"{self._blueprint.name}(max_episode_steps={self.max_episode_steps})"
+        return self._blueprint.name
+
+    def _settings(self) -> dict[str, Any]:
+        return {"max_episode_steps": self.max_episode_steps, "agents": self._blueprint.agents}
 
     def _rows_that_stay_together(self) -> tuple[int, str]:
         return self._blueprint.agents, "the agents of one game must stay together, in their order"

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from batchenv.core.layer_state import copy_rows
+from batchenv.core.snapshot import copy_rows
 from batchenv.errors import RecordingError
 from batchenv.recorders.datasets.archive import Block, read_frame
 from batchenv.recorders.episode_file import DamagedFileError, untrusted_file

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchenv.core.env import Env
-from batchenv.core.layer_state import copy_rows
 from batchenv.core.layout import Layout
-from batchenv.core.snapshot import same, snapshot
+from batchenv.core.snapshot import copy_rows, same, snapshot
 from batchenv.errors import SpaceError
 from batchenv.recorders.datasets import archive
 from batchenv.recorders.datasets.archive import BY_ENV, COMPLETE, ENDS, NO_LAST_OB, TRUNCATED

@@ -12,13 +12,14 @@ from batchenv.core.calls import KEEP_LAST_FRAMES, LAST_FRAMES
 from batchenv.core.info import InfoColumns, with_frames
 from batchenv.core.per_row import PerRow
 from batchenv.core.reset import ResetRequest
-from batchenv.core.saved import Columns, Restore
+from batchenv.core.saved import Columns, Restore, StateError
 from batchenv.core.source import Source
 from batchenv.core.traits import Traits
 from batchenv.envs.accelerated.mujoco import physics, tasks
 from batchenv.envs.accelerated.mujoco.models import LEAST, RowModels
 from batchenv.envs.accelerated.original import Original
 from batchenv.errors import whole_number
+from batchenv.interop.mujoco_state import Model
 from batchenv.pool.cores import usable_cores
 from batchenv.system.extras import require
 from batchenv.system.interrupts import Uninterrupted
@@ -52,18 +53,8 @@ class MujocoTwin(Source, changes=()):
         super().__init__(original.ob_space, original.ac_space, len(seeds), copy)
         self._original = original
         core, num = original.core, self.num
-        kind = getattr(tasks, type(core).__name__.removesuffix("Env"))
-        self._physics = physics.Physics(
-            core.model,
-            num,
-            _thread_count(threads, num),
-            core.frame_skip,
-            "cfrc_ext" in kind.outputs,
-        )
-        self._task: tasks.MujocoTask = kind(core, original.arguments(), self._physics)
-        drawn = _DRAWN if original.render_mode else ()
-        self._drawn = {name: self._physics.output(name) for name in drawn}
-        self._models = RowModels(core.model, self._physics, num)
+        self._threads = _thread_count(threads, num)
+        self._build_physics()
         self._ac_dtype = self._check.layout.leaves[0].dtype
         self._time_limit = original.time_limit or np.inf
         self._rngs = [np.random.default_rng(seed) for seed in seeds]
@@ -84,6 +75,20 @@ class MujocoTwin(Source, changes=()):
         self._models.set_upcoming(self._models.check(None, each))
         self._begin_episodes(np.arange(num))
         self._open_episodes()
+
+    def _build_physics(self) -> None:
+        """Make the simulations of the real env's model, as that is now."""
+        core = self._original.core
+        kind = getattr(tasks, type(core).__name__.removesuffix("Env"))
+        needs_forces = "cfrc_ext" in kind.outputs
+        self._physics = physics.Physics(
+            core.model, self.num, self._threads, core.frame_skip, needs_forces
+        )
+        self._task: tasks.MujocoTask = kind(core, self._original.arguments(), self._physics)
+        drawn = _DRAWN if self._original.render_mode else ()
+        self._drawn = {name: self._physics.output(name) for name in drawn}
+        self._models = RowModels(core.model, self._physics, self.num)
+        self._saved_model: dict[str, Any] | None = None
 
     @classmethod
     def for_original(cls, original: Original) -> type[MujocoTwin]:
@@ -226,7 +231,10 @@ class MujocoTwin(Source, changes=()):
         return [self._original.constant(method)] * self.num
 
     def _state_kind(self) -> str:
-        return self._original.describe()
+        return f"the accelerated {self._original.name}"
+
+    def _settings(self) -> dict[str, Any]:
+        return self._original.settings()
 
     def _state_arrays(self) -> dict[str, np.ndarray]:
         outputs = {name: getattr(self._task.data, name) for name in self._task.outputs}
@@ -242,18 +250,50 @@ class MujocoTwin(Source, changes=()):
             **{f"where {key}": values.copy() for key, values in whereabouts.items()},
             "generator": [rng.bit_generator.state for rng in self._rngs],
             "model": self._models.save(),
+            "base model": [self._base_model()] * self.num,
         }
+
+    def _base_model(self) -> dict[str, Any]:
+        """Return the saved form of the model that all rows start from."""
+        if self._saved_model is None:
+            self._saved_model = Model(self._original.core.model).save()
+        return self._saved_model
+
+    def _plan_base_model(self, saved: list[dict[str, Any]] | None) -> Restore | None:
+        """Plan to take over the saved model, if it differs, as it does once an XML is edited."""
+        if saved is None:  # version 1 of the format has none
+            return None
+        if any(each is not saved[0] and each != saved[0] for each in saved):
+            raise StateError("the saved rows have different MuJoCo models, and a twin has one")
+        if saved[0] == self._base_model():
+            return None
+        Model(self._original.core.model).plan_restore(saved[0])  # which checks that it fits
+
+        def take_over(core: Any) -> None:
+            Model(core.model).plan_restore(saved[0])()
+            core.init_qpos = core.model.qpos0.copy()
+
+        def restore() -> None:
+            self._original.change_every_env(take_over)
+            self._build_physics()
+
+        return restore
 
     def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
         def named(word: str) -> tasks.Columns:
             keys = [key for key in rows if key.startswith(word)]
             return {key.removeprefix(word): rows[key].copy() for key in keys}
 
+        restore_base_model = self._plan_base_model(rows.get("base model"))
         restore_arrays = super()._plan_own_state(rows, trusted)
         restore_models = self._models.plan_restore(rows["model"])
         drawn = named("drawn ")
 
         def restore() -> None:
+            if restore_base_model is not None:
+                restore_base_model()
+                self._plan_own_state(rows, trusted)()  # anew, for the new simulations
+                return
             restore_models()
             self._task.body_mass = self._models.current.get("body_mass", self._task.body_mass)
             if self._drawn and not drawn:  # it was saved from an env that drew nothing

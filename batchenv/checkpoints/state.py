@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
 import io
 import os
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from batchenv.core.attributes import untrusted
+from batchenv.checkpoints import file
+from batchenv.checkpoints.layers import plan_restore, save
+from batchenv.checkpoints.quiet import between_steps
+from batchenv.checkpoints.tree import Saved
 from batchenv.core.env import Env, expect_env
 from batchenv.core.layout import Layout
-from batchenv.core.saved import Joined, Layer, Saved, StateError
-from batchenv.errors import BatchEnvError, ClosedError, RecordingError, UsageError
-from batchenv.system import plain_pickle
+from batchenv.core.saved import StateError
+from batchenv.errors import BatchEnvError, ClosedError, UsageError
 from batchenv.system.files import replace_file
 from batchenv.system.interrupts import Uninterrupted
-
-_FORMAT, _VERSION = "batchenv-state", 1
-_LARGEST_BYTES = 1 << 36
 
 
 class EnvState:
@@ -43,26 +39,17 @@ class EnvState:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to a file, whole or not at all, in place of any that is there."""
-        replace_file(Path(path), self._as_bytes(), durable=True)
-
-    def _as_bytes(self) -> bytes:
-        try:
-            content = {"spaces": self._spaces, "stack": _as_data(self._saved)}
-            data = cloudpickle.dumps(content, plain_pickle.PROTOCOL)
-        except Exception as error:
-            raise StateError(f"an info or a state cannot be written to a file: {error}") from error
-        file = io.BytesIO()
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            archive.writestr("format", f"{_FORMAT} {_VERSION}")
-            archive.writestr("state.pickle", data)
-        return file.getvalue()
+        replace_file(Path(path), file.to_bytes(self._saved, self._spaces), durable=True)
 
     def __repr__(self) -> str:
         return f"<EnvState of {self.num} rows>"
 
 
 def get_state(env: Env) -> EnvState:
-    """All that decides what ``env`` shows now and does next, through its wrappers and workers.
+    """Save all that decides what ``env`` shows now and does next, through its wrappers and workers.
+
+    The state resumes exactly, or saving is refused. The first save of a class that batchenv does
+    not know takes a moment, since it proves that on a copy of the env.
 
     >>> import batchenv
     >>> with batchenv.make("CartPole-v1", num=2, seed=0) as env:
@@ -74,7 +61,8 @@ def get_state(env: Env) -> EnvState:
     """
     _expect_open(env)
     with _without_collections():
-        return EnvState(env._save(), _describe_spaces(env), is_trusted=True)
+        saved = between_steps(env, lambda: save(env), can_repeat=True)
+    return EnvState(saved, _describe_spaces(env), is_trusted=True)
 
 
 def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | None = None) -> None:
@@ -93,9 +81,13 @@ def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | No
         raise StateError(
             f"the state is of an env with {state._spaces}, and this one has {_describe_spaces(env)}"
         )
+    between_steps(env, lambda: _restore(env, state, rows), can_repeat=False)
+
+
+def _restore(env: Env, state: EnvState, rows: np.ndarray) -> None:
     try:
         with _without_collections():
-            restore = env._plan_restore(state._saved.take(rows), state._is_trusted)
+            restore = plan_restore(env, state._saved.take(rows), state._is_trusted)
     except BatchEnvError:
         raise
     except Exception as error:
@@ -112,29 +104,18 @@ def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> EnvSta
     return read_state(Path(path).expanduser(), str(path), trusted)
 
 
+def state_within_checkpoint(env: Env) -> EnvState:
+    """Return ``get_state(env)``, for a layer above ``env`` that is in the middle of a restore."""
+    return EnvState(save(env), _describe_spaces(env), is_trusted=True)
+
+
 def state_of_row(state: EnvState, row: int) -> bytes:
     """As ``read_state`` takes it."""
-    return EnvState(state._saved.take(np.array([row])), state._spaces, True)._as_bytes()
+    return file.to_bytes(state._saved.take(np.array([row])), state._spaces)
 
 
-def read_state(file: Path | io.BytesIO, path: str, trusted: bool) -> EnvState:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _LARGEST_BYTES:
-                raise RecordingError(f"{path} claims to hold over {_LARGEST_BYTES >> 30} GiB")
-            name, version = archive.read("format").decode().split()
-            if (name, int(version)) != (_FORMAT, _VERSION):
-                raise RecordingError(f"{path} is {name} {version}; upgrade batchenv to read it")
-            content = plain_pickle.loads(archive.read("state.pickle"), trusted)
-        return EnvState(_from_data(content["stack"]), content["spaces"], trusted)
-    except RecordingError:
-        raise
-    except plain_pickle.NotPlainError as error:
-        raise RecordingError(untrusted(path, error).message) from None
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise RecordingError(f"cannot read {path}: {error.strerror}") from error
-    except Exception as error:
-        raise RecordingError(f"{path} is damaged, or is no saved state: {error!r}") from error
+def read_state(source: Path | io.BytesIO, path: str, trusted: bool) -> EnvState:
+    return EnvState(*file.read(source, path, trusted), trusted)
 
 
 @contextlib.contextmanager
@@ -178,16 +159,3 @@ def _describe_spaces(env: Env) -> str:
     layouts = Layout(env.ob_space, "observation"), Layout(env.ac_space, "action")
     leaves = [leaf for layout in layouts for leaf in layout.leaves]
     return ", ".join(f"{leaf.name} {leaf.dtype}{list(leaf.shape)}" for leaf in leaves)
-
-
-def _as_data(saved: Saved) -> dict[str, Any]:
-    if isinstance(saved, Joined):
-        return {"parts": [_as_data(part) for part in saved.parts], "order": saved.order}
-    fields = {field.name: getattr(saved, field.name) for field in dataclasses.fields(saved)}
-    return {**fields, "inner": saved.inner and _as_data(saved.inner)}
-
-
-def _from_data(data: dict[str, Any]) -> Saved:
-    if "parts" in data:
-        return Joined([_from_data(part) for part in data["parts"]], data["order"])
-    return Layer(**{**data, "inner": data["inner"] and _from_data(data["inner"])})

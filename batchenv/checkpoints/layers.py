@@ -1,0 +1,286 @@
+"""Saves a stack layer by layer, and plans its restore.
+
+A layer's state is the arrays of our own sources, the attributes that its class has declared, and
+whatever else a user's class has stored on the object. Nothing says which row that last part is of.
+So it is put back as a whole, and only if it seems to be of no row, or the rows stay as they were.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchenv.checkpoints import version1
+from batchenv.checkpoints.attributes import Attributes, Visit
+from batchenv.checkpoints.inventory import Inventory
+from batchenv.checkpoints.kinds import is_ours
+from batchenv.checkpoints.layer_proof import LayerSubject
+from batchenv.checkpoints.proof import prove
+from batchenv.checkpoints.settings import Settings, arguments_of, expect_same_settings, settings_of
+from batchenv.checkpoints.tree import Joined, Layer, Saved, split
+from batchenv.core.concat import ConcatEnv
+from batchenv.core.env import AS_MADE, Env
+from batchenv.core.saved import Restore, StateError, expect_like, in_turn, plan_by_methods
+from batchenv.core.snapshot import snapshot
+from batchenv.core.step_wrapper import StepWrapper
+from batchenv.core.wrapper import Wrapper, layers
+from batchenv.system.locks import holding
+
+_NOTES = "_checkpoint_notes"
+_OF_EVERY_ENV = {"env", "ob_space", "ac_space", "num", "closed", "act", AS_MADE, _NOTES}
+_BY_METHODS = "get_state()"
+
+
+class SavedElsewhere:
+    """The base of envs whose rows are in other processes, which do their own saving."""
+
+    def _save(self) -> Saved:
+        raise NotImplementedError
+
+    def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
+        raise NotImplementedError
+
+
+def save(env: Env) -> Saved:
+    """Return the state of ``env`` and of all that is beneath it."""
+    if isinstance(env, SavedElsewhere):
+        return env._save()
+    with holding(getattr(env, "_locks", None)):
+        env._finish_calls()
+        if isinstance(env, ConcatEnv):
+            return Joined.of(env._gather(save))
+        inner = save(env.env) if isinstance(env, Wrapper) else None
+        if inner is not None and not _has_state(env) and env._settings() is None:
+            return inner
+        layer = _save_layer(env, inner)
+        notes = _notes_of(env)
+        if not notes.is_proved:
+            if _needs_proof(env):
+                prove(
+                    LayerSubject(env, lambda: _plan_layer(env, layer, True)(), _saves_itself(env))
+                )
+            notes.is_proved = True
+        return layer
+
+
+def plan_restore(env: Env, saved: Saved, trusted: bool) -> Restore:
+    """Check that a state fits, and return a function that puts it back."""
+    if isinstance(env, SavedElsewhere):
+        return env._plan_restore(saved, trusted)
+    with holding(getattr(env, "_locks", None)):
+        env._finish_calls()
+        if isinstance(env, ConcatEnv):
+            shares = iter(split(saved, env._slices))
+            restores = env._gather(lambda part: plan_restore(part, next(shares), trusted))
+        elif not isinstance(env, Wrapper):
+            restores = [_plan_layer(env, saved.as_layer(), trusted)]
+        elif not _has_state(env) and (env._settings() is None or saved.is_version_1):
+            restores = [plan_restore(env.env, saved, trusted)]
+        else:
+            layer = saved.as_layer()
+            own = _plan_layer(env, layer, trusted)
+            assert layer.inner is not None
+            restores = [plan_restore(env.env, layer.inner, trusted), own]
+    was_saved = not isinstance(env, Wrapper) or _has_state(env)
+    return functools.partial(env._restore_with, in_turn(restores), was_saved)
+
+
+def _has_state(env: Env) -> bool:
+    """A wrapper that has no state and no settings leaves no trace, and so may come and go."""
+    has_own_state = type(env)._own_state not in (Env._own_state, StepWrapper._own_state)
+    is_declared = bool(env._row_state or env._shared_state)
+    return has_own_state or is_declared or not is_ours(type(env))
+
+
+def _needs_proof(env: Env) -> bool:
+    """A user's class needs it, unless all that the class adds is compiled, or declares
+    constants."""
+    return any(
+        isinstance(member, types.FunctionType) and "self" in member.__code__.co_varnames[:1]
+        for base in type(env).__mro__
+        if not is_ours(base)
+        for name, member in vars(base).items()
+        if name != "__init__"
+    )
+
+
+class _Notes:
+    """What the checkpoints of one layer have worked out, and need again."""
+
+    def __init__(self, env: Env) -> None:
+        self.is_proved = False
+        self.settings: Settings | None = None
+        names = {*env._shared_state, *undeclared(env)}
+        as_made = vars(env).pop(AS_MADE, {})
+        first_names = {*env._shared_state, *(names & as_made.keys())}
+        # Only an object that the env has had since it was made can be one that it was given.
+        given = [name for name in names & as_made.keys() if id(getattr(env, name)) == as_made[name]]
+        inventory = Inventory([env], lambda _: _values_of(env, given), layers(env)[1:])
+        inventory.names = [first_names]
+        inventory.as_given.clear()  # it may have changed by now
+        self.attributes = Attributes(inventory, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the env makes its own
+
+
+def _notes_of(env: Env) -> _Notes:
+    if vars(env).get(_NOTES) is None:
+        vars(env)[_NOTES] = _Notes(env)
+    return vars(env)[_NOTES]  # type: ignore[no-any-return]
+
+
+def _values_of(env: Env, names: Any) -> dict[str, Any]:
+    return {name: getattr(env, name) for name in names}
+
+
+def _described_settings(env: Env) -> Settings:
+    """A twin's constructor has defaults, which a later version of the real env may add to."""
+    notes = _notes_of(env)
+    if notes.settings is not None:
+        return notes.settings
+    values = dict(env._settings() or {})
+    if "arguments" not in values:
+        return settings_of(values)
+    arguments, at_default = arguments_of(values.pop("class"), values.pop("arguments"))
+    notes.settings = settings_of({**arguments, **values}, at_default)
+    return notes.settings
+
+
+def _save_layer(env: Env, inner: Saved | None) -> Layer:
+    kind, settings = env._state_kind(), _described_settings(env)
+    if isinstance(env, Wrapper) and not _has_state(env):
+        return Layer(kind, env.num, {}, inner=inner, settings=settings)
+    rows = env._own_state()
+    if _saves_itself(env):
+        rows[_BY_METHODS] = snapshot(list(env.get_state()))
+    elif env._is_opaque:
+        raise StateError(
+            f"{type(env).__name__} cannot be saved: its state is in another library or on another "
+            "machine, and it has no methods get_state and set_state"
+        )
+    for name in env._row_state:
+        rows[name] = value = snapshot(getattr(env, name))
+        if not isinstance(value, np.ndarray | list) or len(value) != env.num:
+            raise StateError(
+                f"{type(env).__name__}.{name} is in row_state, so it must be an array or a list "
+                f"with an item for each of the {env.num} rows"
+            )
+    others = undeclared(env)
+    values = _values_of(env, [*env._shared_state, *others])
+    shared = _notes_of(env).attributes.dump([values], {}, Visit()) if values else b""
+    together, why = _rows_that_stay_together(env, others, inner)
+    learns = bool(env._shared_state)
+    return Layer(kind, env.num, rows, shared, learns, together, why, inner, settings)
+
+
+def _plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
+    kind = env._state_kind()
+    if layer.num != env.num or (layer.kind != kind and not layer.is_version_1):
+        raise StateError(
+            f"the state is of {layer.num} rows of {layer.kind}, where this env has {env.num} of "
+            f"{kind}; make the env as it was made when the state was saved"
+        )
+    if layer.settings is None:
+        version1.expect_same_text(layer.kind, version1.kind_as_text(kind, env._settings() or {}))
+    else:
+        expect_same_settings(kind, layer.settings, _described_settings(env))
+    if isinstance(env, Wrapper) and not _has_state(env):
+        return lambda: None
+    restores = [env._plan_own_state(layer.rows, trusted)]
+    if _saves_itself(env):
+        get, put = env.get_state, env.set_state
+        restores.append(plan_by_methods(type(env).__name__, get, put, layer.rows[_BY_METHODS]))
+    for name in env._row_state:
+        own, saved = getattr(env, name, None), layer.rows[name]
+        if isinstance(own, np.ndarray):
+            expect_like(f"{type(env).__name__}.{name}", saved, own)
+        restores.append(functools.partial(setattr, env, name, snapshot(saved)))
+    if layer.shared:
+        attributes = _notes_of(env).attributes
+        values = [_values_of(env, [*env._shared_state, *undeclared(env)])]
+        if layer.is_version_1:
+            beneath = layers(env)[1:]
+            restore = version1.plan_attributes(attributes, layer.shared, values, beneath, trusted)
+        else:
+            restore = attributes.plan_load(layer.shared, values, {}, trusted, Visit())
+        restores.append(restore)
+    return in_turn(restores)
+
+
+def takes_only(function: Any, count: int) -> bool:
+    """Whether it can be called with so many arguments. MuJoCo's ``set_state``, for one, takes two
+    arrays, and so is not the other half of a ``get_state``."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def undeclared(env: Env) -> list[str]:
+    """The attributes that a user's classes have given it, and have not declared."""
+    if is_ours(type(env)) or _saves_itself(env):
+        return []
+    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._row_state, *env._shared_state}  # type: ignore[arg-type]
+    return [name for name in vars(env) if name not in known]
+
+
+def _saves_itself(env: Env) -> bool:
+    if not env._may_have_state_methods:
+        return False
+    get, put = getattr(env, "get_state", None), getattr(env, "set_state", None)
+    return takes_only(get, 0) and takes_only(put, 1)
+
+
+@functools.cache
+def _stored_only_by_us(kind: type) -> frozenset[str]:
+    """The names that our classes assign to, and that the user's classes do not."""
+    ours, theirs = set[str](), set[str]()
+    for base in kind.__mro__:
+        (ours if is_ours(base) else theirs).update(_assigned_in(base))
+    return frozenset(ours - theirs)
+
+
+def _assigned_in(kind: type) -> Iterator[str]:
+    for member in vars(kind).values():
+        function = inspect.unwrap(member.fset or len if type(member) is property else member)
+        if isinstance(function, types.FunctionType):
+            steps = dis.get_instructions(function)
+            yield from (step.argval for step in steps if step.opname == "STORE_ATTR")
+
+
+def _rows_that_stay_together(env: Env, others: list[str], inner: Saved | None) -> tuple[int, str]:
+    if inner is not None and inner.num != env.num:
+        return env.num, "it regroups the rows of its env"
+    for name in others if env.num > 1 else ():
+        if _seems_per_row(getattr(env, name), env.num):
+            return env.num, (
+                f"its attribute {name!r} may have an item for each row. Say which it is, as in "
+                f"`class {type(env).__name__}(..., row_state={name!r})`, or with shared_state"
+            )
+    return env._rows_that_stay_together()  # type: ignore[no-any-return]
+
+
+def _seems_per_row(value: Any, num: int, depth: int = 4) -> bool:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return num in value.shape
+    if isinstance(value, Mapping | set):
+        if any(isinstance(key, int | np.integer) for key in value):
+            return True
+        items = list(value.values()) if isinstance(value, Mapping) else []
+    elif isinstance(value, list | tuple | collections.deque):
+        if len(value) == num and not isinstance(value, tuple):
+            return True
+        items = list(value)
+    else:
+        is_plain = not (callable(value) or is_ours(type(value)))
+        items = list(getattr(value, "__dict__", {}).values()) if is_plain else []
+    return depth > 0 and any(_seems_per_row(item, num, depth - 1) for item in items)
