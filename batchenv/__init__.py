@@ -94,7 +94,8 @@ if TYPE_CHECKING:
     from batchenv.service.http.client import HttpEnv as HttpEnv
     from batchenv.service.http.manager import EnvironmentManager as EnvironmentManager
     from batchenv.tools.check import check_env as check_env
-    from batchenv.tools.evaluation import Evaluation as Evaluation, evaluate as evaluate
+    from batchenv.tools.evaluation.evaluate import evaluate as evaluate
+    from batchenv.tools.evaluation.result import Evaluation as Evaluation
     from batchenv.wrappers import (
         AsynchronousWrapper as AsynchronousWrapper,
         ExtractDictObWrapper as ExtractDictObWrapper,
@@ -115,7 +116,7 @@ _LAZY = {
     "EnvState": "checkpoints.state",
     "EnvironmentManager": "service.http.manager",
     "EvalVisdomMonitor": "recorders.monitor.monitor",
-    "Evaluation": "tools.evaluation",
+    "Evaluation": "tools.evaluation.result",
     "ExtractDictObWrapper": "wrappers",
     "FromBaselinesVecEnv": "interop.baselines",
     "FromDmEnv": "interop.from_dm_env",
@@ -147,7 +148,7 @@ _LAZY = {
     "VisdomMonitor": "recorders.monitor.monitor",
     "check_env": "tools.check",
     "computer": "computer",
-    "evaluate": "tools.evaluation",
+    "evaluate": "tools.evaluation.evaluate",
     "export_minari": "recorders.to_minari",
     "get_info_arrays": "interop.vector_infos",
     "get_state": "checkpoints.state",

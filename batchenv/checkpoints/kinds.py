@@ -50,10 +50,6 @@ def package_of(value: Any) -> str:
     return (getattr(value, "__module__", None) or "").partition(".")[0]
 
 
-def is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("batchenv.")
-
-
 @functools.cache
 def names_of_bases(kind: type) -> frozenset[tuple[str, str]]:
     """Return the package and name of a class and of its bases. This imports no library."""

@@ -8,6 +8,7 @@ So it is put back as a whole, and only if it seems to be of no row, or the rows 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dis
 import functools
 import inspect
@@ -20,13 +21,12 @@ import numpy as np
 from batchenv.checkpoints import version1
 from batchenv.checkpoints.attributes import Attributes, Visit
 from batchenv.checkpoints.inventory import Inventory
-from batchenv.checkpoints.kinds import is_ours
 from batchenv.checkpoints.layer_proof import LayerSubject
 from batchenv.checkpoints.proof import prove
 from batchenv.checkpoints.settings import Settings, arguments_of, expect_same_settings, settings_of
 from batchenv.checkpoints.tree import Joined, Layer, Saved, split
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import AS_MADE, Env
+from batchenv.core.env import AS_MADE, Env, is_ours
 from batchenv.core.saved import Restore, StateError, expect_like, in_turn, plan_by_methods
 from batchenv.core.snapshot import snapshot
 from batchenv.core.step_wrapper import StepWrapper
@@ -34,7 +34,17 @@ from batchenv.core.wrapper import Wrapper, layers
 from batchenv.system.locks import holding
 
 _NOTES = "_checkpoint_notes"
-_OF_EVERY_ENV = {"env", "ob_space", "ac_space", "num", "closed", "act", AS_MADE, _NOTES}
+_OF_EVERY_ENV = {
+    "env",
+    "ob_space",
+    "ac_space",
+    "num",
+    "closed",
+    "act",
+    "callmethod",
+    AS_MADE,
+    _NOTES,
+}
 _BY_METHODS = "get_state()"
 
 
@@ -92,6 +102,24 @@ def plan_restore(env: Env, saved: Saved, trusted: bool) -> Restore:
     return functools.partial(env._restore_with, in_turn(restores), was_saved)
 
 
+def keep_wrappers(env: Env) -> Restore:
+    """Save the wrappers of an env whose source cannot be saved, as far as they can be, and return a
+    function that puts them back. Their rows must then be reset."""
+    kept = []
+    for wrapper in layers(env)[:-1]:
+        if _has_state(wrapper):
+            wrapper._finish_calls()
+            with contextlib.suppress(StateError):
+                kept.append((wrapper, _save_layer(wrapper, None)))
+
+    def restore() -> None:
+        env.observe()  # so that every wrapper has seen the last step
+        for wrapper, layer in kept:
+            _plan_layer(wrapper, layer, True)()
+
+    return restore
+
+
 def _has_state(env: Env) -> bool:
     """A wrapper that has no state and no settings leaves no trace, and so may come and go."""
     has_own_state = type(env)._own_state not in (Env._own_state, StepWrapper._own_state)
@@ -141,7 +169,7 @@ def _values_of(env: Env, names: Any) -> dict[str, Any]:
     return {name: getattr(env, name) for name in names}
 
 
-def _described_settings(env: Env) -> Settings:
+def described_settings(env: Env) -> Settings:
     """A twin's constructor has defaults, which a later version of the real env may add to."""
     notes = _notes_of(env)
     if notes.settings is not None:
@@ -155,7 +183,7 @@ def _described_settings(env: Env) -> Settings:
 
 
 def _save_layer(env: Env, inner: Saved | None) -> Layer:
-    kind, settings = env._state_kind(), _described_settings(env)
+    kind, settings = env._state_kind(), described_settings(env)
     if isinstance(env, Wrapper) and not _has_state(env):
         return Layer(kind, env.num, {}, inner=inner, settings=settings)
     rows = env._own_state()
@@ -191,7 +219,7 @@ def _plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
     if layer.settings is None:
         version1.expect_same_text(layer.kind, version1.kind_as_text(kind, env._settings() or {}))
     else:
-        expect_same_settings(kind, layer.settings, _described_settings(env))
+        expect_same_settings(kind, layer.settings, described_settings(env))
     if isinstance(env, Wrapper) and not _has_state(env):
         return lambda: None
     restores = [env._plan_own_state(layer.rows, trusted)]
@@ -261,7 +289,7 @@ def _rows_that_stay_together(env: Env, others: list[str], inner: Saved | None) -
     if inner is not None and inner.num != env.num:
         return env.num, "it regroups the rows of its env"
     for name in others if env.num > 1 else ():
-        if _seems_per_row(getattr(env, name), env.num):
+        if seems_per_row(getattr(env, name), env.num):
             return env.num, (
                 f"its attribute {name!r} may have an item for each row. Say which it is, as in "
                 f"`class {type(env).__name__}(..., row_state={name!r})`, or with shared_state"
@@ -269,7 +297,7 @@ def _rows_that_stay_together(env: Env, others: list[str], inner: Saved | None) -
     return env._rows_that_stay_together()  # type: ignore[no-any-return]
 
 
-def _seems_per_row(value: Any, num: int, depth: int = 4) -> bool:
+def seems_per_row(value: Any, num: int, depth: int = 4) -> bool:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return num in value.shape
     if isinstance(value, Mapping | set):
@@ -283,4 +311,4 @@ def _seems_per_row(value: Any, num: int, depth: int = 4) -> bool:
     else:
         is_plain = not (callable(value) or is_ours(type(value)))
         items = list(getattr(value, "__dict__", {}).values()) if is_plain else []
-    return depth > 0 and any(_seems_per_row(item, num, depth - 1) for item in items)
+    return depth > 0 and any(seems_per_row(item, num, depth - 1) for item in items)

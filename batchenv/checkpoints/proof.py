@@ -190,8 +190,8 @@ def _play(
             errors.setdefault(method, error)
             results, info, is_over = type(error).__name__, {}, [method == "step"]
         for key, value in _leaves(info, ""):
-            run.infos.setdefault(key, []).append((len(run.results), _digest(value)))
-        run.results.append(_digest(results))
+            run.infos.setdefault(key, []).append((len(run.results), digest(value)))
+        run.results.append(digest(results))
         return any(is_over)
 
     def step() -> None:
@@ -226,15 +226,17 @@ def _leaves(info: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, info
 
 
-def _digest(value: Any) -> bytes:
+def digest(value: Any) -> bytes:
     """Equal only for values of the same types and bits, so 0.0 is neither -0.0 nor 0."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         data = f"{value.dtype}{value.shape}".encode() + value.tobytes()
     elif isinstance(value, dict):
-        data = _digest(list(value.items()))
+        data = digest(list(value.items()))
     elif isinstance(value, list | tuple):
-        data = b"".join(map(_digest, value))
-    elif value is None or isinstance(value, int | float | str | bytes):
+        data = b"".join(map(digest, value))
+    elif isinstance(value, bytes):
+        data = b"b" + value
+    elif value is None or isinstance(value, int | float | str):
         data = repr(value).encode()
     else:
         data = repr(describe(value)).encode()

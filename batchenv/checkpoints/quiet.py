@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import Env
+from batchenv.core.env import Env, is_ours
 from batchenv.core.saved import StateError
 from batchenv.core.wrapper import layers
 from batchenv.system.locks import Locks, holding
@@ -112,7 +112,7 @@ def _unguarded_layers(env: Env) -> dict[int, Env]:
     for layer in layers(env):
         if hasattr(layer, "_locks"):
             break
-        is_stateless = hasattr(layer, "env") and type(layer).__module__.startswith("batchenv.")
+        is_stateless = hasattr(layer, "env") and is_ours(type(layer))
         if not is_stateless:
             found[id(layer)] = layer
     return found
@@ -138,8 +138,8 @@ def _has_interrupted_a_call(stack: dict[int, Env]) -> bool:
     frames = list(_callers(sys._getframe()))
     for depth, frame in enumerate(frames):
         if _is_method_of(frame, stack):
-            is_ours = frame.f_globals.get("__name__", "").startswith("batchenv.")
-            if is_ours or any(map(_is_signal_handler, frames[:depth])):
+            is_our_code = frame.f_globals.get("__name__", "").startswith("batchenv.")
+            if is_our_code or any(map(_is_signal_handler, frames[:depth])):
                 return True
     return False
 

@@ -11,7 +11,8 @@ from typing import Any
 from batchenv.cli import agents, arguments, recorders, terminal
 from batchenv.pool.cores import usable_cores
 from batchenv.registry.make import agents_of
-from batchenv.tools.evaluation import Evaluation, evaluate
+from batchenv.tools.evaluation.evaluate import evaluate
+from batchenv.tools.evaluation.result import Evaluation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +60,7 @@ def _as_json(args: argparse.Namespace, result: Evaluation) -> dict[str, Any]:
     def finite(value: float) -> float | None:
         return value if math.isfinite(value) else None
 
+    shaped = result.shaped_returns
     return {
         "id": args.id,
         "seed": args.seed,
@@ -70,4 +72,5 @@ def _as_json(args: argparse.Namespace, result: Evaluation) -> dict[str, Any]:
         "cut": int(result.cut.sum()),
         "returns": list(map(finite, result.returns.tolist())),
         "lengths": result.lengths.tolist(),
+        "shaped_returns": None if shaped is None else list(map(finite, shaped.tolist())),
     }

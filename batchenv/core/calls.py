@@ -30,9 +30,8 @@ KEEP_LAST_FRAMES, LAST_FRAMES = "_keep_last_frames", "_get_last_frames"
 # A call of Gymnasium rows, which brings on no reset. It takes, for each row, a function of its
 # `GymRow`, or None to leave it alone.
 VISIT = "batchenv: visit"
-# It tells normalizers, wherever they are, that an evaluation begins (True) or has ended (False).
-# Meanwhile they learn nothing, and leave rewards as they are.
-EVALUATING = "batchenv: evaluating"
+# An attribute of Atari rows whose episodes end at lost lives: whether the last one ended the game.
+GAME_OVER = "was_real_done"
 
 
 class _NotPerRowError(UsageError, AssertionError):

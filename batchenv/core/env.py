@@ -96,7 +96,7 @@ class Env:
     ) -> None:
         super().__init_subclass__(**kwargs)
         _declare(cls, changes)
-        if "__init__" in vars(cls) and not cls.__module__.startswith("batchenv."):
+        if "__init__" in vars(cls) and not is_ours(cls):
             cls.__init__ = _noting_attributes(cls.__init__)  # type: ignore[method-assign]
         cls._row_state += (row_state,) if isinstance(row_state, str) else tuple(row_state)
         cls._shared_state += (
@@ -287,6 +287,11 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
         raise ClosedError(f"this {name} is closed; make a new env")
 
     return refuse
+
+
+def is_ours(kind: type) -> bool:
+    """Return whether it is a class of this package, and not a user's."""
+    return kind.__module__.startswith("batchenv.")
 
 
 def expect_env(value: object, what: str) -> None:

@@ -40,7 +40,8 @@ class Step(Event):
 
     The mask ``moved`` has the rows that took the step, and ``all_moved`` says that all did. The
     others stand at the start of an episode, because next-step autoreset has held them or a new
-    worker has just reset them. Their ``rew`` is 0 and they have not ``ended``.
+    worker has just reset them; or they are empty, because their agent has left its game. Their
+    ``rew`` is 0 and they have not ``ended``.
     """
 
     _ending: Ending | None = None

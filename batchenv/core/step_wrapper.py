@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from batchenv.core.attempt import DONE, NOTHING, Attempt, OnceOnly
-from batchenv.core.calls import EXTEND, SET_STATE, is_per_row
+from batchenv.core.calls import EXTEND, PRESENT, SET_STATE, call_in_passing, is_per_row
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import InfoColumns
@@ -25,7 +25,7 @@ from batchenv.core.reset import RESTART, ResetRequest, row_mask
 from batchenv.core.saved import Columns, Restore
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Change, Traits
-from batchenv.core.wrapper import Wrapper
+from batchenv.core.wrapper import Wrapper, unwrap
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.locks import Locks, one_thread_at_a_time
@@ -159,6 +159,8 @@ class StepWrapper(Wrapper, changes=()):
         self.__rew: np.ndarray | None = None  # the rewards to show, if they are not the env's
         self.__is_catching_up = self.__is_in_on_step = False
         self.__to_truncate: np.ndarray | None = None
+        # In a game whose agents come and go, the rows that are not empty.
+        self._occupied_rows = self.__ask_who_is_present()
 
     def _own_traits(self, derived: Traits) -> Traits:
         # It sorts out what the env has done, so the layers above can go by its own count, unless
@@ -218,6 +220,7 @@ class StepWrapper(Wrapper, changes=()):
         stay. ``on_reset`` follows for them. The env must be able to reset rows one by one."""
         if not self.__is_in_on_step:
             raise UsageError("truncate belongs within on_step; elsewhere, call batchenv.reset")
+        self.__expect_declared(Change.BOUNDARIES, "truncates episodes")
         rows = row_mask(mask, self.num)
         self.__to_truncate = rows if self.__to_truncate is None else rows | self.__to_truncate
 
@@ -406,15 +409,19 @@ class StepWrapper(Wrapper, changes=()):
         except (RecordingError, UsageError):
             self.__is_waiting = False
             raise
-        if type(todo) is _StepMove and todo.is_ordinary():
+        if type(todo) is _StepMove and self._occupied_rows is None and todo.is_ordinary():
             self.__take_in_ordinary_step(todo, observed)
             return observed
+        present = self._occupied_rows
+        if present is not None and (type(todo) is not _StepMove or observed[2].any()):
+            present = self.__ask_who_is_present()  # that changes only at a boundary
         events = self.__events(todo, observed)
         for event in events:
             self.__prefetch(event)
         self.__is_waiting = False
         with Uninterrupted():
             self.__todo = _TELL_OF_GAP  # which stays if a hook raises
+            self._occupied_rows = present
             self.__todo = self.__tell(todo, events, observed)
         return observed
 
@@ -430,6 +437,12 @@ class StepWrapper(Wrapper, changes=()):
         with Uninterrupted():
             self.__todo = _TELL_OF_GAP
             self.__todo = self.__tell_of_step(step, observed)
+
+    def __ask_who_is_present(self) -> np.ndarray | None:
+        source = unwrap(self.env)
+        if not source._stack_traits.has_empty_rows or source.num != self.num:
+            return None
+        return np.array(call_in_passing(source, PRESENT), bool)
 
     def __prefetch(self, event: Event) -> None:
         try:
@@ -485,6 +498,12 @@ class StepWrapper(Wrapper, changes=()):
             moved &= ~lost
             request = ResetRequest.unseeded(lost)
             events.append(Reset(env, observed[1], request, after_failure=True, is_restart=True))
+        if self._occupied_rows is not None:
+            # To its wrappers, an empty row waits for a reset, which comes when its agent is back.
+            is_reset = moved & ~self._occupied_rows & np.asarray(observed[2], bool)
+            moved &= self._occupied_rows
+            if is_reset.any():
+                events.append(Reset(env, observed[1], ResetRequest.unseeded(is_reset)))
         return [*events, Step(env, move.ac, observed, moved, all_moved=bool(moved.all()))]
 
     def __tell(
@@ -512,15 +531,24 @@ class StepWrapper(Wrapper, changes=()):
         given = self.on_step(step)
         self.__is_in_on_step = False
         if given is not None:
+            self.__expect_declared(Change.REWARDS, "returns rewards from on_step")
             self.__rew = _REWARD.fit(given, self.num).astype(np.float32)
         if not step.all_moved and (given is not None or before is not None):
             # A row that has not moved goes on showing the reward that it showed.
             env_rew = observed[0]
             shown = env_rew if self.__rew is None else self.__rew
-            self.__rew = np.where(step.moved, shown, env_rew if before is None else before)
+            is_new = before is None or self._occupied_rows is not None  # an empty row shows 0
+            self.__rew = np.where(step.moved, shown, env_rew if is_new else before)
         if self.__to_truncate is not None:
             return self.__plan_truncation(self.__to_truncate & step.moved, observed)
         return _AFTERWARDS if self.__has_afterwards else None
+
+    def __expect_declared(self, change: Change, deed: str) -> None:
+        if change not in self._layer_changes:
+            raise UsageError(
+                f"{type(self).__name__} {deed}, but says that it does not; add "
+                f"{str(change.name).lower()!r} to the changes= of its class"
+            )
 
     def __plan_truncation(self, mask: np.ndarray, observed: Observed) -> _Truncation | _Chore:
         mask = mask & ~np.asarray(observed[2], bool)

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchenv.core.attempt import NOTHING, Attempt
 from batchenv.core.calls import EXTEND, VISIT, ask
-from batchenv.core.env import Env, expect_env
+from batchenv.core.env import Env, expect_env, is_ours
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
 from batchenv.core.progress import Hold
@@ -20,7 +20,7 @@ from batchenv.core.reset import OPEN, RESTART, row_mask
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.core.source import BufferedEnv, direct_progress
-from batchenv.core.wrapper import unwrap
+from batchenv.core.wrapper import layers, unwrap
 from batchenv.errors import BatchEnvError, ClosedError, NoMethodError, UsageError
 
 _T = TypeVar("_T")
@@ -62,8 +62,11 @@ class Stepper:
             self._look()
         ac_layout = Layout(env.ac_space, "action")
         self._flatten_action = ac_layout.flatten
-        leaves = enumerate(ac_layout.leaves if uncast_actions and self._direct else [])
+        leaves = enumerate(ac_layout.leaves)
         self._real_leaves = [(i, leaf.dtype) for i, leaf in leaves if leaf.dtype.kind == "f"]
+        self.has_real_actions = bool(self._real_leaves)
+        self._passes_dtype_on = self.has_real_actions and uncast_actions and bool(self._direct)
+        self._users_layers = [type(x).__name__ for x in layers(env) if not is_ours(type(x))]
 
     def _look(self) -> None:
         """Learn the env's habits. That takes an observation, so it waits for the first reset."""
@@ -182,7 +185,7 @@ class Stepper:
         # it is at least of the same episode.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
         self._not_handed_over = attempt = Attempt(self.env)
-        if self._real_leaves and (dtype := self._other_dtype(ac)) is not None:
+        if self._passes_dtype_on and (dtype := self.real_dtype_of(ac)) is not None:
             try:
                 attempt.progress.real_dtype = dtype
                 attempt.act(ac, hold)
@@ -192,7 +195,7 @@ class Stepper:
             attempt.act(ac, hold)
         self.unclaimed = self._nobody
 
-    def _other_dtype(self, ac: Any) -> np.dtype | None:
+    def real_dtype_of(self, ac: Any) -> np.dtype | None:
         """The dtype of the real actions, if it is not that of their space."""
         leaves = self._flatten_action(ac)
         given = [getattr(leaves[index], "dtype", _FLOAT64) for index, _ in self._real_leaves]
@@ -230,6 +233,11 @@ class Stepper:
         if not self.env._stack_traits.is_exact:
             return np.array(step.rew, np.float64), step.truncated
         buffers = cast(BufferedEnv, unwrap(self.env))._buffers
+        if self._users_layers and not np.array_equal(buffers.rew, step.rew, equal_nan=True):
+            raise UsageError(
+                f"{' or '.join(self._users_layers)} has changed the rewards, but says that it does "
+                "not; add 'rewards' to the changes= of its class"
+            )
         truncated = buffers.exact_truncated & step.ended if step.rows else step.truncated
         return buffers.exact_rew.copy(), truncated
 

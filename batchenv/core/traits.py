@@ -63,6 +63,8 @@ class Traits:
     # Whether such a row may instead take a filler step and be reset. It may not under a layer that
     # would report that step.
     allows_filler: bool = True
+    # Whether a row can be empty for a while, as that of an agent which has left its game is.
+    has_empty_rows: bool = False
     # Whether it moves on by itself, as a remote does.
     is_real_time: bool = False
     # Whether it is a part of a pool, over which no layer may wait in `act`.
@@ -102,6 +104,7 @@ class Traits:
             reals=max(part.reals for part in parts),
             can_hold=all(part.can_hold for part in parts),
             allows_filler=all(part.allows_filler for part in parts),
+            has_empty_rows=all(part.has_empty_rows for part in parts),
             is_real_time=all(part.is_real_time for part in parts),
             steps_apart=any(part.steps_apart for part in parts),
             counts_moves=True,

@@ -75,7 +75,8 @@ class Emulator:
             self._has_sound,
         ]
 
-    def _game(self) -> list[Any]:
+    def identity(self) -> list[Any]:
+        """Return what tells this game from another: the digest of its ROM, and its options."""
         return [
             ctypes.string_at(_follow(self._start, _places().cartridge), _DIGEST_BYTES),
             *self._options,
@@ -112,7 +113,7 @@ class Emulator:
             [address - origin for address in sprites],
             [shown, shown if shown == current else current, before],
             # Version 1 of the format ends before these.
-            self._game(),
+            self.identity(),
             numbers,
             _word(chip + places.frames + 2 * _WORD) - screens[1],  # how far the frame is drawn
             sound,
@@ -125,8 +126,8 @@ class Emulator:
             raise StateError(
                 f"the state is of {build}, and this is {places.build}; install the same wheel"
             )
-        game, numbers, drawn, sound = rest or (self._game(), [], None, [])
-        if game != self._game():
+        game, numbers, drawn, sound = rest or (self.identity(), [], None, [])
+        if game != self.identity():
             raise StateError("the state is of another Atari game, or of one with other options")
         height, width = self._ale.getScreenDims()
         sound_sizes = [size for _, size in self._sound(_follow(self._start, places.chip))]

@@ -121,8 +121,11 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
         self._start = 0
         self.observation_space = gymnasium.spaces.Box(0, 255, self._stack.shape, np.uint8)
         self._lives, self._goes_on = 0, False
+        if options.episodic_life:
+            self.was_real_done = True  # under the name that Stable-Baselines3's wrapper has
 
-    def _play(self, action: int) -> tuple[float, bool, bool]:
+    def play(self, action: int) -> tuple[float, bool, bool]:
+        """Repeat an action, and return the reward and the game's own two flags."""
         ale, move, reward = self._ale, self._actions[action], 0.0
         for frames_left in range(self._options.frame_skip - 1, -1, -1):
             reward += ale.act(move, 1.0)
@@ -140,7 +143,7 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
         self._start = 0
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        reward, terminated, truncated = self._play(action)
+        reward, terminated, truncated = self.play(action)
         if self._start == _STEPS_A_TAPE:
             self._change_tape()
         self._start += 1
@@ -149,6 +152,8 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
         info = self._game._get_info()
         lost_a_life = self._options.episodic_life and 0 < info["lives"] < self._lives
         self._lives, self._goes_on = info["lives"], lost_a_life and not (terminated or truncated)
+        if self._options.episodic_life:
+            self.was_real_done = not self._goes_on
         return self._stack, reward, terminated or lost_a_life, truncated, info
 
     def reset(
@@ -158,7 +163,7 @@ class Preprocessed(gymnasium.Wrapper):  # type: ignore[type-arg]
         info = {} if goes_on else self._new_game(seed, options)
         if self._fires:
             for action in (1, 2):  # some games need both to begin
-                if any(self._play(action)[1:]):
+                if any(self.play(action)[1:]):
                     self._new_game(None, options)
         else:
             self._screens.read(LAST)

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchenv.core.calls import (
     AGENT_MASK,
-    EVALUATING,
+    GAME_OVER,
     KEEP_LAST_FRAMES,
     LAST_FRAMES,
     SET_STATE,
@@ -263,16 +263,15 @@ class GymBatch(ForeignBatch, changes=()):
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
         if method == VISIT:
             return [self._visit(row, function) for row, function in enumerate(args[0])]
-        if method == EVALUATING:
-            for gym_row, has_begun in zip(self._rows, args[0], strict=True):
-                gym_row.set_evaluating(has_begun)
-            return [None] * self.num
         if method == OPEN:
             return self._open_rows(ResetRequest.of(self.num, *args))
         if method in (KEEP_LAST_FRAMES, LAST_FRAMES):
             return getattr(self, method)(*args)  # type: ignore[no-any-return]
         refuse_stepping(method)
-        if method != AGENT_MASK:  # which wrappers ask every env for, as they are made
+        if method not in (
+            AGENT_MASK,
+            GAME_OVER,
+        ):  # which wrappers ask every env for, as they are made
             self._open_owed_rows()
         if method == TIME_STEPS:
             return self._time_steps()

@@ -10,6 +10,7 @@ import numpy as np
 from batchenv.core.calls import AGENT_MASK, PRESENT
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.snapshot import snapshot
+from batchenv.core.traits import Traits
 from batchenv.errors import NoMethodError, SpaceError, UsageError
 from batchenv.interop.foreign import ForeignBatch, InfosByRow
 from batchenv.interop.from_gym import refuse_stepping
@@ -24,6 +25,7 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
     ``info["agent_mask"]`` are false for it. When the last agent has left, the game is reset.
     """
 
+    _stack_traits = Traits(counts_moves=True, has_empty_rows=True)
     _resets_together = "the agents of one game cannot be reset one by one"
 
     def __init__(self, parallel_env: Any, seed: int | None = None, *, copy: bool = True) -> None:

@@ -64,7 +64,6 @@ class GymRow:
         if hasattr(env, "num_envs") and hasattr(env, "single_observation_space"):
             raise UsageError(_vector_refusal(env))
         self.env = env
-        self._after_evaluation = contextlib.ExitStack()
         core = getattr(env, "unwrapped", env)
         self._seeds_by_method = not takes(core.reset, "seed") and hasattr(env, "seed")
         self._takes_seeds = (
@@ -103,6 +102,13 @@ class GymRow:
             )
         return self.env.reset(**arguments)
 
+    def reset_core(self, seed: int) -> None:
+        """Reset the env itself, unknown to its wrappers. They need a reset of their own next."""
+        core = self.layers()[-1]
+        if self._seeds_by_method:
+            core.seed(seed)
+        core.reset(**({"seed": seed} if self._takes_seeds and not self._seeds_by_method else {}))
+
     def direct_step(self) -> Callable[[Any], Any]:
         """The env's ``step``, once it has been reset, with a short cut past the two wrappers that
         ``gymnasium.make`` adds only to check calls and values. A batch makes those checks itself,
@@ -124,20 +130,6 @@ class GymRow:
         if self._renders_by_argument and self.render_mode is not None:
             return self.env.render(mode=self.render_mode)
         return self.env.render()
-
-    def set_evaluating(self, has_begun: bool) -> None:
-        """Meanwhile, Gymnasium's normalizers learn nothing, and divide rewards by 1."""
-        self._after_evaluation.close()
-        for layer in self.layers() if has_begun else ():
-            changes: list[tuple[Any, str, Any]] = []
-            if "_update_running_mean" in vars(layer):
-                changes.append((layer, "_update_running_mean", False))
-            if {"return_rms", "discounted_reward"} <= vars(layer).keys():
-                changes.append((layer, "discounted_reward", layer.discounted_reward))
-                changes += [(layer, "epsilon", 0.0), (layer.return_rms, "var", 1.0)]
-            for owner, name, value in changes:
-                self._after_evaluation.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
 
     def attribute(self, name: str) -> Any:
         """An attribute of the env, or of the first wrapper layer that has it."""

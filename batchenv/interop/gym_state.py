@@ -14,6 +14,7 @@ from batchenv.checkpoints.attributes import Attributes, Visit
 from batchenv.checkpoints.contents import contents_of
 from batchenv.checkpoints.inventory import PHYSICS, Inventory
 from batchenv.checkpoints.layers import takes_only
+from batchenv.checkpoints.proof import digest
 from batchenv.checkpoints.settings import (
     Description,
     Settings,
@@ -180,6 +181,29 @@ class GymState:
             name: describe(x if isinstance(x, np.ndarray) else contents_of(x), stops)
             for name, x in self.shareable().items()
         }
+
+    def digest_of_task(self) -> bytes:
+        """Return a digest that is the same in two envs only if their classes, settings, models and
+        attributes are. Of known wrappers, whose attributes are statistics, only settings count."""
+        core = self.layers[-1]
+        values = [
+            {k: x for k, x in self._values_of_layer(index).items() if k not in _GENERATOR}
+            if layer is core or not kinds.is_known_class(type(layer))
+            else {}
+            for index, layer in enumerate(self.layers)
+        ]
+        for each, layer in zip(values, self.layers, strict=True):
+            if layer in self.by_methods:
+                each.update(kinds.attributes_of(layer), _np_random=None, _np_random_seed=None)
+            each["limit"] = vars(layer).get("_max_episode_steps")
+        simulators, live = self._simulators()
+        try:
+            attributes: Any = self._attributes.dump([dict(x) for x in values], live, Visit())[:3]
+        except StateError:
+            attributes = describe(values, self.inventory.stops)
+        models = [x.identity() for x in simulators if hasattr(x, "identity")]
+        settings = [{name: each[0] for name, each in x.items()} for x in self._settings]
+        return digest([self._kind, repr(settings), attributes, models])
 
     def shareable(self) -> dict[str, Any]:
         spaces = {f"space {index}": space for index, space in enumerate(self.spaces)}

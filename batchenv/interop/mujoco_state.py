@@ -97,6 +97,10 @@ class Simulation:
             "offsets": offsets.tobytes(),
         }
 
+    def identity(self) -> Any:
+        """Return what tells this simulation's task from another's."""
+        return self._model.save()
+
     def plan_restore(self, saved: Any) -> Restore:
         if isinstance(saved, tuple):
             return self._plan_version_1(*saved)

@@ -16,14 +16,15 @@ from batchenv.wrappers.map_ob import LeafMap, LeafMaps, TransformObservation
 
 def zero_based(env: Env) -> Env:
     """``env``, wrapped if a ``Discrete`` or ``MultiDiscrete`` of it starts elsewhere."""
-    if (obs := _shifts(env.ob_space, "observation", np.subtract)) is not None:
+    if (obs := shifts(env.ob_space, "observation", np.subtract)) is not None:
         env = TransformObservation(env, obs.of_batch, obs.space)
-    if (acs := _shifts(env.ac_space, "action", np.add)) is not None:
+    if (acs := shifts(env.ac_space, "action", np.add)) is not None:
         env = TransformAction(env, acs.of_batch, acs.space)
     return env
 
 
-def _shifts(space: ValType, name: str, shift: Any) -> LeafMaps | None:
+def shifts(space: ValType, name: str, shift: Any) -> LeafMaps | None:
+    """Return the maps that apply ``shift(values, start)``, or ``None`` if all start at 0."""
     plan = functools.partial(_plan, shift)
     leaves = [leaf.space for leaf in Layout(space, name).leaves]
     is_due = any(isinstance(leaf, TensorType) and plan(leaf) for leaf in leaves)

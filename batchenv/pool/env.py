@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.checkpoints.layers import SavedElsewhere
+from batchenv.checkpoints import layers as checkpoints
 from batchenv.checkpoints.tree import Joined, Saved, split
 from batchenv.core.calls import (
     IS_IN_PASSING,
@@ -90,7 +90,7 @@ class _PoolProgress(Progress):
         return None
 
 
-class _WorkerRows(BufferedEnv, SavedElsewhere, changes=()):
+class WorkerRows(BufferedEnv, checkpoints.SavedElsewhere, changes=()):
     """The rows of some neighbouring workers: a whole pool's, or a part's."""
 
     _can_be_copied = False
@@ -313,7 +313,7 @@ class _WorkerRows(BufferedEnv, SavedElsewhere, changes=()):
                 raise StateError(
                     "its worker has just been replaced; save it after the next step", handle.rows
                 )
-        return Joined.of(self._ask_every("save", [()] * len(self._handles)))
+        return Joined.of(self._apply(checkpoints.save))
 
     @one_thread_at_a_time
     def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
@@ -329,6 +329,12 @@ class _WorkerRows(BufferedEnv, SavedElsewhere, changes=()):
             if handle.shown is not None:
                 handle.shown.forget_old_worker()
         self._ask_every("restore", [()] * len(self._handles))
+
+    @one_thread_at_a_time
+    def _apply(self, function: Callable[[Env], Any]) -> list[Any]:
+        """Return ``function(env)`` for the env of each worker."""
+        self._settle()
+        return self._ask_every("apply", [(function,)] * len(self._handles))
 
     def _ask_every(self, call: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         self._expect_none_lost()
@@ -406,7 +412,7 @@ class _WorkerRows(BufferedEnv, SavedElsewhere, changes=()):
         del self._buffers, self._actions, self._wide_actions, self._held
 
 
-class _Part(_WorkerRows):
+class _Part(WorkerRows):
     """One worker's rows."""
 
     def __init__(self, group: WorkerGroup, handle: WorkerHandle, copy: bool) -> None:
@@ -417,7 +423,7 @@ class _Part(_WorkerRows):
         self._group.close_one(self._handles[0])
 
 
-class PoolEnv(_WorkerRows):
+class PoolEnv(WorkerRows):
     """``num`` rows shared among worker processes.
 
     Args:

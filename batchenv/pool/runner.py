@@ -235,8 +235,8 @@ class EnvRunner:
         rows = result if isinstance(result, list) else []
         return dump_rows(rows, result, f"the result of {method}")
 
-    def save(self) -> Saved:
-        return checkpoints.save(self.env)
+    def apply(self, function: Callable[[Env], Any]) -> Any:
+        return function(self.env)
 
     def plan_restore(self, saved: Saved, trusted: bool) -> None:
         self._planned = checkpoints.plan_restore(self.env, saved, trusted)

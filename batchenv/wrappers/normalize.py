@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import EVALUATING
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.step_wrapper import StepWrapper
-from batchenv.errors import NoMethodError, RecordingError, UsageError, number
+from batchenv.errors import RecordingError, UsageError, number
 from batchenv.system.files import replace_file
 from batchenv.types import Real, TensorType
 from batchenv.wrappers.map_ob import LeafMap, LeafMaps
@@ -26,13 +23,14 @@ from batchenv.wrappers.moments import Moments
 _FORMAT, _VERSION = "batchenv-normalization", 1
 
 
-class _Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
+class Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
+    """The base of the two normalizers."""
+
     def __init__(self, env: Env, epsilon: float, clip: float | None, frozen: bool) -> None:
         super().__init__(env, actions=False)
         self._epsilon = number("epsilon", epsilon, 1e-300)
         self._clip = None if clip is None else number("clip", clip, 0)
         self._frozen = bool(frozen)
-        self._frozen_before: bool | None = None  # set only during an evaluation
         self._moments: list[Moments] = []
 
     @property
@@ -44,17 +42,6 @@ class _Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
     def frozen(self, value: bool) -> None:
         self.catch_up()
         self._frozen = bool(value)
-
-    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        if method != EVALUATING:
-            return super().callmethod(method, *args, **kwargs)
-        was_frozen = self._frozen if self._frozen_before is None else self._frozen_before
-        has_begun = args[0][0]
-        self.frozen = has_begun or was_frozen
-        self._frozen_before = was_frozen if has_begun else None
-        with contextlib.suppress(NoMethodError):  # no normalizer is beneath this one
-            super().callmethod(method, *args)
-        return [None] * self.num
 
     @property
     def _statistics(self) -> list[tuple[np.ndarray, np.ndarray, float]]:
@@ -107,7 +94,7 @@ class _Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
         return values if self._clip is None else values.clip(-self._clip, self._clip, out=values)
 
 
-class NormalizeObservation(_Normalizer, changes="observations", shared_state="_blank"):
+class NormalizeObservation(Normalizer, changes="observations", shared_state="_blank"):
     """Gives observations a running mean of 0 and variance of 1, as float32, within ``±clip``.
 
     In a dict or tuple it changes the real leaves only. Last observations are scaled, not counted.
@@ -135,7 +122,7 @@ class NormalizeObservation(_Normalizer, changes="observations", shared_state="_b
         # Until the first step, a reset replaces the opening observations in the statistics, so
         # that a run which is seeded by its first reset can be repeated.
         self._blank: dict[str, Any] | None = self.state_dict()
-        self._update(env.observe()[1], None)
+        self._update(env.observe()[1], self._occupied_rows)
 
     def _takes(self, leaf: Any) -> bool:
         is_real = isinstance(getattr(leaf, "eltype", None), Real)
@@ -173,14 +160,16 @@ class NormalizeObservation(_Normalizer, changes="observations", shared_state="_b
 
     def on_step(self, step: Step) -> None:
         self._blank = None
-        self._update(step.ob, None if step.all_moved else step.moved)
+        # An agent that has just come back has an observation, and one that has just left has none.
+        counted = None if step.all_moved else step.moved
+        self._update(step.ob, counted if self._occupied_rows is None else self._occupied_rows)
 
     def on_reset(self, reset: Reset) -> None:
         self._forget_batch()
         is_first_reset = self._blank is not None and not reset.after_failure
         if is_first_reset and reset.mask.all() and not self._frozen:
             super().load_state_dict(self._blank)  # type: ignore[arg-type]
-            self._update(reset.ob, None)
+            self._update(reset.ob, self._occupied_rows)
 
     def on_call(self, ob: Any) -> None:
         self._forget_batch()
@@ -195,7 +184,7 @@ class NormalizeObservation(_Normalizer, changes="observations", shared_state="_b
         return Ending(ending.truncated, self._maps(self._maps.layout.flatten(ending.ob)))
 
 
-class NormalizeReward(_Normalizer, changes="rewards", row_state="_returns"):
+class NormalizeReward(Normalizer, changes="rewards", row_state="_returns"):
     """Divides rewards by the running standard deviation of the discounted return.
 
     Put ``EpisodeStatistics`` beneath it, to keep reporting the true returns.
@@ -246,7 +235,5 @@ class NormalizeReward(_Normalizer, changes="rewards", row_state="_returns"):
         self._returns[jump.mask & jump.first] = 0
 
     def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
-        if self._frozen_before is not None:  # an evaluation wants the env's own returns
-            return rew, ob, first
         scale = (self._moments[0].var.item() + self._epsilon) ** -0.5
         return self._clipped(np.multiply(rew, scale, dtype=np.float32)), ob, first

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from batchenv.core.calls import AGENT_MASK, PRESENT, ask, call_in_passing
+from batchenv.core.calls import AGENT_MASK, GAME_OVER, ask, call_in_passing
 from batchenv.core.env import Env
 from batchenv.core.events import Jump, Reset, Step
 from batchenv.core.saved import Columns, Restore, in_turn
@@ -73,7 +73,8 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
     """Puts ``info["episode"] = {"r": return, "l": length, "t": seconds}`` on each boundary.
 
     ``episodes`` counts them, and ``returns`` and ``lengths`` hold the last ``window``, oldest
-    first. An episode that ``batchenv.reset`` cuts short counts, unless it had no step.
+    first. An episode that ``batchenv.reset`` cuts short counts, unless it had no step. Where
+    an Atari game's episodes end at lost lives, it counts whole games.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = EpisodeStatistics(CountingEnv(num=2, episode_len=[1, 2]))
@@ -94,7 +95,10 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
         self._count = 0
         self._recent: collections.deque[Episodes] = collections.deque(maxlen=self._window)
         self._shown: list[Episodes] = []  # those whose boundaries the rows are on
-        self._present = None if ask(env, AGENT_MASK) is None else self._ask_who_is_present()
+        # A user's own game may have an `agent_mask`, which then says whose steps count.
+        has_mask = self._occupied_rows is None and ask(env, AGENT_MASK) is not None
+        self._acting = self._ask_who_acts() if has_mask else None
+        self._has_lives = ask(env, GAME_OVER) is not None
 
     @property
     def episodes(self) -> int:
@@ -133,29 +137,30 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
             self._count = count
             self._recent.clear()
             self._recent.append(Episodes(unknown, past_returns, past_lengths, unknown))
-            if self._present is not None:
-                self._present = self._ask_who_is_present()
+            if self._acting is not None:
+                self._acting = self._ask_who_acts()
 
         return in_turn([super()._plan_own_state(rows, trusted), restore])
 
-    def _ask_who_is_present(self) -> np.ndarray:
-        try:
-            return np.array(call_in_passing(self.env, PRESENT), bool)
-        except AttributeError:
-            return np.array(call_in_passing(self.env, AGENT_MASK), bool)
+    def _ask_who_acts(self) -> np.ndarray:
+        return np.array(call_in_passing(self.env, AGENT_MASK), bool)
 
     def on_step(self, step: Step) -> None:
-        if step.all_moved:
+        if step.all_moved or self._occupied_rows is not None:
             self._shown = []
         else:
             self._forget(step.moved)
-        if self._present is not None:
-            self._totals.add(step.rew, step.moved & self._present)
+        if self._acting is not None:
+            self._totals.add(step.rew, step.moved & self._acting)
         else:
             self._totals.add(step.rew, None if step.all_moved else step.moved)
-        rows = step.ended.nonzero()[0]
+        self._ended = step.ended  # the rows whose episodes count as over, for a subclass too
+        if self._has_lives and step.ended.any():
+            is_game_over = np.array(call_in_passing(self.env, GAME_OVER), bool)
+            self._ended = step.ended & (is_game_over | step.truncated)
+        rows = self._ended.nonzero()[0]
         if len(rows):
-            self._end(rows, may_be_empty=self._present is not None)
+            self._end(rows, may_be_empty=self._acting is not None)
 
     def on_reset(self, reset: Reset) -> None:
         self._forget(reset.mask)
@@ -174,8 +179,8 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
         ended = self._totals.end(rows)
         if may_be_empty:
             ended = _only(ended, ended.lengths > 0)
-        if self._present is not None:
-            self._present = self._ask_who_is_present()
+        if self._acting is not None:
+            self._acting = self._ask_who_acts()
         if len(ended.rows):
             self._count += len(ended.rows)
             self._recent.append(ended)

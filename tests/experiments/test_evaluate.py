@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import batchenv
 from batchenv import evaluate, wrappers
 from batchenv.cli import main
 from batchenv.testing import CountingEnv, TimingEnv
+from tests.experiments import stored
 
 ROOT = Path(__file__).parents[2]
 
@@ -201,3 +204,296 @@ def test_a_success_is_found_though_the_first_episodes_to_end_tell_of_none():
     ) as env:
         result = evaluate(env, lean, 20)
     assert result.successes.tolist() == (result.lengths == 45).tolist()
+
+
+class Paid(gymnasium.Env):
+    """It pays 1 for each of ``length`` steps, and succeeds in the middle."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, length=10, key="success"):
+        self.length, self.key = length, key
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return 0, {}
+
+    def step(self, ac):
+        self.time += 1
+        return 0, 1.0, self.time >= self.length, False, {self.key: self.time == 2}
+
+
+def idle(ob):
+    return np.zeros(len(ob), int)
+
+
+def two_functions(workers):
+    return batchenv.vectorize_gym([lambda: Paid(10), lambda: Paid(200)], workers=workers)
+
+
+def one_function_with_two_results(workers):
+    lengths = iter([10, 200])
+    return batchenv.vectorize_gym(2, lambda: Paid(next(lengths)), workers=0)
+
+
+def changed_later(workers):
+    env = batchenv.vectorize_gym(2, Paid, workers=workers)
+    env.callmethod("set_attr", ["length"] * 2, [10, 200])
+    return env
+
+
+def limited_by_lambdas(workers):
+    limits = [lambda env, n=n: gymnasium.wrappers.TimeLimit(env, n) for n in (10, 200)]
+    return batchenv.vectorize_gym([lambda f=f: f(Paid(999)) for f in limits], workers=workers)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        two_functions,
+        one_function_with_two_results,
+        changed_later,
+        limited_by_lambdas,
+        lambda workers: CountingEnv(2, [10, 200]),
+    ],
+)
+def test_rows_that_are_not_known_to_be_alike_have_equal_weight(make, workers):
+    with make(workers) as env:
+        for episodes in (20, 5):
+            assert evaluate(env, lambda ob: idle(ob) + 1, episodes).mean == pytest.approx(105)
+
+
+@pytest.mark.parametrize("options", [{"id": "native/CartPole-v1"}, {"accelerate": True}])
+def test_rows_with_other_parameters_are_other_tasks(options):
+    with batchenv.make(**{"id": "CartPole-v1", **options}, num=4) as env:
+        assert evaluate(env, lean, 8).tasks is None
+        env.callmethod("set_params", tau=[0.02, 0.02, 0.02, 0.002])
+        result = evaluate(env, lean, 8)
+    assert result.tasks.tolist() == [0, 1] * 4
+    assert result.lengths[1::2].min() > result.lengths[::2].max()
+
+
+def test_rows_from_one_function_are_one_task(workers):
+    def make():
+        return gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("Hopper-v5"))
+
+    with batchenv.vectorize_gym(3, make, workers=workers) as env:
+        stored.future(env, 30)
+        assert evaluate(env, hop, 4).tasks is None
+
+
+def cleanrl_rewards(env):
+    scaled = gymnasium.wrappers.NormalizeReward(env)
+    return gymnasium.wrappers.TransformReward(scaled, lambda rew: np.clip(rew, -0.5, 0.5))
+
+
+def shaped_batch(env):
+    return wrappers.ClipReward(wrappers.NormalizeReward(env), high=0.5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: batchenv.make("Hopper-v5", 3, workers=0, wrappers=[cleanrl_rewards]),
+        lambda: batchenv.make("Hopper-v5", 3, workers=2, wrappers=[cleanrl_rewards]),
+        lambda: shaped_batch(batchenv.make("Hopper-v5", 3, accelerate=True)),
+        lambda: shaped_batch(batchenv.make("Hopper-v5", 3, workers=2, accelerate=True)),
+        lambda: batchenv.PoolEnv(
+            lambda rows: shaped_batch(batchenv.make("Hopper-v5", len(rows), accelerate=True)), 3, 2
+        ),
+    ],
+)
+def test_the_return_is_the_envs_own_and_the_shaped_one_is_apart(make):
+    with make() as env:
+        result = evaluate(env, hop, 6)
+    found = list(zip(result.returns.tolist(), result.lengths.tolist(), strict=True))
+    assert found == plain_loop("Hopper-v5", hop, 6, 0)
+    assert (result.shaped_returns <= result.lengths / 2).all() and "shaped" in str(result)
+
+
+def sb3_pacman():
+    from stable_baselines3.common.atari_wrappers import AtariWrapper
+
+    game = gymnasium.make("ale_py:ALE/MsPacman-v5", frameskip=1)
+    return AtariWrapper(game, clip_reward=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: batchenv.make("ALE/MsPacman-v5", 1, 0, 0, atari={"episodic_life": True}),
+        lambda: batchenv.vectorize_gym(1, sb3_pacman, seed=0, workers=0),
+    ],
+)
+def test_atari_is_scored_and_counted_by_whole_games(make):
+    with wrappers.EpisodeStatistics(make()) as env:
+        (ale,), steps, lives = env.callmethod("ale"), 0, 0
+        while not env.episodes:
+            env.act([0])
+            steps += 1
+            lives += env.observe()[2][0]
+        assert (lives, env.lengths.tolist()) == (3, [steps])
+        seen = set()
+        result = evaluate(env, lambda ob: seen.add(ale.lives()) or idle(ob), 1)
+        assert env.episodes == 1
+    assert seen >= {1, 2, 3} and result.returns[0] >= 60 and result.returns[0] % 10 == 0
+
+
+@pytest.mark.parametrize(("key", "rate"), [("success", 1), ("is_success", 0)])
+def test_success_counts_when_its_benchmark_says(key, rate, workers):
+    class Passing(batchenv.Wrapper, changes="infos"):
+        pass
+
+    with batchenv.vectorize_gym(2, lambda: Paid(key=key), workers=workers) as env:
+        assert evaluate(env, idle, 4).success_rate == rate
+        assert evaluate(Passing(env), idle, 4).success_rate == rate
+
+
+class Deaf(Paid):
+    """As Meta-World's envs, it takes a seed when it is made, and ignores that of a reset."""
+
+    def __init__(self, seed=None):
+        super().__init__()
+        self.rng = np.random.default_rng(seed)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.length = 0, self.rng.integers(1, 200)
+        return 0, {}
+
+
+def test_an_env_that_ignores_seeds_is_seeded_when_it_is_made(workers):
+    gymnasium.registry.pop("Deaf-v0", None)
+    gymnasium.register("Deaf-v0", Deaf)
+    runs = []
+    for _ in range(2):
+        with batchenv.make("Deaf-v0", 4, seed=0, workers=workers) as env:
+            runs.append(evaluate(env, idle, 4).returns.tolist())
+    del gymnasium.registry["Deaf-v0"]
+    assert runs[0] == runs[1] and len(set(runs[0])) == 4
+
+
+def test_copies_of_one_episode_give_no_false_interval():
+    with batchenv.vectorize_gym(4, lambda: Deaf(seed=1), workers=0) as env:
+        with pytest.warns(match="3 episodes were copies"):
+            assert evaluate(env, idle, 4).interval == (-np.inf, np.inf)
+        with pytest.warns(match="9 episodes were copies"):
+            interval = evaluate(env, idle, 12).interval
+    with batchenv.vectorize_gym(1, lambda: Deaf(seed=1), workers=0) as env:
+        assert interval == pytest.approx(evaluate(env, idle, 3).interval)
+
+
+@pytest.mark.parametrize("failure", [None, ZeroDivisionError, KeyboardInterrupt])
+def test_it_leaves_the_env_as_it_found_it(failure, workers):
+    class Failing(gymnasium.Wrapper):
+        def step(self, ac):
+            if failure and workers == 0 and self.unwrapped.np_random_seed == 1002:
+                raise failure
+            return self.env.step(ac)
+
+    def make():
+        each = [Failing, gymnasium.wrappers.NormalizeObservation, cleanrl_rewards]
+        env = batchenv.make("CartPole-v1", 2, 0, workers, wrappers=each)
+        return shaped_batch(wrappers.NormalizeObservation(wrappers.EpisodeStatistics(env)))
+
+    def policy(ob):
+        if failure and next(steps) == 60:
+            raise failure
+        return idle(ob)
+
+    steps = itertools.count()
+    with make() as env, make() as untouched:
+        stored.future(env, 30), stored.future(untouched, 30)
+        expected = (batchenv.EnvError, failure) if failure else ()
+        with pytest.raises(expected) if failure else contextlib.nullcontext():
+            evaluate(env, policy, 30, seed=1000)
+        assert stored.future(env, 60) == stored.future(untouched, 60)
+
+
+def test_an_env_that_cannot_be_saved_gets_its_generators_and_statistics_back():
+    def make():
+        return wrappers.EpisodeStatistics(batchenv.make("LunarLander-v3", 2, 0, 0))
+
+    with make() as env, make() as untouched:
+        stored.future(env, 5), stored.future(untouched, 5)
+        evaluate(env, land, 3)
+        batchenv.reset(untouched)
+        assert env.lengths.tolist() == untouched.lengths.tolist() == [5, 5]
+        assert env.observe()[1].tobytes() == untouched.observe()[1].tobytes()
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 2}, {"accelerate": True}])
+def test_actions_keep_their_dtype(options):
+    def policy(ob):
+        return np.tanh(3 * ob[:, 2:5])
+
+    expected = [total for total, _ in plain_loop("Hopper-v5", policy, 4, 0)]
+    with batchenv.make("Hopper-v5", 2, **options) as env:
+        for stack in (env, wrappers.EpisodeStatistics(env)):
+            assert evaluate(stack, policy, 4).returns.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "recorder", [batchenv.TrajectoryRecorderWrapper, batchenv.DatasetRecorderWrapper]
+)
+def test_a_recorder_gets_just_the_episodes_that_count(recorder, tmp_path):
+    with recorder(batchenv.make("Hopper-v5", 16, workers=0), tmp_path) as env:
+        result = evaluate(env, lambda ob: np.tanh(3 * ob[:, 2:5]), 4)
+    dataset = batchenv.Dataset(tmp_path, unfinished=True)
+    assert sorted(dataset.lengths) == sorted(result.lengths)
+    assert main(["replay", str(tmp_path)]) == 0
+
+
+def test_a_wrapper_that_changes_rewards_must_say_so():
+    class Bonus(batchenv.StepWrapper, changes="infos"):
+        def on_step(self, step):
+            return step.rew + 10
+
+    class Doubled(batchenv.Wrapper, changes="infos"):
+        def observe(self):
+            rew, ob, first = self.env.observe()
+            return 2 * rew, ob, first
+
+    with pytest.raises(ValueError, match="Bonus returns rewards.*'rewards'"):
+        evaluate(Bonus(batchenv.make("CartPole-v1")), lean, 1)
+    envs = batchenv.ToGymnasiumVectorEnv(Doubled(batchenv.make("CartPole-v1")))
+    envs.reset()
+    with pytest.raises(ValueError, match="Doubled has changed the rewards"):
+        envs.step([0])
+
+
+def test_a_model_of_sb3_is_a_policy():
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    training = VecNormalize(make_vec_env("CartPole-v1", 2, seed=0))
+    model = PPO("MlpPolicy", training, n_steps=32, n_epochs=1, seed=0).learn(64)
+
+    def policy(ob):
+        return model.predict(training.normalize_obs(ob), deterministic=True)[0]
+
+    with batchenv.make("CartPole-v1", 1) as env:
+        returns = evaluate(env, model, 5).returns.tolist()
+    assert returns == [total for total, _ in plain_loop("CartPole-v1", policy, 5, 0)]
+
+
+@pytest.mark.parametrize("id", ["native/CartPole-v1", "native/Pendulum-v1", "native/Snake-v0"])
+@pytest.mark.parametrize("num", [1, 7, 70])
+def test_compiled_code_counts_as_a_plain_loop_does(id, num):
+    def policy(ob):
+        sign = ob.reshape(len(ob), -1)[:, 2:3] > 0
+        return sign.astype(np.float32) if "Pendulum" in id else sign[:, 0].astype(int)
+
+    expected = []
+    with batchenv.make(id, 1, max_episode_steps=60) as env:
+        for seed in range(5, 25):
+            batchenv.reset(env, seed)
+            total, steps = 0.0, 0
+            while not steps or not env.observe()[2][0]:
+                env.act(policy(env.observe()[1]))
+                total, steps = total + float(env.observe()[0][0]), steps + 1
+            expected.append((total, steps))
+    with batchenv.make(id, num, max_episode_steps=60) as env:
+        result = evaluate(env, policy, 20, 5)
+    assert list(zip(result.returns.tolist(), result.lengths.tolist(), strict=True)) == expected

@@ -71,6 +71,7 @@ class LoopWriter:
         with self._if_asked(words.STEP):
             self._report(words.STEPS_TAKEN, builder.add(self._words[words.STEPS_TAKEN], WORD(1)))
         ended = cgutils.alloca_once(builder, WORD)  # a bit for each lane
+        self._episodes = builder.load(self._tally_word(WORD(-1)))
         with cgutils.for_range_slice(builder, start, stop, WORD(lanes)) as (base, _):
             block, left = self._block_of(base), builder.sub(stop, base)
             is_whole = builder.icmp_signed(">", left, WORD(lanes))
@@ -78,6 +79,8 @@ class LoopWriter:
             builder.store(WORD(0), ended)
             with self._if_asked(words.STEP):
                 self._step_block(block, base, count, ended)
+                with self._if_tallying(), self._lanes(base, count) as (lane, game):
+                    self._add_to_tally(game)
             with self._if_asked(words.RESET), self._lanes(base, count) as (lane, game):
                 flag = builder.load(self._at(words.FIRST, game, blueprint.agents))
                 self._note_ending(ended, lane, flag)
@@ -211,6 +214,8 @@ class LoopWriter:
         if "write_info" in self._functions:
             with builder.if_then(had_steps):
                 self._write("write_info", s, blueprint.info, self._leaf_words.last_info, game)
+        with self._if_tallying():
+            self._go_to_next_episode(s, game)
         self._reset(s, game)
         self._store(s, block, lane, with_params=not self._has_fixed_params)
         builder.branch(test)
@@ -229,6 +234,35 @@ class LoopWriter:
         params = self._param_bits(s)
         self._call("reset", [s], words.RESET, game)
         self._expect_same(params, self._param_bits(s), _PARAM_CHANGED, words.RESET, game)
+
+    def _tally_word(self, game: Any) -> Any:
+        address = self._at(words.TALLY, game, 8, 8)
+        return self._builder.bitcast(address, WORD.as_pointer())
+
+    def _if_tallying(self) -> Any:
+        is_on = self._builder.icmp_unsigned("!=", self._episodes, WORD(0))
+        return self._builder.if_then(is_on, likely=False)
+
+    def _of_episode(self, game: Any, key: str, kind: Any = WORD) -> Any:
+        """Return the address of a field of the episode that ``game`` is playing."""
+        builder = self._builder
+        start = builder.mul(builder.load(self._tally_word(game)), WORD(words.EPISODE.itemsize))
+        address = builder.add(self._episodes, builder.add(start, WORD(_offset(words.EPISODE, key))))
+        return builder.inttoptr(address, kind.as_pointer())
+
+    def _add_to_tally(self, game: Any) -> None:
+        builder, double = self._builder, ir.DoubleType()
+        reward = builder.load(
+            builder.bitcast(self._at(words.REW, game, 4), ir.FloatType().as_pointer())
+        )
+        total, length = self._of_episode(game, "return", double), self._of_episode(game, "length")
+        builder.store(builder.fadd(builder.load(total), builder.fpext(reward, double)), total)
+        builder.store(builder.add(builder.load(length), WORD(1)), length)
+
+    def _go_to_next_episode(self, s: Any, game: Any) -> None:
+        builder = self._builder
+        builder.store(builder.load(self._of_episode(game, "next")), self._tally_word(game))
+        builder.store(builder.load(self._of_episode(game, "rng")), self._field(s, "rng"))
 
     def _write_block(self, task: int, block: Any, base: Any, count: Any) -> None:
         blueprint, leaf_words = self._blueprint, self._leaf_words

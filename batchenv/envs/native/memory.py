@@ -31,6 +31,7 @@ class Memory:
         self.infos = allocate_leaves(info_layout, num, np.zeros)
         self.last_infos = allocate_leaves(info_layout, num, np.zeros)
         self.has_last_info = np.zeros(games, bool)  # not so if the last episode had no step
+        self.tally = np.zeros(1 + games, np.int64)
         for key, param in blueprint.params.items():
             self.blocks[key] = self.next_params[key] = param.default
 
@@ -39,7 +40,8 @@ class Memory:
         job = np.zeros(self.leaf_words.end, np.int64)
         job[words.MAX_STEPS] = min(max_steps or 2**62, 2**62)
         buffers = self.buffers
-        arrays = [self.blocks, self.next_params, self.trail, self.has_last_info, *buffers.scalars()]
+        arrays = [self.blocks, self.next_params, self.trail, self.has_last_info, self.tally]
+        arrays += buffers.scalars()
         arrays += [*self.acs, *buffers.ob, *buffers.last_ob, *self.infos, *self.last_infos]
         job[words.STATE :] = [array.ctypes.data for array in arrays]
         return job

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from batchenv.envs.native.blueprint import Blueprint
 from batchenv.envs.native.slots import each_slot
 
@@ -13,13 +15,17 @@ STATUS, EXCEPTION, STEPS_TAKEN, GAME, TASK, RNG = range(6)
 TASKS, START, STOP, MAX_STEPS = range(6, 10)
 # The addresses of arrays. Those of the leaves follow.
 (
-    STATE, NEXT_PARAMS, TRAIL, HAS_LAST_INFO,
+    STATE, NEXT_PARAMS, TRAIL, HAS_LAST_INFO, TALLY,
     REW, FIRST, TRUNCATED, EXACT_REW, EXACT_TRUNCATED,
-) = range(10, 19)  # fmt: skip
+) = range(10, 20)  # fmt: skip
 
 # The tasks, in the order in which they are done. RESET is for the games that are flagged as first.
 CHECK, STEP, RESET, OBSERVE, INFORM = 1, 2, 4, 8, 16
 BAD_ACTION = 1  # a status
+
+# The array at TALLY begins with the address of a table of these, or with 0 if nothing is counted.
+# For each game, it then has the index of the episode that is being played.
+EPISODE = np.dtype([("rng", "u8"), ("next", "i8"), ("return", "f8"), ("length", "i8")])
 
 
 class LeafWords(NamedTuple):

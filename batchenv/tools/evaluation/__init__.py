@@ -1,0 +1,1 @@
+"""Scores a policy on a fixed list of episodes."""
