@@ -160,8 +160,8 @@ class Attributes:
             fills = [
                 planned
                 for batch in batches
-                for item in batch
-                if (planned := self._plan_fill(*item, bulk, visit)) is not None
+                for target, contents, place in batch
+                if (planned := self._plan_fill(target, contents, place, bulk, visit)) is not None
             ]
         except NotPlainError as error:
             raise untrusted(f"the state of {self._name}", error) from None

@@ -82,7 +82,7 @@ def contents_of(value: Any) -> Any:
     if kind is types.FunctionType:
         return value.__defaults__, value.__kwdefaults__, dict(vars(value))
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(value, "bit_generator", value)
+        bits: Any = getattr(value, "bit_generator", value)
         return bits.state, seeds_of(bits)
     if kind is np.random.RandomState:
         return value.get_state(legacy=False)

@@ -80,7 +80,7 @@ class Inventory:
         tops, shared = search.find_shared()
         for key, value in search.objects.items():
             path, kind = search.paths[key], type(value)
-            if kinds.is_set_up(value) or PHYSICS in kinds.names_of_bases(kind):  # type: ignore[arg-type]
+            if kinds.is_set_up(value) or PHYSICS in kinds.names_of_bases(kind):
                 self.unsaved[path] = value
             elif kind is types.FunctionType:
                 (self.in_place if has_own_state(value) else self.unsaved)[path] = value
@@ -92,7 +92,7 @@ class Inventory:
                 self.in_place[path] = value
             elif key in shared and _is_opaque(value):
                 self.compared[path] = value
-            if kinds.is_transparent(kind):  # type: ignore[arg-type]
+            if kinds.is_transparent(kind):
                 self.packages.add(kinds.package_of(kind))
                 self.classes[kind.__module__, kind.__qualname__] = kind
                 if kind.__qualname__ not in self.examples and not kinds.is_space(value):
@@ -133,7 +133,7 @@ def can_be_filled(value: Any) -> bool:
         return kind in (np.ndarray, np.memmap)
     if kind in MAPPINGS or kind in COLLECTIONS or isinstance(value, GENERATORS):
         return True
-    return kinds.is_transparent(kind) and not kinds.is_value(value) and not kinds.is_handle(value)  # type: ignore[arg-type]
+    return kinds.is_transparent(kind) and not kinds.is_value(value) and not kinds.is_handle(value)
 
 
 def _is_opaque(value: Any) -> bool:
@@ -182,7 +182,7 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, _METHODS):
         if not kinds.is_global_generator(value.__self__):
             yield ".__self__", value.__self__
-    elif kinds.is_transparent(type(value)):  # type: ignore[arg-type]
+    elif kinds.is_transparent(type(value)):
         yield from ((f".{name}", x) for name, x in kinds.attributes_of(value).items())
 
 
@@ -204,7 +204,7 @@ class _Search:
 
     def add_attributes(self, path: str, attributes: Mapping[str, Any], is_known: bool) -> None:
         for name, value in attributes.items():
-            if not is_known or callable(value) or kinds.is_transparent(type(value)):  # type: ignore[arg-type]
+            if not is_known or callable(value) or kinds.is_transparent(type(value)):
                 self._add(f"{path}.{name}", value)
 
     def _add(self, path: str, value: Any) -> bool:

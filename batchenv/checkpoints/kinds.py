@@ -10,7 +10,8 @@ import io
 import random
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -45,12 +46,20 @@ _PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def by_class(function: _Function) -> _Function:
+    """Cache a function of a class. To a type checker, ``functools.cache`` takes no classes."""
+    return cast(_Function, functools.cache(function))
+
+
 def package_of(value: Any) -> str:
     """Return the top package in which a class or a function is defined."""
     return (getattr(value, "__module__", None) or "").partition(".")[0]
 
 
-@functools.cache
+@by_class
 def names_of_bases(kind: type) -> frozenset[tuple[str, str]]:
     """Return the package and name of a class and of its bases. This imports no library."""
     return frozenset((package_of(base), base.__name__) for base in kind.__mro__)
@@ -73,7 +82,7 @@ def is_known_function(function: Any) -> bool:
 
 
 def is_space(value: Any) -> bool:
-    return _is_space_class(type(value))  # type: ignore[arg-type]
+    return _is_space_class(type(value))
 
 
 def give_generator(space: Any) -> None:
@@ -82,12 +91,12 @@ def give_generator(space: Any) -> None:
         space._np_random = np.random.default_rng()  # `seed` would also reseed the spaces within
 
 
-@functools.cache
+@by_class
 def _is_space_class(kind: type) -> bool:
     return bool(names_of_bases(kind) & {("gym", "Space"), ("gymnasium", "Space")})
 
 
-@functools.cache
+@by_class
 def _is_set_up_class(kind: type) -> bool:
     return bool(names_of_bases(kind) & _SET_UP)
 
@@ -97,7 +106,7 @@ def is_set_up(value: Any) -> bool:
     kind: Any = type(value)
     if kind in (list, tuple, dict):
         items = value.values() if kind is dict else value
-        return bool(value) and all(_is_set_up_class(type(item)) for item in items)  # type: ignore[arg-type]
+        return bool(value) and all(_is_set_up_class(type(item)) for item in items)
     if _is_set_up_class(kind):
         return True
     if kind in (io.TextIOWrapper, io.BufferedWriter):
@@ -115,7 +124,7 @@ def is_handle(value: Any) -> bool:
     return any(package in _HANDLE_PACKAGES for package, _ in names_of_bases(kind))
 
 
-@functools.cache
+@by_class
 def is_transparent(kind: type) -> bool:
     """Return whether an object of this class is no more than its attributes."""
     if kind is types.SimpleNamespace:
@@ -135,7 +144,7 @@ def is_transparent(kind: type) -> bool:
     )
 
 
-@functools.cache
+@by_class
 def is_inert(kind: type) -> bool:
     """Return whether a file can hold an object of this class and yet run none of its code."""
     if package_of(kind) in ("builtins", "collections", "numpy", "types"):
@@ -146,17 +155,17 @@ def is_inert(kind: type) -> bool:
 
 def is_value(value: Any) -> bool:
     """Return whether it cannot change, so that nobody can tell a copy of it from the original."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, np.generic | np.dtype | enum.Enum | type | np.ufunc):
         return True
     has_own_equality = kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     return is_frozen or (
-        has_own_equality and not is_transparent(kind) and not hasattr(kind, "__array__")  # type: ignore[arg-type]
+        has_own_equality and not is_transparent(kind) and not hasattr(kind, "__array__")
     )
 
 
-@functools.cache
+@by_class
 def _slots_of(kind: type) -> list[str]:
     return [
         name
@@ -170,7 +179,7 @@ def _slots_of(kind: type) -> list[str]:
 def attributes_of(value: Any) -> dict[str, Any]:
     """Return a new dict of an object's own attributes, those in slots included."""
     attributes = dict(getattr(value, "__dict__", ()))
-    for name in _slots_of(type(value)):  # type: ignore[arg-type]
+    for name in _slots_of(type(value)):
         with contextlib.suppress(AttributeError):
             attributes[name] = object.__getattribute__(value, name)
     return attributes

@@ -14,11 +14,11 @@ import functools
 import inspect
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from batchenv.checkpoints import version1
+from batchenv.checkpoints import kinds, version1
 from batchenv.checkpoints.attributes import Attributes, Visit
 from batchenv.checkpoints.inventory import Inventory
 from batchenv.checkpoints.layer_proof import LayerSubject
@@ -31,7 +31,7 @@ from batchenv.core.saved import Restore, StateError, expect_like, in_turn, plan_
 from batchenv.core.snapshot import snapshot
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.core.wrapper import Wrapper, layers
-from batchenv.system.locks import holding
+from batchenv.system.locks import holding, locks_of
 
 _NOTES = "_checkpoint_notes"
 _OF_EVERY_ENV = {
@@ -62,12 +62,12 @@ def save(env: Env) -> Saved:
     """Return the state of ``env`` and of all that is beneath it."""
     if isinstance(env, SavedElsewhere):
         return env._save()
-    with holding(getattr(env, "_locks", None)):
+    with holding(locks_of(env)):
         env._finish_calls()
         if isinstance(env, ConcatEnv):
             return Joined.of(env._gather(save))
         inner = save(env.env) if isinstance(env, Wrapper) else None
-        if inner is not None and not _has_state(env) and env._settings() is None:
+        if inner is not None and not _has_state(env) and env._state_settings() is None:
             return inner
         layer = _save_layer(env, inner)
         notes = _notes_of(env)
@@ -84,14 +84,14 @@ def plan_restore(env: Env, saved: Saved, trusted: bool) -> Restore:
     """Check that a state fits, and return a function that puts it back."""
     if isinstance(env, SavedElsewhere):
         return env._plan_restore(saved, trusted)
-    with holding(getattr(env, "_locks", None)):
+    with holding(locks_of(env)):
         env._finish_calls()
         if isinstance(env, ConcatEnv):
             shares = iter(split(saved, env._slices))
             restores = env._gather(lambda part: plan_restore(part, next(shares), trusted))
         elif not isinstance(env, Wrapper):
             restores = [_plan_layer(env, saved.as_layer(), trusted)]
-        elif not _has_state(env) and (env._settings() is None or saved.is_version_1):
+        elif not _has_state(env) and (env._state_settings() is None or saved.is_version_1):
             restores = [plan_restore(env.env, saved, trusted)]
         else:
             layer = saved.as_layer()
@@ -174,7 +174,7 @@ def described_settings(env: Env) -> Settings:
     notes = _notes_of(env)
     if notes.settings is not None:
         return notes.settings
-    values = dict(env._settings() or {})
+    values = dict(env._state_settings() or {})
     if "arguments" not in values:
         return settings_of(values)
     arguments, at_default = arguments_of(values.pop("class"), values.pop("arguments"))
@@ -188,7 +188,7 @@ def _save_layer(env: Env, inner: Saved | None) -> Layer:
         return Layer(kind, env.num, {}, inner=inner, settings=settings)
     rows = env._own_state()
     if _saves_itself(env):
-        rows[_BY_METHODS] = snapshot(list(env.get_state()))
+        rows[_BY_METHODS] = snapshot(list(cast(Any, env).get_state()))
     elif env._is_opaque:
         raise StateError(
             f"{type(env).__name__} cannot be saved: its state is in another library or on another "
@@ -217,14 +217,16 @@ def _plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
             f"{kind}; make the env as it was made when the state was saved"
         )
     if layer.settings is None:
-        version1.expect_same_text(layer.kind, version1.kind_as_text(kind, env._settings() or {}))
+        version1.expect_same_text(
+            layer.kind, version1.kind_as_text(kind, env._state_settings() or {})
+        )
     else:
         expect_same_settings(kind, layer.settings, described_settings(env))
     if isinstance(env, Wrapper) and not _has_state(env):
         return lambda: None
     restores = [env._plan_own_state(layer.rows, trusted)]
     if _saves_itself(env):
-        get, put = env.get_state, env.set_state
+        get, put = cast(Any, env).get_state, cast(Any, env).set_state
         restores.append(plan_by_methods(type(env).__name__, get, put, layer.rows[_BY_METHODS]))
     for name in env._row_state:
         own, saved = getattr(env, name, None), layer.rows[name]
@@ -257,7 +259,7 @@ def undeclared(env: Env) -> list[str]:
     """The attributes that a user's classes have given it, and have not declared."""
     if is_ours(type(env)) or _saves_itself(env):
         return []
-    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._row_state, *env._shared_state}  # type: ignore[arg-type]
+    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._row_state, *env._shared_state}
     return [name for name in vars(env) if name not in known]
 
 
@@ -268,7 +270,7 @@ def _saves_itself(env: Env) -> bool:
     return takes_only(get, 0) and takes_only(put, 1)
 
 
-@functools.cache
+@kinds.by_class
 def _stored_only_by_us(kind: type) -> frozenset[str]:
     """The names that our classes assign to, and that the user's classes do not."""
     ours, theirs = set[str](), set[str]()

@@ -244,7 +244,7 @@ def digest(value: Any) -> bytes:
 
 
 def _global_generators() -> dict[str, bytes]:
-    states = {"np.random": np.random.get_state(), "random": random.getstate()}
+    states: dict[str, Any] = {"np.random": np.random.get_state(), "random": random.getstate()}
     torch = sys.modules.get("torch")
     states["torch"] = torch and torch.get_rng_state().numpy()
     return {name: hashlib.sha1(pickle.dumps(state)).digest() for name, state in states.items()}

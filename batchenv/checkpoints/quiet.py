@@ -20,7 +20,7 @@ from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Env, is_ours
 from batchenv.core.saved import StateError
 from batchenv.core.wrapper import layers
-from batchenv.system.locks import Locks, holding
+from batchenv.system.locks import Locks, holding, locks_of
 
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 5.0
@@ -45,7 +45,7 @@ def between_steps(env: Env, action: Callable[[], _T], *, can_repeat: bool) -> _T
             f"has no whole state to save or to replace. {_ADVICE}"
         )
     unguarded = _unguarded_layers(env)
-    outermost_lock = next((x._locks for x in layers(env) if hasattr(x, "_locks")), None)
+    outermost_lock = next(filter(None, map(locks_of, layers(env))), None)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with contextlib.ExitStack() as gate:
         for attempt in itertools.count():
@@ -110,7 +110,7 @@ def _unguarded_layers(env: Env) -> dict[int, Env]:
     """Return the layers above the outermost lock whose state a call could be changing."""
     found = {}
     for layer in layers(env):
-        if hasattr(layer, "_locks"):
+        if locks_of(layer) is not None:
             break
         is_stateless = hasattr(layer, "env") and is_ours(type(layer))
         if not is_stateless:

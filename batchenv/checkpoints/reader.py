@@ -206,11 +206,11 @@ class Reader:
     def named(self, module: str, name: str, path: str | None = None) -> Any:
         """Return a class, or a function that has no state."""
         inventory = self._inventory
-        held = [inventory.unsaved.get(path or ""), inventory.in_place.get(path or "")]
+        held: list[Any] = [inventory.unsaved.get(path or ""), inventory.in_place.get(path or "")]
         attributes = (value for owner in inventory.owners for value in vars(owner).values())
         for value in itertools.chain(held, attributes):
             is_code = isinstance(value, types.FunctionType | type)
-            if is_code and value.__qualname__ == name and value.__module__ == module:
+            if is_code and (value.__module__, value.__qualname__) == (module, name):
                 return self._as_code(value)
         if self._trusted and module not in sys.modules:
             importlib.import_module(module)

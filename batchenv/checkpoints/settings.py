@@ -89,7 +89,7 @@ class _Describer:
             return getattr(value, "__name__", "")
         if callable(value) and hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):
             return self(value.__wrapped__)
-        if is_transparent(type(value)):  # type: ignore[arg-type]
+        if is_transparent(type(value)):
             attributes = attributes_of(value)
             if is_space(value):  # its generator is state, and it notes texts as they are needed
                 attributes = {k: v for k, v in attributes.items() if not re.search("rand|repr", k)}

@@ -115,7 +115,8 @@ class Writer(cloudpickle.CloudPickler):  # type: ignore[misc]
         return path, recipe_of(value) if is_in_place else None
 
     def reducer_override(self, value: Any) -> Any:
-        kind, key = type(value), id(value)
+        kind: Any = type(value)
+        key = id(value)
         if key in _BUILDERS:
             return NotImplemented
         if key in self._live:
@@ -132,9 +133,9 @@ class Writer(cloudpickle.CloudPickler):  # type: ignore[misc]
             return reduce(self, value)
         if isinstance(value, np.generic | np.dtype):
             return NotImplemented
-        if kind is np.ufunc and getattr(np, value.__name__, None) is value:
+        if kind is np.ufunc and getattr(np, name := str(value.__name__), None) is value:
             self.has_code = True
-            return reader.named, ("numpy", value.__name__)
+            return reader.named, ("numpy", name)
         if isinstance(value, type):
             return self._reduce_class(value)
         if isinstance(value, enum.Enum):
@@ -143,11 +144,14 @@ class Writer(cloudpickle.CloudPickler):  # type: ignore[misc]
             raise pickle.PicklingError(
                 f"a {kinds.package_of(kind)} {kind.__name__} cannot be copied"
             )
-        if kinds.is_inert(kind):  # type: ignore[arg-type]
+        if kinds.is_inert(kind):
             builder, arguments, *contents = value.__reduce_ex__(PROTOCOL)
             if builder is copyreg.__newobj__:  # type: ignore[attr-defined]
-                name = kind.__module__, kind.__qualname__
-                return reader.instance, (*name, *arguments[1:]), *contents
+                return (
+                    reader.instance,
+                    (kind.__module__, kind.__qualname__, *arguments[1:]),
+                    *contents,
+                )
         return super().reducer_override(value)
 
     def _reduce_array(self, value: np.ndarray) -> Any:

@@ -178,7 +178,7 @@ class Env:
         """Return the name that a saved layer must have, for its state to fit this one."""
         return type(self).__name__
 
-    def _settings(self) -> dict[str, Any] | None:
+    def _state_settings(self) -> dict[str, Any] | None:
         """Return the arguments that must have the same values in a saved layer. ``None`` says that
         a wrapper without state decides nothing about the future."""
         return None

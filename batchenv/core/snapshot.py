@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-_IMMUTABLE = frozenset(
+IMMUTABLE = frozenset(
     {type(None), bool, int, float, complex, str, bytes}
     | {kind for kind in np.sctypeDict.values() if kind is not np.void}
 )
@@ -24,8 +24,8 @@ def snapshot(value: Any) -> Any:
 def _copy(value: Any) -> Any:
     kind = type(value)
     if kind is dict:
-        return {k: v if type(v) in _IMMUTABLE else _copy(v) for k, v in value.items()}
-    if kind in _IMMUTABLE:
+        return {k: v if type(v) in IMMUTABLE else _copy(v) for k, v in value.items()}
+    if kind in IMMUTABLE:
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()

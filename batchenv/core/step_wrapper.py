@@ -537,8 +537,9 @@ class StepWrapper(Wrapper, changes=()):
             # A row that has not moved goes on showing the reward that it showed.
             env_rew = observed[0]
             shown = env_rew if self.__rew is None else self.__rew
-            is_new = before is None or self._occupied_rows is not None  # an empty row shows 0
-            self.__rew = np.where(step.moved, shown, env_rew if is_new else before)
+            if before is None or self._occupied_rows is not None:  # an empty row shows 0
+                before = env_rew
+            self.__rew = np.where(step.moved, shown, before)
         if self.__to_truncate is not None:
             return self.__plan_truncation(self.__to_truncate & step.moved, observed)
         return _AFTERWARDS if self.__has_afterwards else None

@@ -181,8 +181,8 @@ class Stepper:
             self._expect_nothing_missed()
         if not self._has_looked:
             self.begin()
-        # Where the last observation cannot be known, the one before it stands in, as in gym3:
-        # it is at least of the same episode.
+        # Where the last observation cannot be known, the one before it stands in, as in gym3.
+        # That is done only after a termination, from which nothing is bootstrapped.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
         self._not_handed_over = attempt = Attempt(self.env)
         if self._passes_dtype_on and (dtype := self.real_dtype_of(ac)) is not None:
@@ -223,8 +223,8 @@ class Stepper:
         if held is not None:
             truncated = truncated & first
         if last_ob is None:
+            self._refuse_or_warn_of_stand_in(truncated & first)
             last_ob = self._previous
-            self._warn_of_stand_in()
         return StepResult(ob, rew, first & ~truncated, truncated, last_ob, first, rows)
 
     def as_gymnasium_has_them(self, step: StepResult) -> tuple[np.ndarray, np.ndarray]:
@@ -241,15 +241,27 @@ class Stepper:
         truncated = buffers.exact_truncated & step.ended if step.rows else step.truncated
         return buffers.exact_rew.copy(), truncated
 
-    def _warn_of_stand_in(self) -> None:
+    def _refuse_or_warn_of_stand_in(self, truncated: np.ndarray) -> None:
         name = self.env._stack_traits.last_ob_hidden_by
+        cause, cure = "the env's ending() has no observation", "Have it return one"
+        if name is not None:
+            cause = f"{name} changes what is observed but not ending()"
+            cure = (
+                "If it leaves observations alone, say what it does change, as in "
+                f"`class {name}(..., changes='rewards')`; otherwise subclass batchenv.MapOb, or "
+                "define ending()"
+            )
+        if truncated.any():
+            raise UsageError(
+                f"{cause}, so the last observation of this truncated episode is not known, and a "
+                f"trainer would bootstrap from it. {cure}",
+                truncated.nonzero()[0],
+            )
         if name is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{name} changes what is observed but not ending(), so the last observation of an "
-                "episode is not known, and the one before it stands in. If it leaves observations "
-                f"alone, say what it does change, as in `class {name}(..., changes='rewards')`; "
-                "otherwise subclass batchenv.MapOb, or define ending()",
+                f"{cause}, so the last observation of an episode is not known, and the one before "
+                f"it stands in. {cure}",
                 stacklevel=2,
             )
 

@@ -49,6 +49,7 @@ class Origin(NamedTuple):
     start: int = 0  # where these rows stand in the batch that was made
     row_ids: Sequence[str] = ()  # of a batch of several tasks, whose `id` then lists them
     wrappers: Any = ()  # Gymnasium's; a list, or a `PerRow` of lists
+    render_mode: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -177,7 +177,7 @@ class _Game(Env, row_state="_was_cut"):
     def _state_kind(self) -> str:
         return "procgen"
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         unseen = ("resource_root", "render_human", "render_mode")
         return {key: value for key, value in self._options.items() if key not in unseen}
 

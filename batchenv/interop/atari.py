@@ -54,13 +54,32 @@ def make_game(spec: Any, first_seed: int | None, env_kwargs: dict[str, Any]) -> 
     if given in (False, None):
         return _make_seeded(spec, first_seed, env_kwargs)
     options = Options.read(given)
-    for name, usual in (("frameskip", 1), ("continuous", False), ("obs_type", "rgb")):
-        if env_kwargs.get(name, usual) != usual:
-            raise UsageError(f"atari= replaces {name}; see its frame_skip and grayscale options")
+    _expect_nothing_dropped(spec, env_kwargs)
     kwargs = {**env_kwargs, "frameskip": 1}
     limit = kwargs.pop("max_episode_steps", None)  # of whole steps, not of frames
     env = Preprocessed(_make_seeded(spec, first_seed, kwargs).unwrapped, options)
     return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def _expect_nothing_dropped(spec: Any, env_kwargs: dict[str, Any]) -> None:
+    """The preprocessing takes the bare emulator, and leaves out what is around it."""
+    arguments = {**spec.kwargs, "frameskip": 1, **env_kwargs}
+    for name, usual in (("frameskip", 1), ("continuous", False), ("obs_type", "rgb")):
+        if arguments.get(name, usual) != usual:
+            raise UsageError(f"atari= replaces {name}; see its frame_skip and grayscale options")
+    if arguments.get("sound_obs"):
+        raise UsageError("atari= observes only the screen; drop it, or drop sound_obs")
+    if spec.additional_wrappers:
+        names = ", ".join(wrapper.name for wrapper in spec.additional_wrappers)
+        raise UsageError(
+            f"{spec.id} is registered with wrappers that atari= would leave out ({names}); use the "
+            "game's own id, and give them as wrappers="
+        )
+    if spec.max_episode_steps is not None and "max_episode_steps" not in env_kwargs:
+        raise UsageError(
+            f"{spec.id} is registered with max_episode_steps={spec.max_episode_steps}, and atari= "
+            "changes what a step is; give max_episode_steps yourself, in preprocessed steps"
+        )
 
 
 def _make_seeded(spec: Any, seed: int | None, kwargs: dict[str, Any]) -> Any:

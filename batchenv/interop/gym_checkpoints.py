@@ -133,7 +133,7 @@ class _GymSubject(Subject):
 
     def prepare(self) -> None:
         for layer in reversed(self._state.all_layers):
-            if kinds.names_of_bases(type(layer)) & RECORDERS:  # type: ignore[arg-type]
+            if kinds.names_of_bases(type(layer)) & RECORDERS:
                 layer.step, layer.reset = layer.env.step, layer.env.reset
             if vars(layer).get("render_mode") == "human":
                 layer.render_mode = None

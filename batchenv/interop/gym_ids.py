@@ -12,6 +12,7 @@ from typing import Any
 
 from batchenv.errors import MissingExtraError, UsageError
 from batchenv.interop.gym_api import NO_MUJOCO_DISPLAY, OldTimeLimit, lacks_a_display, takes
+from batchenv.interop.seeding import needs_seed_when_made
 from batchenv.pool.registrations import specs_of
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
@@ -73,7 +74,8 @@ def _make_old_env(spec: Any, env_kwargs: dict[str, Any]) -> Any:
 
 def make_gym_env(spec: Any, *, first_seed: int | None = None, **env_kwargs: Any) -> Any:
     """``gymnasium.make``, with a missing dependency reported as ours are. ``first_seed`` is the
-    seed that the first reset is likely to get, which saves some envs time."""
+    seed that the first reset is likely to get. It saves an Atari game time, and it goes to the
+    constructor of an env that takes a seed only there."""
     if type(spec).__module__.startswith("gym."):
         return _make_old_env(spec, env_kwargs)
     gymnasium = require("gymnasium", f"making {spec.id}")
@@ -86,6 +88,8 @@ def make_gym_env(spec: Any, *, first_seed: int | None = None, **env_kwargs: Any)
             from batchenv.interop.atari import make_game
 
             return make_game(spec, first_seed, env_kwargs)
+        if first_seed is not None and needs_seed_when_made(spec, env_kwargs):
+            env_kwargs["seed"] = first_seed
         return gymnasium.make(spec, **env_kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise MissingExtraError(f"making {spec.id}: {error}") from error

@@ -57,11 +57,11 @@ class GymState:
     def __init__(self, layers: list[Any], common: dict[Any, Any]) -> None:
         self.all_layers = layers
         self.layers = [layer for layer in layers if not _is_checker(layer)]
-        self.by_methods = [x for x in self.layers if _has_state_methods(type(x))]  # type: ignore[arg-type]
+        self.by_methods = [x for x in self.layers if _has_state_methods(type(x))]
         self._common = common
         spaces = {id(space): space for layer in self.layers for space in _spaces_of(layer)}
         self.spaces = list(spaces.values())
-        self._ignored = [_ignored_names(type(layer)) for layer in self.layers]  # type: ignore[arg-type]
+        self._ignored = [_ignored_names(type(layer)) for layer in self.layers]
         self.inventory = Inventory(
             [*self.layers, *self.spaces],
             self._attributes_to_search,
@@ -70,9 +70,7 @@ class GymState:
             descriptions=common,
         )
         self._physics = [
-            x
-            for x in self.inventory.unsaved.values()
-            if PHYSICS in kinds.names_of_bases(type(x))  # type: ignore[arg-type]
+            x for x in self.inventory.unsaved.values() if PHYSICS in kinds.names_of_bases(type(x))
         ]
         self._simulated: tuple[list[int], list[Any], dict[str, Any]] | None = None
         # What the proof has seen its steps change: paths of shared objects, and names of spaces.
@@ -132,7 +130,7 @@ class GymState:
         *wrappers, core = self.layers
         settings = []
         for wrapper in wrappers:
-            is_recorder = kinds.names_of_bases(type(wrapper)) & RECORDERS  # type: ignore[arg-type]
+            is_recorder = kinds.names_of_bases(type(wrapper)) & RECORDERS
             given = {} if is_recorder else vars(wrapper).get("_saved_kwargs") or {}
             # Later versions of Gymnasium note more of a wrapper's arguments.
             settings.append(settings_of(given, optional=given, skip=skip))
@@ -275,14 +273,14 @@ class GymState:
         return in_turn([restore, *self._plan_the_rest(simulated, given)])
 
 
-@functools.cache
+@kinds.by_class
 def _has_state_methods(kind: type) -> bool:
     """By the class, since an old wrapper passes on the methods of what it wraps."""
     get, put = getattr(kind, "get_state", None), getattr(kind, "set_state", None)
     return takes_only(get, 1) and takes_only(put, 2)
 
 
-@functools.cache
+@kinds.by_class
 def _ignored_names(kind: type) -> frozenset[str]:
     return _NOT_STATE | {_CLOCKS[base] for base in kinds.names_of_bases(kind) if base in _CLOCKS}
 

@@ -163,7 +163,8 @@ def _plan_copy(arrays: list[np.ndarray], contents: list[bytes]) -> Restore:
 
 
 def _bytes_at(address: int, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    memory: Any = (ctypes.c_uint8 * size).from_address(address)
+    return np.frombuffer(memory, np.uint8)
 
 
 # By a digest of a model's sizes: the spans of its block that are saved, and those that are
@@ -172,7 +173,8 @@ _SPANS: dict[int, tuple[list[slice], list[slice]]] = {}
 
 
 def _find_spans(model: Any) -> tuple[list[slice], list[slice]]:
-    saved, compared = [], []
+    saved: list[slice] = []
+    compared: list[slice] = []
     for name, span in _arrays_of(model):
         is_large = name.startswith(_ASSETS) and span.stop - span.start > _MAX_SAVED_ASSET_BYTES
         (compared if is_large else saved).append(span)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import time
@@ -14,10 +15,13 @@ import numpy as np
 from batchenv.checkpoints import layers as checkpoints
 from batchenv.checkpoints.tree import Joined, Saved, split
 from batchenv.core.calls import (
+    GET_NEXT_PARAMS,
     IS_IN_PASSING,
     SET_PARAMS,
     SET_STATE,
+    call_in_passing,
     check_everywhere,
+    is_per_row,
     per_row_results,
     slice_arguments,
 )
@@ -27,7 +31,7 @@ from batchenv.core.progress import FrameLease, Progress, join_lost_rows, unseen
 from batchenv.core.reset import OPEN, ResetRequest
 from batchenv.core.saved import Restore, StateError
 from batchenv.core.source import BufferedEnv
-from batchenv.errors import BatchEnvError, SubprocError, UsageError, row_count
+from batchenv.errors import BatchEnvError, NoMethodError, SubprocError, UsageError, row_count
 from batchenv.pool.flags import (
     AS_FLOAT32,
     AS_FLOAT64,
@@ -300,10 +304,28 @@ class WorkerRows(BufferedEnv, checkpoints.SavedElsewhere, changes=()):
             else self._reset(reset, messages, bool(reset.mask.any()))
         )
         values: list[Any] = [None if data is None else pickle.loads(data) for data in pickled]
+        if self._group.restarts and reset is None:
+            self._note_changes(method, shares, values, messages)
         if len(values) == 1 and pickled[0] is not None:
             return values[0]  # type: ignore[no-any-return]
         each = zip(values, self._handles, strict=True)
         return [item for value, h in each for item in per_row_results(method, value, len(h.rows))]
+
+    def _note_changes(
+        self, method: str, shares: Any, results: list[Any], messages: dict[WorkerHandle, bytes]
+    ) -> None:
+        if method == SET_PARAMS:
+            # A curriculum makes any number of these calls, and their sum is as short as one.
+            with contextlib.suppress(NoMethodError):
+                params = call_in_passing(self, GET_NEXT_PARAMS)
+                for handle, rows in zip(self._handles, self._slices, strict=True):
+                    if handle.loss is None:
+                        message = _request("callmethod", method, [params[rows]], {})
+                        handle.changes.note(GET_NEXT_PARAMS, message, replaces=True)
+                return
+        for handle, (args, _), result in zip(self._handles, shares, results, strict=True):
+            if handle.loss is None and (result is None or is_per_row(result, len(handle.rows))):
+                handle.changes.note_call(method, args, result, messages[handle])
 
     @one_thread_at_a_time
     def _save(self) -> Saved:
@@ -319,14 +341,15 @@ class WorkerRows(BufferedEnv, checkpoints.SavedElsewhere, changes=()):
     def _plan_restore(self, saved: Saved, trusted: bool) -> Restore:
         self._settle()
         self._ask_every("plan_restore", [(each, trusted) for each in split(saved, self._slices)])
-        return self._restore
+        return functools.partial(self._restore, [handle.message for handle in self._handles])
 
     @one_thread_at_a_time
-    def _restore(self) -> None:
+    def _restore(self, plans: list[bytes]) -> None:
         self._note_new_states()
-        for handle in self._handles:
+        for handle, plan in zip(self._handles, plans, strict=True):
             handle.infos = handle.lost_inside = None
             if handle.shown is not None:
+                handle.changes.note_restore(plan)
                 handle.shown.forget_old_worker()
         self._ask_every("restore", [()] * len(self._handles))
 

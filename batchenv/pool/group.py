@@ -103,7 +103,11 @@ class WorkerGroup:
             self._set_up(handles, IMPORTING, lambda handle: self._load)
         except BatchEnvError as error:
             raise self.launcher.explain(error) from error.__cause__
-        return self._set_up(handles, BUILDING, lambda handle: request("build", handle.rows, seeds))
+
+        def ask(handle: WorkerHandle) -> bytes:
+            return request("build", handle.rows, seeds, handle.changes.messages())
+
+        return self._set_up(handles, BUILDING, ask)
 
     def _attach(self, handles: list[WorkerHandle]) -> None:
         def ask(handle: WorkerHandle) -> bytes:

@@ -16,6 +16,7 @@ import numpy as np
 
 from batchenv.core.progress import Progress
 from batchenv.errors import BatchEnvError, SubprocError, WorkerTimeoutError
+from batchenv.pool.change_log import ChangeLog
 from batchenv.pool.flags import BROKEN, FAILED, FATAL, FLAG_BITS, LOGGED, MESSAGE, RETRY
 from batchenv.pool.launcher import Worker
 from batchenv.pool.memory import Shared, objects_in
@@ -68,6 +69,7 @@ class WorkerHandle:
         self.lock = threading.RLock()
         self.progress = Progress()
         self.shown: ShownRows | None = None  # only if there are restarts
+        self.changes = ChangeLog()  # it too is used only if there are restarts
         self.state = READY
         self.why_retired = ""
         self.loss: BatchEnvError | None = None  # what became of the worker, until it is replaced

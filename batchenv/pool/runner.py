@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -63,6 +64,7 @@ class EnvRunner:
     reply."""
 
     env: Env
+    _is_forked = False
 
     def __init__(
         self,
@@ -141,18 +143,32 @@ class EnvRunner:
 
     def greet(self) -> None:
         """In place of ``load``, for a worker that was forked with all that it needs."""
+        self._is_forked = True
 
-    def build(self, rows: range, fresh_seeds: list[int] | None) -> Description:
+    def build(
+        self, rows: range, fresh_seeds: list[int] | None, changes: list[bytes]
+    ) -> Description:
+        """A worker that replaces another gets new seeds, and the calls that had changed its env."""
         assert self._make is not None
+        if self._is_forked:
+            _part_global_generators(fresh_seeds or [rows.start])
         env = self._make(rows)
         expect_env(env, "the result of make")
         self.env = env
         self._progress = direct_progress(env) or self._progress
+        for message in changes:
+            self._repeat(*pickle.loads(message))
         if fresh_seeds is not None:
             _reseed(env, fresh_seeds)
         return Description(
             env.ob_space, env.ac_space, env.num, env._stack_traits.replace(origin=None)
         )
+
+    def _repeat(self, call: str, args: Any) -> None:
+        if call == "plan_restore":
+            checkpoints.plan_restore(self.env, *args)()
+        else:
+            self.env.callmethod(args[0], *args[1], **args[2])
 
     def attach(self, spaces: Description, rows: range) -> None:
         # Row 0's spaces, since equal dict spaces may list their keys in different orders.
@@ -293,6 +309,20 @@ class EnvRunner:
 
 def _names(*layouts: Layout) -> list[str]:
     return [leaf.name for layout in layouts for leaf in layout.leaves]
+
+
+def _part_global_generators(words: list[int]) -> None:
+    """Every fork has the caller's global generators, so envs that draw from those would be alike.
+
+    The new seeds follow from the old states, so a program that has seeded them can be repeated.
+    Python reseeds its own ``random`` by itself.
+    """
+    np.random.seed([*np.random.randint(2**32, size=4, dtype=np.uint32), *words])
+    if torch := sys.modules.get("torch"):
+        own = torch.randint(2**31, ()).item()
+        torch.default_generator.manual_seed(
+            int(np.random.SeedSequence([own, *words]).generate_state(1)[0])
+        )
 
 
 def _reseed(env: Env, seeds: list[int]) -> None:

@@ -7,9 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.snapshot import snapshot
-from batchenv.errors import SpaceError
-
 _LARGE_BYTES = 2048  # of one row's value
 _FIRST_CAPACITY = 64
 _SPARE_BYTES = 1 << 24
@@ -21,45 +18,29 @@ class Column:
     The shape and dtype are those of the values, whatever the space says.
     """
 
-    def __init__(self, name: str, rows: list[int], num: int, is_object: bool) -> None:
-        self._name = name
-        self._num = num
-        self._is_object = is_object
-        self._rows: Any = slice(None) if rows == list(range(num)) else rows
-        self._sources = rows
+    def __init__(self) -> None:
         self._store: _Together | _Apart | None = None
-        self._kind: tuple[Any, ...] = ()
+        self._dtype: np.dtype | None = None
 
-    def put(self, times: np.ndarray, latest: int, batch: Any) -> None:
+    def put(self, times: np.ndarray, latest: int, batch: np.ndarray) -> None:
         """``latest`` is no less than any of ``times``."""
-        if self._is_object:
-            batch = np.fromiter(map(snapshot, batch), object, len(batch))
-        elif type(batch) is not np.ndarray:
-            batch = np.asarray(batch)
-        if (batch.dtype, batch.shape) != self._kind:
+        if batch.dtype != self._dtype or self._store is None:
             self._adapt(batch)
         store = self._store
         if type(store) is _Together and latest >= store.capacity and store.is_wasteful(times):
             arrays = store.split(times)
-            self._store = store = _Apart(self._sources, self._rows, batch)
+            self._store = store = _Apart(batch)
             store.arrays = arrays
         assert store is not None
         store.put(times, latest, batch)
 
     def _adapt(self, batch: np.ndarray) -> None:
-        if batch.shape[:1] != (self._num,) or (self._kind and batch.shape != self._kind[1]):
-            expected = self._kind[1] if self._kind else f"({self._num}, ...)"
-            raise SpaceError(f"{self._name} must keep the shape {expected}; got {batch.shape}")
         if self._store is None:
             kind = _Apart if batch[:1].nbytes >= _LARGE_BYTES else _Together
-            self._store = kind(self._sources, self._rows, batch)
+            self._store = kind(batch)
         else:
             self._store.widen(batch.dtype)
-        self._kind = batch.dtype, batch.shape
-
-    def at(self, index: int, time: int) -> Any:
-        assert self._store is not None
-        return snapshot(self._store.arrays[index][time])
+        self._dtype = batch.dtype
 
     def take(self, index: int, length: int) -> np.ndarray:
         """The values become the caller's."""
@@ -75,10 +56,9 @@ class Column:
 class _Together:
     """Small values: one array, and one assignment for all rows."""
 
-    def __init__(self, sources: list[int], rows: Any, batch: np.ndarray) -> None:
-        self._rows = rows
-        self._places = np.arange(len(sources))
-        self.arrays = np.zeros((len(sources), _FIRST_CAPACITY, *batch.shape[1:]), batch.dtype)
+    def __init__(self, batch: np.ndarray) -> None:
+        self._places = np.arange(len(batch))
+        self.arrays = np.zeros((len(batch), _FIRST_CAPACITY, *batch.shape[1:]), batch.dtype)
 
     @property
     def capacity(self) -> int:
@@ -100,7 +80,7 @@ class _Together:
             for index, time in enumerate(times.tolist()):  # the rest stays untouched, and so free
                 new[index, : time + 1][: old.shape[1]] = old[index, : time + 1]
             self.arrays = new
-        self.arrays[self._places, times] = batch[self._rows]
+        self.arrays[self._places, times] = batch
 
     def widen(self, dtype: np.dtype) -> None:
         self.arrays = self.arrays.astype(np.result_type(self.arrays.dtype, dtype), copy=False)
@@ -112,10 +92,9 @@ class _Together:
 class _Apart:
     """Large values: an array for each row, which is handed over without a copy."""
 
-    def __init__(self, sources: list[int], rows: Any, batch: np.ndarray) -> None:
-        self._sources = sources
-        self.arrays = [np.empty((_FIRST_CAPACITY, *batch.shape[1:]), batch.dtype) for _ in sources]
-        self.spares: deque[Any] = deque(maxlen=len(sources))
+    def __init__(self, batch: np.ndarray) -> None:
+        self.arrays = [np.empty((_FIRST_CAPACITY, *batch.shape[1:]), batch.dtype) for _ in batch]
+        self.spares: deque[Any] = deque(maxlen=len(batch))
 
     def put(self, times: np.ndarray, latest: int, batch: np.ndarray) -> None:
         for index, time in enumerate(times.tolist()):
@@ -124,7 +103,7 @@ class _Apart:
                 self.arrays[index] = grown = np.empty((2 * time, *array.shape[1:]), array.dtype)
                 grown[: len(array)] = array
                 array = grown
-            array[time] = batch[self._sources[index]]
+            array[time] = batch[index]
 
     def widen(self, dtype: np.dtype) -> None:
         self.arrays = [a.astype(np.result_type(a.dtype, dtype), copy=False) for a in self.arrays]

@@ -6,7 +6,6 @@ import collections
 import copyreg
 import functools
 import io
-import logging
 import os
 import pickle
 import struct
@@ -26,6 +25,10 @@ SUFFIX = ".pickle"
 # Apart, and with another ending, so that no reader of gym3's files takes them for whole episodes.
 UNFINISHED_DIRECTORY, UNFINISHED_SUFFIX = "unfinished", ".partial"
 
+# The flags of an episode's end: it has one; it is truncated; all of it was seen; the env ended it,
+# and not a forced reset; and its last observation is not known.
+ENDS, TRUNCATED, COMPLETE, BY_ENV, NO_LAST_OB = 1, 2, 4, 8, 16
+
 # Any other key of an episode is one of the agent's extras.
 OWN_KEYS = (
     *("ob", "act", "reward", "info", "last_ob", "last_info"),
@@ -35,7 +38,6 @@ OWN_KEYS = (
 # After the pickle, where other readers do not look: this, and the CRC-32 of all that came before.
 _CHECKSUM = struct.Struct("<6sI")
 _CHECKSUM_MARK = b"\ncrc32"
-_log = logging.getLogger("batchenv")
 
 
 class DamagedFileError(RecordingError):
@@ -86,19 +88,13 @@ class EpisodeFiles:
         series = self._whole if episode["complete"] else self._unfinished
         series.publish(functools.partial(write_episode, episode))
 
+    def sync(self) -> None:
+        """Return once the episodes that have been written would survive a loss of power."""
+        self._whole.sync()
+        self._unfinished.sync()
+
 
 def write_episode(episode: dict[str, Any], fd: int) -> None:
-    try:
-        _write(episode, fd)
-    except OSError:
-        raise
-    except Exception:  # one odd value must not cost the episode
-        os.ftruncate(fd, 0)
-        os.lseek(fd, 0, os.SEEK_SET)
-        _write(picklable(episode, "episode"), fd)
-
-
-def _write(episode: dict[str, Any], fd: int) -> None:
     file = _Descriptor(fd)
     _Pickler(file, PROTOCOL).dump(episode)
     file.write(_CHECKSUM.pack(_CHECKSUM_MARK, file.checksum))
@@ -117,24 +113,36 @@ def _load(data: bytes, trusted: bool) -> Any:
     return episode
 
 
-def picklable(value: Any, name: str) -> Any:
-    if isinstance(value, dict):
-        return {k: picklable(v, f"{name}[{k!r}]") for k, v in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(picklable(item, name) for item in value)
-    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == object:
-        return np.fromiter((picklable(item, name) for item in value), object, len(value))
-    try:
-        pickle.dumps(value, PROTOCOL, buffer_callback=lambda _: None)
-    except Exception:
-        _warn_once(name)
-        return repr(value)
-    return value
+def flags_of_ending(is_truncated: Any, lacks_last_ob: Any) -> Any:
+    """Return the flags of an episode that the env has ended, or an array of such flags."""
+    return ENDS + COMPLETE + BY_ENV + TRUNCATED * is_truncated + NO_LAST_OB * lacks_last_ob
 
 
-@functools.cache
-def _warn_once(name: str) -> None:
-    _log.warning("%s cannot be pickled, so its repr is recorded. See drop_info", name)
+def assemble_episode(
+    ob: Any,
+    act: Any,
+    reward: np.ndarray,
+    info: list[dict[str, Any]],
+    last_ob: Any,
+    last_info: dict[str, Any],
+    flags: int,
+    origin: dict[str, Any] | None,
+    extras: dict[str, np.ndarray],
+) -> dict[str, Any]:
+    """Return the dict of an episode, which is the same from a pickle and from a dataset."""
+    return {
+        "ob": ob,
+        "act": act,
+        "reward": reward,
+        "info": info,
+        "version": VERSION,
+        "last_ob": last_ob,
+        "last_info": last_info,
+        "truncated": bool(flags & TRUNCATED),
+        "complete": bool(flags & COMPLETE),
+        "origin": origin and {**origin, "ended_by_env": bool(flags & BY_ENV)},
+        **extras,
+    }
 
 
 def untrusted_file(path: Path, error: NotPlainError) -> UntrustedFileError:
@@ -162,9 +170,9 @@ def read_episode(path: Path, trusted: bool) -> dict[str, Any]:
     version = episode.get("version", 0) if isinstance(episode, dict) else 0
     if isinstance(version, int) and version > VERSION:
         raise RecordingError(f"{path} has format version {version}; upgrade batchenv to read it")
-    if not _is_episode(episode):
+    if reason := why_malformed(episode):
         raise DamagedFileError(
-            f"{path} is not an episode, with ob, act, reward and info of one length"
+            f"{path} is not an episode, with ob, act, reward and info of one length: {reason}"
         )
     missing = {"last_ob": None, "last_info": None, "truncated": False, "complete": True}
     return {"version": 0, **missing, "origin": None, **episode}
@@ -179,10 +187,23 @@ def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _is_episode(episode: Any) -> bool:
+def why_malformed(episode: Any) -> str | None:
+    """Return what keeps a dict from being an episode, if anything does."""
     try:
-        np.asarray(episode["reward"], float).reshape(len(episode["info"]))
-        leaves = named_leaves((episode["ob"], episode["act"], episode["info"]), "")
-        return len({len(leaf) for _, leaf in leaves}) == 1
-    except (TypeError, ValueError, KeyError, IndexError, RecursionError):
-        return False
+        lengths = {"reward": len(np.asarray(episode["reward"], float).reshape(-1))}
+        lengths["info"] = len(episode["info"])
+        obs = dict(named_leaves(episode["ob"], "ob"))
+        leaves = {**obs, **dict(named_leaves(episode["act"], "act"))}
+        lengths |= {name: len(leaf) for name, leaf in leaves.items()}
+        if len(set(lengths.values())) > 1:
+            return "it has " + ", ".join(f"{count} of {name}" for name, count in lengths.items())
+        if not lengths["reward"]:
+            return "it has no step"
+        last_ob = episode.get("last_ob")
+        for name, leaf in obs.items() if last_ob is not None else ():
+            is_numbers = isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+            if is_numbers and np.shape(dict(named_leaves(last_ob, "ob"))[name]) != leaf.shape[1:]:
+                return f"its last {name} has another shape than the others"
+    except (TypeError, ValueError, KeyError, IndexError, RecursionError) as error:
+        return f"{type(error).__name__}: {error}"
+    return None

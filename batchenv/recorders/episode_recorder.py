@@ -13,16 +13,15 @@ from batchenv.checkpoints.state import state_of_row, state_within_checkpoint
 from batchenv.core.calls import GET_NEXT_PARAMS, call_in_passing
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
-from batchenv.core.info import WORKER_ERROR, without_unread_frame
+from batchenv.core.info import STEP_LOST, WORKER_ERROR, without_unread_frame
 from batchenv.core.layout import plain_form
 from batchenv.core.saved import Restore
-from batchenv.core.snapshot import snapshot
 from batchenv.core.source import ending_in_place
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, UsageError, chosen_rows
 from batchenv.recorders.episode_file import OWN_KEYS
-from batchenv.recorders.recorder import Recorder
-from batchenv.recorders.tracks import Tracks
+from batchenv.recorders.recorder import Recorder, Schedule, as_schedule
+from batchenv.recorders.tape import Tape
 from batchenv.system.locks import one_thread_at_a_time
 from batchenv.system.plain_pickle import is_plain
 
@@ -30,10 +29,15 @@ _TAKEN = (*OWN_KEYS, "next_ob", "terminated", "has_next_ob")
 
 
 class EpisodeRecorder(Recorder, changes=()):
-    """A subclass calls ``_start`` with what keeps the steps, and defines ``on_step``."""
+    """A subclass gives ``_tape`` its sink, and then calls ``_start``."""
 
     def __init__(
-        self, env: Env, rows: Iterable[int] | None, drop_info: Iterable[str] | bool, eager: bool
+        self,
+        env: Env,
+        rows: Iterable[int] | None,
+        episodes: Schedule,
+        drop_info: Iterable[str] | bool,
+        eager: bool,
     ) -> None:
         super().__init__(env, keeps="records", eager=eager)
         self._rows = chosen_rows("rows", rows, self.num)
@@ -47,9 +51,9 @@ class EpisodeRecorder(Recorder, changes=()):
         self._as_plain_data = plain_form(env.ac_space)
         self._extras: dict[str, np.ndarray] = {}  # for the coming step
         self._extra_shapes: dict[str, tuple[int, ...]] | None = None  # which the first step fixes
+        self._tape = Tape(env, self._rows, None if episodes is None else as_schedule(episodes))
 
-    def _start(self, tracks: Tracks) -> None:
-        self._tracks = tracks
+    def _start(self) -> None:
         _, ob, first = self.env.observe()
         infos = self.env.get_info() if self._keeps_info else []
         self._keeps_frames = "rgb" not in self._dropped and any("rgb" in info for info in infos)
@@ -106,9 +110,9 @@ class EpisodeRecorder(Recorder, changes=()):
         origin = self.env._stack_traits.origin
         if origin is not None and origin.agents == 1 and is_plain(origin.kwargs):
             state = state_within_checkpoint(unwrap(self.env))
-            for track in self._tracks.tracks:
-                if track.is_wanted:
-                    track.state, track.resets = state_of_row(state, track.row), []
+            for index in self._wanted_indices():
+                track = self._tape.mark_unusual(index)
+                track.state, track.resets = state_of_row(state, track.row), []
 
     def _expect_own_process(self) -> None:
         if os.getpid() != self._pid:
@@ -123,6 +127,13 @@ class EpisodeRecorder(Recorder, changes=()):
             missing = [name for name in self._extra_shapes if name not in self._extras]
             raise UsageError(f"earlier steps had the extras {missing}; annotate this one too")
         self._follow_params()
+        if (dtype := self._source_progress.real_dtype) is not None:
+            for index in range(len(self._rows)):
+                self._tape.mark_unusual(index).real_dtype = dtype.name
+
+    def _wanted_indices(self) -> Iterable[int]:
+        wanted = self._tape.wanted
+        return range(len(self._rows)) if wanted is None else wanted.nonzero()[0].tolist()
 
     def prefetch(self, event: Event) -> None:
         self._ending: tuple[np.ndarray, Any] | None = None
@@ -135,9 +146,33 @@ class EpisodeRecorder(Recorder, changes=()):
         is_needed = self._keeps_info or self._ending is not None
         self._infos = event.infos if is_needed and (self._keeps_frames or event.has_infos) else []
         if self._keeps_frames:
-            for track in self._tracks.tracks:
-                if track.is_wanted:
-                    self._infos[track.row].get("rgb")  # which renders it, and keeps it
+            for index in self._wanted_indices():
+                self._infos[self._rows[index]].get("rgb")  # which renders it, and keeps it
+
+    def on_step(self, step: Step) -> None:
+        tape, infos, places = self._tape, self._infos, self._places
+        moved = None if step.all_moved else step.moved[places].copy()
+        ended = step.ended[places].copy()
+        last_infos = None
+        # A row that has not moved has a new worker, or has taken a step that is not to count.
+        off_record = [] if moved is None else np.flatnonzero(~moved).tolist()
+        if infos:
+            last_infos = {}
+            for index in ended.nonzero()[0].tolist():
+                info = infos[self._rows[index]]
+                last_infos[index] = self._last_info(info)
+                if STEP_LOST in info:  # by a pool that is out of sight, behind another library
+                    tape.cut(index, truncated=True)
+                    moved = np.ones_like(ended) if moved is None else moved
+                    moved[index] = ended[index] = False
+                if WORKER_ERROR in info:
+                    off_record.append(index)
+        tape.add_step(step, moved, ended, self._ending, self._take_extras(), last_infos)
+        for index in off_record:
+            tape.mark_unusual(index).resets = None
+        if infos:
+            first = step.ended if step.all_moved else step.ended | ~step.moved
+            tape.set_infos(self._kept_infos(first, infos))
 
     def _ask_for_ending(self, step: Step) -> tuple[np.ndarray, Any]:
         last_ob = step.next_ob
@@ -148,8 +183,9 @@ class EpisodeRecorder(Recorder, changes=()):
 
     def _pick_up(self, mask: np.ndarray, first: np.ndarray, resets_known: bool) -> None:
         """Have the rows of ``mask`` begin at wherever the env now is."""
-        for track in self._tracks.tracks:
-            if mask[track.row]:
+        for index, row in enumerate(self._rows):
+            if mask[row]:
+                track = self._tape.mark_unusual(index)
                 track.state = None
                 track.saw_start = bool(first[track.row])
                 track.resets = [] if resets_known and track.saw_start else None
@@ -158,16 +194,17 @@ class EpisodeRecorder(Recorder, changes=()):
         self, mask: np.ndarray, ob: Any, first: np.ndarray, infos: list[dict[str, Any]]
     ) -> None:
         """Store the observations and infos with which the rows of ``mask`` begin."""
-        self._tracks.begin(mask[self._places], ob, self._kept_infos(first, infos))
+        self._tape.end_cuts()  # which says whether the new episodes are wanted
+        self._tape.begin(mask[self._places], ob, self._kept_infos(first, infos))
 
     def _kept_infos(self, first: np.ndarray, infos: list[dict[str, Any]]) -> list[Any] | None:
         """For each recorded row, the info that goes with its current observation."""
         if not self._keeps_info or not any(infos):
             return None
-        return [
-            self._keep(infos[track.row], bool(first[track.row])) if track.is_wanted else None
-            for track in self._tracks.tracks
-        ]
+        kept: list[Any] = [None] * len(self._rows)
+        for index in self._wanted_indices():
+            kept[index] = self._keep(infos[self._rows[index]], bool(first[self._rows[index]]))
+        return kept
 
     def _keep(self, info: dict[str, Any], opens: bool) -> dict[str, Any]:
         kept = without_unread_frame(info)
@@ -180,26 +217,27 @@ class EpisodeRecorder(Recorder, changes=()):
     def _own(self, info: dict[str, Any], *also_dropped: str) -> dict[str, Any]:
         for key in (*self._dropped, *also_dropped):
             info.pop(key, None)
-        return snapshot(info) if info and self._keeps_info else {}
+        return self._tape.copier.copy(info, "info") if info and self._keeps_info else {}
 
     def _follow_params(self) -> None:
         changes = self._source_progress.param_changes
         if changes != self._param_changes:
             with contextlib.suppress(NoMethodError):  # its state has been set, but it has none
-                self._tracks.next_params = call_in_passing(self.env, GET_NEXT_PARAMS)
+                self._tape.origins.next_params = call_in_passing(self.env, GET_NEXT_PARAMS)
             self._param_changes = changes
 
     def on_reset(self, reset: Reset) -> None:
-        store = self._tracks
+        tape = self._tape
         for index, row in enumerate(self._rows):
             if reset.mask[row]:
                 # A worker's restart is a truncation to the agent too. An episode in which a step
                 # has failed has no known end.
-                store.cut(index, truncated=reset.is_restart or not reset.after_failure)
+                tape.cut(index, truncated=reset.is_restart or not reset.after_failure)
                 has_new_worker = bool(self._infos) and WORKER_ERROR in self._infos[row]
+                track = tape.mark_unusual(index)
                 if reset.after_failure or has_new_worker:
-                    store.tracks[index].resets = None
-                store.note_reset(index, reset.seeds[row], reset.options[row])
+                    track.resets = None
+                tape.origins.note_reset(track, reset.seeds[row], reset.options[row])
         self._store(reset.mask, reset.ob, reset.mask, self._infos)
 
     def on_jump(self, jump: Jump) -> None:
@@ -214,7 +252,7 @@ class EpisodeRecorder(Recorder, changes=()):
 
     def _rows_that_moved(self, ob: Any) -> np.ndarray:
         mask = np.zeros(self.num, bool)
-        mask[self._places] = [self._tracks.has_moved(i, ob) for i in range(len(self._rows))]
+        mask[self._places] = [self._tape.has_moved(i, ob) for i in range(len(self._rows))]
         return mask
 
     def _start_afresh(
@@ -222,6 +260,6 @@ class EpisodeRecorder(Recorder, changes=()):
     ) -> None:
         """No transition may span a jump, so the episodes of ``mask`` are saved as unfinished."""
         for index in mask[self._places].nonzero()[0].tolist():
-            self._tracks.cut(index, truncated=False)
+            self._tape.cut(index, truncated=False)
         self._pick_up(mask, first, resets_known=False)
         self._store(mask, ob, first, infos)

@@ -1,18 +1,24 @@
-"""Reads a directory of episodes, one at a time."""
+"""Reads the episodes of a recording, in any of its formats, one at a time."""
 
 from __future__ import annotations
 
+import functools
+import operator
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
+
+import numpy as np
 
 from batchenv.errors import RecordingError, UsageError
 from batchenv.recorders import episode_file
 from batchenv.recorders.datasets import archive
-from batchenv.recorders.datasets.shard import Shard, open_shards
-from batchenv.recorders.episode_file import DamagedFileError, read_episode
+from batchenv.recorders.datasets.other_stores import MinariStore, PickleStore, minari_directory
+from batchenv.recorders.datasets.shard import open_shards
+from batchenv.recorders.datasets.store import Store
+from batchenv.recorders.episode_file import DamagedFileError
 
 
 class NoRecordingError(RecordingError, UsageError):
@@ -26,16 +32,25 @@ class Trajectories(Sequence[dict[str, Any]]):
     Indexing a damaged file raises. Iterating warns, notes it in ``damaged``, and goes on.
     """
 
-    def __init__(
-        self, paths: list[Path], trusted: bool, in_shards: Mapping[Path, tuple[Shard, int]] = {}
-    ) -> None:
-        self.paths = paths
-        self.damaged: dict[Path, str] = {}
+    def __init__(self, stores: list[Store], numbers: np.ndarray, trusted: bool) -> None:
+        """``numbers`` are those of its episodes, counted through all the stores."""
+        self._stores = stores
+        self._starts = np.cumsum([0, *(len(store.is_whole) for store in stores)])
+        self._numbers = numbers
         self._trusted = trusted
-        self._in_shards = in_shards
+        self.damaged: dict[Path, str] = {}
+
+    @functools.cached_property
+    def paths(self) -> list[Path]:
+        return [store.path_of(number) for store, number in map(self._locate, range(len(self)))]
+
+    def _locate(self, index: int) -> tuple[Store, int]:
+        number = self._numbers[operator.index(index)]
+        place = int(np.searchsorted(self._starts, number, "right")) - 1
+        return self._stores[place], int(number - self._starts[place])
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self._numbers)
 
     @overload
     def __getitem__(self, index: int) -> dict[str, Any]: ...
@@ -43,24 +58,25 @@ class Trajectories(Sequence[dict[str, Any]]):
     def __getitem__(self, index: slice) -> Trajectories: ...
     def __getitem__(self, index: int | slice) -> dict[str, Any] | Trajectories:
         if isinstance(index, slice):
-            return Trajectories(self.paths[index], self._trusted, self._in_shards)
-        if self.paths[index] in self._in_shards:
-            shard, number = self._in_shards[self.paths[index]]
-            return shard.episode(number)
-        return read_episode(self.paths[index], self._trusted)
+            return self._take(index)
+        store, number = self._locate(index)
+        return store.episode(number)
+
+    def _take(self, chosen: Any) -> Trajectories:
+        return Trajectories(self._stores, self._numbers[chosen].ravel(), self._trusted)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for path in self.damaged.keys() - self.paths:
+        for path in self.damaged.keys() - self.paths if self.damaged else ():
             warnings.warn(f"episodes are left out: {self.damaged[path]}", stacklevel=2)
-        for index, path in enumerate(self.paths):
+        for index in range(len(self)):
             episode = self._readable(index)
             if episode is None:
-                warnings.warn(f"skipping a file: {self.damaged[path]}", stacklevel=2)
+                warnings.warn(f"skipping a file: {self.damaged[self.paths[index]]}", stacklevel=2)
             else:
                 yield episode
 
     def _bytes(self) -> int:
-        files = {self._in_shards[x][0].path if x in self._in_shards else x for x in self.paths}
+        files = {store.file_of(number) for store, number in map(self._locate, range(len(self)))}
         return sum(file.stat().st_size for file in files)
 
     def _readable(self, index: int) -> dict[str, Any] | None:
@@ -71,7 +87,7 @@ class Trajectories(Sequence[dict[str, Any]]):
             return None
 
     def _numbered(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """The readable episodes with their indices, for a caller that reports the rest."""
+        """Yield the readable episodes with their indices, for a caller that reports the rest."""
         for index in range(len(self)):
             if (episode := self._readable(index)) is not None:
                 yield index, episode
@@ -87,39 +103,40 @@ def load_trajectories(
         unfinished: Also give those that are not whole, after the rest.
         trusted: Unpickle anything. By default only plain data and NumPy values are read.
     """
-    episodes = _load(Path(path).expanduser(), unfinished, trusted)
+    root = Path(path).expanduser()
+    episodes = open_recording(root, unfinished, trusted)
     if not episodes and not episodes.damaged:
-        warn_if_other_files(Path(path).expanduser())
+        warn_if_other_files(root)
     return episodes
 
 
-def _load(root: Path, unfinished: bool, trusted: bool) -> Trajectories:
+def open_recording(
+    root: Path, unfinished: bool, trusted: bool, minari_ids: Sequence[int] | None = None
+) -> Trajectories:
+    """Every reader of episodes begins here. ``minari_ids`` choose some of a Minari dataset's."""
     if not root.exists():
         raise NoRecordingError(f"there is no recording at {root}")
-    shards = open_shards(root, trusted)
-    whole = pickle_paths(root, unfinished=False)
-    rest = pickle_paths(root, unfinished)[len(whole) :] if unfinished else []
-    in_shards = {}
-    for shard in shards:
-        for number, is_whole in enumerate(shard.index["complete"].tolist()):
-            if is_whole or unfinished:
-                name = Path(f"{shard.path}#{number}")
-                in_shards[name] = shard, number
-                (whole if is_whole else rest).append(name)
-    episodes = Trajectories(whole + rest, trusted, in_shards)
-    for shard in shards:
-        episodes.damaged |= {Path(f"{shard.path}#lost-{i}"): x for i, x in enumerate(shard.damaged)}
+    stores: list[Store] = [*open_shards(root, trusted)]
+    if root.is_dir() and not stores and (directory := minari_directory(root)):
+        stores = [MinariStore(directory, trusted, minari_ids)]
+    elif any(paths := _pickle_paths(root, unfinished)):
+        stores.insert(0, PickleStore(*paths, trusted))
+    is_whole = np.concatenate([np.zeros(0, bool), *(store.is_whole for store in stores)])
+    numbers = np.append(np.flatnonzero(is_whole), np.flatnonzero(~is_whole & unfinished))
+    episodes = Trajectories(stores, numbers, trusted)
+    for store in stores:
+        episodes.damaged |= {Path(f"{store.path}#lost-{i}"): x for i, x in enumerate(store.damaged)}
     return episodes
 
 
-def pickle_paths(root: Path, unfinished: bool) -> list[Path]:
+def _pickle_paths(root: Path, unfinished: bool) -> tuple[list[Path], list[Path]]:
+    """Return the files of the whole episodes, and those of the unfinished ones if they are
+    wanted."""
     if not root.is_dir():
-        return [] if root.name.endswith(archive.SUFFIX) else [root]
-    paths = _files(root, episode_file.SUFFIX)
+        return [] if root.name.endswith(archive.SUFFIX) else [root], []
     apart = root / episode_file.UNFINISHED_DIRECTORY
-    if unfinished and apart.is_dir():
-        paths += _files(apart, episode_file.UNFINISHED_SUFFIX)
-    return paths
+    rest = _files(apart, episode_file.UNFINISHED_SUFFIX) if unfinished and apart.is_dir() else []
+    return _files(root, episode_file.SUFFIX), rest
 
 
 def warn_if_other_files(root: Path) -> None:
@@ -144,11 +161,11 @@ def _files(directory: Path, suffix: str) -> list[Path]:
 
 def load_some(path: str | os.PathLike[str], unfinished: bool, trusted: bool) -> Trajectories:
     """``load_trajectories``, for a caller that can do nothing with none."""
-    episodes = _load(Path(path).expanduser(), unfinished, trusted)
+    episodes = open_recording(Path(path).expanduser(), unfinished, trusted)
     if not episodes:
         for reason in episodes.damaged.values():
             raise RecordingError(f"no episode can be read: {reason}")
-        if not unfinished and _load(Path(path).expanduser(), True, trusted):
+        if not unfinished and open_recording(Path(path).expanduser(), True, trusted):
             raise NoRecordingError(f"{path} holds only unfinished episodes; see --unfinished")
         is_apart = Path(path).name == episode_file.UNFINISHED_DIRECTORY
         hint = "; give the directory above it" if is_apart else ""

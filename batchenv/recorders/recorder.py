@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import functools
 import logging
 import os
+import signal
+import sys
+import threading
+import time
 import weakref
 from collections.abc import Callable
-from typing import TypeAlias
+from types import FrameType
+from typing import Any, TypeAlias
 
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.errors import whole_number
@@ -16,6 +23,9 @@ from batchenv.system.interrupts import Uninterrupted
 Schedule: TypeAlias = "int | Callable[[int], bool] | None"
 
 _log = logging.getLogger("batchenv")
+# How long SIGTERM waits for a moment at which the recorders are whole.
+_SECONDS_FOR_A_STEP, _SECONDS_FOR_A_WRITE = 0.5, 10.0
+_terminations: list[float] = []  # the times at which it has come
 
 
 class Recorder(StepWrapper, changes=()):
@@ -31,6 +41,12 @@ class Recorder(StepWrapper, changes=()):
         _recorders.add(self)
         atexit.unregister(_finish_all)  # to run before the exit handler that stops any pool
         atexit.register(_finish_all)
+        _finish_when_a_child_process_ends()
+        _set_terminate_handler(signal.SIG_DFL, _save_and_terminate)
+
+    def _save_finished(self) -> None:
+        """Put the finished episodes on the disk. It must not touch the env, which may be in a
+        step."""
 
     def _finish(self, is_caught_up: bool) -> None:
         """Save what is under way. Unless ``is_caught_up``, the env has failed, or is in a step that
@@ -47,6 +63,8 @@ class Recorder(StepWrapper, changes=()):
             with Uninterrupted():
                 self._finish(is_caught_up)
                 self._is_recording = False
+                if not any(recorder._is_recording for recorder in _recorders):
+                    _set_terminate_handler(_save_and_terminate, signal.SIG_DFL)
 
     def close(self) -> None:
         if self.closed:
@@ -72,6 +90,60 @@ _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
 def _finish_all() -> None:
     for recorder in list(_recorders):
         recorder.__del__()
+
+
+def _finish_when_a_child_process_ends() -> None:
+    """A process of ``multiprocessing`` skips ``atexit``, and runs that library's finalizers."""
+    library = sys.modules.get("multiprocessing")
+    if library is not None and library.parent_process() is not None:
+        _register_finalizer(os.getpid())
+
+
+@functools.cache
+def _register_finalizer(pid: int) -> None:
+    from multiprocessing.util import Finalize
+
+    Finalize(None, _finish_all, exitpriority=100)
+
+
+def _set_terminate_handler(old: Any, new: Any) -> None:
+    """A program that has its own handler decides itself how it ends."""
+    if signal.getsignal(signal.SIGTERM) == old:
+        with contextlib.suppress(ValueError):  # only the main thread may
+            signal.signal(signal.SIGTERM, new)
+
+
+def _save_and_terminate(number: int, frame: FrameType | None) -> None:
+    """Let SIGTERM end the program as it would have, but save the finished episodes first."""
+    _terminations.append(time.monotonic())
+    waited = _terminations[-1] - _terminations[0]
+    is_between_calls = not _is_within("batchenv.", frame)
+    is_writing = _is_within("batchenv.recorders.", frame)
+    if not is_between_calls and waited < (
+        _SECONDS_FOR_A_WRITE if is_writing else _SECONDS_FOR_A_STEP
+    ):
+        threading.Timer(0.001, os.kill, (os.getpid(), number)).start()
+        return
+    signal.signal(number, signal.SIG_DFL)  # so that a second one ends a write that is stuck
+    try:
+        for recorder in list(_recorders):
+            if recorder._is_recording and recorder._pid == os.getpid():
+                try:
+                    if is_between_calls:
+                        recorder.catch_up(insist=False)
+                    recorder._save_finished()
+                except Exception as error:
+                    _log.error("a recording could not be finished: %s", str(error))
+    finally:
+        signal.raise_signal(number)
+
+
+def _is_within(package: str, frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(package):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def as_schedule(episodes: Schedule) -> Callable[[int], bool]:

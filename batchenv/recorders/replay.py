@@ -18,6 +18,7 @@ from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.layout import Layout
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
+from batchenv.core.wrapper import unwrap
 from batchenv.errors import BatchEnvError, RecordingError
 from batchenv.interop import gym_wrappers
 from batchenv.recorders.loading import Trajectories, load_some
@@ -174,7 +175,10 @@ def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None
 
 
 def make_again(origin: dict[str, Any], renders: bool, accelerate: bool | None = None) -> Env:
-    render_mode = render_mode_of(origin["id"]) if renders else None
+    # Older recordings do not have the mode, though a wrapper may need one to observe frames.
+    observes_frames = any("Render" in each["name"] for each in origin.get("wrappers", ()))
+    best = render_mode_of(origin["id"]) if renders or observes_frames else None
+    render_mode = origin.get("render_mode", best)
     num = agents_of(origin["id"])
     as_recorded = "auto" if origin.get("accelerated") else False
     ours = {
@@ -239,7 +243,7 @@ def play(env: Env, episodes: Trajectories, index: int, report: Report) -> Iterat
         for step in range(length):
             confirm_ob("ob", [leaf[step] for leaf in obs], ob)
             yield
-            env.act(ac_layout.build([leaf[step] for leaf in acs]))
+            _act(env, ac_layout.build([leaf[step] for leaf in acs]), origin.get("real_dtype"))
             rew, ob, first = env.observe()
             confirm("reward", np.float32(episode["reward"][step]), rew[row])
             confirm(
@@ -259,6 +263,19 @@ def play(env: Env, episodes: Trajectories, index: int, report: Report) -> Iterat
         raise RecordingError(
             f"{path} cannot be replayed at step {step}: {error.message}"
         ) from error
+
+
+def _act(env: Env, ac: Any, real_dtype: str | None) -> None:
+    """An evaluation gives an env its continuous actions uncast, in the dtype that it has noted."""
+    if real_dtype not in ("float32", "float64"):
+        env.act(ac)
+        return
+    progress = unwrap(env)._stack_progress
+    try:
+        progress.real_dtype = np.dtype(real_dtype)
+        env.act(ac)
+    finally:
+        progress.real_dtype = None
 
 
 def _difference(recorded: Any, replayed: Any) -> str:

@@ -91,11 +91,13 @@ def _absolute_root() -> contextlib.AbstractContextManager[Any]:
 
 
 def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:
-    """The spaces that all the episodes share, and the origin of the first."""
+    """The spaces that all the episodes share, and the origin of the first if it is that of all."""
     texts: dict[str, set[str]] = {}
     head: Any = None
+    has_changed_params = False
     for index, episode in episodes._numbered():
         origin = episode["origin"] or {}
+        has_changed_params |= bool(origin.get("params"))
         kind = [origin.get(key) for key in ("id", "kwargs", "ob_space", "ac_space")]
         guesses = [_guess_space(episode[key], key, texts) for key in ("ob", "act")]
         for name, leaf in named_leaves(episode["last_ob"], "ob"):
@@ -118,7 +120,7 @@ def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:
         _with_texts(guess if text is None else load_space(text), key, texts)
         for key, text, guess in zip(("ob", "act"), declared, guesses, strict=True)
     )
-    return ob_space, ac_space, origin
+    return ob_space, ac_space, None if has_changed_params else origin
 
 
 def _guess_space(value: Any, name: str, texts: dict[str, set[str]]) -> ValType:
@@ -169,7 +171,13 @@ def _spec(origin: Any, trusted: bool) -> Any:
         _log.warning("the env's arguments are not JSON, so Minari will not be able to make it")
         return None
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
-    return dataclasses.replace(spec, kwargs={**spec.kwargs, **kwargs}, max_episode_steps=limit)
+    spec = dataclasses.replace(spec, kwargs={**spec.kwargs, **kwargs}, max_episode_steps=limit)
+    try:
+        require("gymnasium", _PURPOSE).make(spec).close()
+    except Exception as error:  # a twin takes arguments that the real env does not
+        _log.warning("Minari will not be able to make the env: %s", error)
+        return None
+    return spec
 
 
 def _buffers(episodes: Trajectories, ob_layout: Layout, ac_layout: Layout) -> Iterator[Any]:

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchenv.core.env import Env
-from batchenv.core.events import Step
-from batchenv.core.info import STEP_LOST, WORKER_ERROR
 from batchenv.errors import whole_number
 from batchenv.recorders import episode_file
-from batchenv.recorders.episode_builder import EpisodeBuilder
 from batchenv.recorders.episode_recorder import EpisodeRecorder
-from batchenv.recorders.recorder import Schedule, as_schedule
+from batchenv.recorders.pickle_sink import PickleSink
+from batchenv.recorders.recorder import Schedule
 from batchenv.system.files import prepare_directory
 from batchenv.system.write_queue import WriteQueue
 
@@ -51,12 +49,11 @@ class TrajectoryRecorderWrapper(EpisodeRecorder, changes=()):
         background: bool = False,
         queue_bytes: int = 1 << 30,
     ) -> None:
-        super().__init__(env, rows, drop_info, eager=not background)
+        super().__init__(env, rows, episodes, drop_info, eager=not background)
         self._in_background = background
-        schedule = as_schedule(episodes)
         limit = whole_number("queue_bytes", queue_bytes, 0)
         path = prepare_directory(directory)
-        files = episode_file.EpisodeFiles(path, filename_prefix)
+        self._files = files = episode_file.EpisodeFiles(path, filename_prefix)
 
         def send(episode: dict[str, Any], size: int, done: Callable[[], None]) -> None:
             def write() -> None:
@@ -65,44 +62,24 @@ class TrajectoryRecorderWrapper(EpisodeRecorder, changes=()):
 
             writes.add(write, size)
 
-        self._builder = EpisodeBuilder(env, self._rows, schedule, send)
+        self._tape.sink = PickleSink(self._tape, send)
         self._writes = writes = WriteQueue(path, limit if background else None)
-        self._start(self._builder)
+        self._start()
 
     def before_step(self) -> None:
         super().before_step()
         if self._writes.waiting:  # after a failed write, no step until there is room for it
             self._writes.drain()
 
-    def on_step(self, step: Step) -> None:
-        builder, infos = self._builder, self._infos
-        lengths = builder.add_step(step.ac, step.rew, self._take_extras())
-        if not step.all_moved:  # the others have a new worker, and this action had no result
-            lengths[~step.moved[self._places]] = 0
-        for index in step.ended[self._places].nonzero()[0].tolist():
-            row = self._rows[index]
-            info = infos[row] if infos else {}
-            if STEP_LOST in info:  # by a pool that is out of sight, behind another library
-                builder.cut(index, truncated=True)
-            else:
-                self._end(index, int(lengths[index]), info)
-            if WORKER_ERROR in info:
-                builder.tracks[index].resets = None
-            lengths[index] = builder.lengths[index] = 0
-        first = step.ended if step.all_moved else step.ended | ~step.moved
-        builder.commit(lengths, step.ob, self._kept_infos(first, infos))
-
-    def _end(self, index: int, length: int, info: dict[str, Any]) -> None:
-        assert self._ending is not None
-        truncated = bool(self._ending[0][self._rows[index]])
-        last_ob = self._builder.row_of(index, self._ending[1])
-        self._builder.end(index, length, last_ob, self._last_info(info), truncated=truncated)
-
     def afterwards(self) -> None:
         if self._writes.waiting and not self._in_background:
             self._writes.drain()
 
     def _finish(self, is_caught_up: bool) -> None:
-        for index in self._builder.lengths.nonzero()[0].tolist():
-            self._builder.cut(index, truncated=False)
+        self._tape.close()
         self._writes.close()
+        self._files.sync()
+
+    def _save_finished(self) -> None:
+        self._writes.drain(fully=True)
+        self._files.sync()

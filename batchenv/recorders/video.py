@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +19,7 @@ from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
 from batchenv.pictures.marks import mark
 from batchenv.recorders.encoder import Encoder, Settings, expect_filmable
+from batchenv.recorders.filming import Filming
 from batchenv.recorders.recorder import Recorder, Schedule, as_schedule
 from batchenv.system.files import Series, prepare_directory
 
@@ -74,8 +74,6 @@ class VideoRecorderWrapper(Recorder, changes=()):
         self._row, self._shown = choose_view(env_index, grid, self.num)
         self._schedule = as_schedule(episodes)
         self._overlay = overlay
-        self._shows_end = last_frame
-        self._end: list[np.ndarray] = []  # the pictures with which the filmed episode has ended
         self._scale = whole_number("scale", scale, 1)
         if scale > _MOST_SCALE:
             raise UsageError(f"scale must be at most {_MOST_SCALE}; got {scale}")
@@ -84,8 +82,7 @@ class VideoRecorderWrapper(Recorder, changes=()):
         self._series = Series(prepare_directory(directory), prefix, 5, f".{format}")
         self.videopath: str | None = None
         self._encoder: Encoder | None = None
-        self._pictures: list[np.ndarray] = []  # of the rows that are shown, before the step
-        self._is_drawing = False  # stays true if a render fails, or is stuck and given up
+        self._filming = Filming(self._camera, last_frame)
         self._episode = 0
         self._is_filming = bool(self._schedule(0))
         self._steps = np.zeros(self.num, int)
@@ -105,53 +102,32 @@ class VideoRecorderWrapper(Recorder, changes=()):
             ]
         return compose.tile(pictures)
 
+    def _filmed_rows(self) -> list[int]:
+        return [self._row] if self._is_filming else []
+
+    def _rows_in_view(self, row: int) -> list[int]:
+        return self._shown
+
+    def _add_frame(self, row: int, pictures: list[np.ndarray], ac: Any) -> None:
+        self._write(self._draw(pictures, ac))
+
     def before_step(self) -> None:
-        self._pictures = []
-        if self._shows_end:
-            self._camera.keep_last([self._row] if self._is_filming else [])
-        if not self._is_filming:
-            return
+        is_first = not self._steps[self._row]
         # An env written for gym3 may have no info until its first step.
-        is_start = not self._episode and not self._steps[self._row]
-        if is_start and not self._camera.has_picture(self._row):
-            return
-        self._is_drawing = True
-        # Copies, since the step may overwrite their source.
-        self._pictures = [picture.copy() for picture in self._camera.pictures(self._shown)]
-        self._is_drawing = False
-        if not self._steps[self._row]:
-            expect_filmable(self._draw(self._pictures))
+        may_lack_picture = self._is_filming and is_first and not self._episode
+        self._filming.before_step(self, not may_lack_picture or self._camera.has_picture(self._row))
+        if is_first and self._filming.pictures:
+            expect_filmable(self._draw(self._filming.pictures[self._row]))
 
     def prefetch(self, event: Event) -> None:
-        self._end = []
-        if isinstance(event, Step):
-            is_end = event.ended[self._row] and self._pictures
-        else:
-            self._camera.ask_again()
-            is_end = (
-                isinstance(event, Reset)
-                and event.mask[self._row]
-                and not event.after_failure
-                and self._encoder
-            )
-        if (
-            self._shows_end
-            and is_end
-            and (last := self._camera.last_picture(self._row)) is not None
-        ):
-            self._end = [
-                last if row == self._row else self._camera.pictures([row])[0] for row in self._shown
-            ]
+        self._filming.prefetch(self, event)
 
     def on_step(self, step: Step) -> None:
-        is_filmed = self._pictures and step.moved[self._row]
-        picture = self._draw(self._pictures, step.ac) if is_filmed else None
-        self._steps += step.moved
-        self._returns += step.rew
         try:
-            if picture is not None:
-                self._write(picture)
+            self._filming.on_step(self, step)
         finally:
+            self._steps += step.moved
+            self._returns += step.rew
             self._begin_episodes(step.ended)
 
     def _write(self, picture: np.ndarray) -> None:
@@ -168,14 +144,15 @@ class VideoRecorderWrapper(Recorder, changes=()):
 
     def _begin_episodes(self, rows: np.ndarray) -> None:
         has_ended = rows[self._row] and self._steps[self._row]
-        last = self._draw(self._end) if self._end and self._encoder else None
-        self._steps[rows] = self._returns[rows] = 0
-        if has_ended:
-            self._episode += 1
-            self._is_filming = bool(self._schedule(self._episode))
-            if last is not None:
-                self._write(last)
-            self._end_video()
+        try:
+            if has_ended and self._encoder is not None:
+                self._filming.end_episode(self, self._row)
+        finally:
+            self._steps[rows] = self._returns[rows] = 0
+            if has_ended:
+                self._episode += 1
+                self._is_filming = bool(self._schedule(self._episode))
+                self._end_video()
 
     def _end_video(self) -> None:
         encoder = self._encoder
@@ -191,13 +168,9 @@ class VideoRecorderWrapper(Recorder, changes=()):
             self._begin_episodes(jump.first)
 
     def _finish(self, is_caught_up: bool) -> None:
-        picture = None
-        if self._encoder is not None and is_caught_up and not self._is_drawing:
-            with contextlib.suppress(Exception):  # the env may be what failed
-                picture = self._draw(self._camera.pictures(self._shown))
         try:
-            if picture is not None:
-                self._write(picture)  # where an unfinished episode had got to
+            if self._encoder is not None and is_caught_up:
+                self._filming.finish(self, [self._row])
         finally:
             if self._screen is not None:
                 self._screen.close()

@@ -203,7 +203,9 @@ def make(
     if env is None:
         env = put(usual_factory(), has_threads=id.startswith((NATIVE, ENVPOOL)))
     name = ", ".join(dict.fromkeys(ids))
-    origin = Origin(name, snapshot(env_kwargs), seeds, agents, is_accelerated, 0, row_ids, wrappers)
+    origin = Origin(
+        name, snapshot(env_kwargs), seeds, agents, is_accelerated, 0, row_ids, wrappers, render_mode
+    )
     env._stack_traits = env._stack_traits.replace(origin=origin)
     for part in env._parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import errno
 import os
@@ -15,6 +16,7 @@ from typing import BinaryIO, TypeVar
 from batchenv.errors import RecordingError, UsageError
 
 _T = TypeVar("_T")
+_MAX_SYNCED_APART = 2000  # for more files, one sync of everything is quicker
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.ENOENT)
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
@@ -133,6 +135,7 @@ class Series:
             names = os.listdir(directory) if directory.exists() else []
         self._next = 1 + max((int(m[1]) for m in map(pattern.fullmatch, names) if m), default=-1)
         self._can_be_nameless = hasattr(os, "O_TMPFILE")
+        self._unsynced: collections.deque[str] = collections.deque(maxlen=_MAX_SYNCED_APART + 1)
 
     def _claim(self, create: Callable[[str], _T]) -> str:
         while True:
@@ -143,7 +146,23 @@ class Series:
                 self._next += 1
             else:
                 self._next += 1
+                self._unsynced.append(path)
                 return path
+
+    def sync(self) -> None:
+        """Return once the files that it has named would survive a loss of power."""
+        if len(self._unsynced) > _MAX_SYNCED_APART and hasattr(os, "sync"):
+            os.sync()
+        elif self._unsynced:
+            for path in self._unsynced:
+                with (
+                    writing(Path(path)),
+                    contextlib.suppress(FileNotFoundError),
+                    open(path, "r+b") as file,
+                ):
+                    os.fsync(file.fileno())
+            sync_directory(self.directory)
+        self._unsynced.clear()
 
     def reserve(self) -> Path:
         """A new, empty file, for a writer that streams to it."""

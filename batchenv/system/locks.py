@@ -76,6 +76,12 @@ def one_thread_at_a_time(method: _Method) -> _Method:
     return cast(_Method, guarded)
 
 
+def locks_of(owner: object) -> Locks | None:
+    """Return the locks that its methods take, if it has any. A user's class may use that name."""
+    locks = getattr(owner, "_locks", None)
+    return locks if isinstance(locks, Locks) else None
+
+
 @contextlib.contextmanager
 def holding(locks: Locks | None) -> Iterator[None]:
     """Hold ``locks``, if there are any. It is too slow for a step."""

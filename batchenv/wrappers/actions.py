@@ -36,7 +36,7 @@ class TransformAction(Wrapper, changes="actions"):
     def act(self, ac: Any) -> None:
         self.env.act(self._func(self._check.layout.build(self._check(ac))))
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"func": self._func}
 
 
@@ -53,7 +53,7 @@ class _MapReals(TransformAction):
         super().__init__(env, maps.of_batch, maps.space)
         self._stack_traits = self._stack_traits.replace(reals=reals)
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         leaves = self._check.layout.leaves
         return {"bounds": [leaf.bounds() for leaf in leaves if not leaf.is_object]}
 

@@ -81,7 +81,7 @@ class EpisodeID(
         items = ({"vectorized.episode_id": id, "vectorized.done_to": done_to} for id in ids)
         return with_items(infos, items)
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"episode_limit": self._limit}
 
     def _rows_that_stay_together(self) -> tuple[int, str]:

@@ -119,7 +119,7 @@ class FrameStack(StepWrapper, changes="observations", row_state="_first"):
     def _state_kind(self) -> str:
         return "FrameStack"
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"size": self._size, "padding": "zero" if self._pads_zeros else "reset"}
 
     def _named(self, stacks: list[np.ndarray], tails: list[np.ndarray]) -> dict[str, np.ndarray]:

@@ -93,7 +93,7 @@ class CropObservation(_MapImages):
         super().__init__(env, plan, f"at least ({bottom}, {right})")
         self._corner = {"x": left, "y": top}
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return self._corner
 
 

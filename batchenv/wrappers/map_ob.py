@@ -53,7 +53,7 @@ class MapOb(Wrapper, changes="observations"):
         truncated, ob = self.env.ending()
         return Ending(truncated, None if ob is None else self.map_ob(ob))
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {}
 
 
@@ -70,7 +70,7 @@ class ExtractDictObWrapper(MapOb):
     def map_ob(self, ob: Any) -> Any:
         return ob[self._key]
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"key": self._key}
 
 
@@ -117,7 +117,7 @@ class TransformObservation(MapOb):
     def map_ob(self, ob: Any) -> Any:
         return self._func(ob)
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"func": self._func}
 
 

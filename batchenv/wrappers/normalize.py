@@ -52,7 +52,7 @@ class Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
         for moments, values in zip(self._moments, saved, strict=True):
             moments.load(*values)
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         shapes = [moments.shape for moments in self._moments]
         return {"shapes": shapes, "epsilon": self._epsilon, "clip": self._clip}
 
@@ -204,8 +204,8 @@ class NormalizeReward(Normalizer, changes="rewards", row_state="_returns"):
         self._returns = np.zeros(self.num)
         self._moments.append(Moments((), self.num, "the discounted return"))
 
-    def _settings(self) -> dict[str, Any]:
-        return {**super()._settings(), "gamma": self._gamma}
+    def _state_settings(self) -> dict[str, Any]:
+        return {**super()._state_settings(), "gamma": self._gamma}
 
     def prefetch(self, event: Event) -> None:
         if isinstance(event, Step):

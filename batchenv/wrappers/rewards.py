@@ -56,7 +56,7 @@ class TransformReward(StepWrapper, changes="rewards"):
             rew[self._unearned] = 0
         return rew, ob, first
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"func": self._func}
 
     def _own_state(self) -> Columns:

@@ -33,7 +33,7 @@ class TimeLimit(StepWrapper, changes="boundaries", row_state="_steps"):
             )
         self._steps = np.zeros(self.num, np.int64)
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"max_episode_steps": self._limit}
 
     def on_step(self, step: Step) -> None:

@@ -217,6 +217,9 @@ def test_a_file_that_is_cut_off_anywhere_has_only_whole_episodes(tmp_path):
     counting(tmp_path / "whole")
     data = (tmp_path / "whole/000000.episodes.tar").read_bytes()
     sizes = []
+    # The copy of the head is as a writer that is killed leaves it, without a count of the blocks.
+    with tarfile.open(tmp_path / "whole/000000.episodes.tar") as archive:
+        (tmp_path / "000000.episodes.head").write_bytes(archive.extractfile("head.zst").read())
     for size in range(0, len(data), 331):
         (tmp_path / "000000.episodes.tar").write_bytes(data[:size])
         dataset = Dataset(tmp_path, unfinished=True)

@@ -109,7 +109,7 @@ class CompiledTwin(NativeEnv, changes=()):
     def _state_kind(self) -> str:
         return f"the accelerated {self._original.name}"
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return self._original.settings()
 
     def _release(self) -> None:

@@ -19,7 +19,9 @@ from batchenv.core.info import without_unread_frame
 from batchenv.core.random_actions import random_actions
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
+from batchenv.envs.accelerated import real_code
 from batchenv.envs.accelerated.original import Original
+from batchenv.errors import EnvError
 from batchenv.interop.from_gym import GymBatch
 from batchenv.system import machine_code
 
@@ -30,13 +32,20 @@ _SAME = "same"
 
 def expect_same(original: Original, make_twin: Callable[[list[int]], Env]) -> None:
     """Refuse a twin that differs. ``make_twin`` builds one with the arguments of row 0."""
-    about = repr((_surroundings(), type(original.core), original.time_limit, _arguments(original)))
+    code = real_code.code_of(original.env)
+    kind = type(original.core)
+    about = repr((_surroundings(), kind, code, original.time_limit, _arguments(original)))
     path = (
         machine_code.cache_directory() / f"twin-{hashlib.sha256(about.encode()).hexdigest()[:32]}"
     )
     verdict = machine_code.read_cached(path)
     if verdict is None:
-        verdict = next(_differences(original, make_twin), _SAME).encode()
+        if (patch := real_code.first_patch(code)) is not None:
+            raise original.refusal(f"{patch} has been changed at run time")
+        try:
+            verdict = next(_differences(original, make_twin), _SAME).encode()
+        except EnvError as error:  # as for a feature that MuJoCo's batches lack
+            raise original.refusal(f"its self-check failed: {error.message}") from error
         machine_code.write_cached(path, verdict)
     if verdict.decode() != _SAME:
         raise original.refusal(

@@ -582,7 +582,7 @@ class NativeEnv(Source, changes=()):
     def _state_kind(self) -> str:
         return self._blueprint.name
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return {"max_episode_steps": self.max_episode_steps, "agents": self._blueprint.agents}
 
     def _rows_that_stay_together(self) -> tuple[int, str]:

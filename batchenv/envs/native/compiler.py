@@ -17,6 +17,7 @@ from batchenv.envs.native import intrinsics as intrinsics, views
 from batchenv.envs.native.blueprint import Blueprint
 from batchenv.envs.native.cloning import Cloner
 from batchenv.envs.native.loops import LoopWriter, out_slots
+from batchenv.envs.native.mistakes import expect_no_mistakes
 from batchenv.envs.native.slots import Slot
 from batchenv.errors import UsageError
 
@@ -84,6 +85,7 @@ def _compile(blueprint: Blueprint, clone: Cloner, key: str, kind: str) -> Any:
         arguments.append(views.member_type(out_slots(slots)))
     try:
         function = clone(blueprint.functions[key])
+        copies = [copy for _, copy in clone.pairs]
         while clone.pairs:
             _keep_signatures(*clone.pairs.pop(0))
         function.compile(tuple(arguments))
@@ -93,6 +95,7 @@ def _compile(blueprint: Blueprint, clone: Cloner, key: str, kind: str) -> Any:
         raise UsageError(
             f"Numba cannot compile {blueprint.name}.{key}: {error} is not declared in its state"
         ) from None
+    expect_no_mistakes(blueprint.name, [function, *copies])
     compiled = function.overloads[tuple(arguments)]
     result = compiled.signature.return_type
     if key == "step" and not _is_step_result(result, blueprint.agents):

@@ -47,6 +47,8 @@ class Fingerprint:
                         self._add(vars(value)[name], tuple(n for n in names if n != name))
         elif isinstance(value, FunctionType) or hasattr(value, "py_func"):
             self._add_function(value)
+        elif _is_users_class(value):
+            self._add_class(value)
         elif isinstance(value, CodeType):
             self._note(value.co_code, value.co_names, value.co_varnames, value.co_argcount)
             self._add(value.co_consts, ())
@@ -59,6 +61,8 @@ class Fingerprint:
             self._hash.update(value.tobytes())
         elif value is None or isinstance(value, int | float | str | bytes | np.generic | np.dtype):
             self._note(type(value).__name__, value)
+        elif callable(value) and not isinstance(value, type) and not _is_built_in_routine(value):
+            self._is_whole = False  # it would be pickled by its name, and not by what it does
         else:
             try:
                 self._hash.update(cloudpickle.dumps(value))
@@ -66,6 +70,32 @@ class Fingerprint:
                 self._is_whole = False
             if hasattr(value, "__members__"):  # an enum is pickled by name, without its values
                 self._note(value.__members__)
+
+    def _add_class(self, kind: Any) -> None:
+        """A class is pickled by its name, which says nothing of a ``jitclass``'s methods."""
+        self._note(
+            kind.__qualname__,
+            getattr(kind, "_fields", None),
+            getattr(kind, "_field_defaults", None),
+        )
+        if id(kind) in self._seen or hasattr(kind, "_fields"):
+            return
+        self._seen.add(id(kind))
+        compiled = getattr(kind, "class_type", None)
+        if compiled is None:
+            self._is_whole = False
+            return
+        self._note(list(compiled.struct.items()))
+        accessors = {
+            f"{x} {name}": f for name, pair in compiled.jit_props.items() for x, f in pair.items()
+        }
+        for name, function in {
+            **compiled.jit_methods,
+            **compiled.jit_static_methods,
+            **accessors,
+        }.items():
+            self._note(name)
+            self._add(function, ())
 
     def _add_function(self, value: Any) -> None:
         function = getattr(value, "py_func", value)
@@ -88,6 +118,20 @@ class Fingerprint:
 
 def is_built_in(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _BUILT_IN
+
+
+def _is_users_class(value: Any) -> bool:
+    if not isinstance(value, type) or hasattr(value, "__members__"):
+        return False
+    return hasattr(value, "class_type") or not is_built_in(value.__module__)
+
+
+def _is_built_in_routine(value: Any) -> bool:
+    """Return whether it is one of NumPy's or Python's own functions, or one of Numba's types."""
+    module = getattr(value, "__module__", None) or type(value).__module__
+    return (
+        is_built_in(module) and not hasattr(value, "_dispatcher") and not hasattr(value, "_pyfunc")
+    )
 
 
 def has_overload(function: Any) -> bool:

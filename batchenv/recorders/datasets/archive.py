@@ -21,7 +21,7 @@ import numpy as np
 
 from batchenv.errors import RecordingError
 from batchenv.recorders.datasets.chunks import Coding, compress, decompress, pack_object
-from batchenv.system.files import Series, replace_file, writing
+from batchenv.system.files import Series, replace_file, sync_directory, writing
 
 FORMAT, VERSION = "batchenv-dataset", 1
 SUFFIX, HEAD_SUFFIX = ".episodes.tar", ".episodes.head"
@@ -40,7 +40,6 @@ PIECE = np.dtype(
         ("flags", "u1"),
     ]
 )
-ENDS, TRUNCATED, COMPLETE, BY_ENV, NO_LAST_OB = 1, 2, 4, 8, 16
 
 _UNIT = tarfile.BLOCKSIZE
 _BEGINNING = re.compile(rb"(\d{9})/" + re.escape(CONTENTS.encode()) + rb"\0")
@@ -63,7 +62,7 @@ class ArchiveWriter:
 
     def __init__(self, directory: Path, head: dict[str, Any]) -> None:
         self._head = {**head, "format": FORMAT, "version": VERSION}
-        packed = pack_object(self._head, "the env's arguments")
+        packed = pack_object(self._head)
         self.path = Series(directory, "", 6, SUFFIX).reserve()
         self._size = self._blocks = 0
         self._write(_member(HEAD, packed))
@@ -72,10 +71,10 @@ class ArchiveWriter:
     def append(self, contents: Contents) -> None:
         """If this raises, the file is as it was."""
         members = {"pieces": [compress(contents.pieces.tobytes())]}
-        members["notes"] = [pack_object(contents.notes, "an episode's origin")]
+        members["notes"] = [pack_object(contents.notes)]
         columns = {}
         for name, (coding, values) in contents.columns.items():
-            members[name] = coding.encode(values, name)
+            members[name] = coding.encode(values)
             columns[name] = asdict(coding)
         listing = {
             "format": FORMAT,
@@ -101,6 +100,7 @@ class ArchiveWriter:
     def sync(self) -> None:
         with writing(self.path), self.path.open("r+b") as file:
             os.fsync(file.fileno())
+        sync_directory(self.path.parent)
 
     def close(self) -> None:
         if not self._blocks:
@@ -108,8 +108,9 @@ class ArchiveWriter:
             self.path.unlink(missing_ok=True)
             return
         self._write(bytes(2 * _UNIT))
-        final = pack_object({**self._head, "blocks": self._blocks}, "the env's arguments")
-        replace_file(head_path(self.path), final)
+        self.sync()  # before the head says that all the blocks are there
+        final = pack_object({**self._head, "blocks": self._blocks})
+        replace_file(head_path(self.path), final, durable=True)
 
 
 def head_path(archive: Path) -> Path:
@@ -161,6 +162,17 @@ def scan(file: BinaryIO, path: Path) -> Iterator[Block | tuple[int, str]]:
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             yield number, str(error)
             offset += _UNIT
+
+
+def has_begun_a_block(file: BinaryIO) -> bool:
+    return _next_beginning(file, 0) is not None
+
+
+def is_closed(file: BinaryIO, blocks: list[Block]) -> bool:
+    """Return whether the zeros with which a writer closes its archive follow the last block."""
+    end = max((int(x[-1]) for block in blocks[-1:] for x in block.frames.values()), default=0)
+    file.seek(end + -end % _UNIT)
+    return file.read(2 * _UNIT) == bytes(2 * _UNIT)
 
 
 def _next_beginning(file: BinaryIO, offset: int) -> tuple[int, int] | None:

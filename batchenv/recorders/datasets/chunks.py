@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.recorders.episode_file import picklable
+from batchenv.recorders.tape import size_of
 from batchenv.system import plain_pickle
 from batchenv.system.extras import require
 
@@ -49,15 +49,8 @@ def decompress(frame: bytes, size: int | None = None) -> bytes:
         raise ValueError(str(error)) from None
 
 
-def pack_object(value: Any, name: str) -> bytes:
-    try:
-        return compress(pickle.dumps(value, plain_pickle.PROTOCOL))
-    except (
-        pickle.PicklingError,
-        TypeError,
-        AttributeError,
-    ):  # one odd value must not cost the rest
-        return compress(pickle.dumps(picklable(value, name), plain_pickle.PROTOCOL))
+def pack_object(value: Any) -> bytes:
+    return compress(pickle.dumps(value, plain_pickle.PROTOCOL))
 
 
 @dataclass(frozen=True)
@@ -78,6 +71,12 @@ class Coding:
         if size >= LARGE_BYTES:
             return cls(dtype.str, shape, max(min(16, LARGEST_BYTES // 16 // size), 1), True)
         return cls(dtype.str, shape, min(max(_USUAL_BYTES // size, 16), 1024), False)
+
+    @classmethod
+    def for_infos(cls, infos: Sequence[Any]) -> Coding:
+        """Infos may hold pictures, of which a chunk must not have more than can be read back."""
+        largest = max(map(size_of, infos[:: len(infos) // 64 + 1]))
+        return cls(_OBJECTS, (), min(max(LARGEST_BYTES // 16 // (largest + 1), 1), 64), False)
 
     @classmethod
     def read(cls, entry: dict[str, Any]) -> Coding:
@@ -101,11 +100,11 @@ class Coding:
     def value_bytes(self) -> int:
         return math.prod(self.shape) * self.numpy_dtype.itemsize
 
-    def encode(self, values: Any, name: str) -> list[bytes]:
+    def encode(self, values: Any) -> list[bytes]:
         """``values`` is an array; or for objects and large values, any sequence of them."""
         runs = [values[start : start + self.chunk] for start in range(0, len(values), self.chunk)]
         if self.is_objects:
-            return [pack_object(list(run), name) for run in runs]
+            return [pack_object(list(run)) for run in runs]
         if not self.xor:
             return [compress(np.ascontiguousarray(run, self.dtype).tobytes()) for run in runs]
         scratch = np.empty((self.chunk, self.value_bytes), np.uint8)

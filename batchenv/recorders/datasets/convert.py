@@ -14,10 +14,10 @@ import numpy as np
 
 from batchenv.recorders import episode_file
 from batchenv.recorders.datasets import archive
-from batchenv.recorders.datasets.archive import BY_ENV, COMPLETE, ENDS, NO_LAST_OB, TRUNCATED
 from batchenv.recorders.datasets.chunks import Coding
 from batchenv.recorders.datasets.trees import column_names, leaves_of, map_leaves
-from batchenv.recorders.episode_file import extras_of
+from batchenv.recorders.episode_file import BY_ENV, COMPLETE, ENDS, NO_LAST_OB, TRUNCATED, extras_of
+from batchenv.recorders.tape import size_of
 from batchenv.system.files import prepare_directory
 
 _BLOCK_BYTES, _BLOCK_EPISODES = 1 << 24, 2048
@@ -27,6 +27,7 @@ def write_pickles(episodes: Iterable[dict[str, Any]], directory: str | os.PathLi
     files = episode_file.EpisodeFiles(prepare_directory(directory), "")
     for episode in episodes:
         files.write(episode)
+    files.sync()
 
 
 def write_dataset(episodes: Iterable[dict[str, Any]], directory: str | os.PathLike[str]) -> None:
@@ -77,6 +78,7 @@ class _EpisodeWriter:
             self._parts[name] += [values, record]
             self._bytes += values.nbytes
         self._infos += [*episode["info"], episode["last_info"]]
+        self._bytes += size_of(episode["info"]) + size_of(episode["origin"])
         flags = ENDS + TRUNCATED * bool(episode["truncated"]) + COMPLETE * bool(episode["complete"])
         flags += BY_ENV * bool((episode["origin"] or {}).get("ended_by_env", True))
         flags += NO_LAST_OB * (last_ob is None)
@@ -95,7 +97,7 @@ class _EpisodeWriter:
             values = np.concatenate(parts)
             columns[name] = Coding.for_values(values.dtype, values.shape[1:]), values
         if any(self._infos):
-            columns["info"] = Coding.for_values(np.dtype(object), ()), self._infos
+            columns["info"] = Coding.for_infos(self._infos), self._infos
         contents = archive.Contents(
             np.array(self._pieces, archive.PIECE), columns, self._extras, self._notes
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,14 +13,13 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError, number, whole_number
-from batchenv.recorders.datasets.other_stores import MinariStore, PickleStore, minari_directory
-from batchenv.recorders.datasets.shard import open_shards
-from batchenv.recorders.datasets.store import ENTRY, STORED_KEYS, LostEpisodesError, Store, scatter
+from batchenv.recorders.datasets.other_stores import minari_directory
+from batchenv.recorders.datasets.selection import FLAGS, Selection
+from batchenv.recorders.datasets.store import STORED_KEYS, LostEpisodesError
 from batchenv.recorders.datasets.trees import map_leaves
 from batchenv.recorders.episode_file import DamagedFileError
-from batchenv.recorders.loading import NoRecordingError, pickle_paths, warn_if_other_files
+from batchenv.recorders.loading import open_recording, warn_if_other_files
 
-_FLAGS = ("terminated", "truncated", "has_next_ob")
 _MOST_STEPS = 1 << 28  # in one sample
 
 
@@ -38,49 +36,42 @@ class Dataset:
     """
 
     def __init__(self, path: Any, *, unfinished: bool = False, trusted: bool = False) -> None:
-        self._arguments = _directory_of(path), unfinished, trusted
+        # A part of a `MinariDataset` has the whole one's storage, and lists its own episodes.
+        ids = getattr(path, "episode_indices", None)
+        self._arguments: Any = _directory_of(path), unfinished, trusted, ids
         self.refresh()
 
     def refresh(self) -> None:
-        """Open it again, with the episodes that have been written since."""
+        """Open it again, with the episodes that have been written since. Another thread may be
+        sampling meanwhile."""
         if self._arguments is None:
             raise UsageError("this is a part of a dataset; refresh the whole, and choose again")
-        root, unfinished, trusted = self._arguments
-        self._stores = stores = _open_stores(root, unfinished, trusted)
-        self.damaged = [reason for store in stores for reason in store.damaged]
+        episodes = open_recording(*self._arguments)
+        if not episodes._stores:
+            warn_if_other_files(self._arguments[0])
+        # Each method reads this attribute only once, so that it sees the old one or the new one.
+        self._selection = Selection(episodes)
+        self.damaged = self._selection.damaged
         for reason in self.damaged:
             warnings.warn(f"episodes are left out: {reason}", stacklevel=3)
-        self._entries = np.concatenate([np.zeros(0, ENTRY), *(store.index for store in stores)])
-        self._store_starts = np.cumsum([0, *(len(store.index) for store in stores)])
-        self._is_lost = np.zeros(len(self._entries), bool)
-        self._extras = list(dict.fromkeys(name for store in stores for name in store.extras))
-        is_whole = self._entries["complete"]
-        self._choose(np.append(np.flatnonzero(is_whole), np.flatnonzero(~is_whole & unfinished)))
-
-    def _choose(self, episodes: np.ndarray) -> None:
-        self._episodes = episodes
-        self._window_ends: dict[int, np.ndarray] = {}
-        self._knows_every_ob = bool(self._entries["has_last_ob"][episodes].all())
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return len(self._selection.episodes)
 
     def __getitem__(self, index: Any) -> Any:
         """An episode; or for a slice, a mask or several indices, a ``Dataset`` of those."""
         if isinstance(index, slice) or np.ndim(index):
             return self.filter(index)
-        episode = self._episodes[operator.index(index)]
-        place = int(np.searchsorted(self._store_starts, episode, "right")) - 1
-        return self._stores[place].episode(int(episode - self._store_starts[place]))
+        return self._selection.episodes[index]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """It warns of a damaged episode, and goes on."""
-        return (episode for _, episode in self._numbered())
+        return (episode for _, episode in self._numbered(self._selection))
 
-    def _numbered(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for index in range(len(self)):
+    def _numbered(self, selection: Selection) -> Iterator[tuple[int, dict[str, Any]]]:
+        for index in range(len(selection.episodes)):
             try:
-                yield index, self[index]
+                yield index, selection.episodes[index]
             except DamagedFileError as error:
                 self._note_damage(error)
 
@@ -94,31 +85,42 @@ class Dataset:
 
     @property
     def returns(self) -> np.ndarray:
-        return self._entries["return"][self._episodes]  # type: ignore[no-any-return]
+        return self._selection.entries["return"].copy()  # type: ignore[no-any-return]
 
     @property
     def lengths(self) -> np.ndarray:
-        return self._entries["length"][self._episodes]  # type: ignore[no-any-return]
+        return self._selection.entries["length"].copy()  # type: ignore[no-any-return]
 
     def filter(self, keep: Any) -> Dataset:
         """Some of the episodes: by a mask, as in ``ds.filter(ds.returns > 100)``, by their indices,
         or by a function of an episode's dict, which reads them all."""
+        selection = self._selection
         if callable(keep):
-            keep = [index for index, episode in self._numbered() if keep(episode)]
+            keep = [index for index, episode in self._numbered(selection) if keep(episode)]
         try:
-            episodes = self._episodes[keep if isinstance(keep, slice) or len(keep) else slice(0)]
+            chosen = selection.take(keep if isinstance(keep, slice) or len(keep) else slice(0))
         except (IndexError, TypeError) as error:
             raise UsageError(f"cannot choose from {len(self)} episodes by that: {error}") from None
+        return self._part(chosen)
+
+    def _part(self, selection: Selection) -> Dataset:
         part = copy.copy(self)
-        part._arguments = None  # type: ignore[assignment]
-        part._choose(episodes.ravel())
+        part._arguments, part._selection = None, selection
         return part
 
     def split(self, fraction: float = 0.9, seed: int | None = 0) -> tuple[Dataset, Dataset]:
-        """That share of the episodes, chosen at random, and the rest."""
-        count = round(number("fraction", fraction, 0, 1) * len(self))
-        is_first = _generator("seed", seed).permutation(len(self)) < count
-        return self.filter(is_first), self.filter(~is_first)
+        """About that share of the episodes, chosen at random, and the rest.
+
+        With the same ``seed``, an episode stays on its side however the recording grows or is
+        filtered. So the share may be off by a few episodes.
+        """
+        share, selection = number("fraction", fraction, 0, 1), self._selection
+        values = (selection.split_values + _generator("seed", seed).random()) % 1
+        first, rest = selection.take(values < share), selection.take(values >= share)
+        # Each side's values are spread from 0 to 1 again, so that it can be split in its turn.
+        first.split_values = values[values < share] / (share or 1)
+        rest.split_values = (values[values >= share] - share) / (1 - share or 1)
+        return self._part(first), self._part(rest)
 
     def sample(
         self,
@@ -131,79 +133,44 @@ class Dataset:
 
         It gives ``ob``, ``act``, ``reward``, ``next_ob``, ``terminated``, ``truncated`` and the
         extras, or only ``keys``. Each array begins with the axes ``(count, window)``; or without a
-        ``window``, with ``(count,)``. If some episodes lack their last observation, the one before
-        stands in, and ``has_next_ob`` is false there.
+        ``window``, with ``(count,)``.
+
+        If a recording lacks an episode's last observation, ``next_ob`` cannot be had for its last
+        step. That step is left out if the episode was truncated. If it terminated, nothing is
+        bootstrapped from it, so it is kept, with ``has_next_ob`` false and ``ob`` as ``next_ob``.
         """
         size = 1 if window is None else whole_number("window", window, 1, _MOST_STEPS)
         count = whole_number("count", count, 1, _MOST_STEPS // size)
-        names, generator = self._keys(keys), _generator("rng", rng)
+        selection, generator = self._selection, _generator("rng", rng)
+        names = _keys_of(selection, keys)
         while True:  # each turn leaves out some more of the episodes, until none are left
-            total = self._count_windows(size)
-            if not total:
+            ends = selection.window_ends(size, names)
+            if not ends[-1]:
                 raise UsageError(
                     f"none of these {len(self)} episodes has {size} readable steps to sample"
                 )
             try:
-                return self._read(generator.integers(total, size=count), window, names)
+                return selection.read(generator.integers(ends[-1], size=count), ends, window, names)
             except LostEpisodesError as error:
                 self._note_damage(error)
-                self._is_lost[error.episodes] = True
-                self._window_ends = {}
+                selection.leave_out(error)
 
     def windows(self, window: int | None = None, keys: Iterable[str] | None = None) -> Windows:
         """Every run of ``window`` steps, as a sequence for a torch ``DataLoader``."""
         if window is not None:
             whole_number("window", window, 1, _MOST_STEPS)
-        return Windows(self, window, self._keys(keys))
+        dataset = self[:]
+        return Windows(dataset, window, _keys_of(dataset._selection, keys))
 
-    def _keys(self, keys: Iterable[str] | None) -> list[str]:
-        known = [*STORED_KEYS, *_FLAGS, *self._extras]
-        if keys is None:
-            return [key for key in known if key != "has_next_ob" or not self._knows_every_ob]
-        names = [keys] if isinstance(keys, str) else list(keys)
-        if not names or any(name not in known for name in names):
-            raise UsageError(f"keys must be some of {known}; got {names}")
-        return names
 
-    def _count_windows(self, size: int) -> int:
-        if size not in self._window_ends:
-            counts = np.maximum(self.lengths - size + 1, 0) * ~self._is_lost[self._episodes]
-            self._window_ends[size] = np.cumsum(np.append(0, counts))
-        return int(self._window_ends[size][-1])
-
-    def _read(self, numbers: np.ndarray, window: int | None, keys: list[str]) -> dict[str, Any]:
-        size = window or 1
-        self._count_windows(size)
-        ends = self._window_ends[size]
-        chosen = np.searchsorted(ends, numbers, "right") - 1
-        episodes, starts = self._episodes[chosen], numbers - ends[chosen]
-        batch = self._read_stored(episodes, starts, size, [k for k in keys if k not in _FLAGS])
-        entries = self._entries[episodes]
-        is_at_end = starts + size == entries["length"]
-        for key in _FLAGS:
-            if key in keys:
-                batch[key] = np.full((len(numbers), size), key == "has_next_ob")
-                batch[key][is_at_end, -1] = entries[key.replace("next", "last")][is_at_end]
-        batch = {key: batch[key] for key in keys}
-        return batch if window else map_leaves(lambda array: array[:, 0], batch)  # type: ignore[no-any-return]
-
-    def _read_stored(
-        self, episodes: Any, starts: Any, size: int, keys: list[str]
-    ) -> dict[str, Any]:
-        owners = np.searchsorted(self._store_starts, episodes, "right") - 1
-        batch = None
-        for owner in np.unique(owners).tolist():
-            places, first = np.flatnonzero(owners == owner), self._store_starts[owner]
-            try:
-                part = self._stores[owner].windows(
-                    episodes[places] - first, starts[places], size, keys
-                )
-            except LostEpisodesError as error:
-                error.episodes = [first + episode for episode in error.episodes]
-                raise
-            is_all = len(places) == len(episodes)
-            batch = part if is_all else scatter(batch, part, places, len(episodes))
-        return batch or {}
+def _keys_of(selection: Selection, keys: Iterable[str] | None) -> list[str]:
+    known = [*STORED_KEYS, *FLAGS, *selection.extras]
+    if keys is None:
+        return [key for key in known if key != "has_next_ob" or not selection.knows_every_ob]
+    names = [keys] if isinstance(keys, str) else list(keys)
+    if not names or any(name not in known for name in names):
+        raise UsageError(f"keys must be some of {known}; got {names}")
+    return names
 
 
 class Windows:
@@ -211,9 +178,10 @@ class Windows:
     axis, and with text as lists. One that is damaged is replaced by another, with a warning."""
 
     def __init__(self, dataset: Dataset, window: int | None, keys: list[str]) -> None:
-        # Sampling renumbers the windows when it meets damage, so it gets a copy of its own.
-        self._dataset, self._spares = dataset[:], dataset[:]
-        self._numbers = range(self._dataset._count_windows(window or 1))
+        self._dataset = dataset
+        # Sampling renumbers the windows when it meets damage, but these numbers stay.
+        self._ends = dataset._selection.window_ends(window or 1, keys)
+        self._numbers = range(int(self._ends[-1]))
         self._window = window
         self._keys = keys
 
@@ -227,12 +195,12 @@ class Windows:
         """A ``DataLoader`` asks for a whole batch by this."""
         numbers = np.array([self._numbers[index] for index in indices])
         try:
-            batch = self._dataset._read(numbers, self._window, self._keys)
+            batch = self._dataset._selection.read(numbers, self._ends, self._window, self._keys)
         except LostEpisodesError as error:
-            self._spares._note_damage(error)
+            self._dataset._note_damage(error)
             if len(numbers) > 1:
                 return [self[index] for index in indices]
-            batch = self._spares.sample(1, self._window, int(numbers[0]), self._keys)
+            batch = self._dataset.sample(1, self._window, int(numbers[0]), self._keys)
         return [map_leaves(functools.partial(_item, i), batch) for i in range(len(numbers))]
 
 
@@ -257,16 +225,3 @@ def _directory_of(path: Any) -> Path:
     root = Path(path).expanduser()
     named = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser() / root
     return (named if not root.exists() and minari_directory(named) else root).absolute()
-
-
-def _open_stores(root: Path, unfinished: bool, trusted: bool) -> list[Store]:
-    if not root.exists():
-        raise NoRecordingError(f"there is no recording at {root}")
-    stores: list[Store] = [*open_shards(root, trusted)]
-    if root.is_dir() and not stores and (directory := minari_directory(root)):
-        return [MinariStore(directory, trusted)]
-    if paths := pickle_paths(root, unfinished):
-        stores.append(PickleStore(paths, trusted))
-    if not stores:
-        warn_if_other_files(root)
-    return stores

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,16 +16,19 @@ from batchenv.core.snapshot import snapshot
 from batchenv.errors import RecordingError, UsageError
 from batchenv.recorders import episode_file
 from batchenv.recorders.datasets import archive
-from batchenv.recorders.datasets.archive import BY_ENV, COMPLETE, ENDS, NO_LAST_OB, TRUNCATED
 from batchenv.recorders.datasets.chunks import decompress, zstandard
 from batchenv.recorders.datasets.column import ColumnReader, DamagedChunkError, MemoryBudget
-from batchenv.recorders.datasets.store import ENTRY, LostEpisodesError, Store
+from batchenv.recorders.datasets.store import ENTRY, LostEpisodesError, Store, spread_evenly
 from batchenv.recorders.datasets.trees import map_leaves
+from batchenv.recorders.episode_file import BY_ENV, COMPLETE, ENDS, NO_LAST_OB, TRUNCATED
 from batchenv.system import plain_pickle
+
+_BYTES_OF_A_NOTE, _MAX_NOTES_BYTES = 800, 1 << 28
 
 
 def open_shards(root: Path, trusted: bool) -> list[Shard]:
-    """Those in a directory, or the one that is ``root``. A head alone tells of a lost archive."""
+    """Those in a directory, or the one that is ``root``. A `.head` file without its archive is
+    reported as lost."""
     if not root.is_dir():
         return [Shard(root, trusted, MemoryBudget())] if root.name.endswith(archive.SUFFIX) else []
     heads = root.glob(f"*{archive.HEAD_SUFFIX}")
@@ -46,7 +50,8 @@ class Shard(Store):
         self._blocks: list[archive.Block] = []
         self._head: dict[str, Any] = {}
         self._columns: dict[str, ColumnReader] = {}
-        self._notes: tuple[int, dict[int, Any]] = (-1, {})  # of the block that was last asked
+        self._notes: dict[int, dict[int, Any]] = {}  # by the place of their block
+        self._notes_bytes = 0
         try:
             with path.open("rb") as file:
                 self._read_index(file)
@@ -61,7 +66,7 @@ class Shard(Store):
         self._find_episodes()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_columns": {}}  # another process fills its own caches
+        return {**vars(self), "_columns": {}, "_notes": {}}  # another process fills its own caches
 
     def _read_index(self, file: BinaryIO) -> None:
         # The head comes first, since one that counts the blocks was written after all of them.
@@ -76,6 +81,14 @@ class Shard(Store):
         count = min(self._head.get("blocks") or max(numbers, default=-1) + 1, len(numbers) + 1000)
         faults = {**dict.fromkeys(sorted(set(range(count)) - numbers), "is missing"), **faults}
         self.damaged += [f"block {number} of {self.path} {what}" for number, what in faults.items()]
+        # A writer makes the copy of the head before any block, and a closed archive ends in zeros.
+        has_blocks = bool(self._blocks) or archive.has_begun_a_block(file)
+        is_alone = not archive.head_path(self.path).exists()
+        if is_alone and has_blocks and not archive.is_closed(file, self._blocks):
+            self.damaged.append(
+                f"{self.path} has no end after its {len(self._blocks)} whole blocks, and no "
+                f"{archive.HEAD_SUFFIX} file that counts them, so later episodes may be missing"
+            )
         if self._blocks and not self._head:
             self.damaged.append(f"the head of {self.path} is damaged, and so is its copy")
             self._blocks = []
@@ -140,10 +153,21 @@ class Shard(Store):
         kept = np.lexsort((last["row"], last["time"], in_block))
         kept = kept[(is_sound & (index["length"] > 0))[kept]]
         self.index = index[kept]
+        self.is_whole = self.index["complete"]
         self._last_pieces = last[kept]
+        self._first_piece_numbers = order[heads][kept]
         self._last_piece_numbers = order[tails][kept]
         self._episode_positions = positions[heads][kept]
         self._record_counts = self.index["length"] + ends[kept]
+
+    def split_values(self) -> np.ndarray:
+        """The agents of one game stay on one side."""
+        name = self.path.name.removesuffix(archive.SUFFIX)
+        series = int(name[-15:]) if name.isdecimal() else zlib.crc32(name.encode(errors="replace"))
+        agents = (self._head.get("origins") or [{}])[0].get("agents", 1)
+        return spread_evenly(
+            self._last_pieces["episode"], self._last_pieces["row"] // agents, series
+        )
 
     def _records(self, episodes: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
         """The numbers of ``size`` records from each start, which repeat an episode's last."""
@@ -206,40 +230,48 @@ class Shard(Store):
         read_steps = functools.partial(self._read, records[:-1])
         obs = map_leaves(functools.partial(self._read, records), self._head["ob"])
         infos = [info or {} for info in self._read(records, "info")]
-        notes = self._notes_of(number) if piece["flags"] & ENDS else {"origin": {"resets": None}}
-        episode = {
-            "ob": map_leaves(lambda leaf: leaf[:-1], obs),
-            "act": map_leaves(read_steps, self._head["act"]),
-            "reward": read_steps("reward"),
-            "info": infos[:-1],
-            "version": episode_file.VERSION,
-            "last_ob": map_leaves(lambda x: snapshot(x[-1]), obs) if entry["has_last_ob"] else None,
-            "last_info": infos[-1] if piece["flags"] & ENDS else {},
-            "truncated": bool(piece["flags"] & TRUNCATED),
-            "complete": bool(entry["complete"]),
-            "origin": self._origin(piece, notes.get("origin", {})),
-            **{name: read_steps(column) for name, column in self._extra_columns.items()},
-        }
+        flags = int(piece["flags"])
+        if flags & ENDS:
+            notes = self._notes_of(self._last_piece_numbers[number])
+        elif self._head.get("has openings"):
+            notes = self._notes_of(self._first_piece_numbers[number])
+        else:  # the first release noted how an episode began only when it ended
+            notes = {"origin": {"resets": None}}
+        episode = episode_file.assemble_episode(
+            map_leaves(lambda leaf: leaf[:-1], obs),
+            map_leaves(read_steps, self._head["act"]),
+            read_steps("reward"),
+            infos[:-1],
+            map_leaves(lambda x: snapshot(x[-1]), obs) if entry["has_last_ob"] else None,
+            infos[-1] if flags & ENDS else {},
+            flags,
+            self._origin(piece, notes.get("origin", {})),
+            {name: read_steps(column) for name, column in self._extra_columns.items()},
+        )
         return {**episode, **notes.get("episode", {})}
 
     def _origin(self, piece: Any, history: dict[str, Any]) -> dict[str, Any] | None:
         origins = self._head["origins"]
         if not 0 <= piece["row"] < len(origins):
             return None
-        own = {"episode": int(piece["episode"]), "ended_by_env": bool(piece["flags"] & BY_ENV)}
-        return {**snapshot(origins[piece["row"]]), "resets": [], **history, **own}
+        usual = snapshot(origins[piece["row"]])
+        return {**usual, "resets": [], **history, "episode": int(piece["episode"])}
 
-    def _notes_of(self, number: int) -> dict[str, Any]:
-        piece = int(self._last_piece_numbers[number])
+    def _notes_of(self, piece: int) -> dict[str, Any]:
         place = int(np.searchsorted(self._block_starts, piece, "right")) - 1
-        known, notes = self._notes
-        if known != place:
+        notes = self._notes.get(place)
+        if notes is None:
             block = self._blocks[place]
             try:
                 with self.path.open("rb") as file:
-                    notes = self._unpickle(archive.read_frame(file, block.frames["notes"], 0))
+                    frame = archive.read_frame(file, block.frames["notes"], 0)
+                notes = self._unpickle(frame)
             except (ValueError, FileNotFoundError) as error:
                 message = f"block {block.number} of {self.path} is damaged: {error}"
                 raise episode_file.DamagedFileError(message) from None
-            self._notes = place, notes
-        return snapshot(notes.get(piece - int(self._block_starts[place]), {}))  # type: ignore[no-any-return]
+            # A block has the notes of thousands of rows, so reading it for each would be slow.
+            self._notes_bytes += _BYTES_OF_A_NOTE * (len(notes) + 1) + len(frame)
+            if self._notes_bytes > _MAX_NOTES_BYTES:
+                self._notes, self._notes_bytes = {}, 0
+            self._notes[place] = notes
+        return snapshot(notes.get(int(piece - self._block_starts[place]), {}))  # type: ignore[no-any-return]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from batchenv.errors import UsageError
 from batchenv.recorders.datasets.trees import map_leaves
-from batchenv.recorders.episode_file import DamagedFileError, extras_of
+from batchenv.recorders.episode_file import DamagedFileError
 
 ENTRY = np.dtype(
     [
@@ -31,11 +32,24 @@ class LostEpisodesError(DamagedFileError):
 
 
 class Store:
-    """``index`` has an entry for each episode. ``damaged`` says what could not be read at all."""
+    """The episodes of one archive, one directory of pickles, or one Minari dataset."""
 
-    index: np.ndarray
-    extras: list[str]
-    damaged: list[str]
+    path: Path
+    is_whole: np.ndarray  # for each episode; it is known without reading any
+    index: np.ndarray  # an entry for each episode
+    extras: list[str]  # it is complete once `index` has been read
+    damaged: list[str]  # what could not be read at all
+
+    def path_of(self, number: int) -> Path:
+        """Return the name by which messages call an episode."""
+        return Path(f"{self.path}#{number}")
+
+    def file_of(self, number: int) -> Path:
+        return self.path
+
+    def split_values(self) -> np.ndarray:
+        """Return what ``spread_evenly`` makes of numbers that the episodes have for good."""
+        raise NotImplementedError
 
     def episode(self, number: int) -> dict[str, Any]:
         raise NotImplementedError
@@ -64,19 +78,15 @@ class Store:
             loss.episodes = [number]
             raise loss from error
 
-    def _build_index(self, episodes: Any) -> None:
-        entries = []
-        self.extras = []
-        for episode in episodes:
-            by_env = (episode["origin"] or {}).get("ended_by_env", True)
-            is_cut = episode["truncated"] or not by_env
-            total = np.sum(episode["reward"], dtype=np.float64)
-            has_last = episode["last_ob"] is not None
-            entries.append(
-                (len(episode["reward"]), total, episode["complete"], not is_cut, is_cut, has_last)
-            )
-            self.extras = list(dict.fromkeys([*self.extras, *extras_of(episode)]))
-        self.index = np.array(entries, ENTRY)
+
+def spread_evenly(episodes: Any, rows: Any, series: Any) -> np.ndarray:
+    """Return a number from 0 to 1 for each episode, from its own three numbers alone.
+
+    Multiples of irrational numbers fill that range more evenly than random numbers would, and
+    follow no period that a batch could have.
+    """
+    terms = zip((episodes, rows, series), ((5**0.5 - 1) / 2, 2**0.5 - 1, 3**0.5 - 1), strict=True)
+    return sum(np.multiply(count, step) % 1 for count, step in terms) % 1  # type: ignore[return-value]
 
 
 def scatter(whole: Any, part: Any, places: np.ndarray, count: int) -> Any:

@@ -21,6 +21,7 @@ from batchenv.interop.gym_api import GymRow
 from batchenv.pictures.camera import Camera
 from batchenv.recorders.dashboards.sink import Dashboards
 from batchenv.recorders.dashboards.visdom import visdom_sinks
+from batchenv.recorders.filming import Filming
 from batchenv.recorders.monitor.run import Run
 from batchenv.recorders.monitor.single import single_class
 from batchenv.system.interrupts import Uninterrupted
@@ -52,12 +53,10 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
         self._finish = weakref.finalize(self, run.close)
         # Eager, so that an episode is on disk when the act that ends it returns.
         self._set_up(env, 100, keeps="totals" if run.schedule is None else "records", eager=True)
-        # What `afterwards` has still to do: the rows whose episodes are to be numbered and perhaps
-        # filmed, each with the last picture of the one before; and those whose state is new.
-        self._to_begin: dict[int, np.ndarray | None] = {}
-        self._to_shoot = np.zeros(self.num, bool)
-        self._last_pictures: dict[int, np.ndarray | None] = {}
-        self._note_beginnings(np.ones(self.num, bool))
+        # What `afterwards` has still to do, in order: to write frames, and to begin episodes.
+        self._chores: list[Callable[[], None]] = []
+        self._filming = None if run.schedule is None else Filming(self._camera, True)
+        self._begin_episodes(np.ones(self.num, bool))
         self.afterwards()
 
     def _prepare_camera(self, env: Env) -> tuple[float, bool]:
@@ -67,64 +66,58 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
     def _on_episodes(self, ended: Episodes) -> None:
         self._run.note(ended)
 
+    def _filmed_rows(self) -> list[int]:
+        return list(self._run.films)
+
+    def _rows_in_view(self, row: int) -> list[int]:
+        return [row]
+
+    def _add_frame(self, row: int, pictures: list[np.ndarray], ac: Any) -> None:
+        self._chores.append(functools.partial(self._write_frame, row, pictures[0]))
+
+    def _write_frame(self, row: int, picture: np.ndarray) -> None:
+        if row in self._run.films:  # unless an earlier frame has failed
+            self._run.add_frame(row, picture)
+
     def before_step(self) -> None:
         self._run.save()  # after a failed write, no step until there is room for it
-        if self._run.schedule is not None:
-            self._camera.keep_last(self._run.films)
+        if self._filming is not None:
+            self._filming.before_step(self)
 
     def prefetch(self, event: Event) -> None:
-        if self._run.films:
-            if not isinstance(event, Step):
-                self._camera.ask_again()
-            ended = [r for r in self._run.films if isinstance(event, Step) and event.ended[r]]
-            self._last_pictures = {row: self._camera.last_picture(row) for row in ended}
+        if self._filming is not None:
+            self._filming.prefetch(self, event)
 
     def on_step(self, step: Step) -> None:
         super().on_step(step)
-        if self._run.schedule is not None:
-            self._note_beginnings(step.ended)
-            self._to_shoot |= step.moved
+        if self._filming is not None:
+            self._filming.on_step(self, step)
+            self._begin_episodes(self._ended)
 
     def on_reset(self, reset: Reset) -> None:
         super().on_reset(reset)
-        self._note_beginnings(reset.mask)
+        self._begin_episodes(reset.mask)
 
     def on_jump(self, jump: Jump) -> None:
         super().on_jump(jump)
         if jump.after_failure:  # an episode may have ended unseen
-            self._note_beginnings(jump.first)
+            self._begin_episodes(jump.first)
 
-    def _note_beginnings(self, mask: np.ndarray) -> None:
-        if self._run.schedule is not None:
+    def _begin_episodes(self, mask: np.ndarray) -> None:
+        if self._filming is not None:
             for row in mask.nonzero()[0].tolist():
-                self._to_begin[row] = self._last_pictures.pop(row, None)
-                self._to_shoot[row] = True
+                self._filming.end_episode(self, row)
+                self._chores.append(functools.partial(self._run.begin, row))
 
     def afterwards(self) -> None:
-        try:
-            if self._to_begin:
-                self._begin_episodes()
-            if self._run.films:
-                self._shoot()
-        finally:
+        if not self._chores:
             self._run.save()
-
-    def _begin_episodes(self) -> None:
+            return
         # The stack does the rest, in order, even if one row's film fails.
         with Uninterrupted(), contextlib.ExitStack() as stack:
-            while self._to_begin:
-                row, last_picture = self._to_begin.popitem()
-                stack.callback(self._run.begin, row)
-                if last_picture is not None and row in self._run.films:
-                    stack.callback(self._run.add_frame, row, last_picture)
-
-    def _shoot(self) -> None:
-        rows = [row for row in self._run.films if self._to_shoot[row]]
-        pictures = self._camera.pictures(rows) if rows else []  # Ctrl-C can end a stuck render
-        with Uninterrupted():
-            self._to_shoot[:] = False
-            for row, picture in zip(rows, pictures, strict=True):
-                self._run.add_frame(row, picture)
+            stack.callback(self._run.save)
+            while self._chores:
+                stack.callback(self._chores.pop())
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         if method == "step_physics":
@@ -135,10 +128,12 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
         return super().callmethod(method, *args, **kwargs)
 
     def _release(self) -> None:
-        try:
-            super()._release()
-        finally:
-            self._finish()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._finish)
+            stack.callback(self.env.close)
+            if self.catch_up(insist=False) and self._filming is not None and self._run.is_open:
+                self._filming.finish(self, self._filmed_rows())
+                self.afterwards()
 
 
 class Monitor(_BatchMonitor):

@@ -96,7 +96,7 @@ class SingleMonitor:
         self._totals = EpisodeTotals(1)
         self._is_playing = self._is_resetting = False
         self._episode = 0
-        self._path_taker = _path_taker(self._row._layers())
+        self._path_taker = _path_taker(self._row.layers())
         metadata = metadata_of(env)
         fps = metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30
 

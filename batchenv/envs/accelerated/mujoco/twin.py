@@ -233,7 +233,7 @@ class MujocoTwin(Source, changes=()):
     def _state_kind(self) -> str:
         return f"the accelerated {self._original.name}"
 
-    def _settings(self) -> dict[str, Any]:
+    def _state_settings(self) -> dict[str, Any]:
         return self._original.settings()
 
     def _state_arrays(self) -> dict[str, np.ndarray]:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import functools
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.per_row import of_row
@@ -24,8 +21,6 @@ class Track:
     """What is known of one row's current episode, besides its arrays."""
 
     row: int
-    number: int = 0
-    is_wanted: bool = True
     saw_start: bool = True
     # The forced resets since the last step, as (seed, options); None if replay could not get here.
     resets: list[tuple[Any, Any]] | None = field(default_factory=list)
@@ -34,14 +29,14 @@ class Track:
     params: dict[str, Any] | None = None
     reset_params: list[dict[str, Any] | None] = field(default_factory=list)
     state: bytes | None = None  # if `set_state` came before those resets: what it gave this row
-    infos: dict[int, dict[str, Any]] = field(default_factory=dict)  # those that are not empty
+    real_dtype: str | None = None  # if its continuous actions were not cast to their space's dtype
 
 
-class Tracks:
-    """A track for each recorded row. A subclass keeps the rows' steps."""
+class Origins:
+    """Works out the ``origin`` of the episodes of some rows."""
 
     def __init__(self, env: Env, rows: list[int]) -> None:
-        self.tracks = [Track(row) for row in rows]
+        self._rows = rows
         # Each row's, once they are changed.
         self.next_params: list[dict[str, Any] | None] | None = None
         self._origin = origin = env._stack_traits.origin
@@ -55,23 +50,13 @@ class Tracks:
             self._common["accelerated"] = True
         if origin is not None and origin.agents > 1:
             self._common["agents"] = origin.agents
-
-    def begin(self, mask: np.ndarray, ob: Any, infos: Sequence[Any] | None) -> None:
-        """Store the observation and info with which the tracks of ``mask``, all empty, begin."""
-        raise NotImplementedError
-
-    def cut(self, index: int, *, truncated: bool) -> None:
-        """End an episode at the last observation that it holds. If it is not thereby
-        ``truncated``, it is unfinished."""
-        raise NotImplementedError
-
-    def has_moved(self, index: int, ob: Any) -> bool:
-        """Whether the batch ``ob`` has another observation for a track than its current one."""
-        raise NotImplementedError
+        # Some envs and wrappers observe their own frames. A window is no part of a replay.
+        if origin is not None and origin.wrappers and origin.render_mode not in (None, "human"):
+            self._common["render_mode"] = origin.render_mode
 
     def usual_origin(self, index: int) -> dict[str, Any]:
         """What the origins of all of a track's episodes have."""
-        origin, row = self._origin, self.tracks[index].row
+        origin, row = self._origin, self._rows[index]
         return {
             **self._common,
             **self._recipes[index],
@@ -81,7 +66,12 @@ class Tracks:
 
     def history_of(self, track: Track) -> dict[str, Any]:
         """What the origin of its current episode has besides."""
-        history = {"resets": track.resets, **({"state": track.state} if track.state else {})}
+        history: dict[str, Any] = {
+            "resets": track.resets,
+            **({"state": track.state} if track.state else {}),
+        }
+        if track.real_dtype is not None:
+            history["real_dtype"] = track.real_dtype
         if self.next_params is None:
             return history
         return {
@@ -91,8 +81,7 @@ class Tracks:
             "next_params": self.next_params[track.row],
         }
 
-    def note_reset(self, index: int, seed: int | None, options: Any) -> None:
-        track = self.tracks[index]
+    def note_reset(self, track: Track, seed: int | None, options: Any) -> None:
         track.saw_start = True
         track.params = self.params_of(track)
         if not is_plain(options):

@@ -1,0 +1,68 @@
+"""Finds out whether the code of a real env is that of its files, or has been changed at run time.
+
+A twin is a copy of what the files say. A patch that matters only now and then, such as another
+speed limit, would get through the self-check's few steps.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from batchenv.checkpoints.functions import digest_of_code
+from batchenv.checkpoints.kinds import package_of
+from batchenv.checkpoints.settings import describe
+
+# Besides those of its own classes, these modules have the rules of a family's envs.
+_RULES = ("minigrid.core.", "gymnasium.envs.toy_text.utils", "gymnasium.envs.classic_control.utils")
+# An env fills these in as it is made or drawn.
+_NOT_RULES = ("metadata", "tile_cache")
+
+
+def code_of(env: Any) -> dict[str, dict[str, Any]]:
+    """Return, by module and name, a description of the functions and constants that ``env``
+    runs."""
+    layers = [env]
+    while hasattr(layers[-1], "env"):
+        layers.append(layers[-1].env)
+    names = {base.__module__ for layer in layers for base in type(layer).__mro__}
+    family = package_of(type(layers[-1]))
+    names |= {
+        name for name in list(sys.modules) if name.startswith(_RULES) and name.startswith(family)
+    }
+    own = sorted(name for name in names if name.startswith(("gymnasium.", "minigrid.")))
+    return {name: dict(_members_of(sys.modules[name], name)) for name in own}
+
+
+def first_patch(code: dict[str, dict[str, Any]]) -> str | None:
+    """Return the name of something in ``code`` that is not as its module's file defines it."""
+    for name, members in code.items():
+        spec = importlib.util.find_spec(name)
+        assert spec is not None and spec.loader is not None
+        pristine = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(pristine)
+        expected = dict(_members_of(pristine, name))
+        for key, value in members.items():
+            if value != expected.get(key) and (key in expected or "." in key):
+                return key
+    return None
+
+
+def _members_of(namespace: Any, module: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in list(vars(namespace).items()):
+        if isinstance(value, property):
+            value = value.fget
+        elif isinstance(value, staticmethod | classmethod):
+            value = value.__func__
+        if isinstance(value, types.FunctionType):
+            yield prefix + name, [digest_of_code(value.__code__), describe(value.__defaults__)]
+        elif name.startswith("_") or name in _NOT_RULES or isinstance(value, types.ModuleType):
+            continue
+        elif isinstance(value, type):
+            if value.__module__ == module and not prefix:
+                yield from _members_of(value, module, f"{name}.")
+        elif package_of(type(value)) != "typing" and not isinstance(value, types.UnionType):
+            yield prefix + name, describe(value)

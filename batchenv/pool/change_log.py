@@ -1,0 +1,47 @@
+"""The calls that have changed a worker's env, which a worker that replaces it must repeat."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from batchenv.core.calls import CHECK_PARAMS, SET_STATE, VISIT
+
+_MAX_CALLS = 1000  # of one method; a program that makes more is taken to overwrite the earlier ones
+# These change nothing that outlasts the episode.
+_PASSING = frozenset({CHECK_PARAMS, SET_STATE, "render"})
+
+
+class ChangeLog:
+    """A call counts as a change if it returns nothing. A restored state replaces all before it."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, collections.deque[tuple[int, bytes]]] = {}
+        self._clock = itertools.count()
+
+    def note_call(self, method: str, args: Sequence[Any], results: Any, message: bytes) -> None:
+        is_setter = results is None or all(result is None for result in results)
+        if not is_setter or method in _PASSING or method.startswith("_"):
+            return
+        if method == "set_attr" and args:
+            self.note((method, *args[0]), message, replaces=True)
+        elif method == VISIT:  # its tasks name a method of a row, and then an attribute of its env
+            tasks = [task and task.__reduce__()[1][:2] for task in args[0]]
+            replaces = all(task is None or task[0] != "call" for task in tasks)
+            self.note(repr(tasks), message, replaces=replaces)
+        else:
+            self.note(method, message, replaces=False)
+
+    def note(self, key: Hashable, message: bytes, *, replaces: bool) -> None:
+        calls = self._calls.setdefault(key, collections.deque(maxlen=1 if replaces else _MAX_CALLS))
+        calls.append((next(self._clock), message))
+
+    def note_restore(self, message: bytes) -> None:
+        self._calls.clear()
+        self.note(None, message, replaces=True)
+
+    def messages(self) -> list[bytes]:
+        """Return the requests to repeat, oldest first."""
+        return [message for _, message in sorted(itertools.chain(*self._calls.values()))]
