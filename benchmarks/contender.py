@@ -31,19 +31,30 @@ WORKLOADS = {
     "pool-pong-8": partial(batchenv.make, "ALE/Pong-v5", 8, 0, None),
     "normalized-16": partial(_normalized, 16),
     "normalized-4096": partial(_normalized, 4096),
+    # These save and restore the batch, in place of a step.
+    "state-cartpole": partial(batchenv.make, "CartPole-v1", 64, 0, 0),
+    "state-halfcheetah": partial(batchenv.make, "HalfCheetah-v5", 16, 0, 0),
+    "state-twin": partial(batchenv.make, "HalfCheetah-v5", 64, 0, 0, accelerate=True),
+    "state-breakout": partial(batchenv.make, "ALE/Breakout-v5", 4, 0, 0),
+    "state-preprocessed": partial(batchenv.make, "ALE/Breakout-v5", 4, 0, 0, atari=True),
 }
 
 
 def main(workload: str, seconds: float) -> None:
     with WORKLOADS[workload]() as env:
         rng = np.random.default_rng(0)
-        actions = itertools.cycle(rng.integers(env.ac_space.eltype.n, size=(251, env.num)))
+        batches = [batchenv.types_np.sample(env.ac_space, (env.num,), rng) for _ in range(251)]
+        actions = itertools.cycle(batches)
+        act = env.act
+        if workload.startswith("state-"):
+            env.act(batches[0])
+            act = lambda ac: batchenv.set_state(env, batchenv.get_state(env))  # noqa: E731
         for _ in sys.stdin:
             steps, stride = 0, 1
             start = time.perf_counter()
             while (elapsed := time.perf_counter() - start) < seconds:
                 for ac in itertools.islice(actions, stride):
-                    env.act(ac)
+                    act(ac)
                     env.observe()
                 steps += stride
                 if elapsed < seconds / 50:  # longer strides keep the clock's cost out

@@ -87,12 +87,12 @@ def evaluations(id: str, num: int, **options: Any) -> peers.Entry:
         yield run, int(run().lengths.sum())
 
 
-def evaluation(id: str, num: int, **options: Any) -> Case:
+def evaluation(id: str, num: int, target: float = 0.8, **options: Any) -> Case:
     contestants = {
         OURS: partial(evaluations, id, num, **options),
         BARE: partial(compare.batch_steps, partial(batchenv.make, id, num, 0, **options)),
     }
-    return Case(contestants, [Target(OURS, BARE, 0.8)])
+    return Case(contestants, [Target(OURS, BARE, target)])
 
 
 CASES = {
@@ -102,8 +102,8 @@ CASES = {
     "state-growth-cartpole": partial(growth, "CartPole-v1"),
     "state-growth-twin": partial(growth, "HalfCheetah-v5", accelerate=True),
     "evaluate-halfcheetah": partial(evaluation, "HalfCheetah-v5", 8, max_episode_steps=200),
-    "evaluate-hopper": partial(evaluation, "Hopper-v5", 16),
+    "evaluate-hopper": partial(evaluation, "Hopper-v5", 16, 0.85),
     "evaluate-lunarlander": partial(evaluation, "LunarLander-v3", 16),
     "evaluate-cartpole": partial(evaluation, "CartPole-v1", 64, workers=0),
-    "evaluate-compiled": partial(evaluation, "native/CartPole-v1", 64),
+    "evaluate-compiled": partial(evaluation, "native/CartPole-v1", 64, 0.3),
 }

@@ -19,7 +19,7 @@ from batchenv.tools.compare import Result
 from benchmarks import contender
 from benchmarks.case import brief
 
-RELEASE = "c16e384"
+RELEASE = "74db9d0"
 TARGET = 0.97
 _ROOT = Path(__file__).parent.parent
 _ROUND_SECONDS = 0.1

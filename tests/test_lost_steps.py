@@ -360,7 +360,7 @@ class HalvedAndSaysSo(Wrapper, changes="rewards"):
     observe = Halved.observe
 
 
-def test_a_wrapper_that_hides_last_observations_is_named_once(workers):
+def test_a_wrapper_that_hides_last_observations_is_named(workers):
     def final_obs(kind):
         env = kind(CountingEnv(1, 2))
         envs = batchenv.ToGymnasiumVectorEnv(batchenv.SubprocEnv(lambda: env) if workers else env)
@@ -372,9 +372,8 @@ def test_a_wrapper_that_hides_last_observations_is_named_once(workers):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert final_obs(HalvedAndSaysSo) == [2, 2] and not caught
-        assert final_obs(Halved) == [1, 1]
-    (warning,) = caught
-    assert "Halved" in str(warning.message) and "changes='rewards'" in str(warning.message)
+    with pytest.raises(batchenv.BatchEnvError, match="Halved changes .* changes='rewards'"):
+        final_obs(Halved)
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, lambda env: wrappers.FrameStack(env, 2)])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.checkpoints.proof import Subject
+from batchenv.checkpoints.proof import ProofSubject
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
@@ -18,7 +18,7 @@ from batchenv.core.wrapper import Wrapper
 _EPISODE_STEPS = 7
 
 
-class LayerSubject(Subject):
+class LayerSubject(ProofSubject):
     """``restore`` puts back the layer alone. A wrapper is tried over a stand-in for its env, since
     the workers and threads of the real one are not in a sandbox."""
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 
-class _Span:
+class _ByteRange:
     """Presents a range of addresses to NumPy, and keeps their owner alive."""
 
     def __init__(self, start: int, stop: int, owner: np.ndarray) -> None:
@@ -44,7 +44,7 @@ def bounds_of(array: np.ndarray) -> tuple[int, int]:
 
 def span_of(array: np.ndarray) -> np.ndarray:
     """Return a view of all the bytes between the bounds of ``array``."""
-    return np.asarray(_Span(*bounds_of(array), array))
+    return np.asarray(_ByteRange(*bounds_of(array), array))
 
 
 def owner_of(array: np.ndarray) -> Any:
@@ -75,6 +75,6 @@ def overlapping_blocks(arrays: Iterable[np.ndarray]) -> dict[int, np.ndarray]:
                 runs.append((start, stop, [array]))
         for start, stop, members in runs:
             if len(members) > 1:
-                block = np.asarray(_Span(start, stop, members[0]))
+                block = np.asarray(_ByteRange(start, stop, members[0]))
                 blocks.update(dict.fromkeys(map(id, members), block))
     return blocks

@@ -37,7 +37,7 @@ class InexactError(StateError):
     """A restored copy of an env has given other results than the env itself."""
 
 
-class Subject:
+class ProofSubject:
     """What is to be proved: one Gymnasium env with its wrappers, or one layer of a stack."""
 
     objects: Sequence[Any]  # the instances whose attributes are saved
@@ -59,7 +59,7 @@ class Subject:
         """Start an episode. Return the results and the info."""
         raise NotImplementedError
 
-    def make_another(self) -> Subject | None:
+    def make_another(self) -> ProofSubject | None:
         """Build a new instance that restores the same state, if there is a way to."""
         return None
 
@@ -78,7 +78,7 @@ class _Run:
     changed: frozenset[str] = frozenset()
 
 
-def prove(subject: Subject) -> frozenset[str]:
+def prove(subject: ProofSubject) -> frozenset[str]:
     """Raise ``StateError`` unless ``subject`` resumes exactly. Return the keys of those of its
     ``watched()`` values that its steps have changed."""
     try:
@@ -96,7 +96,7 @@ def prove(subject: Subject) -> frozenset[str]:
     return truth.changed
 
 
-def _compare(subject: Subject, truth: _Run, replay: _Run) -> None:
+def _compare(subject: ProofSubject, truth: _Run, replay: _Run) -> None:
     for name, state in truth.generators.items():
         if replay.generators.get(name) != state:
             raise _refusal(
@@ -125,14 +125,16 @@ def _differs(what: str) -> str:
     )
 
 
-def _refusal(subject: Subject, reason: str, advice: str = "") -> StateError:
+def _refusal(subject: ProofSubject, reason: str, advice: str = "") -> StateError:
     names = [type(x).__name__ for x in subject.objects if not is_known_class(type(x))]
     name = " around ".join(names or [type(subject.objects[-1]).__name__])
     advice = advice or "Give it methods get_state() and set_state(state) that cover all its state"
     return StateError(f"{name} cannot be saved exactly: {reason}. {advice}")
 
 
-def _go_on(subject: Subject, report: Callable[[], None], steps: int | None, pause: float) -> _Run:
+def _go_on(
+    subject: ProofSubject, report: Callable[[], None], steps: int | None, pause: float
+) -> _Run:
     subject.prepare()
     before = subject.watched()
     run = _play(subject, report, steps, seed=0, pause=pause)
@@ -140,7 +142,7 @@ def _go_on(subject: Subject, report: Callable[[], None], steps: int | None, paus
     return run
 
 
-def _replay(subject: Subject, report: Callable[[], None], steps: int) -> list[_Run]:
+def _replay(subject: ProofSubject, report: Callable[[], None], steps: int) -> list[_Run]:
     """Restore the state into the same instance, and into a new one if that can be made."""
     subject.prepare()
     runs = [_replay_in(subject, report, steps)]
@@ -154,7 +156,7 @@ def _replay(subject: Subject, report: Callable[[], None], steps: int) -> list[_R
     return runs
 
 
-def _replay_in(subject: Subject, report: Callable[[], None], steps: int) -> _Run:
+def _replay_in(subject: ProofSubject, report: Callable[[], None], steps: int) -> _Run:
     counters = list(_global_numbers(subject.objects))
     subject.reset(_OTHER_SEED)
     _play(subject, report, steps // 4 + 2, seed=1)
@@ -169,7 +171,11 @@ def _replay_in(subject: Subject, report: Callable[[], None], steps: int) -> _Run
 
 
 def _play(
-    subject: Subject, report: Callable[[], None], steps: int | None, seed: int, pause: float = 0
+    subject: ProofSubject,
+    report: Callable[[], None],
+    steps: int | None,
+    seed: int,
+    pause: float = 0,
 ) -> _Run:
     """Take ``steps`` random steps, or as many as fit the time; then a reset, and a few more."""
     rng, run = np.random.default_rng(seed), _Run()

@@ -197,7 +197,7 @@ def _places() -> _Places:
     ale_py = require("ale_py", "saving a game")
     try:
         with open("/proc/self/mem", "rb", buffering=0) as memory:
-            return _Search(ale_py, memory.fileno()).run()
+            return _MemorySearch(ale_py, memory.fileno()).run()
     except (OSError, StopIteration, ValueError, IndexError) as error:
         raise StateError(
             f"a game of ale-py {ale_py.__version__} on {sys.platform} cannot be saved exactly, "
@@ -205,7 +205,7 @@ def _places() -> _Places:
         ) from error
 
 
-class _Search:
+class _MemorySearch:
     def __init__(self, ale_py: Any, memory: int) -> None:
         self._ale_py = ale_py
         self._memory = memory
@@ -269,9 +269,12 @@ class _Search:
         # A table of constants lies before the class's table of methods, and the others after it.
         tables = range(-_LARGEST_OBJECT, max(offsets) + _LARGEST_OBJECT // 8)
         chip = _follow(start, chip_path)
-        references = [i for i, word in enumerate(words[:sprites]) if 0 <= word - chip < _WORD * 512]
-        if references != list(range(references[0], references[0] + _REFERENCES)):
-            raise ValueError("the chip's references are not where they were expected")
+        # Padding may hold stale addresses, but not four different ones that lead to its numbers.
+        is_inside = [frames * _WORD < word - chip < sprites * _WORD for word in words[:sprites]]
+        runs = (range(i, i + _REFERENCES) for i in range(frames + 3, sprites - _REFERENCES))
+        references = next(
+            run for run in runs if len({words[i] for i in run if is_inside[i]}) == _REFERENCES
+        )
         tail = (sprites + _SPRITES) * _WORD
         numbers = [
             range(_FLAGS_AT, frames * _WORD),

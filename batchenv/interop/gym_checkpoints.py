@@ -13,7 +13,7 @@ import numpy as np
 from batchenv import types_np
 from batchenv.checkpoints import kinds
 from batchenv.checkpoints.attributes import Visit
-from batchenv.checkpoints.proof import Subject, prove
+from batchenv.checkpoints.proof import ProofSubject, prove
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import Layout
 from batchenv.core.saved import Restore, StateError, in_turn
@@ -117,7 +117,7 @@ def _recipe_of(state: GymState) -> tuple[Any, ...]:
     )
 
 
-class _GymSubject(Subject):
+class _GymSubject(ProofSubject):
     def __init__(
         self, row: GymRow, state: GymState, saved: Any, make_again: Callable[[], Any] | None
     ) -> None:
@@ -151,7 +151,7 @@ class _GymSubject(Subject):
     def reset(self, seed: int | None) -> tuple[Any, Any]:
         return self._row.reset(seed, None)
 
-    def make_another(self) -> Subject | None:
+    def make_another(self) -> ProofSubject | None:
         if self._make_again is None:
             return None
         row = GymRow(self._make_again(), None)

@@ -25,6 +25,9 @@ class ChangeLog:
         is_setter = results is None or all(result is None for result in results)
         if not is_setter or method in _PASSING or method.startswith("_"):
             return
+        is_given_code = any(callable(item) for each in args for item in _items(each))
+        if is_given_code and not method.startswith("set") and method != VISIT:
+            return  # it has most likely run that code, which must not be run twice
         if method == "set_attr" and args:
             self.note((method, *args[0]), message, replaces=True)
         elif method == VISIT:  # its tasks name a method of a row, and then an attribute of its env
@@ -45,3 +48,7 @@ class ChangeLog:
     def messages(self) -> list[bytes]:
         """Return the requests to repeat, oldest first."""
         return [message for _, message in sorted(itertools.chain(*self._calls.values()))]
+
+
+def _items(argument: Any) -> Sequence[Any]:
+    return argument if isinstance(argument, list | tuple) else [argument]

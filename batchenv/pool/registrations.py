@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import importlib
 import pickle
 import sys
@@ -37,7 +38,7 @@ def pack() -> Registrations:
         for spec in list(registry.values()):
             # A spec that cannot travel matters only if it is used, and is then an unknown id.
             with contextlib.suppress(Exception):
-                packed[library].append(cloudpickle.dumps(portable(spec)))
+                packed[library].append(cloudpickle.dumps(_loading_late(portable(spec))))
     return packed
 
 
@@ -47,6 +48,30 @@ def portable(spec: Any) -> Any:
         spec = copy.copy(spec)
         spec.entry_point = find_func(spec.entry_point)
     return spec
+
+
+def _loading_late(spec: Any) -> Any:
+    """Return ``spec`` with a function for an entry point that a worker loads only if it is used.
+
+    Loading it may import a whole simulator, which would slow the start of every pool.
+    """
+    if isinstance(spec.entry_point, str | type | None):
+        return spec
+    spec = copy.copy(spec)
+    spec.entry_point = _LateFunction(cloudpickle.dumps(spec.entry_point))
+    return spec
+
+
+class _LateFunction:
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    @functools.cached_property
+    def __wrapped__(self) -> Any:
+        return pickle.loads(self._pickled)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
 
 def install(packed: Registrations) -> None:

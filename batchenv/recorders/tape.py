@@ -1,8 +1,8 @@
 """Cuts the steps of a batch into episodes, for both pickles and datasets.
 
 A ``Tape`` decides where each episode begins and ends, whether it is wanted, and what is known of
-how it came about. It passes the steps on as *ticks* to a ``Sink``, which only stores them. An
-ordinary step, or an ordinary ending, costs no Python for each row.
+how it came about. It passes the steps on as *ticks* to a ``EpisodeSink``, which only stores them.
+An ordinary step, or an ordinary ending, costs no Python for each row.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Tick(NamedTuple):
         return flags if remark.saw_start else flags & ~COMPLETE, remark.history
 
 
-class Sink(Protocol):
+class EpisodeSink(Protocol):
     def expect(self, extras: list[str], tick_bytes: int) -> None:
         """Hear, before the first tick, of the names of the extras and the size of a tick."""
 
@@ -70,7 +70,7 @@ class Sink(Protocol):
 class Tape:
     """``schedule`` is asked once for each episode, by its number, as that episode begins."""
 
-    sink: Sink
+    sink: EpisodeSink
 
     def __init__(self, env: Env, rows: list[int], schedule: Callable[[int], bool] | None) -> None:
         self.origins = Origins(env, rows)

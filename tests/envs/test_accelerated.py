@@ -319,6 +319,7 @@ def test_a_twin_that_differs_is_refused_and_the_verdict_is_remembered(tmp_path, 
 
     step = cartpole.CartPoleEnv.step
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(self_check.real_code, "code_of", lambda env: {})  # as if no code differed
     with monkeypatch.context() as patch:
         patch.setattr(cartpole.CartPoleEnv, "step", nudged)
         with pytest.raises(BatchEnvError, match="states at step .* differ from the real env's"):

@@ -296,7 +296,7 @@ class Halves(Faulty):
 def test_a_fraction_in_an_integer_field_is_reported():
     with pytest.raises(EnvError, match="(?s)s.x holds int64, and was given 0.5.*s.x = 0.5"):
         Halves(compile=False).act([0])
-    with pytest.raises(AssertionError, match=r"\[fraction\] .*s.x holds int64"):
+    with pytest.raises(AssertionError, match="a float is stored in the integer field 'x'"):
         batchenv.check_env(lambda: Halves(2, 0), steps=10)
 
 

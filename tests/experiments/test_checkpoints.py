@@ -401,7 +401,7 @@ def test_only_a_path_that_every_emulator_has_leads_to_the_video_chip():
     from batchenv.interop import ale_state
 
     with open("/proc/self/mem", "rb", buffering=0) as memory:
-        search = ale_state._Search(ale_py, memory.fileno())
+        search = ale_state._MemorySearch(ale_py, memory.fileno())
         start = ale_state._address_of(search._ale)
         true_path = next(search._paths_to_chip(start))
         # Stale memory, early in the system, seems to hold the chip.

@@ -10,7 +10,7 @@ from tests.scripts import ROOT
 
 FUTURES = {
     (directory, name): digest
-    for directory in ["states-v1"]
+    for directory in ["states-v1", "states-v2"]
     for name, digest in json.loads(
         (ROOT / "tests/fixtures" / directory / "futures.json").read_text()
     ).items()
@@ -22,5 +22,6 @@ def test_a_stored_state_resumes_exactly(directory, name):
     path = ROOT / "tests/fixtures" / directory / f"{name}.state"
     with stored.STACKS[name](77) as env:
         stored.future(env, 5, seed=9)
-        batchenv.set_state(env, batchenv.load_state(path, trusted=name in stored.NEED_TRUST))
+        needs_trust = directory == "states-v1" and name in stored.NEED_TRUST
+        batchenv.set_state(env, batchenv.load_state(path, trusted=needs_trust))
         assert stored.digest_of_future(env) == FUTURES[directory, name]

@@ -421,6 +421,6 @@ def test_no_lock_or_earlier_episode_changes_what_an_action_does(tmp_path):
         for action in [Key("Caps_Lock"), Type("aB é ж"), Key("KP_7"), Key("a")]:
             env.act([action])
         assert env.callmethod("evaluate", ["box.value"]) == ["aB é ж7A"]
-        for action in [Click(20, 10), Done(), Click(20, 10)]:
+        for action in [Click(20, 10), Done(), Click(20, 10), Click(20, 10)]:
             env.act([action])
         assert env.callmethod("evaluate", ["'doubled' in window"]) == [False]

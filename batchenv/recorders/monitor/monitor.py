@@ -61,6 +61,8 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
 
     def _prepare_camera(self, env: Env) -> tuple[float, bool]:
         self._camera = Camera(env, or_text=ask(env, "render_mode") == "ansi")
+        if self._camera.has_picture(0):
+            self._camera.pictures([0])  # so that a pool knows the size of a lost worker's frames
         return default_tps(env), self._camera._is_text
 
     def _on_episodes(self, ended: Episodes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
 import tempfile
 import threading
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import ClosedError, EnvError, NoMethodError
-from batchenv.remote.computer.actions import Action, Hand, Type
+from batchenv.remote.computer.actions import Action, Click, Hand, Type
 from batchenv.remote.connection import Connection
 from batchenv.remote.desktop.activity import Activity
 from batchenv.remote.desktop.output import Output
@@ -30,6 +31,8 @@ POLL_SECONDS = 0.008
 START_SECONDS = 60.0
 _READY_SECONDS = 0.25  # for which a new program's screen must be still
 _BUSY_SECONDS = 2.0  # for which typing waits for a program that is never idle
+# Programs take a second click for a double click if it is nearer to the first than about this.
+_DOUBLE_CLICK_SECONDS, _DOUBLE_CLICK_PIXELS = 0.6, 8
 _ANSWER_SECONDS = 30.0
 
 
@@ -67,6 +70,7 @@ class Machine:
         self.size = size
         self.hand = Hand(size[0] - 1, size[1] - 1)
         self.stopping = threading.Event()
+        self._last_click = -math.inf, 0, 0  # its time and its place
 
     def new_home(self) -> Path:
         """End the last episode, and give the directory of the next."""
@@ -108,11 +112,18 @@ class Machine:
             raise ClosedError("the step was given up")
 
     def perform(self, action: Action) -> None:
-        for part in action._script(self.hand):
+        script = action._script(self.hand)
+        if isinstance(action, Click):
+            then, x, y = self._last_click
+            if max(abs(self.hand.x - x), abs(self.hand.y - y)) <= _DOUBLE_CLICK_PIXELS:
+                self.pause(max(then + _DOUBLE_CLICK_SECONDS - time.monotonic(), 0))
+        for part in script:
             if isinstance(part, int | float):
                 self.pause(part)
             elif part:
                 self.send(part)
+        if isinstance(action, Click):
+            self._last_click = time.monotonic(), self.hand.x, self.hand.y
 
     def settle(self, quiet: float, limit: float) -> bool:
         """Wait until the screen has been still, and the program idle, for ``quiet`` seconds; and

@@ -23,10 +23,10 @@ from batchenv.recorders.video import VideoRecorderWrapper, film_options
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.progress_bar import progress_bar
 from batchenv.tools.evaluation import referees
-from batchenv.tools.evaluation.outcomes import SUCCESS_KEYS, Outcome, find_repeats
+from batchenv.tools.evaluation.outcomes import SUCCESS_KEYS, EpisodeScore, find_repeats
 from batchenv.tools.evaluation.policies import as_function
 from batchenv.tools.evaluation.result import Evaluation
-from batchenv.tools.evaluation.run import Run
+from batchenv.tools.evaluation.run import Playthrough
 
 _log = logging.getLogger("batchenv")
 
@@ -68,7 +68,7 @@ def evaluate(
     """
     expect_env(env, "env")
     keys = SUCCESS_KEYS if success_key is None else (success_key,)
-    run = Run(
+    run = Playthrough(
         whole_number("episodes", episodes, 1, MOST_ROWS),
         whole_number("seed", seed, 0),
         whole_number("max_steps", max_steps, 1),
@@ -132,7 +132,7 @@ def _give_back_after_failure(env: Env, give_back: Callable[[], None]) -> None:
         referees.end_in_this_process(env)
 
 
-def _result_of(run: Run, outcomes: dict[int, Outcome], seed: int) -> Evaluation:
+def _result_of(run: Playthrough, outcomes: dict[int, EpisodeScore], seed: int) -> Evaluation:
     returns, successes, repeats = run.returns, run.successes, None
     if outcomes:
         noted = [outcomes.get(seed + number) for number in range(run.count)]
@@ -148,7 +148,9 @@ def _result_of(run: Run, outcomes: dict[int, Outcome], seed: int) -> Evaluation:
     return Evaluation(returns, run.lengths, run.cut, successes, shaped, run.tasks, repeats)
 
 
-def _warn_of_weak_spots(result: Evaluation, run: Run, key: str | None, max_steps: int) -> None:
+def _warn_of_weak_spots(
+    result: Evaluation, run: Playthrough, key: str | None, max_steps: int
+) -> None:
     if run.cut.any():
         warnings.warn(f"{run.cut.sum()} episodes were stopped at {max_steps=}", stacklevel=3)
     if key is not None and result.successes is None:

@@ -16,7 +16,7 @@ from batchenv.core.env import is_ours
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError
 from batchenv.interop.gym_api import GymRow, from_four_values
-from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, Outcome, success_after
+from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, EpisodeScore, success_after
 
 _CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
 
@@ -41,7 +41,7 @@ class GymReferee:
     def __init__(
         self,
         row: GymRow,
-        outcomes: dict[int, Outcome],
+        outcomes: dict[int, EpisodeScore],
         success_keys: tuple[str, ...],
         undo: contextlib.ExitStack,
     ) -> None:
@@ -49,7 +49,7 @@ class GymReferee:
         self._core = core = layers[-1]
         self._outcomes = outcomes
         self._success_keys = success_keys
-        self._outcome: Outcome | None = None  # of the episode under way, if it is one of ours
+        self._outcome: EpisodeScore | None = None  # of the episode under way, if it is one of ours
         self._hash: Any = None
         self._seed = self._steps = self._core_resets = 0
         self._total = 0.0
@@ -118,7 +118,7 @@ class GymReferee:
                 "did not pass reset(seed=...) on to the env"
             )
         self._seed, self._steps, self._total = seed, 0, 0.0
-        self._outcome = self._outcomes[seed] = Outcome()
+        self._outcome = self._outcomes[seed] = EpisodeScore()
         self._hash = None if self._is_known or self._has_drawn() else hashlib.sha1(digest(ob))
         return ob, info
 

@@ -16,7 +16,7 @@ FINGERPRINT_STEPS = 30
 
 
 @dataclasses.dataclass
-class Outcome:
+class EpisodeScore:
     total: float = 0.0  # of the env's own rewards
     success: bool | None = None
     # A digest of its first steps, if it is not known that the seed has made it unlike the others.
@@ -32,7 +32,7 @@ def success_after(before: bool | None, info: Mapping[str, Any], keys: Any, is_la
     return before
 
 
-def find_repeats(outcomes: list[Outcome | None], rows: np.ndarray) -> np.ndarray | None:
+def find_repeats(outcomes: list[EpisodeScore | None], rows: np.ndarray) -> np.ndarray | None:
     """Flag the episodes that are copies of others, because the env has ignored their seeds.
 
     Two episodes may be equal by chance. But a row is a copy of another if all its episodes are.
@@ -43,7 +43,7 @@ def find_repeats(outcomes: list[Outcome | None], rows: np.ndarray) -> np.ndarray
     seen: set[tuple[Any, ...]] = set()  # every beginning of the earlier rows' lists of episodes
     for row in np.unique(rows):
         numbers = np.flatnonzero(rows == row)
-        played = [outcomes[number] or Outcome() for number in numbers]
+        played = [outcomes[number] or EpisodeScore() for number in numbers]
         prints = tuple((each.fingerprint, each.total) for each in played)
         if not all(each.fingerprint for each in played):
             continue

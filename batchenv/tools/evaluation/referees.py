@@ -26,7 +26,7 @@ from batchenv.interop.from_gym import GymBatch
 from batchenv.pool.env import WorkerRows
 from batchenv.tools.evaluation import tasks
 from batchenv.tools.evaluation.gym_referee import GymReferee, shadow
-from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, Outcome
+from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, EpisodeScore
 from batchenv.wrappers.normalize import Normalizer
 
 _HIDES_THE_SCORE = Change.REWARDS | Change.BOUNDARIES | Change.STEPS
@@ -43,8 +43,8 @@ class Survey:
 @dataclasses.dataclass
 class _Session:
     undo: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
-    outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
-    gym_outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+    outcomes: dict[int, EpisodeScore] = dataclasses.field(default_factory=dict)
+    gym_outcomes: dict[int, EpisodeScore] = dataclasses.field(default_factory=dict)
     referee: BatchReferee | None = None
 
 
@@ -82,7 +82,7 @@ def begin(env: Env, success_keys: tuple[str, ...]) -> Survey:
     )
 
 
-def end(env: Env) -> dict[int, Outcome]:
+def end(env: Env) -> dict[int, EpisodeScore]:
     """Undo ``begin``, and return what the referees have noted. The innermost one's word counts."""
     session = _sessions.pop(id(env), None)
     if session is None:
@@ -118,13 +118,13 @@ class BatchReferee:
     """Keeps the score of a source's rows, by taking the place of its ``act`` and ``callmethod``."""
 
     def __init__(
-        self, source: Env, outcomes: dict[int, Outcome], undo: contextlib.ExitStack
+        self, source: Env, outcomes: dict[int, EpisodeScore], undo: contextlib.ExitStack
     ) -> None:
         self._source = source
         self._outcomes = outcomes
         self._act, self._callmethod = source.act, source.callmethod
         self.is_playing = np.zeros(source.num, bool)
-        self._current = [Outcome()] * source.num
+        self._current = [EpisodeScore()] * source.num
         self._totals = np.zeros(source.num)
         # Our own sources are known to follow their seeds.
         self._layout = None if is_ours(type(source)) else Layout(source.ob_space, "observation")
@@ -154,7 +154,7 @@ class BatchReferee:
         return results
 
     def _begin(self, row: int, seed: int) -> None:
-        self._current[row] = self._outcomes[seed] = Outcome()
+        self._current[row] = self._outcomes[seed] = EpisodeScore()
         self._totals[row] = 0
         self.is_playing[row] = True
         if self._layout is not None:

@@ -26,7 +26,7 @@ Choose = Callable[[Any, np.ndarray], Any]
 Show = Callable[[int, str], None]
 
 
-class Run:
+class Playthrough:
     """Hands each row the next episode of its task as soon as it has finished one.
 
     The arrays have an item for each episode. ``returns`` are those that the outermost layer shows.
