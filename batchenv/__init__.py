@@ -44,27 +44,25 @@ if TYPE_CHECKING:
     )
     from batchenv.interactive.player import Interactive as Interactive
     from batchenv.interactive.viewer import ViewerWrapper as ViewerWrapper
-    from batchenv.interop.baselines import (
-        FromBaselinesVecEnv as FromBaselinesVecEnv,
-        ToBaselinesVecEnv as ToBaselinesVecEnv,
-    )
+    from batchenv.interop.from_baselines import FromBaselinesVecEnv as FromBaselinesVecEnv
+    from batchenv.adapters.to_baselines import ToBaselinesVecEnv as ToBaselinesVecEnv
     from batchenv.interop.from_dm_env import FromDmEnv as FromDmEnv
     from batchenv.interop.from_gym import FromGymEnv as FromGymEnv
     from batchenv.interop.from_pettingzoo import FromPettingZooEnv as FromPettingZooEnv
     from batchenv.interop.from_vector import FromGymnasiumVectorEnv as FromGymnasiumVectorEnv
     from batchenv.interop.gym3 import FromGym3Env as FromGym3Env
-    from batchenv.interop.to_dm_env import ToDmEnv as ToDmEnv
-    from batchenv.interop.to_envpool import ToEnvPool as ToEnvPool
-    from batchenv.interop.to_gym import ToGymEnv as ToGymEnv
-    from batchenv.interop.to_gym3 import ToGym3Env as ToGym3Env
-    from batchenv.interop.to_gymnasium import (
+    from batchenv.adapters.to_dm_env import ToDmEnv as ToDmEnv
+    from batchenv.adapters.to_envpool import ToEnvPool as ToEnvPool
+    from batchenv.adapters.to_gym import ToGymEnv as ToGymEnv
+    from batchenv.adapters.to_gym3 import ToGym3Env as ToGym3Env
+    from batchenv.adapters.to_gymnasium import (
         ToGymnasiumEnv as ToGymnasiumEnv,
         ToGymnasiumVectorEnv as ToGymnasiumVectorEnv,
     )
-    from batchenv.interop.to_sb3 import ToSB3VecEnv as ToSB3VecEnv
-    from batchenv.interop.to_torch import TorchWrapper as TorchWrapper
+    from batchenv.adapters.to_sb3 import ToSB3VecEnv as ToSB3VecEnv
+    from batchenv.adapters.to_torch import TorchWrapper as TorchWrapper
     from batchenv.interop.vector_infos import get_info_arrays as get_info_arrays
-    from batchenv.interop.vectorize import (
+    from batchenv.registry.vectorize import (
         vectorize_gym as vectorize_gym,
         vectorize_pettingzoo as vectorize_pettingzoo,
     )
@@ -105,6 +103,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _PROVIDERS["vnc server"] = "batchenv.service.vnc:serve_env"
+_PROVIDERS["real state of a twin"] = "batchenv.twins.states:real_state_of"
 
 # Imported on first use, which keeps importing the package quick and free of extras.
 _LAZY = {
@@ -118,7 +117,7 @@ _LAZY = {
     "EvalVisdomMonitor": "recorders.monitor.monitor",
     "Evaluation": "tools.evaluation.result",
     "ExtractDictObWrapper": "wrappers",
-    "FromBaselinesVecEnv": "interop.baselines",
+    "FromBaselinesVecEnv": "interop.from_baselines",
     "FromDmEnv": "interop.from_dm_env",
     "FromGym3Env": "interop.gym3",
     "FromGymEnv": "interop.from_gym",
@@ -132,15 +131,15 @@ _LAZY = {
     "PoolEnv": "pool.env",
     "RayEnv": "pool.cluster.env",
     "SubprocEnv": "pool.env",
-    "ToBaselinesVecEnv": "interop.baselines",
-    "ToDmEnv": "interop.to_dm_env",
-    "ToEnvPool": "interop.to_envpool",
-    "ToGym3Env": "interop.to_gym3",
-    "ToGymEnv": "interop.to_gym",
-    "ToGymnasiumEnv": "interop.to_gymnasium",
-    "ToGymnasiumVectorEnv": "interop.to_gymnasium",
-    "ToSB3VecEnv": "interop.to_sb3",
-    "TorchWrapper": "interop.to_torch",
+    "ToBaselinesVecEnv": "adapters.to_baselines",
+    "ToDmEnv": "adapters.to_dm_env",
+    "ToEnvPool": "adapters.to_envpool",
+    "ToGym3Env": "adapters.to_gym3",
+    "ToGymEnv": "adapters.to_gym",
+    "ToGymnasiumEnv": "adapters.to_gymnasium",
+    "ToGymnasiumVectorEnv": "adapters.to_gymnasium",
+    "ToSB3VecEnv": "adapters.to_sb3",
+    "TorchWrapper": "adapters.to_torch",
     "TrajectoryRecorderWrapper": "recorders.trajectory",
     "VNCEnv": "remote.env",
     "VideoRecorderWrapper": "recorders.video",
@@ -168,16 +167,16 @@ _LAZY = {
     "types": "types",
     "types_np": "types_np",
     "types_th": "types_th",
-    "vectorize_gym": "interop.vectorize",
-    "vectorize_pettingzoo": "interop.vectorize",
+    "vectorize_gym": "registry.vectorize",
+    "vectorize_pettingzoo": "registry.vectorize",
     "wrappers": "wrappers",
 }
 _NEEDS = {
-    "interop.to_dm_env": "dm_env",
-    "interop.to_gym3": "gym3",
-    "interop.to_gymnasium": "gymnasium",
-    "interop.to_sb3": "stable_baselines3",
-    "interop.to_torch": "torch",
+    "adapters.to_dm_env": "dm_env",
+    "adapters.to_gym3": "gym3",
+    "adapters.to_gymnasium": "gymnasium",
+    "adapters.to_sb3": "stable_baselines3",
+    "adapters.to_torch": "torch",
     "computer": "numba",
     "remote.computer.env": "numba",
     "remote.desktop.env": "numba",

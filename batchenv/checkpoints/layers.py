@@ -26,7 +26,8 @@ from batchenv.checkpoints.proof import prove
 from batchenv.checkpoints.settings import Settings, arguments_of, expect_same_settings, settings_of
 from batchenv.checkpoints.tree import Joined, Layer, Saved, split
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import AS_MADE, Env, is_ours
+from batchenv.core.env import Env
+from batchenv.core.declaration import is_ours
 from batchenv.core.saved import Restore, StateError, expect_like, in_turn, plan_by_methods
 from batchenv.core.snapshot import snapshot
 from batchenv.core.step_wrapper import StepWrapper
@@ -123,7 +124,7 @@ def keep_wrappers(env: Env) -> Restore:
 def _has_state(env: Env) -> bool:
     """A wrapper that has no state and no settings leaves no trace, and so may come and go."""
     has_own_state = type(env)._own_state not in (Env._own_state, StepWrapper._own_state)
-    is_declared = bool(env._row_state or env._shared_state)
+    is_declared = bool(env._declared.row_state or env._declared.shared_state)
     return has_own_state or is_declared or not is_ours(type(env))
 
 
@@ -145,9 +146,9 @@ class _Notes:
     def __init__(self, env: Env) -> None:
         self.is_proved = False
         self.settings: Settings | None = None
-        names = {*env._shared_state, *undeclared(env)}
+        names = {*env._declared.shared_state, *undeclared(env)}
         as_made = vars(env).pop(AS_MADE, {})
-        first_names = {*env._shared_state, *(names & as_made.keys())}
+        first_names = {*env._declared.shared_state, *(names & as_made.keys())}
         # Only an object that the env has had since it was made can be one that it was given.
         given = [name for name in names & as_made.keys() if id(getattr(env, name)) == as_made[name]]
         inventory = Inventory([env], lambda _: _values_of(env, given), layers(env)[1:])
@@ -194,7 +195,7 @@ def _save_layer(env: Env, inner: Saved | None) -> Layer:
             f"{type(env).__name__} cannot be saved: its state is in another library or on another "
             "machine, and it has no methods get_state and set_state"
         )
-    for name in env._row_state:
+    for name in env._declared.row_state:
         rows[name] = value = snapshot(getattr(env, name))
         if not isinstance(value, np.ndarray | list) or len(value) != env.num:
             raise StateError(
@@ -202,10 +203,10 @@ def _save_layer(env: Env, inner: Saved | None) -> Layer:
                 f"with an item for each of the {env.num} rows"
             )
     others = undeclared(env)
-    values = _values_of(env, [*env._shared_state, *others])
+    values = _values_of(env, [*env._declared.shared_state, *others])
     shared = _notes_of(env).attributes.dump([values], {}, Visit()) if values else b""
     together, why = _rows_that_stay_together(env, others, inner)
-    learns = bool(env._shared_state)
+    learns = bool(env._declared.shared_state)
     return Layer(kind, env.num, rows, shared, learns, together, why, inner, settings)
 
 
@@ -228,14 +229,14 @@ def _plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
     if _saves_itself(env):
         get, put = cast(Any, env).get_state, cast(Any, env).set_state
         restores.append(plan_by_methods(type(env).__name__, get, put, layer.rows[_BY_METHODS]))
-    for name in env._row_state:
+    for name in env._declared.row_state:
         own, saved = getattr(env, name, None), layer.rows[name]
         if isinstance(own, np.ndarray):
             expect_like(f"{type(env).__name__}.{name}", saved, own)
         restores.append(functools.partial(setattr, env, name, snapshot(saved)))
     if layer.shared:
         attributes = _notes_of(env).attributes
-        values = [_values_of(env, [*env._shared_state, *undeclared(env)])]
+        values = [_values_of(env, [*env._declared.shared_state, *undeclared(env)])]
         if layer.is_version_1:
             beneath = layers(env)[1:]
             restore = version1.plan_attributes(attributes, layer.shared, values, beneath, trusted)
@@ -259,7 +260,7 @@ def undeclared(env: Env) -> list[str]:
     """The attributes that a user's classes have given it, and have not declared."""
     if is_ours(type(env)) or _saves_itself(env):
         return []
-    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._row_state, *env._shared_state}
+    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._declared.row_state, *env._declared.shared_state}
     return [name for name in vars(env) if name not in known]
 
 

@@ -17,7 +17,8 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import Env, is_ours
+from batchenv.core.env import Env
+from batchenv.core.declaration import is_ours
 from batchenv.core.saved import StateError
 from batchenv.core.wrapper import layers
 from batchenv.system.locks import Locks, holding, locks_of

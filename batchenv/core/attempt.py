@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from batchenv.core.env import Env
-from batchenv.core.progress import Hold, out_of_step
+from batchenv.core.progress import out_of_step
+from batchenv.core.step_options import USUAL_STEP, StepOptions
 from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 
@@ -45,28 +46,28 @@ class Attempt:
         self._gaps = progress.gaps
         self.has_returned = self._was_refused = self._is_step = False
 
-    def act(self, ac: Any, hold: Hold | None = None) -> None:
-        """Take a step, which the rows of ``hold`` sit out."""
+    def act(self, ac: Any, options: StepOptions = USUAL_STEP) -> None:
+        """Take a step with these options."""
         self._is_step = True
         try:
-            if hold is None:
+            if options is USUAL_STEP:
                 self.env.act(ac)
             else:
-                self._act_holding(ac, hold)
+                self._act_with(ac, options)
         except Exception as error:
             self._was_refused = _is_refusal(error)
             raise
         self.has_returned = True
 
-    def _act_holding(self, ac: Any, hold: Hold) -> None:
+    def _act_with(self, ac: Any, options: StepOptions) -> None:
         # The mask means nothing beneath a layer that regroups rows.
-        is_regrouped = hold.is_filler and any(x.num != self.env.num for x in layers(self.env))
+        is_regrouped = options.is_dummy and any(x.num != self.env.num for x in layers(self.env))
         try:
             if self.env._stack_traits.counts_moves and not is_regrouped:
-                self.progress.hold = hold
+                self.progress.options = options
             self.env.act(ac)
         finally:
-            self.progress.hold = None
+            self.progress.options = USUAL_STEP
 
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         try:
@@ -101,8 +102,8 @@ class OnceOnly:
         self.moves_rows = True  # a reset of no rows does not, and so may be repeated
 
     @classmethod
-    def step(cls, env: Env, ac: Any, hold: Hold | None) -> OnceOnly:
-        return cls(env, lambda attempt: attempt.act(ac, hold))
+    def step(cls, env: Env, ac: Any, options: StepOptions) -> OnceOnly:
+        return cls(env, lambda attempt: attempt.act(ac, options))
 
     @classmethod
     def call(

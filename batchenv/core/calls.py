@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from batchenv.core.env import Env
@@ -21,15 +21,6 @@ CHECK_PARAMS = "check_params"
 EXTEND = "extend_step"
 # A call of envs whose rows can be empty: which rows are not.
 AGENT_MASK = "agent_mask"
-# Which rows are not empty, in a game whose `AGENT_MASK` has only the agent that is to move.
-PRESENT = "batchenv: present"
-# Calls of sources that can render an episode's last frame before they reset it. The first takes,
-# for each row, a name for whoever asks and whether it wants that row's. The second gives the
-# frames.
-KEEP_LAST_FRAMES, LAST_FRAMES = "_keep_last_frames", "_get_last_frames"
-# A call of Gymnasium rows, which brings on no reset. It takes, for each row, a function of its
-# `GymRow`, or None to leave it alone.
-VISIT = "batchenv: visit"
 # An attribute of Atari rows whose episodes end at lost lives: whether the last one ended the game.
 GAME_OVER = "was_real_done"
 
@@ -49,14 +40,23 @@ def ask(env: Env, name: str) -> Any:
 IS_IN_PASSING = contextvars.ContextVar("is in passing", default=False)
 
 
-def call_in_passing(env: Env, method: str, *args: Sequence[Any]) -> list[Any]:
-    """The ``callmethod`` of a layer that is in mid-run. Rows whose worker awaits its restart give
-    ``None``, where a user's own call would raise: a run that has restarts must go on."""
+@contextlib.contextmanager
+def in_passing() -> Iterator[None]:
+    """Surround a call that one of our layers makes in the middle of a run.
+
+    Rows whose worker is waiting to be restarted then return ``None``, where a user's own call would
+    raise. A run that has restarts must go on.
+    """
     token = IS_IN_PASSING.set(True)
     try:
-        return env.callmethod(method, *args)
+        yield
     finally:
         IS_IN_PASSING.reset(token)
+
+
+def call_in_passing(env: Env, method: str, *args: Sequence[Any]) -> list[Any]:
+    with in_passing():
+        return env.callmethod(method, *args)
 
 
 def own_rate(ask: Callable[[str], Any]) -> float | None:

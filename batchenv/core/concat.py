@@ -18,12 +18,12 @@ from batchenv.core.calls import (
     per_row_results,
     slice_arguments,
 )
-from batchenv.core.env import Ending, Env, Observed, expect_env
+from batchenv.core.env import Ending, Env, Observed, SourceCall, expect_env
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress, join_lost_rows
 from batchenv.core.reset import ResetRequest
-from batchenv.core.saved import Restore
+from batchenv.core.saved import Restore, Saveable
 from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
 from batchenv.system.locks import Locks, one_thread_at_a_time
@@ -46,7 +46,7 @@ class _JoinedProgress(Progress):
         return join_lost_rows([(env._stack_progress.lost_rows(), env.num) for env in self._envs])
 
 
-class ConcatEnv(Env, changes=()):
+class ConcatEnv(Saveable, Env, changes=()):
     """The rows of ``envs``, one after another. All need the same spaces, but for the bounds of
     observations.
 
@@ -90,9 +90,9 @@ class ConcatEnv(Env, changes=()):
         # Copies, since the step may be finished after the caller has reused its arrays.
         arrays = [array.copy() for array in self._check(ac)]
         self._finish_move()
-        build, hold = self._check.layout.build, self._stack_progress.hold
+        build, options = self._check.layout.build, self._stack_progress.options
         self._move = [
-            OnceOnly.step(env, build([array[rows] for array in arrays]), hold and hold.of(rows))
+            OnceOnly.step(env, build([array[rows] for array in arrays]), options.of(rows))
             for env, rows in zip(self.envs, self._slices, strict=True)
         ]
         self._finish_move()
@@ -128,6 +128,12 @@ class ConcatEnv(Env, changes=()):
             results += per_row_results(method, call.result, env.num)
         return results
 
+    @one_thread_at_a_time
+    def _call_source(self, call: SourceCall) -> list[Any]:
+        shares = (call._replace(items=call.items[rows]) for rows in self._slices)
+        results = self._gather(lambda env: env._call_source(next(shares)))
+        return list(itertools.chain(*results))
+
     def _restore_with(self, restore: Restore, was_saved: bool) -> None:
         self._stack_progress.moves += 1
         restore()
@@ -136,7 +142,7 @@ class ConcatEnv(Env, changes=()):
         try:
             self._finish_move()
         except BatchEnvError as error:
-            if not reset.mends(error):
+            if not reset.recovers_from(error):
                 raise
         for call, rows in zip(calls, self._slices, strict=True):
             call.moves_rows = bool(reset.mask[rows].any())

@@ -1,16 +1,20 @@
-"""The interface: a batch of rows that is always mid-episode."""
+"""The interface: a batch of rows that is always in the middle of its episodes.
+
+A *row* is one env of the batch. ``act`` takes an action for every row, and ``observe`` returns
+what every row shows. There is no ``reset`` in the loop, since a row whose episode ends starts its
+next one in the same step, and says so in ``first``.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, NoReturn, SupportsIndex, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
+from batchenv.core.declaration import Declaration, declare, is_own, note_attributes
 from batchenv.core.info import InfoColumns
 from batchenv.core.progress import Progress
-from batchenv.core.saved import Columns, Restore
 from batchenv.core.traits import Change, Traits
 from batchenv.errors import ClosedError, NoMethodError, UsageError, row_count
 from batchenv.types import ValType
@@ -18,8 +22,6 @@ from batchenv.types import ValType
 _E = TypeVar("_E", bound="Env")
 
 Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
-
-AS_MADE = "_attributes_as_made"
 
 # An attribute by which another library's env is known, and its adapter.
 _ADAPTERS = (
@@ -32,10 +34,6 @@ _ADAPTERS = (
 )
 
 
-class NoCopyError(UsageError, TypeError):
-    """A ``TypeError`` is what pickling raises of other objects that it cannot take."""
-
-
 class Ending(NamedTuple):
     """How the episodes that are flagged in ``first`` ended.
 
@@ -46,6 +44,20 @@ class Ending(NamedTuple):
 
     truncated: np.ndarray
     ob: Any
+
+
+class SourceCall(NamedTuple):
+    """A function to call on each ``Batch`` beneath a stack, in the process where that batch is.
+
+    ``function(batch, items)`` gets the items of the batch's own rows, and returns a list with a
+    result for each of them. A worker that replaces another repeats the calls that have a
+    ``change_key``. Of those that also ``overwrite``, it repeats only the latest with each key.
+    """
+
+    function: Callable[[Any, list[Any]], list[Any]]
+    items: list[Any]
+    change_key: Hashable = None
+    overwrites: bool = False
 
 
 class Env:
@@ -63,29 +75,18 @@ class Env:
 
     # These two are all that layers know of each other. docs/architecture.md explains them.
     _stack_traits = Traits()
-    _stack_progress = (
-        Progress()
-    )  # shared by every env that counts nothing, and never changed by one
+    _stack_progress = Progress()  # shared by the envs that count nothing, which never change it
 
-    _layer_changes: ClassVar[Change] = Change.NOTHING
-    _hides_last_ob: ClassVar[str | None] = None
+    _declared: ClassVar[Declaration] = Declaration()
     __released = False
-
-    # How a layer is saved; `checkpoints/layers.py` reads these.
-    _row_state: ClassVar[tuple[str, ...]] = ()
-    _shared_state: ClassVar[tuple[str, ...]] = ()
-    _may_have_state_methods: ClassVar[bool] = True
-    _is_opaque: ClassVar[bool] = False  # whether it has state that its attributes do not hold
-    _can_be_copied: ClassVar[bool] = True
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
         self.ob_space = ob_space
         self.ac_space = ac_space
         self.num = row_count(num)
         # A subclass is a layer on its base, but one that takes the actions of the same space.
-        self._stack_traits = self._stack_traits.under(
-            self._layer_changes & ~Change.ACTIONS, self._hides_last_ob
-        )
+        changes = self._declared.changes & ~Change.ACTIONS
+        self._stack_traits = self._stack_traits.under(changes, self._declared.hides_last_ob)
 
     def __init_subclass__(
         cls,
@@ -95,13 +96,9 @@ class Env:
         **kwargs: Any,
     ) -> None:
         super().__init_subclass__(**kwargs)
-        _declare(cls, changes)
-        if "__init__" in vars(cls) and not is_ours(cls):
-            cls.__init__ = _noting_attributes(cls.__init__)  # type: ignore[method-assign]
-        cls._row_state += (row_state,) if isinstance(row_state, str) else tuple(row_state)
-        cls._shared_state += (
-            (shared_state,) if isinstance(shared_state, str) else tuple(shared_state)
-        )
+        cls._declared = declare(cls, Env, changes, row_state, shared_state)
+        _keep_consistent(cls)
+        note_attributes(cls)
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
         """``(rew, ob, first)``, with no side effect.
@@ -160,40 +157,9 @@ class Env:
         """The infos as arrays, if the source has them so."""
         return None
 
-    def _finish_calls(self) -> None:
-        """Wait for the calls that this layer has passed on, before a save or a restore."""
-
-    def _restore_with(self, restore: Restore, was_saved: bool) -> None:
-        """Call ``restore``, which puts back this layer if it ``was_saved``, and all beneath it."""
-        restore()
-
-    def _own_state(self) -> Columns:
-        """Copies of what this layer keeps of each row, besides the attributes that it declares."""
-        return {}
-
-    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
-        return lambda: None
-
-    def _state_kind(self) -> str:
-        """Return the name that a saved layer must have, for its state to fit this one."""
-        return type(self).__name__
-
-    def _state_settings(self) -> dict[str, Any] | None:
-        """Return the arguments that must have the same values in a saved layer. ``None`` says that
-        a wrapper without state decides nothing about the future."""
-        return None
-
-    def _rows_that_stay_together(self) -> tuple[int, str]:
-        """How many neighbouring rows cannot be restored apart, and why."""
-        return 1, ""
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        if self._is_opaque or not self._can_be_copied:
-            raise NoCopyError(
-                f"a {type(self).__name__} cannot be pickled or copied. Make another env, and give "
-                "it this one's state: batchenv.set_state(other, batchenv.get_state(env))"
-            )
-        return super().__reduce_ex__(protocol)
+    def _call_source(self, call: SourceCall) -> list[Any]:
+        """Pass ``call`` down to the batches beneath this layer, and return their results."""
+        raise NoMethodError(f"the rows of {type(self).__name__} cannot be reached one by one")
 
     def __enter__(self: _E) -> _E:
         return self
@@ -202,74 +168,21 @@ class Env:
         self.close()
 
 
-def _noting_attributes(init: Callable[..., None]) -> Callable[..., None]:
-    """A restore must tell the attributes that a user's class starts with from those made later."""
-
-    @functools.wraps(init)
-    def init_and_note(self: Env, /, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        vars(self)[AS_MADE] = {name: id(value) for name, value in vars(self).items()}
-
-    return init_and_note
-
-
-_SHOWN = Change.OBSERVATIONS | Change.REWARDS | Change.BOUNDARIES
-# What a class may change by overriding a method, if it does not say. The last four are hooks of
-# `StepWrapper`, and mean nothing in a class whose bases lack them.
-_MAY_CHANGE = {
-    "observe": _SHOWN,
-    "act": Change.ACTIONS | Change.STEPS,
-    "ending": Change.BOUNDARIES,
-    "get_info": Change.INFOS,
-    "on_step": Change.REWARDS | Change.BOUNDARIES,
-    "show_observed": _SHOWN,
-    "show_ending": Change.BOUNDARIES,
-    "show_infos": Change.INFOS,
-}
-
-
-def _declare(cls: type[Env], declared: str | Iterable[str] | None) -> None:
-    """Note what a new class changes, and see to it that nothing it inherits contradicts that."""
-    bases = [base for base in cls.__bases__ if issubclass(base, Env)]
-    overrides = {
-        name
-        for name in (*_MAY_CHANGE, "_truncated", "_has_no_infos", "_info_columns")
-        if _is_own(cls, name) and any(hasattr(base, name) for base in bases)
-    }
-    changes = Change.NOTHING
-    if declared is not None:
-        changes = Change.parse(declared)
-    else:
-        for name in overrides & _MAY_CHANGE.keys():
-            changes |= _MAY_CHANGE[name]
-    cls._layer_changes = changes
-    for base in bases:
-        cls._layer_changes |= base._layer_changes
-
-    has_own_ending = bool(overrides & {"ending", "show_ending"})
-    if has_own_ending:
-        cls._hides_last_ob = None
-    elif overrides & {"observe", "show_observed"} and changes & (
-        Change.OBSERVATIONS | Change.BOUNDARIES
-    ):
-        # It would pass on a last observation that it has not changed as it does the others.
-        if cls.ending is not Env.ending:
-            cls._hides_last_ob = cls.__name__
+def _keep_consistent(cls: type[Env]) -> None:
+    """See to it that no method which a new class inherits contradicts those that it overrides."""
+    declared = cls._declared
+    has_own_ending = bool(declared.overrides & {"ending", "show_ending"})
+    if declared.hides_inherited_last_ob:
         cls.ending = _without_last_ob(cls.ending)  # type: ignore[method-assign,assignment]
         has_own_ending = True
 
     # The short cuts must not bypass the methods that they stand for.
-    if has_own_ending and Change.BOUNDARIES in changes and "_truncated" not in overrides:
+    if has_own_ending and declared.moves_boundaries and not is_own(cls, Env, "_truncated"):
         cls._truncated = Env._truncated  # type: ignore[method-assign]
-    if overrides & {"get_info", "show_infos"}:
-        for name in {"_has_no_infos", "_info_columns"} - overrides:
-            setattr(cls, name, getattr(Env, name))
-
-
-def _is_own(cls: type[Env], name: str) -> bool:
-    """Whether ``cls`` gets that method from its own body, or from a mixin that is no ``Env``."""
-    owner = next((kind for kind in cls.__mro__ if name in vars(kind)), Env)
-    return owner is cls or not issubclass(owner, Env)
+    if declared.overrides & {"get_info", "show_infos"}:
+        for name in ("_has_no_infos", "_info_columns"):
+            if not is_own(cls, Env, name):
+                setattr(cls, name, getattr(Env, name))
 
 
 def _without_last_ob(inherited: Callable[[Any], Ending]) -> Callable[[Env], Ending]:
@@ -287,11 +200,6 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
         raise ClosedError(f"this {name} is closed; make a new env")
 
     return refuse
-
-
-def is_ours(kind: type) -> bool:
-    """Return whether it is a class of this package, and not a user's."""
-    return kind.__module__.startswith("batchenv.")
 
 
 def expect_env(value: object, what: str) -> None:

@@ -1,27 +1,13 @@
-"""The truth about an env's steps, which the env keeps and the layers above it read."""
+"""An env's own count of its steps, which the layers above it read."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
+from batchenv.core.step_options import USUAL_STEP
 from batchenv.errors import ClosedError, UsageError
-
-
-class Hold(NamedTuple):
-    """The rows that are to sit out the next step. All stand at the start of an episode."""
-
-    rows: np.ndarray  # a mask
-    # True if the stack cannot hold rows. They then take the step, which no layer is to count, and
-    # are reset afterwards.
-    is_filler: bool = False
-
-    def of(self, rows: slice) -> Hold | None:
-        """The share of some of the rows, if any of them is held."""
-        return Hold(self.rows[rows], self.is_filler) if self.rows[rows].any() else None
 
 
 class Progress:
@@ -37,23 +23,9 @@ class Progress:
         self.param_changes = 0
         # False from the start of a move until its end, and so for good if it is cut off.
         self.is_whole = True
-        # Set by the caller, for the length of one `act`.
-        self.hold: Hold | None = None
         self.lost: np.ndarray | None = None
-        # Set by an adapter, for the length of one `act`: the dtype in which the rows are to get
-        # real actions, if that is not their space's.
-        self.real_dtype: np.dtype | None = None
-        # The thread of an adapter, while that is in a call. For it alone, a row whose episode ends
-        # waits for its reset, and no look at the row brings that on.
-        self.patient_thread: int | None = None
-        # Whether some Gymnasium rows have yet to get the reset that opens their episode. Each gets
-        # it when it is first needed, or by `OPEN`.
-        self.owes_resets = False
-        # The rows that `callmethod` has put in a state whose observation cannot be found out.
-        self.unseen_rows: set[int] = set()
-
-    def is_patient(self) -> bool:
-        return self.patient_thread is not None and self.patient_thread == threading.get_ident()
+        # `act(ac)` has no room for more arguments, so its caller sets these for the length of it.
+        self.options = USUAL_STEP
 
     def begin_move(self) -> None:
         self.is_whole = False
@@ -98,9 +70,9 @@ def out_of_step() -> ClosedError:
     )
 
 
-def unseen(rows: Iterable[int]) -> UsageError:
+def unknown_observation(rows: Iterable[int]) -> UsageError:
     return UsageError(
-        "the env's own set_state was called, and it does not say what there is to observe now. "
-        "Step or reset first; or use batchenv.get_state and batchenv.set_state, which keep that",
+        "the observation is unknown after the env's own set_state. Step or reset first; or use "
+        "batchenv.get_state and batchenv.set_state, which keep the observation",
         rows,
     )

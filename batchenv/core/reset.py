@@ -14,9 +14,6 @@ from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import NoMethodError, RecordingError, UsageError
 
 RESTART = "restart"
-# A call like `restart`, which resets only those rows that are owed a reset, and gives a flag for
-# each row that says whether it was. It is no move: nobody has seen those rows' episodes.
-OPEN = "batchenv: open"
 
 
 @dataclass(frozen=True)
@@ -66,9 +63,15 @@ class ResetRequest:
         """Whether it has neither seeds nor options."""
         return all(seed is None for seed in self.seeds) and not any(self.options)
 
-    def mends(self, error: Exception) -> bool:
-        """Whether it goes ahead although looking at the last step has raised ``error``. A reset of
-        every row is how a failed step is mended, but a full disk is no reason to give a step up."""
+    def only(self, mask: np.ndarray) -> ResetRequest:
+        """Return the same request for other rows."""
+        return ResetRequest(self.seeds, mask, self.options)
+
+    def recovers_from(self, error: Exception) -> bool:
+        """Return True if this reset can recover from ``error``, which the last step has raised.
+
+        A reset of every row recovers from a failed step. A full disk is no reason to give one up.
+        """
         return self.is_of_every_row and not isinstance(error, RecordingError)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,59 @@ Restore: TypeAlias = Callable[[], None]
 
 class StateError(UsageError):
     """A state cannot be saved, or does not fit the env."""
+
+
+class NoCopyError(UsageError, TypeError):
+    """A ``TypeError`` is what pickling raises for other objects that it cannot take."""
+
+
+class Saveable:
+    """The hooks by which one of our layers takes part in a checkpoint.
+
+    ``checkpoints/layers.py`` calls them. An ``Env`` without this base gets these defaults.
+    """
+
+    _may_have_state_methods: ClassVar[bool] = True  # a `get_state` and `set_state` that cover it
+    _is_opaque: bool = False  # whether it has state that its attributes do not hold
+    _can_be_copied: ClassVar[bool] = True
+
+    def _finish_calls(self) -> None:
+        """Wait for the calls that this layer has passed on, before a save or a restore."""
+
+    def _restore_with(self, restore: Restore, was_saved: bool) -> None:
+        """Call ``restore``, which puts back this layer if it ``was_saved``, and all beneath it."""
+        restore()
+
+    def _own_state(self) -> Columns:
+        """Return copies of what this layer keeps of each row, besides its declared attributes."""
+        return {}
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        """Check a result of ``_own_state``, and return a function that puts it back."""
+        return lambda: None
+
+    def _state_kind(self) -> str:
+        """Return the name that a saved layer must have, for its state to fit this one."""
+        return type(self).__name__
+
+    def _state_settings(self) -> dict[str, Any] | None:
+        """Return the arguments that must have the same values in a saved layer.
+
+        ``None`` says that a wrapper without state decides nothing about the future.
+        """
+        return None
+
+    def _rows_that_stay_together(self) -> tuple[int, str]:
+        """Return how many neighbouring rows cannot be restored apart, and why."""
+        return 1, ""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self._is_opaque or not self._can_be_copied:
+            raise NoCopyError(
+                f"a {type(self).__name__} cannot be pickled or copied. Make another env, and give "
+                "it this one's state: batchenv.set_state(other, batchenv.get_state(env))"
+            )
+        return super().__reduce_ex__(protocol)
 
 
 def in_turn(restores: Iterable[Restore]) -> Restore:

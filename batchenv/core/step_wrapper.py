@@ -15,12 +15,14 @@ from typing import Any, Literal
 import numpy as np
 
 from batchenv.core.attempt import DONE, NOTHING, Attempt, OnceOnly
-from batchenv.core.calls import EXTEND, PRESENT, SET_STATE, call_in_passing, is_per_row
-from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.batch import occupied_rows
+from batchenv.core.calls import EXTEND, SET_STATE, is_per_row
+from batchenv.core.env import Ending, Env, Observed, SourceCall
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import InfoColumns
 from batchenv.core.layout import Layout, Leaf
-from batchenv.core.progress import Hold, Progress
+from batchenv.core.progress import Progress
+from batchenv.core.step_options import StepOptions
 from batchenv.core.reset import RESTART, ResetRequest, row_mask
 from batchenv.core.saved import Columns, Restore
 from batchenv.core.snapshot import same, snapshot
@@ -54,13 +56,13 @@ class _Move(Attempt):
 
 class _StepMove(_Move):
     ac: Any
-    hold: Hold | None
+    options: StepOptions
 
     def is_ordinary(self) -> bool:
         """Whether every row has taken the step, with no mishap."""
         progress = self.progress
         is_done = self.has_returned and progress.gaps == self._gaps
-        return is_done and self.hold is None and progress.lost_rows() is None
+        return is_done and self.options.held is None and progress.lost_rows() is None
 
 
 class _ResetMove(_Move):
@@ -169,7 +171,7 @@ class StepWrapper(Wrapper, changes=()):
             can_hold=derived.can_hold and self._keeps != "records",
             allows_filler=derived.allows_filler and self._keeps in ("nothing", "state"),
             counts_moves=True,
-            splits_steps=Change.STEPS in self._layer_changes,
+            splits_steps=Change.STEPS in self._declared.changes,
         )
 
     # The hooks, in the order in which they are called.
@@ -256,12 +258,12 @@ class StepWrapper(Wrapper, changes=()):
         if self.__keeps_actions and self.num == 1 and np.isscalar(ac):
             ac = np.array([ac])  # gym3's programs write `act(0)`
         move.ac = snapshot(ac) if self.__keeps_actions else None
-        move.hold = progress.hold
+        move.options = progress.options
         move.number = progress.moves + 1
         self.__todo = move
         self.__is_waiting = True
         try:
-            move.act(ac, move.hold)
+            move.act(ac, move.options)
         except (RecordingError, UsageError):
             self.__is_waiting = False
             raise
@@ -314,6 +316,14 @@ class StepWrapper(Wrapper, changes=()):
         results = move.call(method, args, kwargs)
         self.__catch_up()
         return results
+
+    @one_thread_at_a_time
+    def _call_source(self, call: SourceCall) -> list[Any]:
+        self.__observed = None
+        self.__catch_up()
+        if type(self).on_call is not StepWrapper.on_call:
+            self.__todo = _TELL_OF_CALL
+        return super()._call_source(call)
 
     def _release(self) -> None:
         try:
@@ -396,7 +406,7 @@ class StepWrapper(Wrapper, changes=()):
         try:
             self.__catch_up()
         except BatchEnvError as error:
-            if not request.mends(error):
+            if not request.recovers_from(error):
                 raise
         return self.__todo is None
 
@@ -442,7 +452,7 @@ class StepWrapper(Wrapper, changes=()):
         source = unwrap(self.env)
         if not source._stack_traits.has_empty_rows or source.num != self.num:
             return None
-        return np.array(call_in_passing(source, PRESENT), bool)
+        return occupied_rows(source)
 
     def __prefetch(self, event: Event) -> None:
         try:
@@ -492,7 +502,8 @@ class StepWrapper(Wrapper, changes=()):
         env = self.env
         self._stack_progress.lost = lost = move.progress.lost_rows()
         events: list[Event] = []
-        moved = np.ones(self.num, bool) if move.hold is None else ~move.hold.rows
+        held = move.options.held
+        moved = np.ones(self.num, bool) if held is None else ~held
         if lost is not None and len(lost) == self.num:
             lost = np.logical_and(lost, observed[2])
             moved &= ~lost
@@ -545,7 +556,7 @@ class StepWrapper(Wrapper, changes=()):
         return _AFTERWARDS if self.__has_afterwards else None
 
     def __expect_declared(self, change: Change, deed: str) -> None:
-        if change not in self._layer_changes:
+        if change not in self._declared.changes:
             raise UsageError(
                 f"{type(self).__name__} {deed}, but says that it does not; add "
                 f"{str(change.name).lower()!r} to the changes= of its class"

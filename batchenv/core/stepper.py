@@ -1,25 +1,26 @@
-"""Drives an ``Env`` by ``reset`` and ``step``, for adapters to libraries that think so."""
+"""Drives an ``Env`` by ``reset`` and ``step``, for adapters to libraries that work that way."""
 
 from __future__ import annotations
 
-import operator
-import threading
+import secrets
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from batchenv.core.attempt import NOTHING, Attempt
-from batchenv.core.calls import EXTEND, VISIT, ask
-from batchenv.core.env import Env, expect_env, is_ours
+from batchenv.core.batch import Batch, ManualReset, direct_batch, keep_last_frames, last_frames
+from batchenv.core.calls import EXTEND, ask
+from batchenv.core.declaration import is_ours
+from batchenv.core.env import Env, expect_env
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
-from batchenv.core.progress import Hold
-from batchenv.core.reset import OPEN, RESTART, row_mask
+from batchenv.core.reset import RESTART, ResetRequest, row_mask
+from batchenv.core.row_calls import RowCall, call_real_envs
+from batchenv.core.saved import Columns, Restore, StateError
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
-from batchenv.core.source import BufferedEnv, direct_progress
+from batchenv.core.step_options import StepOptions, plain_options
 from batchenv.core.wrapper import layers, unwrap
 from batchenv.errors import BatchEnvError, ClosedError, NoMethodError, UsageError
 
@@ -41,62 +42,78 @@ class StepResult(NamedTuple):
 
 
 class Stepper:
-    """An adapter calls ``start`` and ``finish`` for a step, and passes what it makes of that
-    through ``hand_over``. If an exception keeps a step or a reset from being handed over, the next
-    action would be for an observation that the env has left, so it is refused."""
+    """An adapter calls ``start`` and ``finish`` for a step, and returns through ``hand_over``.
 
-    def __init__(self, env: Env, *, uncast_actions: bool = False) -> None:
-        """With ``uncast_actions``, Gymnasium rows get real actions in the caller's dtype."""
+    If an exception keeps a step or a reset from being handed over, the next action would be for an
+    observation that the env has left. That action is refused.
+
+    Args:
+        autoreset: False if the adapter returns last observations, and resets in a later call. The
+            rows of a bare batch then wait for that call. Under wrappers they start their next
+            episodes at once, and the stepper keeps those until the adapter asks for a reset.
+        uncast_actions: True if the envs are to get continuous actions in the caller's dtype.
+    """
+
+    def __init__(self, env: Env, *, autoreset: bool = True, uncast_actions: bool = False) -> None:
         expect_env(env, "env")
-        self.env = env
+        batch = direct_batch(env)
+        self.env = env if batch is None else ManualReset(batch)
         self.ob_layout = Layout(env.ob_space, "observation")
-        self._direct = direct_progress(env)
-        self._has_looked = self._has_started = self._has_warned = False
+        self._source = unwrap(env)
+        self._users_layers = [type(x).__name__ for x in layers(env) if not is_ours(type(x))]
+        self._shows_last_obs = not autoreset
+        self._autoreset = autoreset or batch is None or not batch._backend.can_wait
+        self._has_habits = self._has_started = self._has_warned = self._keeps_last_frames = False
         self._previous: Any = None
         self._not_handed_over: Attempt | None = None
         self._nobody = np.zeros(env.num, bool)
-        # The rows that stand at the start of an episode that has not been handed out yet.
+        # The rows whose next episode has not been handed out yet.
         self.unclaimed = np.ones(env.num, bool)
-        if not self._owes_resets():
+        # If those are rows whose episodes have ended, this batch has their last observations.
+        self.last_ob: Any = None
+        if not self._has_waiting_rows():
             self.unclaimed &= np.all(env.observe()[2])
-            self._look()
-        ac_layout = Layout(env.ac_space, "action")
-        self._flatten_action = ac_layout.flatten
-        leaves = enumerate(ac_layout.leaves)
-        self._real_leaves = [(i, leaf.dtype) for i, leaf in leaves if leaf.dtype.kind == "f"]
-        self.has_real_actions = bool(self._real_leaves)
-        self._passes_dtype_on = self.has_real_actions and uncast_actions and bool(self._direct)
-        self._users_layers = [type(x).__name__ for x in layers(env) if not is_ours(type(x))]
+            self._detect_habits()
+        self._ac_layout = Layout(env.ac_space, "action")
+        leaves = enumerate(self._ac_layout.leaves)
+        self._float_leaves = {i: leaf.dtype for i, leaf in leaves if leaf.dtype.kind == "f"}
+        self.keeps_action_dtype = uncast_actions and batch is not None
 
-    def _look(self) -> None:
-        """Learn the env's habits. That takes an observation, so it waits for the first reset."""
+    def _detect_habits(self) -> None:
+        """Detect reused buffers and missing final observations. This needs an observation."""
         env = self.env
         self._is_blind = env.ending().ob is None
         # Trainers keep an observation across the next step, which `copy=False` would overwrite.
         twice = [self.ob_layout.flatten(env.observe()[1]) for _ in range(2)]
         reuses = any(map(np.may_share_memory, *twice))
         self._observe = (lambda: snapshot(env.observe())) if reuses else (lambda: env.observe())
-        self._has_looked = True
+        self._has_habits = True
+        if self._shows_last_obs and self._autoreset and "rgb" in env.get_info()[0]:
+            self._ask_for_last_frames()
 
-    def _owes_resets(self) -> bool:
-        source = unwrap(self.env)
-        return source._stack_progress.owes_resets and source.num == self.env.num
-
-    def patiently(self, function: Callable[..., _T], *args: Any) -> _T:
-        """Call ``function``, during which a Gymnasium row gets no reset unless asked to."""
-        if self._direct is None:
-            return function(*args)
+    def _ask_for_last_frames(self) -> None:
         try:
-            self._direct.patient_thread = threading.get_ident()
-            return function(*args)
-        finally:
-            self._direct.patient_thread = None
+            keep_last_frames(self.env, secrets.token_hex(4), [True] * self.env.num)
+            self._keeps_last_frames = True
+        except NoMethodError:
+            pass  # the source resets its rows out of our sight
+
+    def _has_waiting_rows(self) -> bool:
+        source = self._source
+        if not isinstance(source, Batch) or source.num != self.env.num:
+            return False
+        if not source._backend.has_pending_rows:
+            return False
+        source._backend.wait()
+        return bool(source._backend.buffers.waiting.any())
 
     def reset(
         self, seed: Seed = None, mask: Any = None, options: Any = None
     ) -> tuple[Any, list[dict[str, Any]]]:
-        """Start episodes, and give the observation and each row's reset info. A row whose episode
-        is unclaimed keeps it, unless it gets a seed or options."""
+        """Start episodes, and return the observation and each row's reset info.
+
+        A row whose episode is unclaimed keeps that episode, unless it gets a seed or options.
+        """
         env = self.env
         seeds = row_seeds(seed, env.num)
         asked = row_mask(mask, env.num)
@@ -108,12 +125,8 @@ class Stepper:
             if not asked.all():
                 raise
             self.unclaimed = self._nobody
-        origin = env._stack_traits.origin
-        if origin is not None and origin.is_accelerated and env._stack_progress.is_fresh():
-            # To the real env this is the first reset, which has the seed that `make` was given.
-            pairs = zip(seeds, origin.seeds, is_plain, strict=True)
-            seeds = [made if seed is None and not plain else seed for seed, made, plain in pairs]
-        due = asked & ~self._open(seeds, asked, each) & ~(self.unclaimed & is_plain)
+        were_waiting = self.reset_waiting(ResetRequest(seeds, asked, each))
+        due = asked & ~were_waiting & ~(self.unclaimed & is_plain)
         if due.any():
             # A Gymnasium row gets even empty options as they are, and others need not take any.
             is_given = any(each) or (env._stack_traits.is_exact and each != [None] * env.num)
@@ -125,20 +138,21 @@ class Stepper:
                         "reset is ignored, seed included: the env has no restart(seeds, mask)",
                         stacklevel=3,
                     )
-        if not self._has_looked:
-            self._look()
+        if not self._has_habits:
+            self._detect_habits()
         self.unclaimed = self.unclaimed & ~asked
         self._has_started = True
         return self._observe()[1], [info.get("reset_info", {}) for info in env.get_info()]
 
-    def _open(self, seeds: list[Any], mask: np.ndarray, options: list[Any]) -> np.ndarray:
-        """Give the rows of ``mask`` the resets that they are owed, and tell which were owed one."""
-        if not self._owes_resets():
+    def reset_waiting(self, request: ResetRequest | None = None) -> np.ndarray:
+        """Reset the requested rows that are waiting for it, and return their mask."""
+        source = self._source
+        if not isinstance(source, Batch) or source.num != self.env.num:
             return self._nobody
         try:
-            return np.array(self.env.callmethod(OPEN, seeds, mask.tolist(), options), bool)
+            return source._reset_waiting(request or ResetRequest.unseeded(~self._nobody))
         except BaseException:
-            self.unclaimed = self._nobody  # some rows may have had theirs, and others not
+            self.unclaimed = self._nobody  # some rows may have had their reset, and others not
             raise
 
     def _restart(self, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -171,37 +185,48 @@ class Stepper:
 
     def begin(self) -> None:
         """Start the first episodes, if the caller needs them before any reset."""
-        if not self._has_looked:
-            self._open([None] * self.env.num, ~self._nobody, [None] * self.env.num)
-            self._look()
+        if not self._has_habits:
+            self.reset_waiting()
+            self._detect_habits()
 
-    def start(self, ac: Any, hold: Hold | None = None) -> None:
-        """Act, in all rows but those of ``hold``."""
+    def start(self, ac: Any, held: np.ndarray | None = None) -> None:
+        """Act, in all rows but those of the mask ``held``."""
         if self._not_handed_over is not None:
             self._expect_nothing_missed()
-        if not self._has_looked:
+        if not self._has_habits:
             self.begin()
         # Where the last observation cannot be known, the one before it stands in, as in gym3.
         # That is done only after a termination, from which nothing is bootstrapped.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
+        ac, options = self.prepare_step(ac, held)
         self._not_handed_over = attempt = Attempt(self.env)
-        if self._passes_dtype_on and (dtype := self.real_dtype_of(ac)) is not None:
-            try:
-                attempt.progress.real_dtype = dtype
-                attempt.act(ac, hold)
-            finally:
-                attempt.progress.real_dtype = None
-        else:
-            attempt.act(ac, hold)
+        attempt.act(ac, options)
         self.unclaimed = self._nobody
 
-    def real_dtype_of(self, ac: Any) -> np.dtype | None:
-        """The dtype of the real actions, if it is not that of their space."""
-        leaves = self._flatten_action(ac)
-        given = [getattr(leaves[index], "dtype", _FLOAT64) for index, _ in self._real_leaves]
-        if given == [dtype for _, dtype in self._real_leaves]:
-            return None
-        return _FLOAT32 if all(dtype == _FLOAT32 for dtype in given) else _FLOAT64
+    def prepare_step(self, ac: Any, held: np.ndarray | None) -> tuple[Any, StepOptions]:
+        """Return the arguments of ``Attempt.act``."""
+        casts_actions = True
+        if self.keeps_action_dtype and self._float_leaves:
+            ac, casts_actions = self._in_one_dtype(ac)
+        if held is None:
+            return ac, plain_options(self._autoreset, casts_actions)
+        is_dummy = not self.env._stack_traits.can_hold
+        return ac, StepOptions(held, is_dummy, self._autoreset, casts_actions)
+
+    def _in_one_dtype(self, ac: Any) -> tuple[Any, bool]:
+        """Return the action, and whether its continuous leaves have their spaces' dtypes.
+
+        If they do not, all of them are made float32, or all float64.
+        """
+        leaves = self._ac_layout.flatten(ac)
+        given = {i: getattr(leaves[i], "dtype", _FLOAT64) for i in self._float_leaves}
+        if given == self._float_leaves:
+            return ac, True
+        wanted = _FLOAT32 if all(dtype == _FLOAT32 for dtype in given.values()) else _FLOAT64
+        for index in given:
+            array = self._ac_layout.leaves[index].fit(leaves[index], self.env.num)
+            leaves[index] = array.astype(wanted, copy=False)
+        return self._ac_layout.build(leaves), False
 
     def skip(self) -> None:
         """Let every row sit out a step, whose result is handed over like any other."""
@@ -209,7 +234,7 @@ class Stepper:
         attempt = Attempt(self.env)
         attempt.has_returned = True
         self._not_handed_over = attempt
-        self._open([None] * self.env.num, ~self._nobody, [None] * self.env.num)
+        self.reset_waiting()
         self.unclaimed = self._nobody
 
     def finish(self, held: np.ndarray | None = None) -> StepResult:
@@ -232,7 +257,7 @@ class Stepper:
         of termination. They are the env's own, unless a layer has changed them."""
         if not self.env._stack_traits.is_exact:
             return np.array(step.rew, np.float64), step.truncated
-        buffers = cast(BufferedEnv, unwrap(self.env))._buffers
+        buffers = cast(Batch, self._source)._backend.buffers
         if self._users_layers and not np.array_equal(buffers.rew, step.rew, equal_nan=True):
             raise UsageError(
                 f"{' or '.join(self._users_layers)} has changed the rewards, but says that it does "
@@ -286,37 +311,86 @@ class Stepper:
             for info in self.env.get_info()
         ]
 
+    def keep_ended(self, step: StepResult) -> None:
+        """Note that the rows which have ended in ``step`` are showing their last observations."""
+        self.unclaimed = step.ended
+        self.last_ob = step.last_ob
+
+    def ended_rows(self) -> np.ndarray:
+        """Return a mask of the rows that have ended, and have not had a reset since."""
+        return self._nobody if self.last_ob is None else self.unclaimed
+
     def frames(self) -> list[Any]:
         self.begin()
-        return [info.get("rgb") for info in self.env.get_info()]
+        frames = [info.get("rgb") for info in self.env.get_info()]
+        if self._keeps_last_frames and self.ended_rows().any():
+            kept = last_frames(self.env)
+            for row in self.ended_rows().nonzero()[0].tolist():
+                # If the shapes differ, a wrapper changes the frames, and has not seen this one.
+                if np.shape(kept[row]) == np.shape(frames[row]):
+                    frames[row] = kept[row]
+        return frames
 
     def ask(self, name: str) -> Any:
-        """As ``calls.ask``, but it brings on no reset."""
-        if not self._owes_resets():
+        """Return an attribute of row 0, or ``None``, without using up that row's first reset."""
+        if not self._has_waiting_rows():
             return ask(self.env, name)
-        peek = operator.methodcaller("peek", name)
         try:
-            return self.env.callmethod(VISIT, [peek] + [None] * (self.env.num - 1))[0]
+            return call_real_envs(self.env, RowCall("peek", (name,)), [0])[0]
         except NoMethodError:
-            return None
+            return ask(self.env, name)
 
     def render_mode(self) -> str | None:
-        if self._owes_resets():  # so the rows are Gymnasium's, which say it without being reset
-            mode = self.ask("render_mode")
-            return mode if mode == "rgb_array" else None
+        if self._has_waiting_rows():
+            return "rgb_array" if self.ask("render_mode") == "rgb_array" else None
         return "rgb_array" if "rgb" in self.env.get_info()[0] else None
+
+    # Checkpoints.
+
+    @property
+    def is_between_steps(self) -> bool:
+        return self._not_handed_over is None
+
+    def save(self) -> Columns:
+        return {
+            "unclaimed": self.unclaimed.copy(),
+            "has ended": self.ended_rows().copy(),
+            "has started": np.full(self.env.num, self._has_started),
+        }
+
+    def plan_load(self, rows: Columns) -> Restore:
+        """The env must have been restored by the time that the result is called."""
+        has_ended = rows["has ended"]
+        if has_ended.any() and not self._shows_last_obs:
+            raise StateError(
+                "the state was saved at the end of an episode, by an adapter that resets in a "
+                "later call; restore it into an adapter of the same class and autoreset mode",
+                has_ended.nonzero()[0],
+            )
+
+        def restore() -> None:
+            if not self._has_habits:
+                self._detect_habits()
+            self._not_handed_over = None
+            self._has_started = bool(rows["has started"].any())
+            self.unclaimed = rows["unclaimed"].copy()
+            self.last_ob = None
+            if has_ended.any():
+                last_ob = self.env.ending().ob
+                self.last_ob = self._observe()[1] if last_ob is None else last_ob
+
+        return restore
 
 
 class SingleStepper(Stepper):
     """For a batch of one row, with values that have no batch axis."""
 
     def __init__(self, env: Env) -> None:
-        super().__init__(env)
+        super().__init__(env, autoreset=False)
         if env.num != 1:
             raise UsageError(
                 f"a single env needs num=1; got num={env.num}. Use ToGymnasiumVectorEnv"
             )
-        self._ac_layout = Layout(env.ac_space, "action")
 
     def reset_one(self, seed: Seed, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         ob, infos = self.reset(seed, None, options)
@@ -327,7 +401,7 @@ class SingleStepper(Stepper):
         step = self.step(self._ac_layout.batch_of_one(ac))
         info = self.infos()[0]
         info.pop("reset_info", None)
-        self.unclaimed = step.ended
+        self.keep_ended(step)
         ob = self.ob_layout.row(step.ob if step.last_ob is None else step.last_ob, 0)
         rew, truncated = self.as_gymnasium_has_them(step)
         return ob, float(rew[0]), bool(step.terminated[0]), bool(truncated[0]), info

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.env import Ending, Env, Observed, expect_env
+from batchenv.core.env import Ending, Env, Observed, SourceCall, expect_env
 from batchenv.core.info import InfoColumns
 from batchenv.core.progress import Progress
+from batchenv.core.saved import Saveable
 from batchenv.core.traits import Traits
 from batchenv.types import ValType
 
 
-class Wrapper(Env, changes=()):
+class Wrapper(Saveable, Env, changes=()):
     """An ``Env`` that passes every call on to ``self.env``. Override what should differ.
 
     A subclass may say what it changes, with any of ``"observations"``, ``"rewards"``,
@@ -52,7 +53,7 @@ class Wrapper(Env, changes=()):
     def _stack_traits(self) -> Traits:
         if getattr(self, "env", None) is not self.__traits_are_of:
             self._stack_traits = self._own_traits(
-                self.env._stack_traits.under(self._layer_changes, self._hides_last_ob)
+                self.env._stack_traits.under(self._declared.changes, self._declared.hides_last_ob)
             )
         return self.__traits
 
@@ -83,6 +84,11 @@ class Wrapper(Env, changes=()):
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         return self.env.callmethod(method, *args, **kwargs)
+
+    def _call_source(self, call: SourceCall) -> list[Any]:
+        if self.num != self.env.num:  # its rows are not those of its env
+            return super()._call_source(call)
+        return self.env._call_source(call)
 
     def _release(self) -> None:
         self.env.close()

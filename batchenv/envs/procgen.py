@@ -12,6 +12,7 @@ import numpy as np
 
 from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Ending, Env
+from batchenv.core.saved import Saveable
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.envs.libenv.env import CEnv
 from batchenv.errors import MissingExtraError, NoMethodError, UsageError, whole_number
@@ -107,7 +108,7 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-class _Game(Env, row_state="_was_cut"):
+class _Game(Saveable, Env, row_state="_was_cut"):
     _can_be_copied = False
 
     def __init__(self, lib_dir: Path, options: dict[str, Any], seed: int | None) -> None:

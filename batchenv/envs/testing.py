@@ -14,7 +14,9 @@ from batchenv.core.env import Ending, Env
 from batchenv.core.layout import ActionCheck, Reals
 from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import snapshot
-from batchenv.core.source import Source
+from batchenv.core.backend import Backend
+from batchenv.core.batch import Batch
+from batchenv.core.step_options import StepOptions
 from batchenv.core.traits import Traits
 from batchenv.errors import UsageError, whole_number
 from batchenv.system.interrupts import Uninterrupted
@@ -24,41 +26,52 @@ _BIT = discrete_scalar(2)
 _IMAGE = TensorType(Discrete(256, "uint8"), (64, 64, 3))
 
 
-class CountingEnv(Source, row_state="_lengths"):
+class CountingEnv(Batch, changes=()):
     """The observation is the episode's step count, and the reward is the action, 0 or 1.
 
     An episode is truncated at ``episode_len`` steps: one length, or a list with one for each row.
     """
 
-    _stack_traits = Traits(counts_moves=True, can_hold=True)
+    _has_own_methods = True
+    _can_be_copied = True
+    _may_have_state_methods = True
 
     def __init__(self, num: int = 1, episode_len: int | Sequence[int] = 3) -> None:
-        super().__init__(discrete_scalar(2**31), _BIT, num, copy=True)
-        self._lengths = np.asarray(episode_len)
-        if self._lengths.shape not in ((), (num,)) or np.any(self._lengths < 1):
+        super().__init__(_CountingRows(num, episode_len), copy=True)
+
+
+class _CountingRows(Backend):
+    traits = Traits(counts_moves=True, can_hold=True)
+
+    def __init__(self, num: int, episode_len: int | Sequence[int]) -> None:
+        super().__init__(discrete_scalar(2**31), _BIT, num)
+        lengths = np.asarray(episode_len)
+        if lengths.shape not in ((), (num,)) or np.any(lengths < 1):
             raise UsageError(
                 f"episode_len must be one positive length, or {num}; got {episode_len}"
             )
-        self._lengths = np.broadcast_to(self._lengths, num).copy()
-        self._buffers.first[:] = True
+        self._lengths = np.broadcast_to(lengths, num).copy()
+        self.buffers.first[:] = True
 
-    def _step(self, actions: list[np.ndarray]) -> None:
-        count = self._buffers.ob[0]
-        count += 1
-        self._buffers.first[:] = False
-        self._start_over(count >= self._lengths)
-        self._buffers.rew[:] = actions[0]
+    def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
+        buffers = self.buffers
+        moving = np.ones(self.num, bool) if options.held is None else ~options.held
+        count = buffers.ob[0]
+        count += moving
+        buffers.first[moving] = False
+        ended = moving & (count >= self._lengths)
+        buffers.cut_short(ended)
+        count[ended] = 0
+        buffers.rew[moving] = actions[0][moving]
 
-    def _start_over(self, rows: np.ndarray) -> None:
-        self._buffers.cut_short(rows)
-        self._buffers.ob[0][rows] = 0
+    def check_reset(self, request: ResetRequest) -> None:
+        """Any reset will do."""
 
-    def restart(self, seeds: Sequence[int | None], mask: Sequence[bool]) -> list[None]:
-        request = ResetRequest.of(self.num, seeds, mask, None)
-        if request.mask.any():
-            with Uninterrupted(), self._resetting(request):
-                self._start_over(request.mask)
-        return [None] * self.num
+    def reset(self, request: ResetRequest) -> None:
+        self.buffers.ob[0][request.mask] = 0
+
+    def state_arrays(self) -> dict[str, np.ndarray]:
+        return {**super().state_arrays(), "_lengths": self._lengths}
 
 
 class IdentityEnv(Env, shared_state=("_rng", "_answers", "_rew", "_time", "_ended")):

@@ -1,4 +1,4 @@
-"""Adapters between ``Env`` and other libraries' interfaces."""
+"""Other libraries' envs, brought in as an ``Env``."""
 
 from batchenv.system.lazy import export as _export
 

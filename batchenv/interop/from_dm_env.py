@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError
-from batchenv.interop.from_gym import GymBatch
+from batchenv.core.batch import Batch
+from batchenv.interop.gym_rows import GymRows
 from batchenv.types import DictType, ObjectType, TupleType, ValType, tensor_of
 
 
-class FromDmEnv(GymBatch):
+class FromDmEnv(Batch, changes=()):
     """A ``dm_env.Environment`` as one row, or a list of them as a row each. They are reset now.
 
     An episode whose last discount is 0 has terminated, and any other is truncated. Each discount is
@@ -25,9 +26,9 @@ class FromDmEnv(GymBatch):
         envs = dm_env if isinstance(dm_env, list | tuple) else [dm_env]
         if not envs or not all(hasattr(env, "observation_spec") for env in envs):
             raise UsageError("expected a dm_env.Environment, or a list of them")
-        super().__init__([_AsGym(env) for env in envs], render_mode, None, copy)
+        super().__init__(GymRows([_AsGym(env) for env in envs], render_mode, None), copy)
         self.dm_env = dm_env
-        self._open_owed_rows()
+        self._reset_every_waiting_row()
 
 
 class _AsGym:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.batch import Batch
 from batchenv.core.env import Env
 from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
 from batchenv.errors import UsageError
-from batchenv.interop.from_vector import FromGymnasiumVectorEnv
+from batchenv.interop.from_vector import VectorRows
 from batchenv.system.extras import require
 
 
@@ -32,17 +33,21 @@ def make_envpool(id: str, num: int, seed: Seed, copy: bool = True, **options: An
         except TypeError as error:
             raise UsageError(f"cannot make envpool/{id} with {options}: {error}") from error
 
-    return _Reseedable(build, row_seeds(seed, num), copy)
+    return EnvPoolBatch(_EnvPoolRows(build, row_seeds(seed, num)), copy)
 
 
-class _Reseedable(FromGymnasiumVectorEnv):
+class EnvPoolBatch(Batch, changes=()):
+    _is_opaque = True
+
+
+class _EnvPoolRows(VectorRows):
     """EnvPool takes seeds only when it is made, so new seeds make a new one."""
 
     def __init__(
-        self, build: Callable[[Sequence[int | None]], Any], seeds: Sequence[int | None], copy: bool
+        self, build: Callable[[Sequence[int | None]], Any], seeds: Sequence[int | None]
     ) -> None:
         self._build = build
-        super().__init__(build(seeds), copy=copy)
+        super().__init__(build(seeds), None)
 
     def _expect_seedable(self, seeds: Sequence[int | None], mask: np.ndarray) -> None:
         if not mask.all():

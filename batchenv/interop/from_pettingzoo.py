@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import AGENT_MASK, PRESENT
+from batchenv.core.batch import Batch
+from batchenv.core.calls import AGENT_MASK
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Traits
 from batchenv.errors import NoMethodError, SpaceError, UsageError
-from batchenv.interop.foreign import ForeignBatch, InfosByRow
-from batchenv.interop.from_gym import refuse_stepping
+from batchenv.interop.foreign import ForeignRows, InfosByRow
+from batchenv.interop.foreign import refuse_stepping
 from batchenv.interop.turns import Turns
 
 
-class FromPettingZooEnv(ForeignBatch, changes=()):
+class FromPettingZooEnv(Batch, changes=()):
     """One game, with a row for each of its ``possible_agents``, which all need the same spaces.
 
     When an agent leaves, its episode ends. Its row is then empty until the agent is back: it has a
@@ -25,10 +27,20 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
     ``info["agent_mask"]`` are false for it. When the last agent has left, the game is reset.
     """
 
-    _stack_traits = Traits(counts_moves=True, has_empty_rows=True)
-    _resets_together = "the agents of one game cannot be reset one by one"
+    _is_opaque = True
 
     def __init__(self, parallel_env: Any, seed: int | None = None, *, copy: bool = True) -> None:
+        rows = AgentRows(parallel_env, seed)
+        super().__init__(rows, copy)
+        self.parallel_env = parallel_env
+        self.agents = rows.agents
+
+
+class AgentRows(ForeignRows):
+    traits = Traits(counts_moves=True, has_empty_rows=True)
+    _resets_together = "the agents of one game cannot be reset one by one"
+
+    def __init__(self, parallel_env: Any, seed: int | None) -> None:
         if hasattr(parallel_env, "agent_iter") and not isinstance(parallel_env, Turns):
             raise UsageError(
                 "this PettingZoo env is turn-based (AEC); make it with parallel_env(), or give its "
@@ -49,21 +61,21 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
                     f"{spaces[0]}; pad them to match, as SuperSuit's pad wrappers do",
                     [row],
                 )
-        super().__init__(*spaces[0], len(self.agents), copy)
-        self._has_frames = getattr(game, "render_mode", None) == "rgb_array"
+        super().__init__(*spaces[0], len(self.agents))
+        self.has_frames = getattr(game, "render_mode", None) == "rgb_array"
         self._present = np.zeros(self.num, bool)
-        self._blank = self._ob_layout.build(
+        self._blank = self.ob_layout.build(
             [
                 None if leaf.is_object else np.clip(0, *leaf.bounds())
-                for leaf in self._ob_layout.leaves
+                for leaf in self.ob_layout.leaves
             ]
         )
         for row in range(self.num):
             self._write_row(row, self._blank)
-        self._open([seed] * self.num)
+        self._reset_at_start([seed] * self.num)
 
     def _step_rows(self, ac: Any) -> None:
-        game, buffers, layout = self.parallel_env, self._buffers, self._check.layout
+        game, buffers, layout = self.parallel_env, self.buffers, self.ac_layout
         acs = layout.rows(layout.flatten(ac), self.num)
         playing = self._present.nonzero()[0].tolist()
         obs, rews, terminated, truncated, infos = game.step(
@@ -99,9 +111,9 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
             raise SpaceError(f"{self.agents[row]}'s {error.message}", [row]) from None
 
     def _cross(self, row: int, truncated: bool) -> None:
-        rew = self._buffers.rew[row]
-        self._buffers.cut_short(row)
-        self._buffers.rew[row], self._buffers.truncated[row] = rew, truncated
+        rew = self.buffers.rew[row]
+        self.buffers.cut_short(row)
+        self.buffers.rew[row], self.buffers.truncated[row] = rew, truncated
 
     def _enter(self, row: int, ob: Any, info: dict[str, Any] | None) -> None:
         self._store(row, ob)
@@ -118,8 +130,11 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
                 self._write_row(row, self._blank)
                 self._present[row] = False
 
-    def get_info(self) -> list[dict[str, Any]]:
-        infos = super().get_info()
+    def occupied_rows(self) -> list[bool]:
+        return self._present.tolist()  # type: ignore[no-any-return]
+
+    def infos(self) -> list[dict[str, Any]]:
+        infos = super().infos()
         for info, agent, acts in zip(infos, self.agents, self._agent_mask(), strict=True):
             info["agent"], info[AGENT_MASK] = agent, acts
         return infos
@@ -127,22 +142,19 @@ class FromPettingZooEnv(ForeignBatch, changes=()):
     def _agent_mask(self) -> list[bool]:
         if isinstance(self.parallel_env, Turns):
             return [agent == self.parallel_env.mover for agent in self.agents]
-        return self._present.tolist()  # type: ignore[no-any-return]
+        return self.occupied_rows()
 
     def _frames(self) -> Sequence[Any]:
         return [self.parallel_env.render()] * self.num
 
-    def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+    def _call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The game's method, such as ``state``, is called once, with row 0's arguments."""
         if method == AGENT_MASK:
             return self._agent_mask()
-        if method == PRESENT:
-            return self._present.tolist()  # type: ignore[no-any-return]
         refuse_stepping(method)
         if not callable(function := getattr(self.parallel_env, method, None)):
             raise NoMethodError(f"{self.parallel_env} has no method {method!r}")
         return [function(*(a[0] for a in args), **{k: v[0] for k, v in kwargs.items()})] * self.num
 
-    def _release(self) -> None:
-        super()._release()
+    def close(self) -> None:
         self.parallel_env.close()

@@ -6,11 +6,13 @@ import functools
 import importlib.metadata
 import re
 from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import VISIT, slice_arguments
+from batchenv.core.batch import Batch
+from batchenv.core.calls import slice_arguments
 from batchenv.core.env import Env
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.reset import can_restart
@@ -18,8 +20,8 @@ from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Traits
 from batchenv.errors import NoMethodError, SpaceError, UsageError
-from batchenv.interop.foreign import ForeignBatch, InfosByRow
-from batchenv.interop.from_gym import refuse_stepping
+from batchenv.interop.foreign import ForeignRows, InfosByRow
+from batchenv.interop.foreign import refuse_stepping
 from batchenv.interop.gym_api import autoreset_mode
 from batchenv.interop.vector_infos import row_info
 
@@ -27,7 +29,7 @@ _KNOW_MASKS = ("SyncVectorEnv", "AsyncVectorEnv", "AtariVectorEnv", "ToGymnasium
 _FORGET_EVERY_ROW = ("RecordEpisodeStatistics", "NormalizeReward", "RecordVideo")  # at any reset
 
 
-class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
+class FromGymnasiumVectorEnv(Batch, changes=()):
     """The rows of a ``gymnasium.vector.VectorEnv``, or of EnvPool's. It is reset now.
 
     Unless it is in same-step mode, rows that end are reset by ``options={"reset_mask": ...}``, so
@@ -39,9 +41,17 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
     (3, 3)
     """
 
-    _stack_traits = Traits(counts_moves=True, is_exact=True)
+    _is_opaque = True
 
     def __init__(self, vector_env: Any, seed: Seed = None, *, copy: bool = True) -> None:
+        super().__init__(VectorRows(vector_env, seed), copy)
+        self.vector_env = vector_env
+
+
+class VectorRows(ForeignRows):
+    traits = Traits(counts_moves=True, is_exact=True)
+
+    def __init__(self, vector_env: Any, seed: Seed) -> None:
         if not hasattr(vector_env, "single_observation_space"):
             raise UsageError(
                 f"expected a Gymnasium vector env; got {type(vector_env).__name__}. For a single "
@@ -57,27 +67,26 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
         if type(getattr(envs, "unwrapped", envs)).__name__ == "AtariVectorEnv":
             _expect_sound_ale(self._mode)
         spaces = map(from_gym_space, (envs.single_observation_space, envs.single_action_space))
-        super().__init__(next(spaces), next(spaces), envs.num_envs, copy)
-        self._has_frames = getattr(envs, "render_mode", None) == "rgb_array"
+        super().__init__(next(spaces), next(spaces), envs.num_envs)
+        self.has_frames = getattr(envs, "render_mode", None) == "rgb_array"
         self._knows_masks = self._is_envpool or type(envs).__name__ in _KNOW_MASKS
+        self._statistics_keys = {vars(x).get("_stats_key", "episode") for x in _layers_of(envs)}
         ours = vars(getattr(envs, "unwrapped", envs)).get("env")
         if isinstance(ours, Env) and self.num > 1 and not can_restart(ours):
             self._resets_together = "the env under this vector env cannot reset only some rows"
             if self._mode != "SameStep":
                 raise self._refusal("would be refused by the env under it")
         if self._mode != "SameStep" and self.num > 1 and not self._knows_masks:
-            layer = envs
-            while layer is not None:
+            for layer in _layers_of(envs):
                 if type(layer).__name__ in _FORGET_EVERY_ROW:
                     raise self._refusal(f"would have its {type(layer).__name__} forget every row")
-                layer = vars(layer).get("env")
-            self._open(row_seeds(seed, self.num))
+            self._reset_at_start(row_seeds(seed, self.num))
             self._reset_rows([None] * self.num, np.arange(self.num) == 0, None)
-        self._open(row_seeds(seed, self.num))
+        self._reset_at_start(row_seeds(seed, self.num))
 
     def _step_rows(self, ac: Any) -> None:
         ob, rew, terminated, truncated, infos = self.vector_env.step(ac)
-        buffers = self._buffers
+        buffers = self.buffers
         self._write_ob(ob)
         if np.shape(rew) == (self.num, 1):
             rew = np.ravel(rew)
@@ -104,7 +113,7 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
         if self._is_envpool:
             # To EnvPool, a reset starts a new game. Its own filler step knows when the game goes on
             # with the next life, and only the rows that have ended need take it.
-            layout = self._check.layout
+            layout = self.ac_layout
             filler = layout.build([leaf[rows] for leaf in layout.flatten(ac)])
             ob, *_, infos = self.vector_env.step(filler, rows.astype(np.int32))
             self._take_envpool_rows(ob, infos)
@@ -114,7 +123,7 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
     def _take_envpool_rows(self, ob: Any, infos: dict[str, Any]) -> None:
         """It gives only the rows that it has reset, in any order."""
         order = np.asarray(infos["env_id"])
-        for array, leaf in zip(self._buffers.ob, self._ob_layout.flatten(ob), strict=True):
+        for array, leaf in zip(self.buffers.ob, self.ob_layout.flatten(ob), strict=True):
             array[order] = leaf
         for place, row in enumerate(order.tolist()):
             self._reset_infos[row] = functools.partial(row_info, infos, place)
@@ -129,8 +138,9 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
                 raise UsageError("a vector env in same-step mode must give infos['final_obs']")
             self._write_last_row(row, info.pop("final_obs"))
             final_infos[row] = info.pop("final_info", {})
-            if "episode" in info:  # a vector wrapper puts its statistics beside the reset's info
-                final_infos[row]["episode"] = info.pop("episode")
+            # A vector wrapper puts an episode's statistics beside the reset's info.
+            for key in info.keys() & self._statistics_keys:
+                final_infos[row][key] = info.pop(key)
 
         def info_of(row: int) -> dict[str, Any]:
             if row in final_infos:
@@ -158,9 +168,9 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
         if self._knows_masks:
             self._write_ob(ob)
         else:
-            others = [array[~mask] for array in self._buffers.ob]
+            others = [array[~mask] for array in self.buffers.ob]
             self._write_ob(ob)
-            if not same(others, [array[~mask] for array in self._buffers.ob]):
+            if not same(others, [array[~mask] for array in self.buffers.ob]):
                 raise self._refusal("changed the other rows too")
         for row in rows.tolist():
             self._reset_infos[row] = functools.partial(row_info, infos, row)
@@ -194,12 +204,12 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
             return self.vector_env.render(env_ids=np.arange(self.num))  # type: ignore[no-any-return]
         return self.vector_env.render()  # type: ignore[no-any-return]
 
-    def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+    def _call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The vector env's ``call``, which gives every row the same arguments; or ``set_attr``."""
         refuse_stepping(method)
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
         envs = getattr(self.vector_env, "unwrapped", self.vector_env)
-        if method == VISIT or not hasattr(envs, "call"):
+        if not hasattr(envs, "call"):
             raise NoMethodError(f"{type(envs).__name__} cannot call {method!r} in its envs")
         if method == "set_attr" and len(args) == 2 and len(set(args[0])) == 1:
             envs.set_attr(args[0][0], list(args[1]))
@@ -211,9 +221,13 @@ class FromGymnasiumVectorEnv(ForeignBatch, changes=()):
             raise UsageError(f"a vector env calls {method!r} with the same arguments in every row")
         return list(envs.call(method, *shares[0][0], **shares[0][1]))
 
-    def _release(self) -> None:
-        super()._release()
+    def close(self) -> None:
         self.vector_env.close()
+
+
+def _layers_of(envs: Any) -> list[Any]:
+    inner = vars(envs).get("env")
+    return [envs] if inner is None else [envs, *_layers_of(inner)]
 
 
 def _expect_sound_ale(mode: str) -> None:

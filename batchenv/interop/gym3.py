@@ -17,7 +17,7 @@ from batchenv.core.calls import SET_STATE
 from batchenv.core.env import Ending, Env
 from batchenv.core.layout import ActionCheck
 from batchenv.core.reset import ResetRequest
-from batchenv.core.saved import Columns, Restore, StateError, plan_by_methods
+from batchenv.core.saved import Columns, Restore, Saveable, StateError, plan_by_methods
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import NoMethodError, UsageError
 from batchenv.pool import registrations
@@ -26,7 +26,7 @@ from batchenv.types import DictType, Discrete, Real, TensorType, ValType
 __all__ = ["FromGym3Env", "install"]
 
 
-class FromGym3Env(Env, row_state="_was_cut"):
+class FromGym3Env(Saveable, Env, row_state="_was_cut"):
     """An env of the real gym3 package. It does not know how its episodes end, so ``ending()`` has
     no observation and only what a ``restart`` cut short is truncated."""
 

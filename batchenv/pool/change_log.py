@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from batchenv.core.calls import CHECK_PARAMS, SET_STATE, VISIT
+from batchenv.core.calls import CHECK_PARAMS, SET_STATE
 
 _MAX_CALLS = 1000  # of one method; a program that makes more is taken to overwrite the earlier ones
 # These change nothing that outlasts the episode.
@@ -23,17 +23,13 @@ class ChangeLog:
 
     def note_call(self, method: str, args: Sequence[Any], results: Any, message: bytes) -> None:
         is_setter = results is None or all(result is None for result in results)
-        if not is_setter or method in _PASSING or method.startswith("_"):
+        if not is_setter or method in _PASSING:
             return
         is_given_code = any(callable(item) for each in args for item in _items(each))
         if is_given_code and not method.startswith("set") and method != VISIT:
             return  # it has most likely run that code, which must not be run twice
         if method == "set_attr" and args:
             self.note((method, *args[0]), message, replaces=True)
-        elif method == VISIT:  # its tasks name a method of a row, and then an attribute of its env
-            tasks = [task and task.__reduce__()[1][:2] for task in args[0]]
-            replaces = all(task is None or task[0] != "call" for task in tasks)
-            self.note(repr(tasks), message, replaces=replaces)
         else:
             self.note(method, message, replaces=False)
 

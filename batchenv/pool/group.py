@@ -16,11 +16,11 @@ from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import Layout
 from batchenv.core.progress import out_of_step
 from batchenv.core.seeds import spawn_seeds
-from batchenv.core.source import Buffers, aligned_zeros
+from batchenv.core.buffers import Buffers, aligned_zeros
 from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.pool import registrations
-from batchenv.pool.flags import ENDING, FAILED, FLAG_BITS, PATIENT, SPIN
+from batchenv.pool.flags import ENDING, FAILED, FLAG_BITS, SPIN
 from batchenv.pool.handle import (
     CALLING,
     READY,
@@ -63,7 +63,6 @@ class WorkerGroup:
         self.flags = ENDING if restarts else 0
         self.on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.frame_kind: tuple[Any, Any] | None = None  # the shape and dtype of the last one
-        self.may_owe_resets = True  # while it is false, no step need ask the handles
         self.is_wanted = True  # another thread may clear this, to end a wait
         self.handles = [WorkerHandle(rows, restarts) for rows in launcher.shares]
         _groups.add(self)
@@ -79,7 +78,7 @@ class WorkerGroup:
             num = built[0].num
             self.handles[0].rows = range(num)
         traits = Traits.join([found.traits for found in built])
-        self.spaces = built[0]._replace(num=num, traits=traits)
+        self.spaces = built[0]._replace(num=num, traits=traits, can_wait=all(x.can_wait for x in built))
         self._expect_alike(self.handles, built)
         ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
         self.shared = self.launcher.share(ob, ac, num)
@@ -113,19 +112,19 @@ class WorkerGroup:
         def ask(handle: WorkerHandle) -> bytes:
             return request("attach", self.spaces, handle.rows)
 
-        self.may_owe_resets = True
-        self._set_up(handles, "observe", ask, PATIENT)
+        self._set_up(handles, "observe", ask)
+        for handle in handles:
+            handle.has_pending_rows = True
 
     def _set_up(
         self,
         handles: list[WorkerHandle],
         call: str,
         ask: Callable[[WorkerHandle], bytes],
-        flags: int = 0,
     ) -> list[Any]:
         """Make a call that must succeed in each of ``handles``."""
         for handle in handles:
-            handle.start_set_up(next(self.tickets) | flags | self.flags & ~SPIN, call, ask(handle))
+            handle.start_set_up(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
         results: dict[WorkerHandle, Any] = {}
         while waiting := [handle for handle in handles if handle not in results]:
             waiting[0].channel.wait(waiting[0].seen, 0, CHECK_SECONDS)

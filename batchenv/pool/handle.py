@@ -71,6 +71,7 @@ class WorkerHandle:
         self.shown: ShownRows | None = None  # only if there are restarts
         self.changes = ChangeLog()  # it too is used only if there are restarts
         self.state = READY
+        self.has_pending_rows = True  # as in `Backend`
         self.why_retired = ""
         self.loss: BatchEnvError | None = None  # what became of the worker, until it is replaced
 

@@ -12,12 +12,18 @@ from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, EnvError, SubprocError
 from batchenv.types import ValType
 
+_NO_SCRIPT_IN_WORKERS = (
+    "\nA worker does not run your script, so a process that it starts cannot import the script's "
+    "functions and classes. Move them into a module of their own, or pass start_method='fork'."
+)
+
 
 class Description(NamedTuple):
     ob_space: ValType
     ac_space: ValType
     num: int
     traits: Traits
+    can_wait: bool  # whether its rows can wait for their resets
 
 
 class Infos(NamedTuple):
@@ -38,6 +44,8 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: Exception, call: str) -> Failure:
         trace = "".join(traceback.format_exception(error))
+        if "PicklingError" in trace and "__main__" in trace:
+            trace += _NO_SCRIPT_IN_WORKERS
         if not isinstance(error, BatchEnvError):
             return cls(SubprocError, f"{call} raised {type(error).__name__}: {error}", (), trace)
         is_ours = type(error).__module__.startswith("batchenv.")

@@ -11,7 +11,7 @@ from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Env, expect_env
 from batchenv.core.wrapper import Wrapper
 from batchenv.errors import UsageError, number, whole_number
-from batchenv.pool.env import WorkerRows
+from batchenv.pool.env import WorkerBatch
 from batchenv.pool.group import WorkerGroup
 from batchenv.pool.handle import READY, WorkerHandle
 from batchenv.system.locks import Locks, one_thread_at_a_time
@@ -105,6 +105,6 @@ def _workers(part: Env) -> list[tuple[WorkerGroup, WorkerHandle]]:
         part = part.env
     if isinstance(part, ConcatEnv):
         return [pair for env in part.envs for pair in _workers(env)]
-    return (
-        [(part._group, handle) for handle in part._handles] if isinstance(part, WorkerRows) else []
-    )
+    if not isinstance(part, WorkerBatch):
+        return []
+    return [(part._workers.group, handle) for handle in part._workers.handles]

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import pickle
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +15,13 @@ import numpy as np
 from batchenv.checkpoints import layers as checkpoints
 from batchenv.checkpoints.tree import Saved
 from batchenv.core.attempt import OnceOnly
-from batchenv.core.env import Env, expect_env
+from batchenv.core.env import Env, SourceCall, expect_env
 from batchenv.core.info import LazyInfo, without_unread_frame
 from batchenv.core.layout import Layout
-from batchenv.core.progress import Hold, Progress
-from batchenv.core.reset import OPEN, ResetRequest, reset
-from batchenv.core.source import direct_progress, move_into
+from batchenv.core.batch import Batch, ManualReset, direct_batch
+from batchenv.core.step_options import USUAL_STEP, StepOptions, plain_options
+from batchenv.core.traits import Change
+from batchenv.core.reset import ResetRequest, reset
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, RecordingError, SpaceError, UsageError
 from batchenv.pool import registrations
@@ -31,18 +31,17 @@ from batchenv.pool.flags import (
     BROKEN,
     ENDING,
     FAILED,
-    FILLER,
+    DUMMY,
     FLAG_BITS,
     HOLD,
     INFOS,
     MESSAGE,
     NO_INFOS,
     NO_LAST_OB,
-    OWES_RESETS,
-    PATIENT,
+    NO_AUTORESET,
     RETRY,
     STEP,
-    UNSEEN,
+    UNKNOWN_OB,
 )
 from batchenv.pool.memory import Shared, objects_in
 from batchenv.pool.messages import Description, Failure, Infos, Reply, dump_rows
@@ -51,19 +50,17 @@ _log = logging.getLogger("batchenv")
 
 # It takes the layouts of observations and actions, the whole batch's size, and this worker's rows.
 FindArrays = Callable[[Layout, Layout, int, range], Shared]
-_CALL_NAMES = {"build": "make", "load": "unpickling make", "open": "reset"}
-_MANNERS = PATIENT | AS_FLOAT32 | AS_FLOAT64
-_REAL_DTYPES: dict[int, np.dtype] = {
-    AS_FLOAT32: np.dtype(np.float32),
-    AS_FLOAT64: np.dtype(np.float64),
-}
+_CALL_NAMES = {"build": "make", "load": "unpickling make", "reset_waiting": "reset"}
+_OPTIONS = NO_AUTORESET | AS_FLOAT32 | AS_FLOAT64 | HOLD
+_ALL = slice(None)
 
 
 class EnvRunner:
     """Runs one worker's env. The caller's requests name its methods, and ``flags`` go with every
     reply."""
 
-    env: Env
+    built: Env  # what `make` has returned
+    env: Env  # the same, or a view of it that resets no row by itself
     _is_forked = False
 
     def __init__(
@@ -76,13 +73,11 @@ class EnvRunner:
         self._take_on = take_on
         self._find_arrays = find_arrays
         self._make = make
-        self._advance: Callable[[list[np.ndarray]], None] | None = None
+        self._batch: Batch | None = None  # the env, if that is a bare batch
+        self._in_place: Batch | None = None  # the env, if it writes straight into shared memory
         self._word = 0  # of the request that is being answered
         self._move: OnceOnly | None = None  # the last step or reset, in case it must be finished
         self._lost: np.ndarray | None = None
-        # The env's, if that is a source or a pool; and the flags of `_MANNERS` that are set in it.
-        self._progress = Progress()
-        self._manners = 0
         self.flags = 0
         self.objects: list[np.ndarray] = []
         self.last_call = ""  # of those that came with a message
@@ -90,8 +85,6 @@ class EnvRunner:
     def answer(self, word: int, message: bytes | None) -> tuple[int, bytes | None]:
         """Carry out a request, and give the word and message of the reply."""
         self._word = word
-        if word & _MANNERS != self._manners:
-            self._set_manners(word & _MANNERS)
         reply = word >> FLAG_BITS << FLAG_BITS
         call = "act"
         value = None
@@ -107,8 +100,6 @@ class EnvRunner:
                 if word & NO_INFOS and self.env._has_no_infos():
                     reply |= NO_INFOS
                 if not word & INFOS and not self.objects and self._lost is None:
-                    if self._progress.owes_resets:
-                        reply |= OWES_RESETS
                     return reply | self.flags, None
             infos = None
             if word & INFOS:
@@ -118,14 +109,7 @@ class EnvRunner:
         except Exception as error:
             reply |= FAILED | self._flags_for(error)
             message = pickle.dumps(Reply(failure=Failure.of(error, _CALL_NAMES.get(call, call))))
-        if self._progress.owes_resets:
-            reply |= OWES_RESETS
         return reply | self.flags | MESSAGE, message
-
-    def _set_manners(self, manners: int) -> None:
-        self._manners = manners
-        self._progress.patient_thread = threading.get_ident() if manners & PATIENT else None
-        self._progress.real_dtype = _REAL_DTYPES.get(manners & ~PATIENT)
 
     def _flags_for(self, error: Exception) -> int:
         """What the caller can do about a failure, short of giving this worker up."""
@@ -154,19 +138,23 @@ class EnvRunner:
             _part_global_generators(fresh_seeds or [rows.start])
         env = self._make(rows)
         expect_env(env, "the result of make")
-        self.env = env
-        self._progress = direct_progress(env) or self._progress
+        self.built = env
+        # The caller says when waiting rows are to be reset.
+        self._batch = direct_batch(env)
+        self.env = env if self._batch is None else ManualReset(self._batch)
         for message in changes:
             self._repeat(*pickle.loads(message))
         if fresh_seeds is not None:
             _reseed(env, fresh_seeds)
-        return Description(
-            env.ob_space, env.ac_space, env.num, env._stack_traits.replace(origin=None)
-        )
+        traits = env._stack_traits.replace(origin=None)
+        can_wait = self._batch is not None and self._batch._backend.can_wait
+        return Description(env.ob_space, env.ac_space, env.num, traits, can_wait)
 
     def _repeat(self, call: str, args: Any) -> None:
         if call == "plan_restore":
-            checkpoints.plan_restore(self.env, *args)()
+            checkpoints.plan_restore(self.built, *args)()
+        elif call == "call_source":
+            self.env._call_source(*args)
         else:
             self.env.callmethod(args[0], *args[1], **args[2])
 
@@ -183,41 +171,53 @@ class EnvRunner:
         self._firsts: Any = self._buffers.first.data
         self._write_ob = self._ob_layout.batch_writer(self._buffers.ob)
         self._write_last_ob = self._ob_layout.batch_writer(self._buffers.last_ob)
-        self._exact: Any = unwrap(self.env) if spaces.traits.is_exact else None
+        self._exact: Any = unwrap(self.built) if spaces.traits.is_exact else None
         self.objects = objects_in(self._buffers.arrays())
         own = Layout(self.env.ob_space, "observation"), Layout(self.env.ac_space, "action")
-        if _names(*own) == _names(self._ob_layout, self._ac_layout):
-            self._advance = move_into(self.env, self._buffers)
-        if self._advance is None:
-            self._publish()
-        else:
+        batch = direct_batch(self.built, ignored=Change.INFOS)
+        has_same_layout = _names(*own) == _names(self._ob_layout, self._ac_layout)
+        if batch is not None and batch._backend.is_movable and has_same_layout:
+            batch._backend.move_to(self._buffers)
+            self._in_place = batch
             self.flags = ENDING
+        else:
+            self._publish()
 
     def act(self, objects: list[np.ndarray] | None = None) -> None:
         if objects:
             for target, array in zip(objects_in(self._actions), objects, strict=True):
                 target[...] = array
         word = self._word
-        if self.flags & UNSEEN:
+        if self.flags & UNKNOWN_OB:
             self.flags = ENDING
-        actions = self._shared.actions_for(word) if self._manners else self._actions
-        if self._advance is not None and not word & HOLD:
+        actions, options = self._read_options(word) if word & _OPTIONS else (self._actions, USUAL_STEP)
+        if self._in_place is not None:
             self._move = None
-            self._advance(actions)
+            self._in_place._step(actions, options)
             return
         if self._move is None or not word & RETRY:
-            # Copies, since the env may keep them. An env under wrappers gets its space's dtypes.
-            is_direct = self._progress is self.env._stack_progress
-            like = actions if is_direct else self._actions
-            ac = self._ac_layout.build(
-                [a.astype(b.dtype) for a, b in zip(actions, like, strict=True)]
-            )
-            hold = Hold(self._held.copy(), bool(word & FILLER)) if word & HOLD else None
-            self._move = OnceOnly.step(self.env, ac, hold)
+            # Copies, since the env may keep them.
+            ac = self._ac_layout.build([array.copy() for array in actions])
+            self._move = OnceOnly.step(self.env, ac, options)
         self._move.finish()
-        if self._advance is None:
-            self._publish()
-            self._lost = self.env._stack_progress.lost_rows()
+        self._publish()
+        self._lost = self.env._stack_progress.lost_rows()
+
+    def _read_options(self, word: int) -> tuple[list[np.ndarray], StepOptions]:
+        """Return the actions and the options of a step that is not the usual one."""
+        actions = self._shared.actions_for(word)
+        # An env under wrappers gets the dtypes of its space.
+        casts_actions = self._batch is None or not word & (AS_FLOAT32 | AS_FLOAT64)
+        if casts_actions:
+            pairs = zip(actions, self._actions, strict=True)
+            actions = [array.astype(like.dtype, copy=False) for array, like in pairs]
+        elif word & AS_FLOAT32:
+            actions = [x.astype(np.float32) if x.dtype.kind == "f" else x for x in actions]
+        autoreset = not word & NO_AUTORESET
+        if word & HOLD:
+            held = self._held.copy()
+            return actions, StepOptions(held, bool(word & DUMMY), autoreset, casts_actions).of(_ALL)
+        return actions, plain_options(autoreset, casts_actions)
 
     def ending(self) -> None:
         truncated, ob = self.env.ending()
@@ -252,10 +252,10 @@ class EnvRunner:
         return dump_rows(rows, result, f"the result of {method}")
 
     def apply(self, function: Callable[[Env], Any]) -> Any:
-        return function(self.env)
+        return function(self.built)
 
     def plan_restore(self, saved: Saved, trusted: bool) -> None:
-        self._planned = checkpoints.plan_restore(self.env, saved, trusted)
+        self._planned = checkpoints.plan_restore(self.built, saved, trusted)
 
     def restore(self) -> None:
         self._planned()
@@ -263,18 +263,29 @@ class EnvRunner:
         self._lost = None
         self._refresh()
 
-    def open(self, seeds: list[Any], mask: np.ndarray, options: list[Any]) -> list[bool] | None:
-        if not self._progress.owes_resets:
-            return None
-        return pickle.loads(self.callmethod(OPEN, [seeds, mask, options], {}))  # type: ignore[no-any-return]
+    def call_source(self, call: SourceCall) -> bytes:
+        results = self.env._call_source(call)
+        self._refresh()
+        return dump_rows(results, results, "the result")
+
+    def reset_waiting(self, request: ResetRequest) -> None:
+        self.flags &= ~BROKEN
+        self._move = None
+        try:
+            if self._batch is not None:
+                self._batch._reset_waiting(request)
+        except Exception:
+            self._refresh_after_failure()
+            raise
+        self._refresh()
 
     def _refresh(self) -> None:
         """A method may have changed what there is to observe, or left nothing."""
-        if self._advance is None:
+        if self._in_place is None:
             self._publish()
         else:
             self.env._stack_progress.expect_whole()
-            self.flags = ENDING | (UNSEEN if self.env._stack_progress.unseen_rows else 0)
+            self.flags = ENDING | (UNKNOWN_OB if self._in_place._backend.unknown_rows() else 0)
 
     def _refresh_after_failure(self) -> None:
         try:
@@ -284,7 +295,7 @@ class EnvRunner:
 
     def close(self) -> None:
         if hasattr(self, "env"):
-            self.env.close()
+            self.built.close()
 
     def _publish(self) -> None:
         buffers = self._buffers
@@ -299,8 +310,10 @@ class EnvRunner:
                 out[...] = value
         self._write_ob(ob)
         if self._exact is not None:
-            buffers.exact_rew[:] = self._exact._buffers.exact_rew
-            buffers.exact_truncated[:] = self._exact._buffers.exact_truncated
+            buffers.exact_rew[:] = self._exact._backend.buffers.exact_rew
+            buffers.exact_truncated[:] = self._exact._backend.buffers.exact_truncated
+        if self._batch is not None:
+            buffers.waiting[:] = self._batch._backend.buffers.waiting
         if not self._word & ENDING:
             self.flags = 0
         elif not self.flags or buffers.first.any():
@@ -327,8 +340,9 @@ def _part_global_generators(words: list[int]) -> None:
 
 def _reseed(env: Env, seeds: list[int]) -> None:
     """Keep a restarted worker from playing the same episodes as the one before it."""
-    if (progress := direct_progress(env)) is not None and progress.owes_resets:
-        env.callmethod(OPEN, seeds, [True] * env.num, [None] * env.num)
+    batch = direct_batch(env)
+    if batch is not None and batch._backend.never_reset:
+        batch._reset_waiting(ResetRequest.of(env.num, seeds, [True] * env.num, None))
         return
     for seed in (seeds, seeds[0] // 2):  # a VecEnv takes only one int, to which it adds the row
         with contextlib.suppress(NoMethodError, UsageError):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from batchenv.core.source import Buffers
+from batchenv.core.buffers import Buffers
 
 
 class ShownRows:

@@ -21,14 +21,14 @@ from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Origin
 from batchenv.core.wrapper import unwrap
 from batchenv.envs import games, procgen
-from batchenv.envs.accelerated.original import NoTwinError
-from batchenv.envs.accelerated.twins import has_twin, twin_factory
+from batchenv.twins.real_envs import NoTwinError
+from batchenv.twins.table import has_twin, twin_factory
 from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError, row_count, whole_number
 from batchenv.interop import from_envpool, gym_ids
 from batchenv.interop.gym_api import takes
 from batchenv.interop.gym_wrappers import GymWrapper, make_wrapped, read_wrappers
-from batchenv.interop.vectorize import GymFactory
+from batchenv.registry.vectorize import GymFactory
 from batchenv.pool.cluster.env import RayEnv
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import check_limits

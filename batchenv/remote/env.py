@@ -18,7 +18,10 @@ from batchenv.core.env import Ending
 from batchenv.core.info import with_frames
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
-from batchenv.core.source import Source
+from batchenv.core.backend import Backend
+from batchenv.core.batch import Batch
+from batchenv.core.reset import ResetRequest
+from batchenv.core.step_options import StepOptions
 from batchenv.core.traits import Traits
 from batchenv.errors import (
     BatchEnvError,
@@ -41,6 +44,7 @@ from batchenv.remote.reconnector import Reconnector
 from batchenv.remote.rfb.preferences import encodings_for
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 from batchenv.remote.row import Row
+from batchenv.remote.screen_rows import ScreenRows
 from batchenv.system.extras import require
 from batchenv.system.import_paths import PROVIDERS, call_func
 from batchenv.system.interrupts import Uninterrupted
@@ -52,7 +56,7 @@ _MOST_QUEUED_EVENTS = 1 << 17
 _FIRST_FRAME_SECONDS = 1.0  # so that a first step is not masked only for being quick
 
 
-class VNCEnv(Source, changes=()):
+class VNCEnv(Batch, changes=()):
     """A row for each remote. They run in real time, and a step never waits for them.
 
     The observation is the screen, as uint8 RGB, and all zeros while a row is masked. The action is
@@ -80,9 +84,7 @@ class VNCEnv(Source, changes=()):
     """
 
     _is_opaque = True
-
-    _stack_traits = Traits(counts_moves=True, is_real_time=True)
-    _is_movable = False
+    _has_own_methods = True
     _local: LocalRemotes | None = None
 
     def __init__(
@@ -172,13 +174,15 @@ class VNCEnv(Source, changes=()):
             ac_space = controls.action_space(
                 len(self._codes), (width, height) if pointer else None, buttons
             )
-            super().__init__(
-                TensorType(Discrete(256, "uint8"), shape), ac_space, len(reconnectors), copy
-            )
             self._rows = [
                 Row(reconnector, self._codes, diagnostics, clock) for reconnector in reconnectors
             ]
-            self._buffers.first[:] = True
+            ob_space = TensorType(Discrete(256, "uint8"), shape)
+            self._screens = ScreenRows(
+                ob_space, ac_space, self._rows, self._news, self._local, observer, replace_on_crash
+            )
+            self._screens.has_frames = render_mode is not None
+            super().__init__(self._screens, copy)
             self._held = undo.pop_all()
 
     def _find(
@@ -230,47 +234,9 @@ class VNCEnv(Source, changes=()):
         self._news.clear()
         return has_news
 
-    def _expect_alive(self, is_new_step: bool = False) -> None:
-        for index, row in enumerate(self._rows):
-            failure = row.reconnector.failure if self._replaces else row.connection.failure
-            is_owed = row.has_rewards or (not is_new_step and "error" in row.info and row.first)
-            if failure is not None and not is_owed:
-                row.info["error"] = failure.message
-                fix = (
-                    "" if self._replaces else ". With replace_on_crash=True the others would go on"
-                )
-                fix = (self._local and self._local.why_it_stopped(index)) or fix
-                raise type(failure)(failure.message + fix, [index])
-
-    def _advance(self, actions: list[np.ndarray]) -> None:
-        # A remote may have no reset, so a step that fails does not leave it refusing all but one.
-        self._expect_alive(is_new_step=True)
-        self._news.clear()
-        state = [np.zeros((self.num, 0))] if self._observer else actions
-        for index, row in enumerate(self._rows):
-            row.step([leaf[index] for leaf in state], self._buffers.ob[0][index])
-        self._publish()
-
-    def _publish(self) -> None:
-        self._stack_progress.moves += 1
-        buffers, rows = self._buffers, self._rows
-        buffers.rew[:] = [row.rew for row in rows]
-        buffers.first[:] = [row.first for row in rows]
-        buffers.truncated[:] = [row.first and row.truncated for row in rows]
-
-    def ending(self) -> Ending:
-        """A remote moves on by itself, so an episode's last frame is not known."""
-        return Ending(self._buffers.truncated.copy(), None)
-
-    def get_info(self) -> list[dict[str, Any]]:
-        infos = [snapshot(row.info) for row in self._rows]
-        if self.render_mode is None:
-            return infos
-        return with_frames(infos, lambda row: self._buffers.ob[0][row].copy(), self._stack_progress)
-
-    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+    def _callmethod(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         expect_per_row(args, kwargs, self.num)
-        return super().callmethod(method, *args, **kwargs)
+        return super()._callmethod(method, args, kwargs)
 
     def send_events(self, lists: Sequence[Sequence[Any]]) -> list[None]:
         """Queue raw events for each row. The next ``act`` sends them after its own."""
@@ -314,27 +280,8 @@ class VNCEnv(Source, changes=()):
         """Add what has arrived since to the current step, having waited up to ``seconds`` for
         anything to arrive. It sends nothing, and gives which rows are masked."""
         self._wait(min(seconds))
-        self._expect_alive()
-        with Uninterrupted():
-            for row, frame in zip(self._rows, self._buffers.ob[0], strict=True):
-                row.extend(frame)
-            self._publish()
+        self._screens.extend()
         return [row.is_masked for row in self._rows]
-
-    def restart(
-        self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
-    ) -> list[None]:
-        """What ``batchenv.reset`` calls."""
-        if self._observer or self.addresses[0].rewarder_port is None:
-            raise NoMethodError("only an agent with a rewarder's port can reset a remote")
-        if any(options):
-            raise UsageError("a remote's reset takes no options")
-        self._expect_alive()
-        with Uninterrupted():
-            for index in np.flatnonzero(mask).tolist():
-                self._rows[index].restart(seeds[index], self._buffers.ob[0][index])
-            self._publish()
-        return [None] * self.num
 
     def get_keysyms(self) -> list[list[int]]:
         return [list(self._codes) for _ in self._rows]

@@ -23,7 +23,7 @@ from batchenv.cli import main
 from batchenv.core.layout import Layout
 from batchenv.core.random_actions import random_actions
 from batchenv.core.snapshot import same
-from batchenv.core.source import Buffers, aligned_zeros
+from batchenv.core.buffers import Buffers, aligned_zeros
 from batchenv.errors import name_rows
 from batchenv.pool.cluster import launcher, transfer
 from batchenv.pool.cluster.connection import on_loopback

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchenv.core.layout import Leaf, Reals
+from batchenv.core.traits import Traits
 from batchenv.envs.native.slots import Group, Slot, as_numbers, each_slot, slots_of
 from batchenv.errors import UsageError, whole_number
 from batchenv.types import DictType, Discrete, Real, TensorType, ValType
@@ -69,12 +70,13 @@ class Blueprint:
     checks_reals: bool
 
     @classmethod
-    def of(cls, env: Any) -> Blueprint:
+    def of(cls, env: Any, kept_state: dict[str, Any], traits: Traits) -> Blueprint:
+        """Read the declarations of ``env``. A reset does not clear the fields of ``kept_state``."""
         name = type(env).__name__
         ob_space = as_numbers(getattr(env, "ob_space", None), f"{name}.ob_space", takes_text=True)
         ac_space = as_numbers(getattr(env, "ac_space", None), f"{name}.ac_space", takes_text=False)
         state = _dtypes(f"{name}.state", getattr(env, "state", None), _TAKEN_FIELDS)
-        fields = {**state, "steps": np.int64, "rng": np.uint64, **env._kept_state}
+        fields = {**state, "steps": np.int64, "rng": np.uint64, **kept_state}
         functions = _functions(env)
         declared = {} if _is_another_thing(env.params, functions) else env.params
         params = _params(f"{name}.params", declared, (*fields, *OUTPUTS, *_TAKEN_ARGUMENTS))
@@ -90,8 +92,8 @@ class Blueprint:
             params=params,
             frame_shape=_frame_shape(env, functions),
             functions=functions,
-            is_exact=env._stack_traits.is_exact,
-            checks_reals=env._stack_traits.reals is Reals.IN_BOUNDS,
+            is_exact=traits.is_exact,
+            checks_reals=traits.reals is Reals.IN_BOUNDS,
         )
 
     @functools.cached_property
@@ -138,6 +140,10 @@ class Blueprint:
     @property
     def frame_key(self) -> str:
         return "write_frame" if "write_frame" in self.functions else "write_ob"
+
+    def expect_frames(self) -> None:
+        if self.frame_shape is None:
+            raise UsageError(f"{self.name} cannot render; define write_frame(s, frame)")
 
     def keys_for(self, kind: str) -> list[str]:
         """The functions that a kind of loop calls."""

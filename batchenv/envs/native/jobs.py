@@ -55,6 +55,10 @@ class Team:
         shares = split_rows(self._memory.games, threads, self._memory.blueprint.lanes)
         self.jobs = list(map(self._job, shares))
 
+    def set_tasks(self, tasks: int) -> None:
+        for job in self.jobs:
+            job.words[words.TASKS] = tasks
+
     def run(self, ob: list[np.ndarray] | None = None) -> None:
         """Do the tasks; with ``ob``, write the observation's leaves there."""
         for word, leaf in enumerate(ob or (), self._memory.leaf_words.ob):

@@ -82,7 +82,7 @@ class LoopWriter:
                 with self._if_tallying(), self._lanes(base, count) as (lane, game):
                     self._add_to_tally(game)
             with self._if_asked(words.RESET), self._lanes(base, count) as (lane, game):
-                flag = builder.load(self._at(words.FIRST, game, blueprint.agents))
+                flag = builder.load(self._at(words.WAITING, game, blueprint.agents))
                 self._note_ending(ended, lane, flag)
             self._begin_episodes(block, base, ended)
             with self._if_asked(words.OBSERVE):
@@ -214,10 +214,15 @@ class LoopWriter:
         if "write_info" in self._functions:
             with builder.if_then(had_steps):
                 self._write("write_info", s, blueprint.info, self._leaf_words.last_info, game)
-        with self._if_tallying():
-            self._go_to_next_episode(s, game)
-        self._reset(s, game)
-        self._store(s, block, lane, with_params=not self._has_fixed_params)
+        with builder.if_else(self._is_asked(words.WAIT), likely=False) as (waits, goes_on):
+            with waits:
+                flags = self._at(words.WAITING, game, blueprint.agents)
+                cgutils.memset(builder, flags, WORD(blueprint.agents), 1)
+            with goes_on:
+                with self._if_tallying():
+                    self._go_to_next_episode(s, game)
+                self._reset(s, game)
+                self._store(s, block, lane, with_params=not self._has_fixed_params)
         builder.branch(test)
         builder.position_at_end(done)
 
@@ -397,9 +402,12 @@ class LoopWriter:
     def _report(self, index: int, value: Any) -> None:
         self._builder.store(value, self._word(index))
 
-    def _if_asked(self, task: int) -> Any:
+    def _is_asked(self, task: int) -> Any:
         bit = self._builder.and_(self._words[words.TASKS], WORD(task))
-        return self._builder.if_then(self._builder.icmp_unsigned("!=", bit, WORD(0)))
+        return self._builder.icmp_unsigned("!=", bit, WORD(0))
+
+    def _if_asked(self, task: int) -> Any:
+        return self._builder.if_then(self._is_asked(task))
 
     def _at(self, word: int, index: Any, stride: int, offset: int = 0) -> Any:
         """The address of an item of the array that a word points to."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from batchenv.core.layout import Layout
-from batchenv.core.source import Buffers, aligned_zeros, allocate_leaves
+from batchenv.core.buffers import Buffers, aligned_zeros, allocate_leaves
 from batchenv.envs.native import words
 from batchenv.envs.native.blueprint import Blueprint
 
@@ -64,6 +65,24 @@ class Memory:
             column[np.divmod(games, lanes)] = values
         if len(self.trail):
             self.trail["count"][games] = 0  # its copy of the state no longer leads here
+
+    def keep(self, games: np.ndarray) -> Callable[[], None]:
+        """Return a function that puts these games back as they are now."""
+        blocks, lanes = self.blocks, self.blueprint.lanes
+        index = np.divmod(games, lanes)
+        columns = [blocks] if lanes == 1 else [blocks[key] for key in self.blueprint.fields]
+        place = games if lanes == 1 else index
+        kept = [column[place] for column in columns]
+        has_last_info = self.has_last_info[games]
+
+        def put_back() -> None:
+            for column, values in zip(columns, kept, strict=True):
+                column[place] = values
+            self.has_last_info[games] = has_last_info
+            if len(self.trail):
+                self.trail["count"][games] = 0
+
+        return put_back
 
     def read(self, game: int) -> np.ndarray:
         """A copy of one game's fields, as a record with no axes."""

@@ -63,13 +63,17 @@ class PlainEngine:
             buffers.first[rows] = terminated or truncated
             buffers.truncated[rows] = not terminated
             buffers.exact_truncated[rows] = truncated
-        if tasks & (words.STEP | words.RESET) and buffers.first[rows.start]:
+        flags = buffers.first if tasks & words.STEP else buffers.waiting
+        if tasks & (words.STEP | words.RESET) and flags[rows.start]:
             if tasks & words.STEP:
                 self.write("write_ob", game, record, buffers.last_ob)
             memory.has_last_info[game] = record["steps"] > 0
             if memory.infos and record["steps"]:
                 self.write("write_info", game, record, memory.last_infos)
-            self.reset(game, record)
+            if tasks & words.WAIT:
+                buffers.waiting[rows] = True
+            else:
+                self.reset(game, record)
         memory.write(game, record)
         if tasks & words.OBSERVE:
             self.write("write_ob", game, record, buffers.ob)

@@ -24,11 +24,10 @@ class EpisodeTable:
     @staticmethod
     def fits(env: Env, max_steps: int) -> bool:
         """Return whether ``env`` is compiled, and nothing else needs to see its steps."""
+        if not isinstance(env, NativeEnv) or env._declared.changes:
+            return False
         return (
-            isinstance(env, NativeEnv)
-            and isinstance(env._engine, CompiledEngine)
-            and not env._layer_changes
-            and not env._kept_state  # a twin's generator is not seeded in compiled code
+            isinstance(env._games.engine, CompiledEngine)
             and env._has_no_infos()
             and not env._watchers
             and (env.max_episode_steps or max_steps + 1) <= max_steps
@@ -45,7 +44,7 @@ class EpisodeTable:
         for numbers, rows in shares:
             self._first[rows[: len(numbers)]] = numbers[: len(rows)]
             episodes["next"][numbers[: -len(rows)]] = numbers[len(rows) :]
-        self._words = env._memory.tally
+        self._words = env._games.memory.tally
 
     def __enter__(self) -> EpisodeTable:
         self._env.restart([self._seed + k for k in self._first.tolist()], [True] * self._env.num)

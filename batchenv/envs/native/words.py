@@ -16,11 +16,12 @@ TASKS, START, STOP, MAX_STEPS = range(6, 10)
 # The addresses of arrays. Those of the leaves follow.
 (
     STATE, NEXT_PARAMS, TRAIL, HAS_LAST_INFO, TALLY,
-    REW, FIRST, TRUNCATED, EXACT_REW, EXACT_TRUNCATED,
-) = range(10, 20)  # fmt: skip
+    REW, FIRST, TRUNCATED, EXACT_REW, EXACT_TRUNCATED, WAITING,
+) = range(10, 21)  # fmt: skip
 
-# The tasks, in the order in which they are done. RESET is for the games that are flagged as first.
+# The tasks, in the order in which they are done. RESET is for the games flagged as waiting.
 CHECK, STEP, RESET, OBSERVE, INFORM = 1, 2, 4, 8, 16
+WAIT = 32  # with STEP: flag the games that end as waiting, and do not reset them
 BAD_ACTION = 1  # a status
 
 # The array at TALLY begins with the address of a table of these, or with 0 if nothing is counted.
@@ -40,7 +41,7 @@ class LeafWords(NamedTuple):
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> LeafWords:
-        starts = [EXACT_TRUNCATED + 1]
+        starts = [WAITING + 1]
         for slots in (blueprint.ac, blueprint.ob, blueprint.ob, blueprint.info, blueprint.info):
             starts.append(starts[-1] + len(list(each_slot(slots))))
         return cls(*starts)

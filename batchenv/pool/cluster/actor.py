@@ -12,7 +12,7 @@ from typing import Any
 
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
-from batchenv.core.source import aligned_zeros
+from batchenv.core.buffers import aligned_zeros
 from batchenv.pool.cluster.transfer import Results, unpack_inputs
 from batchenv.pool.cores import usable_cores
 from batchenv.pool.env import PoolEnv
@@ -26,7 +26,7 @@ from batchenv.pool.settings import InterpreterSettings
 from batchenv.pool.surroundings import Surroundings
 from batchenv.pool.worker import FINISH_SECONDS
 
-_WRITING_CALLS = ("attach", "ending", "callmethod", "open", "restore")
+_WRITING_CALLS = ("attach", "ending", "callmethod", "call_source", "reset_waiting", "restore")
 
 
 class _HostPool(PoolEnv):
@@ -84,14 +84,14 @@ class Actor:
 
     @property
     def _pool(self) -> _HostPool | None:
-        env = getattr(self._runner, "env", None)
+        env = getattr(self._runner, "built", None)
         return env if isinstance(env, _HostPool) else None
 
     def _allocate(self, ob: Layout, ac: Layout, num: int, rows: range) -> Shared:
         shared = Shared.allocate(ob, ac, len(rows), aligned_zeros)
         if (pool := self._pool) is not None:
             # The pool's own arrays, which NumPy then knows not to copy onto themselves.
-            buffers = dataclasses.replace(shared.buffers, ob=ob.flatten(pool.observe()[1]))
+            buffers = dataclasses.replace(shared.buffers, ob=list(pool._workers.buffers.ob))
             shared = dataclasses.replace(shared, buffers=buffers)
         self._shared = shared
         self._results = Results(shared.buffers)
@@ -106,7 +106,7 @@ class Actor:
             unpack_inputs(inputs, self._shared, word)
         reply, message = self._runner.answer(word, message)
         results = None
-        if (pool := self._pool) is not None and pool._group.is_closed:
+        if (pool := self._pool) is not None and pool._workers.group.is_closed:
             if reply & FAILED:
                 reply |= FATAL
         elif self._results and (word & STEP or self._runner.last_call in _WRITING_CALLS):
@@ -118,7 +118,7 @@ class Actor:
     def interrupt(self) -> bool:
         """Cut the running call short, and tell whether ``close`` will now get its turn."""
         if (pool := self._pool) is not None:
-            pool._group.is_wanted = False
+            pool._workers.group.is_wanted = False
         return pool is not None or self._closing.wait(FINISH_SECONDS)
 
     def close(self) -> bytes:

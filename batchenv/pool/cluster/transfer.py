@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.source import Buffers
+from batchenv.core.buffers import Buffers
 from batchenv.pool.flags import HOLD
 from batchenv.pool.memory import Shared, numbers_in
 

@@ -8,15 +8,17 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from batchenv.core.batch import Batch
 from batchenv.core.calls import expect_per_row
 from batchenv.core.reset import ResetRequest
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import BatchEnvError, EnvError, UsageError, blame, number, whole_number
-from batchenv.interop.foreign import ForeignBatch
+from batchenv.interop.foreign import ForeignRows
 from batchenv.remote.address import MOST_REMOTES, parse_remotes
 from batchenv.remote.computer.actions import Done
 from batchenv.remote.computer.machines import (
@@ -33,7 +35,7 @@ from batchenv.types import DictType, Discrete, ObjectType, TensorType
 _USUAL_SIZE = (1024, 768)
 
 
-class ComputerEnv(ForeignBatch, changes=()):
+class ComputerEnv(Batch, changes=()):
     """Each row runs ``command`` on a desktop of its own, anew for each episode, and waits for its
     agent. It observes ``{"screen": ..., "task": ...}``, and takes ``batchenv.computer``'s actions.
 
@@ -49,6 +51,8 @@ class ComputerEnv(ForeignBatch, changes=()):
         settle: A step ends when the screen has been still, and the program idle, for this long.
         settle_timeout: Or else after this long, and then ``info["settled"]`` is false.
     """
+
+    _is_opaque = True
 
     def __init__(
         self,
@@ -69,35 +73,24 @@ class ComputerEnv(ForeignBatch, changes=()):
         for name, function in (("setup", setup), ("check", check)):
             if not (function is None or callable(function)):
                 raise UsageError(f"{name} must be a function of an episode; got {function!r:.80}")
-        self._setup, self._check_episode = setup, check
-        self._max_actions = (
-            math.inf if max_actions is None else whole_number("max_actions", max_actions, 1)
-        )
-        self._settling = (
+        limit = math.inf if max_actions is None else whole_number("max_actions", max_actions, 1)
+        settling = (
             number("settle", settle, 0, 60),
             number("settle_timeout", settle_timeout, 0, 3600),
         )
-        self._has_frames = render_mode == "rgb_array"
-        self._machines: list[Machine] = []
-        self._work: list[concurrent.futures.Future[Any]] = []
         with contextlib.ExitStack() as stack:
-            self._threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(MOST_REMOTES))
-            self._start_machines(command, num, size, stack)
-            stack.callback(self._give_up_work)
-            width, height = self._machines[0].size
-            screen = TensorType(Discrete(256, "uint8"), (height, width, 3))
-            ob_space = DictType({"screen": screen, "task": ObjectType(kind=str)})
-            super().__init__(
-                ob_space, ObjectType(ActionSpace(width, height)), len(self._machines), True
-            )
-            self._episodes: dict[int, Episode] = {}
-            self._rngs = [np.random.default_rng() for _ in range(self.num)]
-            self._open(row_seeds(seed, self.num))
+            threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(MOST_REMOTES))
+            self._machines = self._start_machines(command, num, size, stack)
+            rows = DesktopRows(self._machines, threads, setup, check, limit, settling)
+            stack.callback(rows.give_up_work)
+            rows.has_frames = render_mode == "rgb_array"
+            rows.start(seed)
+            super().__init__(rows, copy=True)
             self._held = stack.pop_all()
 
     def _start_machines(
         self, command: Any, num: int, size: tuple[int, int] | None, stack: contextlib.ExitStack
-    ) -> None:
+    ) -> list[Machine]:
         makers: list[Callable[[], Any]]
         if isinstance(command, str) and command.startswith("vnc://"):
             addresses = parse_remotes(command)[0]
@@ -108,17 +101,50 @@ class ComputerEnv(ForeignBatch, changes=()):
             )
             makers = [
                 functools.partial(VncMachine, row.connection, remotes._size)
-                for row in remotes._rows
+                for row in remotes._screens.rows
             ]
         else:
             makers = [self._machine_for(command, size or _USUAL_SIZE)] * num
-        for make in makers:
-            self._machines.append(stack.enter_context(contextlib.closing(make())))
+        return [stack.enter_context(contextlib.closing(make())) for make in makers]
 
     def _machine_for(self, command: Any, size: tuple[int, int]) -> Callable[[], Any]:
         return functools.partial(
             ProgramMachine, command if callable(command) else read_command(command), size
         )
+
+    def _release(self) -> None:
+        super()._release()
+        self._held.close()
+
+
+class DesktopRows(ForeignRows):
+    """The rows of a ``ComputerEnv``. Each works on its machine in a thread of its own."""
+
+    def __init__(
+        self,
+        machines: list[Machine],
+        threads: concurrent.futures.Executor,
+        setup: Callable[[Episode], str | None] | None,
+        check: Callable[[Episode], float] | None,
+        max_actions: float,
+        settling: tuple[float, float],
+    ) -> None:
+        width, height = machines[0].size
+        screen = TensorType(Discrete(256, "uint8"), (height, width, 3))
+        ob_space = DictType({"screen": screen, "task": ObjectType(kind=str)})
+        super().__init__(ob_space, ObjectType(ActionSpace(width, height)), len(machines))
+        self._machines = machines
+        self._threads = threads
+        self._setup = setup
+        self._check_episode = check
+        self._max_actions = max_actions
+        self._settling = settling
+        self._work: list[concurrent.futures.Future[Any]] = []
+        self._episodes: dict[int, Episode] = {}
+        self._rngs = [np.random.default_rng() for _ in range(self.num)]
+
+    def start(self, seed: Seed) -> None:
+        self._reset_at_start(row_seeds(seed, self.num))
 
     def _side_by_side(
         self, function: Callable[[int], Any], rows: Iterable[int], call: str
@@ -141,7 +167,7 @@ class ComputerEnv(ForeignBatch, changes=()):
         except Exception as error:
             raise blame(error, row, call) from error
 
-    def _give_up_work(self) -> None:
+    def give_up_work(self) -> None:
         for machine in self._machines:
             machine.stopping.set()
         concurrent.futures.wait(self._work)
@@ -154,13 +180,13 @@ class ComputerEnv(ForeignBatch, changes=()):
         try:
             yield
         except BaseException:
-            self._give_up_work()
+            self.give_up_work()
             for machine in self._machines:
                 machine.end_program()
             raise
 
     def _step_rows(self, ac: Any) -> None:
-        actions, buffers = list(map(parse, ac)), self._buffers
+        actions, buffers = list(map(parse, ac)), self.buffers
 
         def take(row: int) -> bool:
             machine, episode, start = self._machines[row], self._episodes[row], time.monotonic()
@@ -235,9 +261,9 @@ class ComputerEnv(ForeignBatch, changes=()):
         )
 
     def _frames(self) -> Sequence[Any]:
-        return self._buffers.ob[0]  # type: ignore[return-value]
+        return self.buffers.ob[0]  # type: ignore[return-value]
 
-    def _call(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+    def _call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         expect_per_row(args, kwargs, self.num)
         if method == "evaluate" and len(args) == 1:
             evaluate = lambda row: self._machines[row].evaluate(args[0][row])  # noqa: E731
@@ -246,8 +272,4 @@ class ComputerEnv(ForeignBatch, changes=()):
             return [machine.size for machine in self._machines]
         if method == "get_tps":
             return [2] * self.num  # the pace at which its steps can be followed
-        return super()._call(method, *args, **kwargs)
-
-    def _release(self) -> None:
-        super()._release()
-        self._held.close()
+        return super()._call(method, args, kwargs)

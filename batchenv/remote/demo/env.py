@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.source import Source
+from batchenv.core.backend import Backend
+from batchenv.core.batch import Batch
+from batchenv.core.step_options import StepOptions
 from batchenv.remote import controls
 from batchenv.remote.demo.playback import Demo, Span
 from batchenv.remote.events import KeyEvent, PointerEvent
@@ -18,15 +20,22 @@ BUTTONS = 5
 _LONGEST_SECONDS = 7 * 24 * 3600  # beyond which a timestamp is taken for damaged
 
 
-class DemoEnv(Source):
+class DemoEnv(Batch, changes=()):
     """Pass each of ``actions()`` to ``act``. An action holds what was down at the end of its step,
     or was pressed during it; ``info["events"]`` has the step's input exactly."""
 
     _is_opaque = True
 
     def __init__(self, demo: Demo, fps: float, codes: Sequence[int], size: tuple[int, int]) -> None:
+        row = _DemoRow(demo, fps, codes, size)
+        super().__init__(row, copy=True)
+        self.actions = row.actions
+
+
+class _DemoRow(Backend):
+    def __init__(self, demo: Demo, fps: float, codes: Sequence[int], size: tuple[int, int]) -> None:
         frame = TensorType(Discrete(256, "uint8"), (size[1], size[0], 3))
-        super().__init__(frame, controls.action_space(len(codes), size, BUTTONS), 1, copy=True)
+        super().__init__(frame, controls.action_space(len(codes), size, BUTTONS), 1)
         self._demo, self._period, self._codes, self._size = demo, 1 / fps, list(codes), size
         self._episodes = collections.deque(demo.episodes)
         self._inputs = collections.deque(demo.inputs)
@@ -36,7 +45,7 @@ class DemoEnv(Source):
         self._info: dict[str, Any] = {}
         self._episode: Span | None = None
         self._begin()
-        self._open_episodes()
+        self.begin_running()
 
     def _begin(self) -> None:
         self._episode = episode = self._episodes.popleft() if self._episodes else None
@@ -48,7 +57,7 @@ class DemoEnv(Source):
             )
             self._take_inputs(self._now)
             # The picture travels apart from the word that the episode has begun, and may be later.
-            self._demo.look(min(self._now + self._period / 2, episode.stop), self._buffers.ob[0][0])
+            self._demo.look(min(self._now + self._period / 2, episode.stop), self.buffers.ob[0][0])
             start = {"episode_id": str(episode.id), "keysyms": self._codes, "time": self._now}
             self._info["reset_info"] = {**start, "missed_seconds": self._now - episode.start}
 
@@ -81,8 +90,8 @@ class DemoEnv(Source):
                 "buttons": (mask >> np.arange(BUTTONS)[None] & 1).astype(np.int8),
             }
 
-    def _step(self, actions: list[np.ndarray]) -> None:
-        episode, buffers, reward = self._episode, self._buffers, 0.0
+    def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
+        episode, buffers, reward = self._episode, self.buffers, 0.0
         assert episode is not None
         while self._rewards and self._rewards[0][0] <= self._now:
             reward += self._rewards.popleft()[1]
@@ -94,5 +103,5 @@ class DemoEnv(Source):
             self._begin()
         buffers.rew[0] = reward
 
-    def get_info(self) -> list[dict[str, Any]]:
+    def infos(self) -> list[dict[str, Any]]:
         return [dict(self._info)]

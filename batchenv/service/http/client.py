@@ -19,6 +19,7 @@ from batchenv.core.progress import Progress
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Traits
+from batchenv.core.saved import Saveable
 from batchenv.errors import (
     BatchEnvError,
     EnvError,
@@ -36,7 +37,7 @@ from batchenv.system.web_guard import TOKEN_VARIABLE
 _CLOSE_SECONDS = 5.0
 
 
-class HttpEnv(Env, changes=()):
+class HttpEnv(Saveable, Env, changes=()):
     """``num`` rows of ``env_id`` on the server at ``url``, with the results of ``batchenv.make``.
 
     Args:

@@ -290,7 +290,7 @@ def _instance(
     if is_gymnasium(env_id):
         modes = {} if mode is None else {"render_mode": mode}
         return Single(id, root, gym_maker(env_id)(**modes, **kwargs), seeds[0])
-    from batchenv.interop.to_gymnasium import ToGymnasiumEnv
+    from batchenv.adapters.to_gymnasium import ToGymnasiumEnv
 
     return Single(id, root, ToGymnasiumEnv(batch(workers=0)), seeds[0])
 

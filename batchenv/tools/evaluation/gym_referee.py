@@ -12,7 +12,7 @@ import numpy as np
 
 from batchenv.checkpoints import kinds
 from batchenv.checkpoints.proof import digest
-from batchenv.core.env import is_ours
+from batchenv.core.declaration import is_ours
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError
 from batchenv.interop.gym_api import GymRow, from_four_values

@@ -17,7 +17,8 @@ import numpy as np
 
 from batchenv.checkpoints.proof import digest
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import Env, is_ours
+from batchenv.core.env import Env
+from batchenv.core.declaration import is_ours
 from batchenv.core.layout import Layout
 from batchenv.core.reset import ResetRequest
 from batchenv.core.traits import Change
@@ -59,7 +60,7 @@ def begin(env: Env, success_keys: tuple[str, ...]) -> Survey:
         if isinstance(wrapper, Normalizer):
             wrapper.catch_up(insist=False)
             shadow(session.undo, wrapper, "_frozen", True)
-    if any(x._layer_changes & _HIDES_THE_SCORE for x in wrappers) or not is_ours(type(source)):
+    if any(x._declared.changes & _HIDES_THE_SCORE for x in wrappers) or not is_ours(type(source)):
         session.referee = BatchReferee(source, session.outcomes, session.undo)
 
     if isinstance(source, GymBatch):
@@ -75,7 +76,7 @@ def begin(env: Env, success_keys: tuple[str, ...]) -> Survey:
         parts = source._apply(functools.partial(begin, success_keys=success_keys))
     else:
         parts = [Survey(tasks.of_source(source), reads_success=False)]
-    adds_infos = any(x._layer_changes & Change.INFOS for x in layers(env) if not is_ours(type(x)))
+    adds_infos = any(x._declared.changes & Change.INFOS for x in layers(env) if not is_ours(type(x)))
     return Survey(
         tasks.under_wrappers([task for part in parts for task in part.tasks], wrappers, env.num),
         all(part.reads_success for part in parts) and not adds_infos,

@@ -219,7 +219,7 @@ def _uncast_actions(stepper: Stepper) -> Iterator[Callable[[Any], None] | None]:
 
 def _sources_of_actions(env: Env) -> list[Progress]:
     *wrappers, source = layers(env)
-    if any(wrapper._layer_changes & Change.ACTIONS for wrapper in wrappers):
+    if any(wrapper._declared.changes & Change.ACTIONS for wrapper in wrappers):
         return []
     if isinstance(source, ConcatEnv):
         return [progress for part in source.envs for progress in _sources_of_actions(part)]

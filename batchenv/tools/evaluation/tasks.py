@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchenv.checkpoints.layers import described_settings, seems_per_row, undeclared
-from batchenv.core.env import Env, is_ours
+from batchenv.core.env import Env
+from batchenv.core.declaration import is_ours
 from batchenv.core.traits import Change
-from batchenv.envs.accelerated.mujoco.twin import MujocoTwin
+from batchenv.twins.mujoco.twin import MujocoTwin
 from batchenv.envs.native.base import NativeEnv
 from batchenv.errors import blame
 from batchenv.interop.from_gym import GymBatch
@@ -58,7 +59,7 @@ def of_source(source: Env) -> list[Any]:
 
 def under_wrappers(tasks: list[Any], wrappers: Sequence[Env], num: int) -> list[Any]:
     """Rewards are read beneath the wrappers, so only those count that change something else."""
-    deciding = [x for x in wrappers if x._layer_changes & ~(Change.REWARDS | Change.INFOS)]
+    deciding = [x for x in wrappers if x._declared.changes & ~(Change.REWARDS | Change.INFOS)]
     if len(tasks) != num or any(map(_has_attributes_by_row, deciding)):
         return _all_different(num)
     kinds = tuple(map(_kind_of, deciding))

@@ -1,0 +1,274 @@
+"""Shows an ``Env`` to Gymnasium, as a vector env or as a single one."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchenv.core.calls import own_rate
+from batchenv.core.env import Env
+from batchenv.core.gym_spaces import to_gym_space
+from batchenv.core.seeds import Seed
+from batchenv.core.stepper import SingleStepper, Stepper, StepResult
+from batchenv.errors import UsageError
+from batchenv.adapters.next_step import NextStepper
+from batchenv.interop.vector_infos import join_columns, join_infos
+from batchenv.registry.vectorize import as_batch
+from batchenv.system.extras import require
+
+if TYPE_CHECKING:
+    import gymnasium
+else:
+    gymnasium = require("gymnasium", "showing an env to Gymnasium")
+
+Mode = gymnasium.vector.AutoresetMode
+_Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+
+class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
+    """A ``gymnasium.vector.VectorEnv``.
+
+    Args:
+        env: An ``Env``; or a list of functions that each make a Gymnasium env, as for
+            ``SyncVectorEnv``, which are run on ``workers`` processes (by default, every core), with
+            any other options of ``PoolEnv``.
+        autoreset_mode: An ``AutoresetMode`` or its value. In same-step mode, the default, a step
+            that ends an episode returns the next one's first observation, with the last one in
+            ``infos["final_obs"]`` and its info in ``infos["final_info"]``.
+
+    >>> import batchenv
+    >>> envs = ToGymnasiumVectorEnv(batchenv.make("CartPole-v1", num=8), "NextStep")
+    >>> obs, infos = envs.reset(seed=0)
+    >>> obs, rewards, terminated, truncated, infos = envs.step(envs.action_space.sample())
+    >>> envs.close()
+    """
+
+    def __init__(
+        self,
+        env: Env | Sequence[Callable[[], Any]],
+        autoreset_mode: Any = "SameStep",
+        *,
+        workers: int | None = None,
+        **pool: Any,
+    ) -> None:
+        self.autoreset_mode = mode = _mode(autoreset_mode)
+        self._was_given_a_batch = isinstance(env, Env)
+        self.env = env = as_batch(env, workers, **pool)
+        kind = NextStepper if mode is Mode.NEXT_STEP else Stepper
+        self._stepper = stepper = kind(env, uncast_actions=True)
+        self._waiting_ob: Any = None  # holds the last observations of the unclaimed rows
+        self.num_envs = env.num
+        self.single_observation_space = to_gym_space(env.ob_space, gymnasium.spaces)
+        self.single_action_space = to_gym_space(env.ac_space, gymnasium.spaces)
+        batch_space = gymnasium.vector.utils.batch_space
+        self.observation_space = batch_space(self.single_observation_space, env.num)
+        self.action_space = batch_space(self.single_action_space, env.num)
+        self.render_mode = stepper.render_mode() or stepper.ask("render_mode")
+        own = stepper.ask("metadata") or {}
+        self.metadata = {**_metadata(self.render_mode, stepper), **own, "autoreset_mode": mode}
+        self._has_objects = any(leaf.is_object for leaf in self._stepper.ob_layout.leaves)
+
+    def reset(
+        self, *, seed: Seed = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        options = None if options is None else dict(options)
+        mask = options.pop("reset_mask", None) if options else None
+        ob, reset_infos = self._stepper.patiently(self._stepper.reset, seed, mask, options)
+        each = [pair for pair in enumerate(reset_infos) if mask is None or mask[pair[0]]]
+        infos = join_infos(each, self.num_envs)
+        if self._waiting_ob is not None and self._stepper.unclaimed.any():
+            ob = self._stepper.where(self._stepper.unclaimed, self._waiting_ob, ob)
+        return self._stepper.hand_over((self._observation(ob), infos))
+
+    def step(self, actions: Any) -> _Results:
+        if self.autoreset_mode is Mode.SAME_STEP:
+            return self._stepper.hand_over(self._step_and_reset(actions))
+        return self._stepper.hand_over(self._stepper.patiently(self._step_and_wait, actions))
+
+    def _step_and_reset(self, actions: Any) -> _Results:
+        stepper = self._stepper
+        step = stepper.step(actions)
+        rewards, truncated = stepper.as_gymnasium_has_them(step)
+        infos, final_info = self._split_infos(step)
+        if step.rows:
+            infos = {**self._final_infos(step, final_info), **infos}
+        return self._observation(step.ob), rewards, step.terminated, truncated, infos
+
+    def _split_infos(self, step: StepResult) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Those that go with the observations, and the last ones of the rows that have ended."""
+        if self.env._has_no_infos():
+            return {}, {}
+        if (columns := self.env._info_columns()) is not None:
+            of_step, has_step, of_reset, _ = columns
+            if not step.rows:
+                return join_columns((of_step, has_step)), {}
+            current = join_columns((of_step, ~step.ended), (of_reset, step.ended))
+            return current, join_columns((of_step, step.ended & has_step))
+        each = self._stepper.infos()
+        final_infos = [(row, each[row]) for row in step.rows]
+        for row in step.rows:
+            each[row] = each[row].pop("reset_info", {})
+        return join_infos(enumerate(each), self.num_envs), join_infos(final_infos, self.num_envs)
+
+    def _final_infos(self, step: StepResult, final_info: dict[str, Any]) -> dict[str, Any]:
+        final_obs = np.empty(self.num_envs, object)
+        for row in step.rows:
+            final_obs[row] = self._stepper.ob_layout.row(step.last_ob, row)
+        return {
+            "final_obs": final_obs,
+            "_final_obs": step.ended,
+            "final_info": final_info,
+            "_final_info": step.ended.copy(),
+        }
+
+    def _step_and_wait(self, actions: Any) -> _Results:
+        """A step after which the rows that have ended show their last observations."""
+        stepper = self._stepper
+        held = stepper.unclaimed
+        if self._waiting_ob is None or not any(held.tolist()):
+            held_rows = []
+            step = stepper.step(actions)
+        elif isinstance(stepper, NextStepper):
+            held_rows = held.nonzero()[0].tolist()
+            step = stepper.step_except(actions, held)
+        else:
+            raise UsageError(
+                "the episode is over, and autoreset is disabled; first call "
+                "reset(options={'reset_mask': terminated | truncated})",
+                held.nonzero()[0],
+            )
+        rewards, truncated = stepper.as_gymnasium_has_them(step)
+        for row in held_rows:
+            rewards[row] = 0
+        infos = {} if self.env._has_no_infos() else self._waiting_infos(step, held_rows)
+        stepper.unclaimed = step.ended
+        self._waiting_ob = step.last_ob
+        ob = step.ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, step.ob)
+        return self._observation(ob), rewards, step.terminated, truncated, infos
+
+    def _waiting_infos(self, step: StepResult, held_rows: list[int]) -> dict[str, Any]:
+        """The step's own; or, for a row that has sat it out, those of its reset."""
+        if (columns := self.env._info_columns()) is not None:
+            held = np.zeros(self.num_envs, bool)
+            held[held_rows] = True
+            return join_columns(
+                (columns.of_step, columns.has_step & ~held), (columns.of_reset, held)
+            )
+        each = self._stepper.infos()
+        for row in step.rows:
+            each[row].pop("reset_info", None)
+        for row in held_rows:
+            each[row] = each[row].get("reset_info", {})
+        return join_infos(enumerate(each), self.num_envs)
+
+    def _observation(self, ob: Any) -> Any:
+        if not self._has_objects:
+            return ob
+        layout = self._stepper.ob_layout  # Gymnasium batches objects as tuples
+        pairs = zip(layout.leaves, layout.flatten(ob), strict=True)
+        return layout.build([tuple(value) if leaf.is_object else value for leaf, value in pairs])
+
+    def render(self) -> tuple[Any, ...] | None:
+        if self.render_mode == "rgb_array":
+            return tuple(self._stepper.patiently(self._stepper.frames))
+        return self.call("render") if self.render_mode else None
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env with the same arguments, or read an attribute."""
+        if self._was_given_a_batch or name == "render":  # a batch is always in mid-episode
+            self._stepper.begin()
+        return self._call(name, *args, **kwargs)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        if args or kwargs:
+            self._stepper.note_change()
+        num = self.num_envs
+        each = {key: [value] * num for key, value in kwargs.items()}
+        call = functools.partial(self.env.callmethod, name, **each)
+        return tuple(self._stepper.patiently(call, *([arg] * num for arg in args)))
+
+    @property  # type: ignore[misc]
+    def np_random_seed(self) -> Any:
+        """Each env's, as in ``SyncVectorEnv``. Compiled rows have none, so then the adapter's."""
+        try:
+            return self.get_attr("np_random_seed")
+        except AttributeError:
+            return super().np_random_seed
+
+    @property
+    def np_random(self) -> Any:
+        try:
+            return self.get_attr("np_random")
+        except AttributeError:
+            return super().np_random
+
+    @np_random.setter
+    def np_random(self, value: Any) -> None:
+        self._np_random = value
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self._call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env. A list or tuple gives each its own value."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise UsageError(f"values must have {self.num_envs} items; got {len(values)}")
+        self._stepper.note_change()
+        self._stepper.patiently(self.env.callmethod, "set_attr", [name] * self.num_envs, values)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()
+
+    def __del__(self) -> None:
+        """The env may be in use elsewhere, so it is not closed with a discarded adapter."""
+
+
+class ToGymnasiumEnv(gymnasium.Env):  # type: ignore[type-arg]
+    """An env of one row as a ``gymnasium.Env``.
+
+    >>> import batchenv
+    >>> env = ToGymnasiumEnv(batchenv.make("CartPole-v1"))
+    >>> ob, info = env.reset(seed=0)
+    >>> ob, reward, terminated, truncated, info = env.step(0)
+    """
+
+    def __init__(self, env: Env) -> None:
+        self._stepper = SingleStepper(env)
+        self.batch = env
+        self.observation_space = to_gym_space(env.ob_space, gymnasium.spaces)
+        self.action_space = to_gym_space(env.ac_space, gymnasium.spaces)
+        self.render_mode = self._stepper.render_mode()
+        self.metadata = _metadata(self.render_mode, self._stepper)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._stepper.reset_one(seed, options)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return self._stepper.hand_over(self._stepper.step_one(action))
+
+    def render(self) -> Any:
+        return self._stepper.frames()[0]
+
+    def close(self) -> None:
+        self.batch.close()
+
+
+def _mode(name: Any) -> Mode:
+    for mode in Mode:
+        if name is mode or re.sub("[-_ ]", "", str(name)).lower() == mode.value.lower():
+            return mode
+    raise UsageError(f"autoreset_mode must be one of {[m.value for m in Mode]}; got {name!r}")
+
+
+def _metadata(render_mode: str | None, stepper: Stepper) -> dict[str, Any]:
+    rate = (stepper.ask("metadata") or {}).get("render_fps") or own_rate(stepper.ask) or 30
+    return {"render_modes": [render_mode] if render_mode else [], "render_fps": rate}

@@ -1,0 +1,161 @@
+"""Shows an ``Env`` to Stable-Baselines3."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchenv.core.calls import VISIT, own_rate
+from batchenv.core.env import Env, expect_env
+from batchenv.core.gym_spaces import to_gym_space
+from batchenv.core.layout import Layout
+from batchenv.core.wrapper import layers
+from batchenv.errors import BatchEnvError, NoMethodError, UsageError
+from batchenv.interop.baselines import TRUNCATED, VecStepper
+from batchenv.interop.from_gym import refuse_stepping
+from batchenv.registry.vectorize import as_batch
+from batchenv.adapters.zero_based import zero_based
+from batchenv.system.extras import require
+from batchenv.wrappers.statistics import EpisodeStatistics
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+else:
+    VecEnv = require("stable_baselines3.common.vec_env", "ToSB3VecEnv").VecEnv
+
+
+class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
+    """A Stable-Baselines3 ``VecEnv``, with the results of a ``DummyVecEnv``.
+
+    ``env`` is an ``Env``; or a list of functions that each make a Gymnasium env, which are run on
+    ``workers`` processes (by default, every core), with any other options of ``PoolEnv``. So it
+    serves as ``make_vec_env``'s ``vec_env_cls``. Choices that do not start at 0 are shifted to do
+    so.
+
+    >>> import batchenv
+    >>> envs = ToSB3VecEnv(batchenv.make("CartPole-v1", num=4))
+    >>> envs.reset().shape, envs.get_attr("gravity", indices=0)
+    ((4, 4), [9.8])
+    """
+
+    def __init__(
+        self, env: Env | Sequence[Callable[[], Any]], *, workers: int | None = None, **pool: Any
+    ) -> None:
+        self._was_given_a_batch = isinstance(env, Env)
+        self.env = env = as_batch(env, workers, **pool)
+        expect_env(env, "env")
+        shown = zero_based(env)
+        self._stepper = VecStepper(shown, uncast_actions=True)
+        self._ac_layout = Layout(shown.ac_space, "action")
+        spaces = require("gymnasium", "ToSB3VecEnv").spaces
+        self.num_envs = env.num
+        try:
+            self._visit([], "attribute")
+            self._has_gym_rows = True
+        except (AttributeError, BatchEnvError):
+            self._has_gym_rows = False
+        super().__init__(
+            env.num, to_gym_space(shown.ob_space, spaces), to_gym_space(shown.ac_space, spaces)
+        )
+        own = (
+            self.get_attr("metadata", 0)[0]
+            if self._has_gym_rows and self.has_attr("metadata")
+            else {}
+        )
+        self.metadata: dict[str, Any] = {
+            "render_fps": own_rate(self._stepper.ask) or 30,
+            **(own or {}),
+            **self.metadata,
+        }
+
+    def reset(self) -> Any:
+        options = [item or None for item in self._options]
+        ob, self.reset_infos = self._stepper.reset(self._seeds, None, options)
+        self._reset_seeds()
+        self._reset_options()
+        return self._stepper.hand_over(ob)
+
+    def step_async(self, actions: Any) -> None:
+        if self._ac_layout.is_leaf and type(actions) is np.ndarray and actions.dtype.kind == "f":
+            actions = self._ac_layout.leaves[0].fit(actions, self.num_envs)  # as for MultiBinary
+        self._stepper.start(actions)
+
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        step, infos = self._stepper.finish_vec({TRUNCATED: False})
+        for row in step.rows:
+            self.reset_infos[row] = infos[row].pop("reset_info", {})
+        return self._stepper.hand_over((step.ob, step.rew, step.ended, infos))
+
+    def close(self) -> None:
+        self._stepper.env.close()
+
+    def get_images(self) -> list[Any]:
+        return self._stepper.frames()
+
+    def _rows(self, indices: Any) -> list[int]:
+        rows = [indices] if isinstance(indices, np.integer) else list(self._get_indices(indices))
+        if not all(-self.num_envs <= row < self.num_envs for row in rows):
+            raise UsageError(f"indices must be rows from 0 to {self.num_envs - 1}; got {indices}")
+        return [int(row) % self.num_envs for row in rows]
+
+    def _visit(self, indices: Any, method: str, *args: Any) -> list[Any]:
+        """Call a method of ``GymRow`` in some rows."""
+        rows, task = self._rows(indices), operator.methodcaller(method, *args)
+        chosen = set(rows)
+        tasks = [task if row in chosen else None for row in range(self.num_envs)]
+        results = self.env.callmethod(VISIT, tasks)
+        return [results[row] for row in rows]
+
+    def has_attr(self, attr_name: str) -> bool:
+        if self._has_gym_rows:
+            return all(self._visit(None, "has_attribute", attr_name))
+        return any(hasattr(layer, attr_name) for layer in layers(self.env))
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        if attr_name == "render_mode" and (mode := self._stepper.render_mode()):
+            return [mode for _ in self._rows(indices)]
+        if self._has_gym_rows:
+            return self._visit(indices, "attribute", attr_name)
+        owner = next((layer for layer in layers(self.env) if hasattr(layer, attr_name)), None)
+        if owner is None and attr_name != "render_mode":
+            raise NoMethodError(f"{type(self.env).__name__} has no attribute {attr_name!r}")
+        return [getattr(owner, attr_name, None) for _ in self._rows(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        self._stepper.note_change()
+        if self._has_gym_rows:
+            self._visit(indices, "set_attribute", attr_name, value)
+        else:
+            self.env_method("set_attr", attr_name, value, indices=indices)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
+    ) -> list[Any]:
+        refuse_stepping(method_name)
+        if self._was_given_a_batch or method_name == "render":  # a batch is always in mid-episode
+            self._stepper.begin()
+        self._stepper.note_change()
+        if self._has_gym_rows:
+            return self._visit(indices, "call", method_name, method_args, method_kwargs)
+        rows, num = self._rows(indices), self.num_envs
+        if len(set(rows)) < num:
+            raise UsageError(
+                f"this env's rows are one batch, so {method_name} is called on all; drop indices"
+            )
+        each = {key: [value] * num for key, value in method_kwargs.items()}
+        results = self.env.callmethod(method_name, *([arg] * num for arg in method_args), **each)
+        return [results[row] for row in rows]
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        """``EpisodeStatistics`` counts as SB3's ``Monitor``, whose ``info["episode"]`` it gives."""
+        is_monitor = wrapper_class is require("stable_baselines3.common.monitor", "SB3").Monitor
+        kinds = (wrapper_class, EpisodeStatistics) if is_monitor else (wrapper_class,)
+        is_outside = any(isinstance(layer, kinds) for layer in layers(self.env))
+        if is_outside or not self._has_gym_rows:
+            return [is_outside for _ in self._rows(indices)]
+        return self._visit(
+            indices, "is_wrapped", wrapper_class.__module__, wrapper_class.__qualname__
+        )

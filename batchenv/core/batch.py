@@ -1,0 +1,441 @@
+"""The one ``Env`` class over any backend.
+
+A ``Batch`` checks actions, counts moves, copies results out, attaches frames to infos, and resets
+the rows that are waiting. Public classes such as ``FromGymEnv`` and ``PoolEnv`` only choose its
+backend.
+
+Through the public methods a batch is always in mid-episode, so each of them first resets any row
+that is waiting. An adapter needs rows to stay as their episodes left them. It uses a
+``ManualReset``, which is the same batch without those automatic resets.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.backend import Backend
+from batchenv.core.calls import AGENT_MASK, GAME_OVER, SET_STATE, in_passing
+from batchenv.core.declaration import is_ours
+from batchenv.core.env import Ending, Env, Observed, SourceCall
+from batchenv.core.info import InfoColumns, with_frames
+from batchenv.core.layout import ActionCheck
+from batchenv.core.progress import out_of_step, unknown_observation
+from batchenv.core.reset import ResetRequest
+from batchenv.core.saved import Columns, Restore, Saveable
+from batchenv.core.snapshot import copy_rows
+from batchenv.core.step_options import USUAL_STEP, StepOptions, plain_options
+from batchenv.core.traits import Change
+from batchenv.errors import BatchEnvError
+from batchenv.system.interrupts import Uninterrupted
+
+# Wrappers ask every env for these as they are made, which must not use up the first reset.
+_ASKED_OF_EVERY_ENV = (AGENT_MASK, GAME_OVER)
+
+
+class Batch(Saveable, Env, changes=()):
+    """The rows of ``backend``. With ``copy=False``, ``observe`` returns the buffers themselves."""
+
+    _may_have_state_methods = False
+    _can_be_copied = False
+    # True if `callmethod` calls this object's own methods, and not those of the envs in its rows.
+    _has_own_methods = False
+
+    def __init__(self, backend: Backend, copy: bool) -> None:
+        self._stack_traits = backend.traits
+        self._stack_progress = backend.progress
+        super().__init__(backend.ob_space, backend.ac_space, backend.num)
+        self._copy = copy
+        self._check = ActionCheck(self.ac_space, self.num, self._stack_traits.reals)
+        # By the name of whoever has asked, the rows whose episodes' last frames are kept.
+        self._watchers: dict[str, list[int]] = {}
+        self._last_frames: dict[int, Any] = {}
+        self._use_backend(backend)
+
+    def _use_backend(self, backend: Backend) -> None:
+        backend.progress = self._stack_progress
+        # A weak reference, so that a pool which is dropped ends its workers at once.
+        use_backend: Any = weakref.WeakMethod(self._use_backend)
+        backend.replace_with = lambda other: use_backend()(other)
+        self._backend = backend
+
+    # The public interface.
+
+    def act(self, ac: Any) -> None:
+        options = self._stack_progress.options
+        quick_step = self._backend.quick_step
+        if quick_step is not None and quick_step(ac, options):
+            return
+        actions = self._check(ac)
+        if self._backend.may_hang:
+            self._step(actions, options)
+        else:
+            with Uninterrupted():
+                self._step(actions, options)
+
+    def observe(self) -> Observed:
+        backend = self._backend
+        if backend.has_pending_rows:
+            self._reset_every_waiting_row()
+        elif self._copy and backend.plain_outputs is not None and self._stack_progress.is_whole:
+            # This is the usual case of `_observe`, which here saves a third of a compiled step.
+            rew, ob, first = backend.plain_outputs
+            return rew.copy(), ob.copy(), first.copy()
+        return self._observe()
+
+    def ending(self) -> Ending:
+        self._reset_every_waiting_row()
+        return self._ending()
+
+    def get_info(self) -> list[dict[str, Any]]:
+        self._reset_every_waiting_row()
+        return self._get_info()
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        is_reset = ResetRequest.parse(self.num, method, args, kwargs) is not None
+        if not is_reset and method not in _ASKED_OF_EVERY_ENV:
+            self._reset_every_waiting_row()
+        return self._callmethod(method, args, kwargs)
+
+    def restart(
+        self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
+    ) -> list[None]:
+        """Start new episodes in the rows of ``mask``. This is what ``batchenv.reset`` calls."""
+        request = ResetRequest.of(self.num, seeds, mask, options)
+        self._backend.check_reset(request)
+        if self._backend.is_remote:
+            self._backend.reset(request)
+        elif request.mask.any():
+            self._cut_short(request)
+        return [None] * self.num
+
+    def _truncated(self) -> np.ndarray:
+        self._reset_every_waiting_row()
+        self._stack_progress.expect_whole()
+        if self._backend.is_remote:
+            self._backend.knows_last_obs()  # which fetches the endings
+        buffers = self._backend.buffers
+        return buffers.truncated & buffers.first  # type: ignore[no-any-return]
+
+    def _has_no_infos(self) -> bool:
+        self._reset_every_waiting_row()
+        return self._backend.has_no_infos()
+
+    def _info_columns(self) -> InfoColumns | None:
+        self._reset_every_waiting_row()
+        self._stack_progress.expect_whole()
+        return self._backend.info_columns()
+
+    def _call_source(self, call: SourceCall) -> list[Any]:
+        return call.function(self, call.items)
+
+    def _release(self) -> None:
+        self._backend.quick_step = None
+        self._stack_progress.begin_move()  # which ends the lease of every frame
+        self._backend.close()
+
+    # Reading the rows as they are, even if some are waiting for a reset.
+
+    def _observe(self) -> Observed:
+        backend = self._backend
+        if not self._stack_progress.is_whole:
+            raise out_of_step()
+        if backend.has_pending_rows and (rows := backend.unknown_rows()):
+            raise unknown_observation(rows)
+        if backend.plain_outputs is not None:
+            rew, ob, first = backend.plain_outputs
+            return (rew.copy(), ob.copy(), first.copy()) if self._copy else (rew, ob, first)
+        ob = backend.observations(self._copy)
+        rew, first = backend.buffers.rew, backend.buffers.first
+        return (rew.copy(), ob, first.copy()) if self._copy else (rew, ob, first)
+
+    def _ending(self) -> Ending:
+        self._stack_progress.expect_whole()
+        knows_last_obs = self._backend.knows_last_obs()
+        buffers = self._backend.buffers
+        truncated = buffers.truncated & buffers.first
+        if not knows_last_obs:
+            return Ending(truncated, None)
+        rows = buffers.first.nonzero()[0]
+        leaves = [copy_rows(array) for array in buffers.ob]
+        # A few rows go quicker one by one than through NumPy's indexing by an array.
+        for index in rows.tolist() if len(rows) <= 8 else [rows]:
+            for leaf, last in zip(leaves, buffers.last_ob, strict=True):
+                leaf[index] = last[index]
+        return Ending(truncated, self._backend.build_ob(leaves))
+
+    def _get_info(self) -> list[dict[str, Any]]:
+        self._stack_progress.expect_whole()
+        infos = self._backend.infos()
+        if self._backend.has_frames:
+            return with_frames(infos, self._render, self._stack_progress)
+        return infos
+
+    def _render(self, row: int) -> Any:
+        return self._backend.render(row)
+
+    def _callmethod(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if self._has_own_methods or ResetRequest.parse(self.num, method, args, kwargs) is not None:
+            return Env.callmethod(self, method, *args, **kwargs)
+        if method == SET_STATE and not self._backend.is_remote:
+            self._stack_progress.moves += 1
+        return self._backend.call(method, args, kwargs)
+
+    # Steps.
+
+    def _step(self, actions: list[np.ndarray], options: StepOptions) -> None:
+        """Take a step with checked actions. If it fails, only a reset of every row recovers."""
+        if self._backend.is_remote:
+            self._backend.step(actions, options)
+            return
+        if options.is_dummy:  # only the layers above need to know of that
+            options = plain_options(options.autoreset, options.casts_actions)
+        if self._backend.has_pending_rows:
+            self._reset_every_waiting_row(but=options.held)
+        progress = self._stack_progress
+        if not progress.is_whole:
+            raise out_of_step()
+        if self._watchers and options.autoreset:
+            options = dataclasses.replace(options, before_autoreset=self._keep_last_frame)
+        # This is `begin_move`, without the cost of a call.
+        progress.is_whole = False
+        progress.moves += 1
+        self._backend.step(actions, options)
+        if options is not USUAL_STEP:
+            self._note_waiting_rows(options)
+        progress.is_whole = True
+
+    def _note_waiting_rows(self, options: StepOptions) -> None:
+        backend = self._backend
+        waiting, first = backend.buffers.waiting, backend.buffers.first
+        if options.autoreset:
+            waiting.fill(False)
+        elif options.held is None:
+            waiting[:] = first
+        else:
+            np.greater(first, options.held, out=waiting)
+        if np.count_nonzero(waiting):
+            backend.has_pending_rows = True
+            backend.quick_step = None
+        else:
+            backend.note_no_row_waits()
+
+    # Resets.
+
+    def _reset_every_waiting_row(self, but: np.ndarray | None = None) -> None:
+        if not self._backend.has_pending_rows:
+            return
+        self._backend.wait()
+        mask = self._backend.buffers.waiting.copy()
+        if but is not None and not self._backend.never_reset:
+            mask &= ~but
+        if np.count_nonzero(mask):
+            self._stack_progress.expect_whole()
+            self._reset_waiting(ResetRequest.unseeded(mask))
+        if but is None:
+            self._backend.note_no_row_waits()
+
+    def _reset_waiting(self, request: ResetRequest) -> np.ndarray:
+        """Reset those of the requested rows that are waiting, and return their mask.
+
+        This is no move, since nobody has seen the episodes that these rows would have had.
+        """
+        progress = self._stack_progress
+        if not (self._backend.has_pending_rows and progress.is_whole):
+            return np.zeros(self.num, bool)
+        try:
+            self._backend.wait()
+        except BatchEnvError as error:
+            if not request.recovers_from(error):
+                raise
+            return np.zeros(self.num, bool)  # so the caller goes on to force the reset
+        request = request.only(request.mask & self._backend.buffers.waiting)
+        if not request.mask.any():
+            return request.mask
+        self._backend.check_reset(request)
+        if self._backend.is_remote:
+            self._backend.reset_waiting(request)
+            return request.mask
+        if not request.is_plain:  # the rows are no longer as `make` would build them
+            progress.moves += 1
+        for row in request.rows if self._watchers else ():
+            self._keep_last_frame(row)
+        self._reset(request, cuts_short=False)
+        return request.mask
+
+    def _cut_short(self, request: ResetRequest) -> None:
+        progress = self._stack_progress
+        if progress.is_whole:
+            self._reset_every_waiting_row(but=~request.mask)
+            self._backend.wait()
+            for row in request.rows if self._watchers else ():
+                self._keep_last_frame(row)
+        elif not request.is_of_every_row:
+            raise out_of_step()
+        self._reset(request, cuts_short=True)
+
+    def _reset(self, request: ResetRequest, cuts_short: bool) -> None:
+        if self._backend.may_hang:
+            self._reset_now(request, cuts_short)
+        else:
+            with Uninterrupted():
+                self._reset_now(request, cuts_short)
+
+    def _reset_now(self, request: ResetRequest, cuts_short: bool) -> None:
+        backend, progress = self._backend, self._stack_progress
+        buffers = backend.buffers
+        backend.quick_step = None
+        if not progress.is_whole:
+            backend.recover()
+        progress.is_whole = False
+        if cuts_short:
+            progress.moves += 1
+            backend.cut_short(request.mask)
+            backend.reset(request)
+        else:
+            backend.reset_waiting(request)
+        buffers.waiting[request.mask] = False
+        if backend.never_reset:
+            new_rows = list(backend.never_reset.intersection(request.rows))
+            for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
+                last[new_rows] = current[new_rows]
+            backend.never_reset.difference_update(new_rows)
+        progress.is_whole = True
+
+    def _keep_last_frame(self, row: int) -> None:
+        is_watched = any(row in rows for rows in self._watchers.values())
+        if is_watched and row not in self._backend.never_reset:
+            self._last_frames[row] = self._backend.render(row)
+
+    # Checkpoints.
+
+    def _finish_calls(self) -> None:
+        if self._backend.never_reset:  # a reset may be what makes an env's attributes
+            self._reset_every_waiting_row()
+        if self._backend.has_pending_rows:
+            self._backend.wait()
+
+    def _own_state(self) -> Columns:
+        self._stack_progress.expect_whole()
+        if rows := self._backend.unknown_rows():
+            raise unknown_observation(rows)
+        return self._backend.save()
+
+    def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
+        return self._counted(self._backend.plan_load(rows, trusted))
+
+    def _counted(self, load: Restore) -> Restore:
+        """Return a function that calls ``load``, and counts that as a move."""
+
+        def restore() -> None:
+            progress = self._stack_progress
+            self._backend.quick_step = None
+            progress.begin_move()
+            progress.param_changes += 1
+            load()
+            self._backend.never_reset.clear()
+            self._backend.has_pending_rows = True  # the state may have waiting rows
+            progress.is_whole = True
+
+        return restore
+
+    def _state_kind(self) -> str:
+        return self._backend.state_kind() or super()._state_kind()
+
+    def _state_settings(self) -> dict[str, Any] | None:
+        return self._backend.state_settings()
+
+
+class ManualReset(Env, changes=()):
+    """A view of ``batch`` that leaves its waiting rows alone. Only ``act`` still resets them."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch.ob_space, batch.ac_space, batch.num)
+        self._stack_traits = batch._stack_traits
+        self._stack_progress = batch._stack_progress
+        self._batch = batch
+
+    def act(self, ac: Any) -> None:
+        self._batch.act(ac)
+
+    def observe(self) -> Observed:
+        return self._open_batch()._observe()
+
+    def ending(self) -> Ending:
+        return self._open_batch()._ending()
+
+    def get_info(self) -> list[dict[str, Any]]:
+        return self._open_batch()._get_info()
+
+    def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        return self._open_batch()._callmethod(method, args, kwargs)
+
+    def _has_no_infos(self) -> bool:
+        return self._batch._backend.has_no_infos()
+
+    def _info_columns(self) -> InfoColumns | None:
+        return self._batch._backend.info_columns()
+
+    def _call_source(self, call: SourceCall) -> list[Any]:
+        return self._open_batch()._call_source(call)
+
+    def _open_batch(self) -> Batch:
+        if self._batch.closed:
+            self._batch.observe()  # which raises the error that says so
+        return self._batch
+
+
+def direct_batch(env: Env, ignored: Change = Change.NOTHING) -> Batch | None:
+    """Return ``env`` if it is a ``Batch`` whose methods no code of a user's has replaced.
+
+    Only then may its private methods stand in for its public ones. A subclass may still make the
+    ``ignored`` changes.
+    """
+    if not isinstance(env, Batch) or env._declared.changes & ~ignored:
+        return None
+    if vars(env).keys() & {"act", "observe", "ending", "get_info", "callmethod", "restart"}:
+        return None
+    users_classes = [kind for kind in type(env).__mro__ if not is_ours(kind)]
+    return None if any(vars(x).keys() & {"callmethod", "restart"} for x in users_classes) else env
+
+
+def keep_last_frames(env: Env, name: str, mask: Sequence[bool]) -> None:
+    """Have the last frame of each episode in the rows of ``mask`` rendered before its reset.
+
+    This replaces the earlier request of the same ``name``.
+    """
+    with in_passing():
+        env._call_source(SourceCall(_watch, [(name, wanted) for wanted in mask]))
+
+
+def _watch(batch: Batch, items: list[tuple[str, bool]]) -> list[None]:
+    rows = [row for row, (_, wanted) in enumerate(items) if wanted]
+    watchers = {**batch._watchers, items[0][0]: rows}
+    if batch._backend.can_wait:
+        batch._watchers = {name: rows for name, rows in watchers.items() if rows}
+        batch._backend.quick_step = None
+    return [None] * batch.num
+
+
+def last_frames(env: Env) -> list[Any]:
+    """Return the last frame that has been kept of each row, or ``None``."""
+    with in_passing():
+        return env._call_source(SourceCall(_get_last_frames, [None] * env.num))
+
+
+def _get_last_frames(batch: Batch, items: list[None]) -> list[Any]:
+    return [batch._last_frames.get(row) for row in range(batch.num)]
+
+
+def occupied_rows(env: Env) -> np.ndarray:
+    """Return a mask of the rows that have an agent, in a game whose agents come and go."""
+    with in_passing():
+        return np.array(env._call_source(SourceCall(_get_occupied_rows, [None] * env.num)), bool)
+
+
+def _get_occupied_rows(batch: Batch, items: list[None]) -> list[bool]:
+    return batch._backend.occupied_rows()

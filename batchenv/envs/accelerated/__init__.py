@@ -1,1 +1,0 @@
-"""Twins of Gymnasium envs: faster, and bit for bit the same."""

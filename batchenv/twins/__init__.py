@@ -1,0 +1,1 @@
+"""Twins: fast copies of Gymnasium envs that give the real envs' own results, to the bit."""

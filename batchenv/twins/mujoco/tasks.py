@@ -1,0 +1,342 @@
+"""The eleven v5 tasks, each for a whole batch at once.
+
+Every sum is taken in the real env's order and precision, so it rounds as that does.
+"""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from batchenv.twins.mujoco.physics import Physics
+
+Columns = dict[str, np.ndarray]
+# The reward, whether it has terminated, and the terms of the reward that go into the info.
+Outcome = tuple[np.ndarray, "np.ndarray | bool", Columns]
+
+
+def weighted_squares(weight: Any, values: np.ndarray) -> np.ndarray:
+    sums = np.add.reduce(np.square(values.reshape(len(values), -1)), axis=1)
+    # The real env has a scalar here, which NumPy 1 widens beside a Python number.
+    return weight * sums.astype((weight * sums[0]).dtype, copy=False)  # type: ignore[no-any-return]
+
+
+def lengths(vectors: np.ndarray) -> np.ndarray:
+    """By the dot product that ``np.linalg.norm`` uses for one vector."""
+    vectors = np.ascontiguousarray(vectors)
+    return np.sqrt(vectors[:, None] @ vectors[:, :, None])[:, 0, 0]  # type: ignore[no-any-return]
+
+
+def squares(values: np.ndarray) -> np.ndarray:
+    """By the C library's ``pow``, as for one number."""
+    return np.array([value**2 for value in values])
+
+
+def within(values: np.ndarray, bounds: tuple[float, float]) -> np.ndarray:
+    return (bounds[0] < values) & (values < bounds[1])
+
+
+class MujocoTask:
+    """``given`` has the real env's arguments. A step is ``before_step``, the physics, and
+    ``outcome``."""
+
+    outputs: ClassVar[tuple[str, ...]] = ()  # the fields of `MjData` that it reads
+    has_normal_speeds: ClassVar[bool] = False
+
+    def __init__(self, core: Any, given: dict[str, Any], physics: Physics) -> None:
+        self.core = core
+        self.given = SimpleNamespace(**given)
+        self.qpos, self.qvel, self.ctrl = physics.qpos, physics.qvel, physics.ctrl
+        self.data = SimpleNamespace(**{name: physics.output(name) for name in self.outputs})
+        self.body_mass = np.tile(core.model.body_mass, (len(self.qpos), 1))
+        self.dt = core.dt
+        self.init_qpos, self.init_qvel = core.init_qpos.copy(), core.init_qvel.copy()
+
+    def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """One row's first positions and speeds."""
+        noise, speeds = self.given.reset_noise_scale, len(self.init_qvel)
+        qpos = self.init_qpos + rng.uniform(-noise, noise, len(self.init_qpos))
+        if self.has_normal_speeds:
+            return qpos, self.init_qvel + noise * rng.standard_normal(speeds)
+        return qpos, self.init_qvel + rng.uniform(-noise, noise, speeds)
+
+    def write_start(self, core: Any, qpos: np.ndarray) -> None:
+        """Set what a real env keeps of its episode's first positions."""
+
+    def load_start(self, core: Any, qpos: np.ndarray) -> None:
+        """Fill in what ``write_start`` reads."""
+
+    def before_step(self) -> None:
+        pass
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        raise NotImplementedError
+
+    def observation(self) -> list[np.ndarray]:
+        """Its parts, each with an axis for the rows and one for its numbers."""
+        return [self.qpos, self.qvel]
+
+    def position_info(self) -> Columns:
+        """The part of the info that depends on the state alone."""
+        return {}
+
+
+class _Traveller(MujocoTask):
+    """A body that is paid for its speed along x."""
+
+    hidden: ClassVar[int] = 1  # how many of its first positions say only where it is
+
+    def place(self) -> np.ndarray:
+        return self.qpos[:, : self.hidden].copy()
+
+    def before_step(self) -> None:
+        self._before = self.place()
+
+    def travel(self) -> tuple[np.ndarray, Columns]:
+        """The reward for it, and the velocities for the info."""
+        velocity = (self.place() - self._before) / self.dt
+        columns = {"x_velocity": velocity[:, 0]}
+        if self.hidden == 2:
+            columns["y_velocity"] = velocity[:, 1]
+        return self.given.forward_reward_weight * columns["x_velocity"], columns
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        forward, columns = self.travel()
+        effort = weighted_squares(self.given.ctrl_cost_weight, ac)
+        return (
+            forward - effort,
+            False,
+            {**columns, "reward_forward": forward, "reward_ctrl": -effort},
+        )
+
+    def survival(self, is_healthy: np.ndarray) -> tuple[np.ndarray, np.ndarray | bool]:
+        """The reward for it, and whether the episode has terminated."""
+        terminated = ~is_healthy if self.given.terminate_when_unhealthy else False
+        return is_healthy * self.given.healthy_reward, terminated
+
+    def positions(self) -> np.ndarray:
+        is_excluded = self.given.exclude_current_positions_from_observation
+        return self.qpos[:, self.hidden :] if is_excluded else self.qpos
+
+    def observation(self) -> list[np.ndarray]:
+        return [self.positions(), self.qvel]
+
+    def position_info(self) -> Columns:
+        columns = {"x_position": self.qpos[:, 0].copy()}
+        if self.hidden == 2:
+            columns["y_position"] = self.qpos[:, 1].copy()
+            columns["distance_from_origin"] = lengths(self.qpos[:, :2])
+        return columns
+
+
+class HalfCheetah(_Traveller):
+    has_normal_speeds = True
+
+
+class Swimmer(_Traveller):
+    hidden = 2
+
+
+class Walker2d(_Traveller):
+    def is_healthy(self) -> np.ndarray:
+        is_high = within(self.qpos[:, 1], self.given.healthy_z_range)
+        return is_high & within(self.qpos[:, 2], self.given.healthy_angle_range)  # type: ignore[no-any-return]
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        forward, columns = self.travel()
+        alive, terminated = self.survival(self.is_healthy())
+        effort = weighted_squares(self.given.ctrl_cost_weight, ac)
+        columns |= {"reward_forward": forward, "reward_ctrl": -effort, "reward_survive": alive}
+        return forward + alive - effort, terminated, columns
+
+    def observation(self) -> list[np.ndarray]:
+        return [self.positions(), self.qvel.clip(-10, 10)]
+
+    def position_info(self) -> Columns:
+        height = self.qpos[:, 1] - self.init_qpos[1]
+        return {**super().position_info(), "z_distance_from_origin": height}
+
+
+class Hopper(Walker2d):
+    def is_healthy(self) -> np.ndarray:
+        state = np.concatenate([self.qpos[:, 2:], self.qvel], axis=1)
+        return super().is_healthy() & within(state, self.given.healthy_state_range).all(axis=1)  # type: ignore[no-any-return]
+
+
+class Ant(_Traveller):
+    outputs = ("xpos", "cfrc_ext")
+    hidden = 2
+    has_normal_speeds = True
+
+    def __init__(self, core: Any, given: dict[str, Any], physics: Physics) -> None:
+        super().__init__(core, given, physics)
+        self._body = core.model.body(self.given.main_body).id
+
+    def place(self) -> np.ndarray:
+        return self.data.xpos[:, self._body, :2].copy()  # type: ignore[no-any-return]
+
+    def forces(self) -> np.ndarray:
+        return self.data.cfrc_ext.clip(*self.given.contact_force_range)  # type: ignore[no-any-return]
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        forward, columns = self.travel()
+        (low, high), height = self.given.healthy_z_range, self.qpos[:, 2]
+        is_finite = np.isfinite(self.qpos).all(axis=1) & np.isfinite(self.qvel).all(axis=1)
+        alive, terminated = self.survival(is_finite & (low <= height) & (height <= high))
+        effort = weighted_squares(self.given.ctrl_cost_weight, ac)
+        impact = weighted_squares(self.given.contact_cost_weight, self.forces())
+        columns |= {"reward_forward": forward, "reward_ctrl": -effort}
+        columns |= {"reward_contact": -impact, "reward_survive": alive}
+        return forward + alive - (effort + impact), terminated, columns
+
+    def observation(self) -> list[np.ndarray]:
+        parts = super().observation()
+        if self.given.include_cfrc_ext_in_observation:
+            parts.append(self.forces()[:, 1:].reshape(len(self.qpos), -1))
+        return parts
+
+
+class Humanoid(_Traveller):
+    outputs = ("xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext", "ten_length", "ten_velocity")
+    hidden = 2
+
+    def place(self) -> np.ndarray:
+        """Of its centre of mass."""
+        moments = np.einsum("nb,nbj->nj", self.body_mass, self.data.xipos)
+        return moments[:, :2] / self.body_mass.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        given = self.given
+        forward, columns = self.travel()
+        alive, terminated = self.survival(within(self.qpos[:, 2], given.healthy_z_range))
+        effort = weighted_squares(given.ctrl_cost_weight, self.ctrl)
+        impact = weighted_squares(given.contact_cost_weight, self.data.cfrc_ext)
+        impact = impact.clip(*given.contact_cost_range)
+        columns |= {"reward_survive": alive, "reward_forward": forward}
+        columns |= {"reward_ctrl": -effort, "reward_contact": -impact}
+        return forward + alive - (effort + impact), terminated, columns
+
+    def observation(self) -> list[np.ndarray]:
+        parts = super().observation()
+        # Left out are the world, which is body 0, and the six degrees of freedom of the root.
+        for name, start in (("cinert", 1), ("cvel", 1), ("qfrc_actuator", 6), ("cfrc_ext", 1)):
+            if getattr(self.given, f"include_{name}_in_observation") is True:
+                parts.append(getattr(self.data, name)[:, start:].reshape(len(self.qpos), -1))
+        return parts
+
+    def position_info(self) -> Columns:
+        return {
+            **super().position_info(),
+            "tendon_length": self.data.ten_length.copy(),
+            "tendon_velocity": self.data.ten_velocity.copy(),
+        }
+
+
+class HumanoidStandup(Humanoid):
+    def before_step(self) -> None:
+        pass
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        given = self.given
+        rise = self.qpos[:, 2] / self.core.model.opt.timestep
+        effort = weighted_squares(given.ctrl_cost_weight, self.ctrl)
+        impact = weighted_squares(given.impact_cost_weight, self.data.cfrc_ext)
+        impact = impact.clip(*given.impact_cost_range)
+        columns = {"reward_linup": rise, "reward_quadctrl": -effort, "reward_impact": -impact}
+        return rise - effort - impact + 1, False, columns
+
+    def position_info(self) -> Columns:
+        columns = super().position_info()
+        del columns["distance_from_origin"]
+        return {**columns, "z_distance_from_origin": self.qpos[:, 2] - self.init_qpos[2]}
+
+
+class InvertedPendulum(MujocoTask):
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        is_finite = np.isfinite(self.qpos).all(axis=1) & np.isfinite(self.qvel).all(axis=1)
+        is_up = is_finite & (np.abs(self.qpos[:, 1]) <= 0.2)
+        return is_up, ~is_up, {"reward_survive": is_up.astype(int)}
+
+
+class InvertedDoublePendulum(MujocoTask):
+    outputs = ("site_xpos", "qfrc_constraint")
+    has_normal_speeds = True
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        x, height = self.data.site_xpos[:, 0, 0], self.data.site_xpos[:, 0, 2]
+        terminated = height <= 1
+        astray = 0.01 * squares(x) + squares(height - 2)
+        haste = 0.001 * squares(self.qvel[:, 1]) + 0.005 * squares(self.qvel[:, 2])
+        alive = self.given.healthy_reward * (~terminated).astype(int)
+        columns = {"reward_survive": alive, "distance_penalty": -astray, "velocity_penalty": -haste}
+        return alive - astray - haste, terminated, columns
+
+    def observation(self) -> list[np.ndarray]:
+        angles = self.qpos[:, 1:]
+        speeds, force = self.qvel.clip(-10, 10), self.data.qfrc_constraint[:, :1].clip(-10, 10)
+        return [self.qpos[:, :1], np.sin(angles), np.cos(angles), speeds, force]
+
+
+class _Arm(MujocoTask):
+    outputs = ("xpos",)
+
+    def at(self, body: str) -> np.ndarray:
+        return self.data.xpos[:, self.core.model.body(body).id]  # type: ignore[no-any-return]
+
+    def speeds(self, rng: np.random.Generator, still: int) -> np.ndarray:
+        """The first ones, of which the last ``still`` are those of objects that lie still."""
+        qvel = self.init_qvel + rng.uniform(-0.005, 0.005, len(self.init_qvel))
+        qvel[-still:] = 0
+        return qvel  # type: ignore[no-any-return]
+
+
+class Reacher(_Arm):
+    def write_start(self, core: Any, qpos: np.ndarray) -> None:
+        core.goal = qpos[-2:].copy()
+
+    def load_start(self, core: Any, qpos: np.ndarray) -> None:
+        qpos[-2:] = core.goal
+
+    def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        qpos = rng.uniform(-0.1, 0.1, len(self.init_qpos)) + self.init_qpos
+        qpos[-2:] = rng.uniform(-0.2, 0.2, 2)
+        while np.linalg.norm(qpos[-2:]) >= 0.2:
+            qpos[-2:] = rng.uniform(-0.2, 0.2, 2)
+        return qpos, self.speeds(rng, 2)
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        miss = -lengths(self.at("fingertip") - self.at("target")) * self.given.reward_dist_weight
+        effort = -weighted_squares(self.given.reward_control_weight, ac)
+        return miss + effort, False, {"reward_dist": miss, "reward_ctrl": effort}
+
+    def observation(self) -> list[np.ndarray]:
+        angles, miss = self.qpos[:, :2], self.at("fingertip") - self.at("target")
+        return [np.cos(angles), np.sin(angles), self.qpos[:, 2:], self.qvel[:, :2], miss[:, :2]]
+
+
+class Pusher(_Arm):
+    def write_start(self, core: Any, qpos: np.ndarray) -> None:
+        core.cylinder_pos = qpos[-4:-2].copy()
+
+    def load_start(self, core: Any, qpos: np.ndarray) -> None:
+        qpos[-4:-2] = core.cylinder_pos
+
+    def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        qpos = self.init_qpos.copy()
+        qpos[-4:] = 0
+        while np.linalg.norm(qpos[-4:-2]) <= 0.17:
+            qpos[-4:-2] = rng.uniform(-0.3, 0), rng.uniform(-0.2, 0.2)
+        return qpos, self.speeds(rng, 4)
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        given = self.given
+        near = -lengths(self.at("object") - self.at("tips_arm")) * given.reward_near_weight
+        miss = -lengths(self.at("object") - self.at("goal")) * given.reward_dist_weight
+        effort = -weighted_squares(given.reward_control_weight, ac)
+        columns = {"reward_dist": miss, "reward_ctrl": effort, "reward_near": near}
+        return miss + effort + near, False, columns
+
+    def observation(self) -> list[np.ndarray]:
+        return [self.qpos[:, :7], self.qvel[:, :7], *map(self.at, ("tips_arm", "object", "goal"))]

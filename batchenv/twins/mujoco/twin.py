@@ -1,0 +1,353 @@
+"""The twin of a MuJoCo env: a task in NumPy, over a batch of simulations."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.info import InfoColumns
+from batchenv.core.per_row import PerRow
+from batchenv.core.reset import ResetRequest
+from batchenv.core.saved import Columns, Restore, StateError
+from batchenv.core.step_options import StepOptions
+from batchenv.errors import whole_number
+from batchenv.interop.gym_rows import GymRows
+from batchenv.interop.mujoco_state import Model
+from batchenv.pool.cores import usable_cores
+from batchenv.system.extras import require
+from batchenv.twins.base import Twin
+from batchenv.twins.mujoco import physics, tasks
+from batchenv.twins.mujoco.models import LEAST, RowModels
+from batchenv.twins.real_envs import RealEnvs
+
+
+class MujocoTwin(Twin):
+    """``params`` are fields of the model, each with a value for all rows or a ``PerRow``.
+
+    After a step, the positions and contacts that MuJoCo derives lag behind its state. So each row
+    also keeps the state before its last step, and a real env is written by taking that step again.
+    """
+
+    own_arguments = tuple(LEAST)
+    state_names = ("goal", "cylinder_pos", "model", "data", "mujoco_renderer")
+    pure_methods = ("state_vector",)
+    params: RowModels
+
+    def __init__(
+        self,
+        real: RealEnvs,
+        seeds: Sequence[int | None],
+        threads: int | None,
+        copy: bool,
+        **params: Any,
+    ) -> None:
+        super().__init__(real.ob_space, real.ac_space, len(seeds))
+        self.real = real
+        core, num = real.core, self.num
+        self._threads = _thread_count(threads, num)
+        self._build_physics()
+        self._ac_dtype = self.ac_layout.leaves[0].dtype
+        self._time_limit = real.time_limit or np.inf
+        self._rngs = [np.random.default_rng(seed) for seed in seeds]
+        self._steps = np.zeros(num, np.int64)
+        self._first_qpos = np.zeros_like(self._physics.qpos)
+        self._previous = np.zeros_like(self._physics.state)
+        self._has_previous = np.zeros(num, bool)
+        self._drawn: tasks.Columns = {}  # what a state of version 1 has in place of `_previous`
+
+        # The last step's info: the terms of its reward, and where the rows were, if some have been
+        # reset since. Otherwise that is worked out when it is asked for.
+        self._terms: tasks.Columns = {}
+        self._position_info: tasks.Columns | None = None
+        self._has_step = np.zeros(num, bool)
+        example = core.step(np.zeros(core.action_space.shape, self._ac_dtype))[4]
+        self._info_keys = list(example)
+        self._numpy_keys = [key for key, value in example.items() if isinstance(value, np.generic)]
+
+        each = {
+            k: v.for_rows(k, num) if isinstance(v, PerRow) else [v] * num for k, v in params.items()
+        }
+        self.params.set_upcoming(self.params.check(None, each))
+        self.params.begin_episodes(np.arange(num))
+        self._begin(real, seeds)
+
+    def _build_physics(self) -> None:
+        """Make the simulations of the real env's model, as that is now."""
+        core = self.real.core
+        kind = getattr(tasks, type(core).__name__.removesuffix("Env"))
+        needs_forces = "cfrc_ext" in kind.outputs
+        self._physics = physics.Physics(
+            core.model, self.num, self._threads, core.frame_skip, needs_forces
+        )
+        self._task: tasks.MujocoTask = kind(core, self.real.arguments(), self._physics)
+        self.params = RowModels(core.model, self._physics, self.num, lambda: self.progress)
+        self._saved_model: dict[str, Any] | None = None
+
+    @classmethod
+    def for_real_envs(cls, real: RealEnvs) -> Callable[..., Twin]:
+        if physics.library() is None:
+            raise real.refusal("it needs MuJoCo 3.17 or newer: run `pip install -U mujoco`")
+        if require("numba", "accelerating MuJoCo").version_info.short < (0, 62):
+            raise real.refusal("it needs Numba 0.62 or newer: run `pip install -U numba`")
+        if real.varies:
+            raise real.refusal(f"its rows cannot each have their own {real.varies}")
+        if real.core.model.nplugin:
+            raise real.refusal("its model has a plugin, whose state a batch may not hold")
+        return cls
+
+    def make_like_new(self) -> Twin:
+        return MujocoTwin(self.real, [0] * self.num, self._threads, True)
+
+    def release(self) -> None:
+        # The threads end with the last view of the batch's memory.
+        for name in ("_physics", "_task", "params", "_terms"):
+            vars(self).pop(name, None)
+
+    # Steps and resets.
+
+    def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
+        ac = np.ascontiguousarray(actions[0], self._ac_dtype if options.casts_actions else None)
+        held = options.held
+        if held is None:
+            self._step_rows(ac, options)
+            return
+        buffers = self.buffers
+        if np.count_nonzero(buffers.waiting):
+            self._begin_episodes(buffers.waiting.nonzero()[0])
+        kept = [array[held] for array in buffers.arrays()]
+        self._step_rows(ac, options)
+        for array, values in zip(buffers.arrays(), kept, strict=True):
+            array[held] = values
+
+    def _step_rows(self, ac: np.ndarray, options: StepOptions) -> None:
+        task, buffers, steps, held = self._task, self.buffers, self._steps, options.held
+        simulation = self._physics
+        task.before_step()
+        if held is None:
+            simulation.ctrl[...] = ac
+            self._previous[...] = simulation.state
+            simulation.step()
+            steps += 1
+            self._has_step.fill(True)
+            self._has_previous.fill(True)
+        else:
+            moving = ~held
+            simulation.ctrl[moving] = ac[moving]
+            self._previous[moving] = simulation.state[moving]
+            simulation.step(moving.nonzero()[0])
+            steps += moving
+            self._has_step = moving
+            self._has_previous |= moving
+        reward, terminated, self._terms = task.outcome(ac)
+        self._position_info = None
+        buffers.rew[...] = buffers.exact_rew[...] = reward
+        np.greater_equal(steps, self._time_limit, out=buffers.exact_truncated)
+        np.logical_or(buffers.exact_truncated, terminated, out=buffers.first)
+        self._observe_all()
+        if held is not None:
+            buffers.first[held] = False
+        if np.count_nonzero(buffers.first):
+            np.logical_not(terminated, out=buffers.truncated)
+            rows = buffers.first.nonzero()[0]
+            buffers.last_ob[0][rows] = buffers.ob[0][rows]
+            self._position_info = task.position_info()
+            if options.before_autoreset is not None:
+                for row in rows.tolist():
+                    options.before_autoreset(row)
+            if options.autoreset:
+                self._begin_episodes(rows)
+
+    def _observe_all(self) -> None:
+        np.concatenate(self._task.observation(), axis=1, out=self.buffers.ob[0])
+
+    def _begin_episodes(self, rows: np.ndarray) -> None:
+        simulation, task = self._physics, self._task
+        self.params.begin_episodes(rows)
+        task.body_mass = self.params.current.get("body_mass", task.body_mass)
+        for row in rows.tolist():
+            simulation.state[row] = simulation.blank_state
+            simulation.qpos[row], simulation.qvel[row] = task.start(self._rngs[row])
+        self._first_qpos[rows] = simulation.qpos[rows]
+        simulation.forward(rows)
+        if "cfrc_ext" in task.outputs:  # only a step works them out
+            task.data.cfrc_ext[rows] = 0
+        self._steps[rows] = 0
+        self._observe_all()
+
+    def check_reset(self, request: ResetRequest) -> None:
+        """The real env ignores the options."""
+
+    def cut_short(self, mask: np.ndarray) -> None:
+        self._has_step &= ~(mask & self.buffers.first)
+        super().cut_short(mask)
+
+    def reset(self, request: ResetRequest) -> None:
+        self._note_reset(request)
+        for row in request.rows:
+            if request.seeds[row] is not None:
+                self._rngs[row] = np.random.default_rng(request.seeds[row])
+        self._position_info = self._position_info or self._task.position_info()
+        self._begin_episodes(request.mask.nonzero()[0])
+
+    def has_no_infos(self) -> bool:
+        return False
+
+    def info_columns(self) -> InfoColumns:
+        now = self._task.position_info()
+        columns = {**(self._position_info or now), **self._terms}
+        of_step = {key: columns[key].copy() for key in self._info_keys if key in columns}
+        return InfoColumns(of_step, self._has_step.copy(), now, self._numpy_keys)
+
+    def infos(self) -> list[dict[str, Any]]:
+        return self.info_columns().as_dicts(self.buffers.first)
+
+    # The real envs.
+
+    def write_row(self, row: int, core: Any) -> None:
+        mujoco, model, data = _mujoco(), core.model, core.data
+        self.params.write_row(row, core)
+        self._task.write_start(core, self._first_qpos[row])
+        mujoco.mj_resetData(model, data)
+        if self._steps[row] and self._has_previous[row]:
+            mujoco.mj_setState(model, data, self._previous[row], _whole_state())
+            mujoco.mj_step(model, data, core.frame_skip)
+            mujoco.mj_rnePostConstraint(model, data)
+        else:
+            mujoco.mj_setState(model, data, self._physics.state[row], _whole_state())
+            mujoco.mj_forward(model, data)
+            lagging = {**self._drawn, **vars(self._task.data)} if self._steps[row] else {}
+            for name, values in lagging.items():
+                getattr(data, name)[...] = values[row]
+        mujoco.mj_setState(model, data, self._physics.state[row], _whole_state())
+
+    def load_row(self, row: int, core: Any, steps: int, info: Mapping[str, Any]) -> None:
+        _mujoco().mj_getState(core.model, core.data, self._physics.state[row], _whole_state())
+        for name, values in vars(self._task.data).items():
+            values[row] = getattr(core.data, name)
+        self._task.load_start(core, self._first_qpos[row])
+        self._steps[row] = steps
+
+    def has_same_rules(self, core: Any, fresh: Any) -> bool:
+        return super().has_same_rules(core, fresh) and Model(core.model).save() == self._base_model()
+
+    def has_state_of(self, core: Any, row: int) -> bool:
+        return np.array_equal(core.data.qpos, self._physics.qpos[row], equal_nan=True)
+
+    def steps_of(self, row: int) -> int:
+        return int(self._steps[row])
+
+    def generator_state(self, row: int) -> Mapping[str, Any]:
+        return self._rngs[row].bit_generator.state
+
+    def set_generator_state(self, row: int, state: Mapping[str, Any]) -> None:
+        self._rngs[row].bit_generator.state = state
+
+    def why_real_envs_cannot_follow(self) -> str | None:
+        if self.params.has_changes_to_come():
+            return "set_params has changed the models of episodes that have not yet begun"
+        if self.never_reset and self.params.current:
+            return "its rows have models of their own, and have not been reset yet"
+        return None
+
+    # Checkpoints.
+
+    def state_arrays(self) -> dict[str, np.ndarray]:
+        return {
+            **super().state_arrays(),
+            **vars(self._task.data),
+            "physics": self._physics.state,
+            "previous physics": self._previous,
+            "has previous physics": self._has_previous,
+            "first qpos": self._first_qpos,
+            "steps": self._steps,
+            "has step": self._has_step,
+        }
+
+    def save(self) -> Columns:
+        position_info = self._position_info or self._task.position_info()
+        return {
+            **super().save(),
+            **{f"drawn {name}": values.copy() for name, values in self._drawn.items()},
+            **{f"term {key}": values.copy() for key, values in self._terms.items()},
+            **{f"where {key}": values.copy() for key, values in position_info.items()},
+            "generator": [rng.bit_generator.state for rng in self._rngs],
+            "model": self.params.save(),
+            "base model": [self._base_model()] * self.num,
+        }
+
+    def _base_model(self) -> dict[str, Any]:
+        """Return the saved form of the model that all rows start from."""
+        if self._saved_model is None:
+            self._saved_model = Model(self.real.core.model).save()
+        return self._saved_model
+
+    def _plan_base_model(self, saved: list[dict[str, Any]] | None) -> Restore | None:
+        """Plan to take over the saved model, if it differs, as it does once an XML is edited."""
+        if saved is None:  # version 1 of the format has none
+            return None
+        if any(each is not saved[0] and each != saved[0] for each in saved):
+            raise StateError("the saved rows have different MuJoCo models, and a twin has one")
+        if saved[0] == self._base_model():
+            return None
+        Model(self.real.core.model).plan_restore(saved[0])  # which checks that it fits
+
+        def take_over(core: Any) -> None:
+            Model(core.model).plan_restore(saved[0])()
+            core.init_qpos = core.model.qpos0.copy()
+
+        def restore() -> None:
+            self.real.change_every_env(take_over)
+            self._build_physics()
+
+        return restore
+
+    def plan_load(self, rows: Columns, trusted: bool) -> Restore:
+        def named(word: str) -> tasks.Columns:
+            keys = [key for key in rows if key.startswith(word)]
+            return {key.removeprefix(word): rows[key].copy() for key in keys}
+
+        if "previous physics" not in rows:  # in version 1 of the format
+            rows = {
+                "previous physics": rows["physics"],
+                "has previous physics": np.zeros(self.num, bool),
+                "first qpos": rows["physics"][:, 1 : 1 + self._first_qpos.shape[1]],
+                **rows,
+            }
+        restore_base_model = self._plan_base_model(rows.get("base model"))
+        restore_arrays = super().plan_load(rows, trusted)
+        restore_models = self.params.plan_restore(rows["model"])
+
+        def restore() -> None:
+            if restore_base_model is not None:
+                restore_base_model()
+                self.plan_load(rows, trusted)()  # anew, for the new simulations
+                return
+            restore_models()
+            self._task.body_mass = self.params.current.get("body_mass", self._task.body_mass)
+            restore_arrays()
+            self._drawn = named("drawn ")
+            self._terms, self._position_info = named("term "), named("where ")
+            for rng, state in zip(self._rngs, rows["generator"], strict=True):
+                rng.bit_generator.state = state
+
+        return restore
+
+
+def _mujoco() -> Any:
+    return require("mujoco", "accelerating MuJoCo")
+
+
+@functools.cache
+def _whole_state() -> Any:
+    return _mujoco().mjtState.mjSTATE_INTEGRATION
+
+
+def _thread_count(threads: int | None, num: int) -> int:
+    if threads is None:
+        limit = os.environ.get("NUMBA_NUM_THREADS", "")  # as a pool sets it for its workers
+        threads = max(int(limit), 1) if limit.isdigit() else usable_cores()
+    return min(whole_number("threads", threads, 1, 4096), num)

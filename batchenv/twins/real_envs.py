@@ -1,0 +1,86 @@
+"""The real envs behind a twin. They supply its spaces, arguments, attributes and frames."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from batchenv.core.gym_spaces import from_gym_space
+from batchenv.core.per_row import PerRow, of_row
+from batchenv.errors import UsageError, blame
+from batchenv.interop.gym_api import GymRow
+
+
+class NoTwinError(UsageError):
+    """There is no twin that is known to give this env's results."""
+
+
+class RealEnvs:
+    """The envs that ``make_env(**kwargs)`` builds. A row's own env is made only if it is needed.
+
+    ``sample`` is a spare env with the arguments of row 0, and ``core`` is that env without its
+    wrappers. It belongs to no row, so a twin may step it.
+    """
+
+    def __init__(self, make_env: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+        self._make_env = make_env
+        self._kwargs = kwargs
+        self._change: Callable[[Any], None] = lambda core: None
+        self.rows: dict[int, GymRow] = {}
+        self.have_been_reset: set[int] = set()
+        self.varies = [name for name, value in kwargs.items() if isinstance(value, PerRow)]
+        self.render_mode: str | None = kwargs.get("render_mode")
+        self.sample = GymRow(self.make(0), None)
+        self.env = self.sample.env
+        self.env.reset(seed=0)
+        self.core = self.env.unwrapped
+        self.name = self.env.spec.id
+        self.time_limit: int | None = self.env.spec.max_episode_steps
+        self.ob_space = from_gym_space(self.env.observation_space)
+        self.ac_space = from_gym_space(self.env.action_space)
+
+    def make(self, row: int) -> Any:
+        """Return a new env with the arguments of ``row``."""
+        try:
+            return self._make_env(**of_row(self._kwargs, row))
+        except Exception as error:
+            raise blame(error, row, "making the env") from error
+
+    def row(self, row: int, *, reset: bool) -> GymRow:
+        """Return the env of ``row``. With ``reset``, it has had a reset at some time."""
+        if row not in self.rows:
+            self.rows[row] = GymRow(self.make(row), None)
+            self._change(self.rows[row].env.unwrapped)
+        if reset and row not in self.have_been_reset:
+            self.rows[row].env.reset(seed=0)
+            self.have_been_reset.add(row)
+        return self.rows[row]
+
+    def change_every_env(self, change: Callable[[Any], None]) -> None:
+        """Call ``change`` with each real env without its wrappers, those made later included."""
+        self._change = change
+        for gym_row in (self.sample, *self.rows.values()):
+            change(gym_row.env.unwrapped)
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the arguments of row 0's constructor, with its defaults."""
+        parameters = inspect.signature(type(self.core)).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        return {**defaults, **self.core.spec.kwargs}
+
+    def settings(self) -> dict[str, Any]:
+        """Return the time limit, and the arguments that the rows share with their class."""
+        shared = {
+            key: value for key, value in self.core.spec.kwargs.items() if key not in self.varies
+        }
+        return {"class": type(self.core), "arguments": shared, "max_episode_steps": self.time_limit}
+
+    def refusal(self, why: str) -> NoTwinError:
+        return NoTwinError(f"{self.name} cannot be accelerated: {why}")
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for gym_row in (self.sample, *self.rows.values()):
+                stack.callback(gym_row.env.close)

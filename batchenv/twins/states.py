@@ -1,0 +1,45 @@
+"""Turns the saved state of a twin into that of its real envs."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from batchenv.checkpoints.layers import plan_restore
+from batchenv.checkpoints.tree import Layer
+from batchenv.core.batch import Batch
+from batchenv.core.per_row import per_row
+from batchenv.core.saved import Columns, StateError
+from batchenv.core.snapshot import same
+from batchenv.errors import UsageError
+from batchenv.twins.base import Twin
+from batchenv.twins.table import has_twin, twin_factory
+
+
+def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
+    """Return what ``GymRows.save`` would, for rows like ``envs`` in the state of a twin's ``layer``.
+
+    A spare twin loads the state, and hands over to real envs of its own. ``envs`` are not changed.
+    """
+    specs = [getattr(env, "spec", None) for env in envs]
+    if not all(spec is not None and has_twin(spec) for spec in specs):
+        raise StateError(
+            f"the state is of {layer.kind}, and this env is {envs[0]}; make the env as it was made "
+            "when the state was saved"
+        )
+    make_twin = twin_factory(specs[0], _arguments_of(specs), [0] * len(envs), True)
+    with cast(Batch, make_twin(range(len(envs)))) as batch:
+        plan_restore(batch, layer, trusted)()
+        try:
+            return cast(Twin, batch._backend).hand_over("a twin's state is being restored").save()
+        except UsageError as error:
+            raise StateError(error.message.rpartition(". ")[0] + ". Restore it into a twin") from None
+
+
+def _arguments_of(specs: list[Any]) -> dict[str, Any]:
+    """Return the arguments that differ between the rows. A window is no part of a state."""
+    arguments: dict[str, Any] = {}
+    for name, first in specs[0].kwargs.items():
+        values = [spec.kwargs.get(name) for spec in specs]
+        if not all(same(value, first) for value in values):
+            arguments[name] = per_row(values)
+    return {**arguments, "render_mode": None} if "render_mode" in specs[0].kwargs else arguments
