@@ -36,21 +36,7 @@ if TYPE_CHECKING:
         types_th as types_th,
         wrappers as wrappers,
     )
-    from batchenv.checkpoints.state import (
-        EnvState as EnvState,
-        get_state as get_state,
-        load_state as load_state,
-        set_state as set_state,
-    )
-    from batchenv.interactive.player import Interactive as Interactive
-    from batchenv.interactive.viewer import ViewerWrapper as ViewerWrapper
-    from batchenv.interop.from_baselines import FromBaselinesVecEnv as FromBaselinesVecEnv
     from batchenv.adapters.to_baselines import ToBaselinesVecEnv as ToBaselinesVecEnv
-    from batchenv.interop.from_dm_env import FromDmEnv as FromDmEnv
-    from batchenv.interop.from_gym import FromGymEnv as FromGymEnv
-    from batchenv.interop.from_pettingzoo import FromPettingZooEnv as FromPettingZooEnv
-    from batchenv.interop.from_vector import FromGymnasiumVectorEnv as FromGymnasiumVectorEnv
-    from batchenv.interop.gym3 import FromGym3Env as FromGym3Env
     from batchenv.adapters.to_dm_env import ToDmEnv as ToDmEnv
     from batchenv.adapters.to_envpool import ToEnvPool as ToEnvPool
     from batchenv.adapters.to_gym import ToGymEnv as ToGymEnv
@@ -61,11 +47,21 @@ if TYPE_CHECKING:
     )
     from batchenv.adapters.to_sb3 import ToSB3VecEnv as ToSB3VecEnv
     from batchenv.adapters.to_torch import TorchWrapper as TorchWrapper
-    from batchenv.interop.vector_infos import get_info_arrays as get_info_arrays
-    from batchenv.registry.vectorize import (
-        vectorize_gym as vectorize_gym,
-        vectorize_pettingzoo as vectorize_pettingzoo,
+    from batchenv.checkpoints.state import (
+        EnvState as EnvState,
+        get_state as get_state,
+        load_state as load_state,
+        set_state as set_state,
     )
+    from batchenv.interactive.player import Interactive as Interactive
+    from batchenv.interactive.viewer import ViewerWrapper as ViewerWrapper
+    from batchenv.interop.from_baselines import FromBaselinesVecEnv as FromBaselinesVecEnv
+    from batchenv.interop.from_dm_env import FromDmEnv as FromDmEnv
+    from batchenv.interop.from_gym import FromGymEnv as FromGymEnv
+    from batchenv.interop.from_pettingzoo import FromPettingZooEnv as FromPettingZooEnv
+    from batchenv.interop.from_vector import FromGymnasiumVectorEnv as FromGymnasiumVectorEnv
+    from batchenv.interop.gym3 import FromGym3Env as FromGym3Env
+    from batchenv.interop.vector_infos import get_info_arrays as get_info_arrays
     from batchenv.pool.cluster.env import RayEnv as RayEnv
     from batchenv.pool.env import PoolEnv as PoolEnv, SubprocEnv as SubprocEnv
     from batchenv.pool.readiness import ready as ready
@@ -86,6 +82,10 @@ if TYPE_CHECKING:
     from batchenv.recorders.trajectory import TrajectoryRecorderWrapper as TrajectoryRecorderWrapper
     from batchenv.recorders.video import VideoRecorderWrapper as VideoRecorderWrapper
     from batchenv.registry.make import make as make
+    from batchenv.registry.vectorize import (
+        vectorize_gym as vectorize_gym,
+        vectorize_pettingzoo as vectorize_pettingzoo,
+    )
     from batchenv.remote.computer.env import ComputerEnv as ComputerEnv
     from batchenv.remote.desktop.env import DesktopEnv as DesktopEnv
     from batchenv.remote.env import VNCEnv as VNCEnv

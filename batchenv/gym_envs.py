@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from batchenv.envs import games
 from batchenv.adapters.to_gymnasium import ToGymnasiumEnv, ToGymnasiumVectorEnv
-from batchenv.registry.make import NATIVE
+from batchenv.envs import games
+from batchenv.registry.ids import NATIVE
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
 

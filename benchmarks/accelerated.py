@@ -13,7 +13,7 @@ import numpy as np
 import batchenv
 from batchenv.pool.cores import usable_cores
 from batchenv.pool.guarded import GuardedProcesses
-from batchenv.registry.make import gym_maker
+from batchenv.registry.ids import gym_maker
 from batchenv.tools import compare
 from batchenv.types import discrete_scalar
 from benchmarks import minigrid_solver

@@ -14,7 +14,7 @@ import numpy as np
 import batchenv
 from batchenv import wrappers
 from batchenv.core.gym_spaces import from_gym_space
-from batchenv.registry.make import gym_maker
+from batchenv.registry.ids import gym_maker
 from batchenv.tools import compare
 from benchmarks.case import Case, Target, atari_rows
 from benchmarks.peers import Entry

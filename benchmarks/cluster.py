@@ -14,7 +14,7 @@ import numpy as np
 
 import batchenv
 from batchenv.pool.pacer import Pacer
-from batchenv.registry.make import gym_maker
+from batchenv.registry.ids import gym_maker
 from batchenv.testing import TimingEnv
 from batchenv.tools import compare
 from batchenv.tools.compare import StepFunction

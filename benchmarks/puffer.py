@@ -15,7 +15,7 @@ from typing import Any
 import batchenv
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.pool.cores import usable_cores
-from batchenv.registry.make import gym_maker
+from batchenv.registry.ids import gym_maker
 from batchenv.tools import compare
 from benchmarks.case import Case, Target
 from benchmarks.peers import Entry

@@ -6,7 +6,7 @@ from functools import partial
 
 import batchenv
 from batchenv.pool.pacer import Pacer
-from batchenv.registry.make import gym_maker
+from batchenv.registry.ids import gym_maker
 from batchenv.tools import compare
 from batchenv.tools.compare import Contestant
 from benchmarks import peers

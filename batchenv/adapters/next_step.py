@@ -7,23 +7,22 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Env
-from batchenv.core.progress import Hold
 from batchenv.core.reset import can_restart, reset
 from batchenv.core.stepper import Stepper, StepResult
 from batchenv.errors import UsageError
 
 
 class NextStepper(Stepper):
-    """It holds those rows still if the env can. If not, they take a filler step, and are reset."""
+    """It holds those rows still if the env can. If not, they take a dummy step, and are reset."""
 
     def __init__(
         self, env: Env, advice: str | None = None, *, uncast_actions: bool = False
     ) -> None:
-        super().__init__(env, uncast_actions=uncast_actions)
+        super().__init__(env, autoreset=False, uncast_actions=uncast_actions)
         self._must_restart = False
         if env.num == 1 or env._stack_traits.can_hold:
             return
-        if not env._stack_traits.allows_filler:
+        if not env._stack_traits.allows_dummy_steps:
             why = "a recorder or EpisodeStatistics in this env would take it for a real one"
             fix = "Use Gymnasium's own wrapper for that, above the adapter, or"
         elif not can_restart(env):
@@ -32,9 +31,7 @@ class NextStepper(Stepper):
         else:
             return
         advice = advice or f"{fix} autoreset_mode='SameStep'"
-        raise UsageError(
-            f"next-step mode has a filler step after each episode, and {why}. {advice}"
-        )
+        raise UsageError(f"next-step mode has a dummy step after each episode, and {why}. {advice}")
 
     def step_except(self, ac: Any, held: np.ndarray) -> StepResult:
         """Step all but the rows of ``held``, which give a first observation and a reward of 0."""
@@ -47,9 +44,8 @@ class NextStepper(Stepper):
         if all(flags):
             self.skip()
         elif any(flags):
-            hold = Hold(held, is_filler=not self.env._stack_traits.can_hold)
-            self.start(ac, hold)
-            self._must_restart = hold.is_filler
+            self.start(ac, held)
+            self._must_restart = not self.env._stack_traits.can_hold
         else:
             self.start(ac)
 

@@ -28,7 +28,7 @@ class VecStepper(Stepper):
         return step, infos
 
 
-class ToBaselinesVecEnv:
+class ToBaselinesVecEnv(Adapter):
     """An env with the interface of a Baselines ``VecEnv``. For SB3, use ``ToSB3VecEnv``.
 
     Its spaces are gym's if the program has imported gym, and otherwise Gymnasium's.
@@ -39,9 +39,13 @@ class ToBaselinesVecEnv:
     (array([0, 0]), array([ True, False]))
     """
 
+    _stepper: VecStepper
+    _row_attributes = ("reset_infos",)
+
     def __init__(self, env: Env) -> None:
         spaces = old_spaces("ToBaselinesVecEnv")
         self._stepper = VecStepper(env, uncast_actions=True)
+        self._adapt(env)
         self.env, self.num_envs = env, env.num
         self.observation_space = to_gym_space(env.ob_space, spaces)
         self.action_space = to_gym_space(env.ac_space, spaces)

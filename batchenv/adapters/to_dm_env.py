@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchenv import types_np
+from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.env import Env
 from batchenv.core.stepper import SingleStepper
 from batchenv.errors import UsageError
@@ -19,7 +20,7 @@ else:
     dm_env = require("dm_env", "ToDmEnv")
 
 
-class ToDmEnv(dm_env.Environment):  # type: ignore[misc]
+class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
     """An env of one row as a ``dm_env.Environment``. A truncated episode ends with discount 1.
 
     >>> from batchenv.testing import CountingEnv
@@ -28,8 +29,12 @@ class ToDmEnv(dm_env.Environment):  # type: ignore[misc]
     (True, True)
     """
 
+    _stepper: SingleStepper
+    _whole_attributes = ("_is_between_episodes",)
+
     def __init__(self, env: Env) -> None:
         self._stepper = SingleStepper(env)
+        self._adapt(env)
         self.env = env
         self._specs = multimap(_spec, env.ob_space), multimap(_spec, env.ac_space)
         self._is_between_episodes = True

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
+from batchenv.adapters.next_step import NextStepper
+from batchenv.checkpoints.adapters import Adapter
+from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Env, expect_env
 from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import ActionCheck
+from batchenv.core.saved import Columns, Restore, StateError, in_turn
+from batchenv.core.snapshot import snapshot
 from batchenv.errors import BatchEnvError, UsageError, name_rows, whole_number
-from batchenv.adapters.next_step import NextStepper
 from batchenv.pool.env import PoolEnv
 from batchenv.pool.readiness import ready
 from batchenv.system.extras import require
@@ -56,12 +60,13 @@ class _PartState:
             return ob, np.zeros(num, np.float32), self.ended, self.ended, self.ids, self.elapsed
         step = stepper.hand_over(stepper.finish_except(self.ended))
         self.elapsed = np.where(self.ended, 0, self.elapsed + 1)
-        self.ended = stepper.unclaimed = step.ended
+        self.ended = step.ended
+        stepper.keep_ended(step)
         ob = stepper.where(step.ended, step.last_ob, step.ob) if step.rows else step.ob
         return ob, step.rew, step.terminated, step.truncated, self.ids, self.elapsed
 
 
-class ToEnvPool:
+class ToEnvPool(Adapter):
     """EnvPool's asynchronous interface, with its Gymnasium results and its next-step resets.
 
     Args:
@@ -101,6 +106,7 @@ class ToEnvPool:
         self._has_started = False
         self._checks: dict[int, ActionCheck] = {}
         self._reals = max(part._stack_traits.reals for part in parts)
+        self._adapt(self._owned[0] if len(self._owned) == 1 else ConcatEnv(self._owned))
 
     @property
     def observation_space(self) -> Any:
@@ -213,6 +219,41 @@ class ToEnvPool:
         self.async_reset()
         ob, *_, info = self.recv()
         return ob, info
+
+    def _is_between_steps(self) -> bool:
+        return self._taken is None
+
+    def _save_adapter(self) -> Columns:
+        """Steps that are under way are waited for, and their results kept for ``recv``."""
+        for state in self._sent.values():
+            if not state.is_fresh:
+                state.result = state.result or state.recv()
+        order = [self._states.index(state) for state in self._sent.values()]
+        parts = [
+            (state.stepper.save(), state.elapsed, state.ended, state.is_fresh, state.result)
+            for state in self._states
+        ]
+        whole = snapshot((parts, order, self._has_started))
+        return {"envpool": [whole] * self.num_envs, "row": np.arange(self.num_envs)}
+
+    def _plan_load_adapter(self, rows: Columns) -> Restore:
+        parts, order, has_started = snapshot(rows.get("envpool", [([], [], False)])[0])
+        has_same_parts = [len(part[1]) for part in parts] == [x.env.num for x in self._states]
+        if not (has_same_parts and np.array_equal(rows["row"], np.arange(self.num_envs))):
+            raise StateError(
+                "a ToEnvPool takes only a state of a ToEnvPool that has the same parts"
+            )
+        pairs = list(zip(self._states, parts, strict=True))
+
+        def restore() -> None:
+            for state, (_, *values) in pairs:
+                state.elapsed, state.ended, state.is_fresh, state.result = values
+            self._sent = {self._states[index].env: self._states[index] for index in order}
+            self._received = []
+            self._taken = None
+            self._has_started = has_started
+
+        return in_turn([*(state.stepper.plan_load(part[0]) for state, part in pairs), restore])
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

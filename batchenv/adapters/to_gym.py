@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.env import Env
 from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.stepper import SingleStepper
@@ -19,7 +20,7 @@ def old_spaces(purpose: str) -> Any:
     return (sys.modules.get("gym") or require("gymnasium", purpose)).spaces
 
 
-class ToGymEnv:
+class ToGymEnv(Adapter):
     """An env of one row with gym 0.21's interface: ``reset()`` gives the observation alone, and
     ``step`` gives four values. For today's interface, use ``ToGymnasiumEnv``.
 
@@ -33,11 +34,14 @@ class ToGymEnv:
 
     reward_range = (-float("inf"), float("inf"))
     spec = None
+    _stepper: SingleStepper
+    _whole_attributes = ("_seed",)
 
     def __init__(self, env: Env) -> None:
         spaces = old_spaces("ToGymEnv")
         self.env = env
         self._stepper = SingleStepper(env)
+        self._adapt(env)
         self._seed: int | None = None
         self.observation_space = to_gym_space(env.ob_space, spaces)
         self.action_space = to_gym_space(env.ac_space, spaces)

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.core.env import Env, expect_env
-from batchenv.errors import UsageError
 from batchenv.adapters.zero_based import zero_based
+from batchenv.checkpoints.adapters import Adapter
+from batchenv.core.env import Env, expect_env
+from batchenv.core.saved import Columns, Restore
+from batchenv.errors import UsageError
 from batchenv.system.extras import require
 from batchenv.types import DictType, Discrete, TensorType, ValType
 
@@ -19,7 +21,7 @@ else:
     gym3 = require("gym3", "ToGym3Env")
 
 
-class ToGym3Env(gym3.Env):  # type: ignore[misc]
+class ToGym3Env(Adapter, gym3.Env):  # type: ignore[misc]
     """A real ``gym3.Env`` with gym3's own spaces, for its wrappers and for code that checks types.
 
     Choices that do not start at 0 are shifted to do so. gym3 has no tuples and no objects.
@@ -27,6 +29,7 @@ class ToGym3Env(gym3.Env):  # type: ignore[misc]
 
     def __init__(self, env: Env) -> None:
         expect_env(env, "env")
+        self._adapt(env)
         self.env = env = zero_based(env)
         super().__init__(_space(env.ob_space), _space(env.ac_space), env.num)
 
@@ -44,6 +47,17 @@ class ToGym3Env(gym3.Env):  # type: ignore[misc]
 
     def close(self) -> None:
         self.env.close()
+
+    # It has no state of its own.
+
+    def _is_between_steps(self) -> bool:
+        return True
+
+    def _save_adapter(self) -> Columns:
+        return {}
+
+    def _plan_load_adapter(self, rows: Columns) -> Restore:
+        return lambda: None
 
 
 def _space(space: ValType) -> Any:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchenv.adapters.next_step import NextStepper
+from batchenv.adapters.spaces import spaces_of
+from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.calls import own_rate
 from batchenv.core.env import Env
-from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.seeds import Seed
 from batchenv.core.stepper import SingleStepper, Stepper, StepResult
 from batchenv.errors import UsageError
-from batchenv.adapters.next_step import NextStepper
 from batchenv.interop.vector_infos import join_columns, join_infos
 from batchenv.registry.vectorize import as_batch
 from batchenv.system.extras import require
@@ -29,7 +29,7 @@ Mode = gymnasium.vector.AutoresetMode
 _Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
-class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
+class ToGymnasiumVectorEnv(Adapter, gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
     """A ``gymnasium.vector.VectorEnv``.
 
     Args:
@@ -58,12 +58,15 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         self.autoreset_mode = mode = _mode(autoreset_mode)
         self._was_given_a_batch = isinstance(env, Env)
         self.env = env = as_batch(env, workers, **pool)
-        kind = NextStepper if mode is Mode.NEXT_STEP else Stepper
-        self._stepper = stepper = kind(env, uncast_actions=True)
-        self._waiting_ob: Any = None  # holds the last observations of the unclaimed rows
+        if mode is Mode.NEXT_STEP:
+            self._stepper = NextStepper(env, uncast_actions=True)
+        else:
+            self._stepper = Stepper(env, autoreset=mode is Mode.SAME_STEP, uncast_actions=True)
+        stepper = self._stepper
+        self._rows = stepper.env
+        self._adapt(env)
         self.num_envs = env.num
-        self.single_observation_space = to_gym_space(env.ob_space, gymnasium.spaces)
-        self.single_action_space = to_gym_space(env.ac_space, gymnasium.spaces)
+        self.single_observation_space, self.single_action_space = spaces_of(env, gymnasium.spaces)
         batch_space = gymnasium.vector.utils.batch_space
         self.observation_space = batch_space(self.single_observation_space, env.num)
         self.action_space = batch_space(self.single_action_space, env.num)
@@ -77,17 +80,17 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
     ) -> tuple[Any, dict[str, Any]]:
         options = None if options is None else dict(options)
         mask = options.pop("reset_mask", None) if options else None
-        ob, reset_infos = self._stepper.patiently(self._stepper.reset, seed, mask, options)
+        ob, reset_infos = self._stepper.reset(seed, mask, options)
         each = [pair for pair in enumerate(reset_infos) if mask is None or mask[pair[0]]]
         infos = join_infos(each, self.num_envs)
-        if self._waiting_ob is not None and self._stepper.unclaimed.any():
-            ob = self._stepper.where(self._stepper.unclaimed, self._waiting_ob, ob)
+        if (ended := self._stepper.ended_rows()).any():
+            ob = self._stepper.where(ended, self._stepper.last_ob, ob)
         return self._stepper.hand_over((self._observation(ob), infos))
 
     def step(self, actions: Any) -> _Results:
         if self.autoreset_mode is Mode.SAME_STEP:
             return self._stepper.hand_over(self._step_and_reset(actions))
-        return self._stepper.hand_over(self._stepper.patiently(self._step_and_wait, actions))
+        return self._stepper.hand_over(self._step_and_wait(actions))
 
     def _step_and_reset(self, actions: Any) -> _Results:
         stepper = self._stepper
@@ -100,9 +103,9 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
 
     def _split_infos(self, step: StepResult) -> tuple[dict[str, Any], dict[str, Any]]:
         """Those that go with the observations, and the last ones of the rows that have ended."""
-        if self.env._has_no_infos():
+        if self._rows._has_no_infos():
             return {}, {}
-        if (columns := self.env._info_columns()) is not None:
+        if (columns := self._rows._info_columns()) is not None:
             of_step, has_step, of_reset, _ = columns
             if not step.rows:
                 return join_columns((of_step, has_step)), {}
@@ -128,8 +131,8 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
     def _step_and_wait(self, actions: Any) -> _Results:
         """A step after which the rows that have ended show their last observations."""
         stepper = self._stepper
-        held = stepper.unclaimed
-        if self._waiting_ob is None or not any(held.tolist()):
+        held = stepper.ended_rows()
+        if not any(held.tolist()):
             held_rows = []
             step = stepper.step(actions)
         elif isinstance(stepper, NextStepper):
@@ -144,15 +147,14 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         rewards, truncated = stepper.as_gymnasium_has_them(step)
         for row in held_rows:
             rewards[row] = 0
-        infos = {} if self.env._has_no_infos() else self._waiting_infos(step, held_rows)
-        stepper.unclaimed = step.ended
-        self._waiting_ob = step.last_ob
+        infos = {} if self._rows._has_no_infos() else self._waiting_infos(step, held_rows)
+        stepper.keep_ended(step)
         ob = step.ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, step.ob)
         return self._observation(ob), rewards, step.terminated, truncated, infos
 
     def _waiting_infos(self, step: StepResult, held_rows: list[int]) -> dict[str, Any]:
         """The step's own; or, for a row that has sat it out, those of its reset."""
-        if (columns := self.env._info_columns()) is not None:
+        if (columns := self._rows._info_columns()) is not None:
             held = np.zeros(self.num_envs, bool)
             held[held_rows] = True
             return join_columns(
@@ -174,7 +176,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
 
     def render(self) -> tuple[Any, ...] | None:
         if self.render_mode == "rgb_array":
-            return tuple(self._stepper.patiently(self._stepper.frames))
+            return tuple(self._stepper.frames())
         return self.call("render") if self.render_mode else None
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -188,8 +190,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
             self._stepper.note_change()
         num = self.num_envs
         each = {key: [value] * num for key, value in kwargs.items()}
-        call = functools.partial(self.env.callmethod, name, **each)
-        return tuple(self._stepper.patiently(call, *([arg] * num for arg in args)))
+        return tuple(self._rows.callmethod(name, *([arg] * num for arg in args), **each))
 
     @property  # type: ignore[misc]
     def np_random_seed(self) -> Any:
@@ -220,7 +221,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         if len(values) != self.num_envs:
             raise UsageError(f"values must have {self.num_envs} items; got {len(values)}")
         self._stepper.note_change()
-        self._stepper.patiently(self.env.callmethod, "set_attr", [name] * self.num_envs, values)
+        self._rows.callmethod("set_attr", [name] * self.num_envs, values)
 
     def close_extras(self, **kwargs: Any) -> None:
         self.env.close()
@@ -229,7 +230,7 @@ class ToGymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg
         """The env may be in use elsewhere, so it is not closed with a discarded adapter."""
 
 
-class ToGymnasiumEnv(gymnasium.Env):  # type: ignore[type-arg]
+class ToGymnasiumEnv(Adapter, gymnasium.Env):  # type: ignore[type-arg]
     """An env of one row as a ``gymnasium.Env``.
 
     >>> import batchenv
@@ -238,11 +239,14 @@ class ToGymnasiumEnv(gymnasium.Env):  # type: ignore[type-arg]
     >>> ob, reward, terminated, truncated, info = env.step(0)
     """
 
+    _stepper: SingleStepper
+    _whole_attributes = ("_np_random_seed", "_generator_state")
+
     def __init__(self, env: Env) -> None:
         self._stepper = SingleStepper(env)
         self.batch = env
-        self.observation_space = to_gym_space(env.ob_space, gymnasium.spaces)
-        self.action_space = to_gym_space(env.ac_space, gymnasium.spaces)
+        self._adapt(env)
+        self.observation_space, self.action_space = spaces_of(env, gymnasium.spaces)
         self.render_mode = self._stepper.render_mode()
         self.metadata = _metadata(self.render_mode, self._stepper)
 
@@ -257,6 +261,16 @@ class ToGymnasiumEnv(gymnasium.Env):  # type: ignore[type-arg]
 
     def render(self) -> Any:
         return self._stepper.frames()[0]
+
+    @property
+    def _generator_state(self) -> Any:
+        """The state of the adapter's own generator, from which a wrapper above it may draw."""
+        return self.np_random.bit_generator.state
+
+    @_generator_state.setter
+    def _generator_state(self, state: Any) -> None:
+        self._np_random = np.random.default_rng()
+        self._np_random.bit_generator.state = state
 
     def close(self) -> None:
         self.batch.close()

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchenv.core.calls import VISIT, own_rate
+from batchenv.adapters.spaces import spaces_of
+from batchenv.adapters.to_baselines import VecStepper
+from batchenv.adapters.zero_based import zero_based
+from batchenv.checkpoints.adapters import Adapter
+from batchenv.core.calls import own_rate
 from batchenv.core.env import Env, expect_env
-from batchenv.core.gym_spaces import to_gym_space
 from batchenv.core.layout import Layout
+from batchenv.core.row_calls import RowCall, call_real_envs
 from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
-from batchenv.interop.baselines import TRUNCATED, VecStepper
-from batchenv.interop.from_gym import refuse_stepping
+from batchenv.interop.foreign import refuse_stepping
+from batchenv.interop.from_baselines import TRUNCATED
 from batchenv.registry.vectorize import as_batch
-from batchenv.adapters.zero_based import zero_based
 from batchenv.system.extras import require
 from batchenv.wrappers.statistics import EpisodeStatistics
 
@@ -27,7 +29,7 @@ else:
     VecEnv = require("stable_baselines3.common.vec_env", "ToSB3VecEnv").VecEnv
 
 
-class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
+class ToSB3VecEnv(Adapter, VecEnv):  # type: ignore[misc]
     """A Stable-Baselines3 ``VecEnv``, with the results of a ``DummyVecEnv``.
 
     ``env`` is an ``Env``; or a list of functions that each make a Gymnasium env, which are run on
@@ -41,25 +43,27 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
     ((4, 4), [9.8])
     """
 
+    _stepper: VecStepper
+    _row_attributes = ("reset_infos", "_seeds", "_options")
+
     def __init__(
         self, env: Env | Sequence[Callable[[], Any]], *, workers: int | None = None, **pool: Any
     ) -> None:
         self._was_given_a_batch = isinstance(env, Env)
         self.env = env = as_batch(env, workers, **pool)
         expect_env(env, "env")
-        shown = zero_based(env)
+        self._shown = shown = zero_based(env)
+        self._adapt(env)
         self._stepper = VecStepper(shown, uncast_actions=True)
         self._ac_layout = Layout(shown.ac_space, "action")
         spaces = require("gymnasium", "ToSB3VecEnv").spaces
         self.num_envs = env.num
         try:
-            self._visit([], "attribute")
+            self._visit([], "attribute", "spec")
             self._has_gym_rows = True
         except (AttributeError, BatchEnvError):
             self._has_gym_rows = False
-        super().__init__(
-            env.num, to_gym_space(shown.ob_space, spaces), to_gym_space(shown.ac_space, spaces)
-        )
+        super().__init__(env.num, *spaces_of(shown, spaces))
         own = (
             self.get_attr("metadata", 0)[0]
             if self._has_gym_rows and self.has_attr("metadata")
@@ -90,7 +94,7 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
         return self._stepper.hand_over((step.ob, step.rew, step.ended, infos))
 
     def close(self) -> None:
-        self._stepper.env.close()
+        self._shown.close()
 
     def get_images(self) -> list[Any]:
         return self._stepper.frames()
@@ -103,11 +107,7 @@ class ToSB3VecEnv(VecEnv):  # type: ignore[misc]
 
     def _visit(self, indices: Any, method: str, *args: Any) -> list[Any]:
         """Call a method of ``GymRow`` in some rows."""
-        rows, task = self._rows(indices), operator.methodcaller(method, *args)
-        chosen = set(rows)
-        tasks = [task if row in chosen else None for row in range(self.num_envs)]
-        results = self.env.callmethod(VISIT, tasks)
-        return [results[row] for row in rows]
+        return call_real_envs(self.env, RowCall(method, args), self._rows(indices))
 
     def has_attr(self, attr_name: str) -> bool:
         if self._has_gym_rows:

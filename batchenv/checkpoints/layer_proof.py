@@ -12,6 +12,7 @@ from batchenv.checkpoints.proof import ProofSubject
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.info import without_unread_frame
 from batchenv.core.layout import Layout
+from batchenv.core.saved import Saveable
 from batchenv.core.snapshot import snapshot
 from batchenv.core.wrapper import Wrapper
 
@@ -35,10 +36,11 @@ class LayerSubject(ProofSubject):
             self._env.env = self._stand_in  # type: ignore[attr-defined]
 
     def restore(self) -> None:
-        self._env._finish_calls()
+        hooks = self._env if isinstance(self._env, Saveable) else Saveable()
+        hooks._finish_calls()
         if self._stand_in is not None:
             self._stand_in.time = 0
-        self._env._restore_with(self._restore, True)
+        hooks._restore_with(self._restore, True)
 
     def step(self, rng: np.random.Generator) -> tuple[Any, Any, bool]:
         env = self._env

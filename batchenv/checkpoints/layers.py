@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -25,10 +24,11 @@ from batchenv.checkpoints.layer_proof import LayerSubject
 from batchenv.checkpoints.proof import prove
 from batchenv.checkpoints.settings import Settings, arguments_of, expect_same_settings, settings_of
 from batchenv.checkpoints.tree import Joined, Layer, Saved, split
+from batchenv.core.batch import Batch
 from batchenv.core.concat import ConcatEnv
+from batchenv.core.declaration import AS_MADE, MADE_BY_US, is_ours
 from batchenv.core.env import Env
-from batchenv.core.declaration import is_ours
-from batchenv.core.saved import Restore, StateError, expect_like, in_turn, plan_by_methods
+from batchenv.core.saved import Restore, Saveable, StateError, expect_like, in_turn, plan_by_methods
 from batchenv.core.snapshot import snapshot
 from batchenv.core.step_wrapper import StepWrapper
 from batchenv.core.wrapper import Wrapper, layers
@@ -44,6 +44,7 @@ _OF_EVERY_ENV = {
     "act",
     "callmethod",
     AS_MADE,
+    MADE_BY_US,
     _NOTES,
 }
 _BY_METHODS = "get_state()"
@@ -59,16 +60,28 @@ class SavedElsewhere:
         raise NotImplementedError
 
 
+class _Defaults(Saveable):
+    def __init__(self, env: Env) -> None:
+        self._kind = type(env).__name__
+
+    def _state_kind(self) -> str:
+        return self._kind
+
+
+def hooks_of(env: Env) -> Saveable:
+    return env if isinstance(env, Saveable) else _Defaults(env)
+
+
 def save(env: Env) -> Saved:
     """Return the state of ``env`` and of all that is beneath it."""
     if isinstance(env, SavedElsewhere):
         return env._save()
     with holding(locks_of(env)):
-        env._finish_calls()
+        hooks_of(env)._finish_calls()
         if isinstance(env, ConcatEnv):
             return Joined.of(env._gather(save))
         inner = save(env.env) if isinstance(env, Wrapper) else None
-        if inner is not None and not _has_state(env) and env._state_settings() is None:
+        if inner is not None and not _has_state(env) and hooks_of(env)._state_settings() is None:
             return inner
         layer = _save_layer(env, inner)
         notes = _notes_of(env)
@@ -86,13 +99,15 @@ def plan_restore(env: Env, saved: Saved, trusted: bool) -> Restore:
     if isinstance(env, SavedElsewhere):
         return env._plan_restore(saved, trusted)
     with holding(locks_of(env)):
-        env._finish_calls()
+        hooks_of(env)._finish_calls()
         if isinstance(env, ConcatEnv):
             shares = iter(split(saved, env._slices))
             restores = env._gather(lambda part: plan_restore(part, next(shares), trusted))
         elif not isinstance(env, Wrapper):
             restores = [_plan_layer(env, saved.as_layer(), trusted)]
-        elif not _has_state(env) and (env._state_settings() is None or saved.is_version_1):
+        elif not _has_state(env) and (
+            hooks_of(env)._state_settings() is None or saved.is_version_1
+        ):
             restores = [plan_restore(env.env, saved, trusted)]
         else:
             layer = saved.as_layer()
@@ -100,7 +115,7 @@ def plan_restore(env: Env, saved: Saved, trusted: bool) -> Restore:
             assert layer.inner is not None
             restores = [plan_restore(env.env, layer.inner, trusted), own]
     was_saved = not isinstance(env, Wrapper) or _has_state(env)
-    return functools.partial(env._restore_with, in_turn(restores), was_saved)
+    return functools.partial(hooks_of(env)._restore_with, in_turn(restores), was_saved)
 
 
 def keep_wrappers(env: Env) -> Restore:
@@ -109,7 +124,7 @@ def keep_wrappers(env: Env) -> Restore:
     kept = []
     for wrapper in layers(env)[:-1]:
         if _has_state(wrapper):
-            wrapper._finish_calls()
+            hooks_of(wrapper)._finish_calls()
             with contextlib.suppress(StateError):
                 kept.append((wrapper, _save_layer(wrapper, None)))
 
@@ -123,7 +138,10 @@ def keep_wrappers(env: Env) -> Restore:
 
 def _has_state(env: Env) -> bool:
     """A wrapper that has no state and no settings leaves no trace, and so may come and go."""
-    has_own_state = type(env)._own_state not in (Env._own_state, StepWrapper._own_state)
+    has_own_state = type(hooks_of(env))._own_state not in (
+        Saveable._own_state,
+        StepWrapper._own_state,
+    )
     is_declared = bool(env._declared.row_state or env._declared.shared_state)
     return has_own_state or is_declared or not is_ours(type(env))
 
@@ -173,24 +191,24 @@ def _values_of(env: Env, names: Any) -> dict[str, Any]:
 def described_settings(env: Env) -> Settings:
     """A twin's constructor has defaults, which a later version of the real env may add to."""
     notes = _notes_of(env)
-    if notes.settings is not None:
-        return notes.settings
-    values = dict(env._state_settings() or {})
+    values = dict(hooks_of(env)._state_settings() or {})
     if "arguments" not in values:
         return settings_of(values)
+    if notes.settings is not None:
+        return notes.settings
     arguments, at_default = arguments_of(values.pop("class"), values.pop("arguments"))
     notes.settings = settings_of({**arguments, **values}, at_default)
     return notes.settings
 
 
 def _save_layer(env: Env, inner: Saved | None) -> Layer:
-    kind, settings = env._state_kind(), described_settings(env)
+    kind, settings = hooks_of(env)._state_kind(), described_settings(env)
     if isinstance(env, Wrapper) and not _has_state(env):
         return Layer(kind, env.num, {}, inner=inner, settings=settings)
-    rows = env._own_state()
+    rows = hooks_of(env)._own_state()
     if _saves_itself(env):
         rows[_BY_METHODS] = snapshot(list(cast(Any, env).get_state()))
-    elif env._is_opaque:
+    elif hooks_of(env)._is_opaque:
         raise StateError(
             f"{type(env).__name__} cannot be saved: its state is in another library or on another "
             "machine, and it has no methods get_state and set_state"
@@ -211,7 +229,11 @@ def _save_layer(env: Env, inner: Saved | None) -> Layer:
 
 
 def _plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
-    kind = env._state_kind()
+    kind = hooks_of(env)._state_kind()
+    if layer.num == env.num and layer.kind != kind and isinstance(env, Batch):
+        load = env._backend.plan_load_of_other_kind(layer, trusted)
+        if load is not None:
+            return env._counted(load)
     if layer.num != env.num or (layer.kind != kind and not layer.is_version_1):
         raise StateError(
             f"the state is of {layer.num} rows of {layer.kind}, where this env has {env.num} of "
@@ -219,13 +241,13 @@ def _plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
         )
     if layer.settings is None:
         version1.expect_same_text(
-            layer.kind, version1.kind_as_text(kind, env._state_settings() or {})
+            layer.kind, version1.kind_as_text(kind, hooks_of(env)._state_settings() or {})
         )
     else:
         expect_same_settings(kind, layer.settings, described_settings(env))
     if isinstance(env, Wrapper) and not _has_state(env):
         return lambda: None
-    restores = [env._plan_own_state(layer.rows, trusted)]
+    restores = [hooks_of(env)._plan_own_state(layer.rows, trusted)]
     if _saves_itself(env):
         get, put = cast(Any, env).get_state, cast(Any, env).set_state
         restores.append(plan_by_methods(type(env).__name__, get, put, layer.rows[_BY_METHODS]))
@@ -260,32 +282,33 @@ def undeclared(env: Env) -> list[str]:
     """The attributes that a user's classes have given it, and have not declared."""
     if is_ours(type(env)) or _saves_itself(env):
         return []
-    known = _stored_only_by_us(type(env)) | {*_OF_EVERY_ENV, *env._declared.row_state, *env._declared.shared_state}
-    return [name for name in vars(env) if name not in known]
+    declared = {*_OF_EVERY_ENV, *env._declared.row_state, *env._declared.shared_state}
+    ours = vars(env).get(MADE_BY_US, frozenset()) | _named_by_our_classes(type(env))
+    return [
+        name
+        for name, value in vars(env).items()
+        if name not in declared and (name not in ours or _is_a_setting(name, value))
+    ]
+
+
+def _is_a_setting(name: str, value: Any) -> bool:
+    """Return whether an attribute of our own classes is one that a subclass may assign to."""
+    return not name.startswith("_") and isinstance(value, int | float)
 
 
 def _saves_itself(env: Env) -> bool:
-    if not env._may_have_state_methods:
+    if not hooks_of(env)._may_have_state_methods:
         return False
     get, put = getattr(env, "get_state", None), getattr(env, "set_state", None)
     return takes_only(get, 0) and takes_only(put, 1)
 
 
 @kinds.by_class
-def _stored_only_by_us(kind: type) -> frozenset[str]:
-    """The names that our classes assign to, and that the user's classes do not."""
-    ours, theirs = set[str](), set[str]()
-    for base in kind.__mro__:
-        (ours if is_ours(base) else theirs).update(_assigned_in(base))
-    return frozenset(ours - theirs)
-
-
-def _assigned_in(kind: type) -> Iterator[str]:
-    for member in vars(kind).values():
-        function = inspect.unwrap(member.fset or len if type(member) is property else member)
-        if isinstance(function, types.FunctionType):
-            steps = dis.get_instructions(function)
-            yield from (step.argval for step in steps if step.opname == "STORE_ATTR")
+def _named_by_our_classes(kind: type) -> frozenset[str]:
+    """Return the attributes that our classes set outside their constructors. They declare those."""
+    ours = [base for base in kind.__mro__ if is_ours(base)]
+    names = (name for base in ours for name in (*vars(base), *inspect.get_annotations(base)))
+    return frozenset(name for name in names if name.startswith("_"))
 
 
 def _rows_that_stay_together(env: Env, others: list[str], inner: Saved | None) -> tuple[int, str]:
@@ -297,7 +320,7 @@ def _rows_that_stay_together(env: Env, others: list[str], inner: Saved | None) -
                 f"its attribute {name!r} may have an item for each row. Say which it is, as in "
                 f"`class {type(env).__name__}(..., row_state={name!r})`, or with shared_state"
             )
-    return env._rows_that_stay_together()  # type: ignore[no-any-return]
+    return hooks_of(env)._rows_that_stay_together()  # type: ignore[no-any-return]
 
 
 def seems_per_row(value: Any, num: int, depth: int = 4) -> bool:

@@ -17,8 +17,8 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import Env
 from batchenv.core.declaration import is_ours
+from batchenv.core.env import Env
 from batchenv.core.saved import StateError
 from batchenv.core.wrapper import layers
 from batchenv.system.locks import Locks, holding, locks_of
@@ -26,7 +26,19 @@ from batchenv.system.locks import Locks, holding, locks_of
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 5.0
 _ADVICE = "Set a flag there instead, and have the loop that steps the env do it after the step"
-_MOVING_METHODS = frozenset({"act", "callmethod", "restart", "set_state", "set_params", "observe"})
+_MOVING_METHODS = frozenset(
+    {
+        "act",
+        "callmethod",
+        "restart",
+        "set_state",
+        "set_params",
+        "observe",
+        "_step",
+        "_reset_now",
+        "_callmethod",
+    }
+)
 # The threads that are in a checkpoint of a layer, by the layer's id.
 _checkpointing: dict[int, int] = {}
 _gate = Locks()

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from batchenv.checkpoints import file
+from batchenv.checkpoints.adapters import Adapter, adapter_over, with_adapter, without_adapter
 from batchenv.checkpoints.layers import plan_restore, save
 from batchenv.checkpoints.quiet import between_steps
 from batchenv.checkpoints.tree import Saved
 from batchenv.core.env import Env, expect_env
 from batchenv.core.layout import Layout
-from batchenv.core.saved import StateError
+from batchenv.core.saved import StateError, in_turn
 from batchenv.errors import BatchEnvError, ClosedError, UsageError
 from batchenv.system.files import replace_file
 from batchenv.system.interrupts import Uninterrupted
@@ -45,11 +46,13 @@ class EnvState:
         return f"<EnvState of {self.num} rows>"
 
 
-def get_state(env: Env) -> EnvState:
+def get_state(env: Env | Adapter) -> EnvState:
     """Save all that decides what ``env`` shows now and does next, through its wrappers and workers.
 
     The state resumes exactly, or saving is refused. The first save of a class that batchenv does
     not know takes a moment, since it proves that on a copy of the env.
+
+    ``env`` may also be one of batchenv's adapters, such as a ``ToGymnasiumVectorEnv``.
 
     >>> import batchenv
     >>> with batchenv.make("CartPole-v1", num=2, seed=0) as env:
@@ -59,20 +62,33 @@ def get_state(env: Env) -> EnvState:
     ...     bool((env.observe()[1] == before[1]).all())
     True
     """
-    _expect_open(env)
+    if isinstance(env, Adapter) and not env._is_between_steps():
+        raise StateError(
+            "this adapter's last step or reset has not returned its results; finish the step, or "
+            "call reset(), and then save"
+        )
+    batch, adapter = _env_and_adapter(env)
+
+    def save_both() -> Saved:
+        is_whole = adapter is not None and adapter._is_between_steps()
+        own = adapter._save_adapter() if adapter is not None and is_whole else {}
+        return with_adapter(own, save(batch))
+
     with _without_collections():
-        saved = between_steps(env, lambda: save(env), can_repeat=True)
-    return EnvState(saved, _describe_spaces(env), is_trusted=True)
+        saved = between_steps(batch, save_both, can_repeat=True)
+    return EnvState(saved, _describe_spaces(batch), is_trusted=True)
 
 
-def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | None = None) -> None:
+def set_state(
+    env: Env | Adapter, state: EnvState, source: Sequence[int] | np.ndarray | None = None
+) -> None:
     """Put ``env`` into a state that it, or an env made like it, was in. A state that does not fit
     is refused, and nothing changes.
 
     With ``source``, row ``i`` gets the saved row ``source[i]``. The state may then have any number
     of rows.
     """
-    _expect_open(env)
+    env, adapter = _env_and_adapter(env)
     if not isinstance(state, EnvState):
         hint = "; read a file with load_state" if isinstance(state, str | os.PathLike) else ""
         raise UsageError(f"state must be from get_state; got {type(state).__name__}{hint}")
@@ -81,13 +97,16 @@ def set_state(env: Env, state: EnvState, source: Sequence[int] | np.ndarray | No
         raise StateError(
             f"the state is of an env with {state._spaces}, and this one has {_describe_spaces(env)}"
         )
-    between_steps(env, lambda: _restore(env, state, rows), can_repeat=False)
+    between_steps(env, lambda: _restore(env, adapter, state, rows), can_repeat=False)
 
 
-def _restore(env: Env, state: EnvState, rows: np.ndarray) -> None:
+def _restore(env: Env, adapter: Adapter | None, state: EnvState, rows: np.ndarray) -> None:
     try:
         with _without_collections():
-            restore = plan_restore(env, state._saved.take(rows), state._is_trusted)
+            own, saved = without_adapter(state._saved.take(rows))
+            restore = plan_restore(env, saved, state._is_trusted)
+            if own and adapter is not None:
+                restore = in_turn([restore, adapter._plan_load_adapter(own)])
     except BatchEnvError:
         raise
     except Exception as error:
@@ -130,10 +149,18 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _expect_open(env: Env) -> None:
+def _env_and_adapter(given: Any) -> tuple[Env, Adapter | None]:
+    """Return the env that is to be saved or restored, and the adapter over it if there is one."""
+    if not isinstance(given, Env | Adapter) and isinstance(getattr(given, "unwrapped", 0), Adapter):
+        raise UsageError(
+            f"{type(given).__name__} is another library's wrapper, whose own state cannot be saved "
+            "here. Pass its `unwrapped`, and save the wrapper by its library's means"
+        )
+    env = given._adapted if isinstance(given, Adapter) else given
     expect_env(env, "env")
     if env.closed:
         raise ClosedError(f"this {type(env).__name__} is closed; make a new env")
+    return env, given if isinstance(given, Adapter) else adapter_over(env)
 
 
 def _rows_of(source: Any, num: int, saved: int) -> np.ndarray:

@@ -11,7 +11,8 @@ from batchenv.core.policy import Policy, told_of_first
 from batchenv.core.random_actions import random_actions
 from batchenv.errors import BatchEnvError, EnvError, UsageError
 from batchenv.interop.gym_wrappers import find_wrapper, is_for_batches
-from batchenv.registry.make import is_gymnasium, make, our_options
+from batchenv.registry.ids import is_gymnasium
+from batchenv.registry.make import make
 from batchenv.system.import_paths import find_func
 
 
@@ -41,7 +42,7 @@ def open_env(
     inner = wrappers[: is_outer.count(False)]
     flags = {"accelerate": getattr(args, "accelerate", False), "wrappers": inner}
     given = {name: value for name, value in flags.items() if value}
-    options = {**options, **dict(args.arg), **our_options(args.id, given)}
+    options = {**options, **dict(args.arg), **given}
     workers = getattr(args, "workers", 0)
     env = stack.enter_context(make(args.id, num, args.seed, workers, **options))
     for text, wrapper in list(zip(args.wrapper, wrappers, strict=True))[len(inner) :]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchenv.errors import UsageError
-from batchenv.registry.make import is_computer, is_remote
+from batchenv.registry.ids import is_computer, is_remote
 from batchenv.remote.rfb.wire import LONGEST_SIDE
 
 _OWN_FLAGS = (

@@ -15,7 +15,8 @@ from batchenv.cli import arguments, terminal
 from batchenv.envs import games
 from batchenv.errors import EnvError
 from batchenv.pool.cores import usable_cores
-from batchenv.registry.make import NATIVE, can_accelerate, gym_maker, is_gymnasium, known_ids, make
+from batchenv.registry.ids import NATIVE, can_accelerate, gym_maker, is_gymnasium, known_ids
+from batchenv.registry.make import make
 from batchenv.system.import_paths import find_func
 from batchenv.system.progress_bar import progress_bar
 from batchenv.tools import compare

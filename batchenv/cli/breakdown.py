@@ -6,10 +6,11 @@ from typing import Any
 
 from batchenv import profile
 from batchenv.cli import terminal
-from batchenv.core.calls import ask
-from batchenv.core.env import Env
+from batchenv.core.batch import Batch
+from batchenv.core.env import Env, SourceCall
 from batchenv.core.wrapper import unwrap
-from batchenv.interop.from_gym import TIME_STEPS
+from batchenv.errors import NoMethodError
+from batchenv.interop.gym_rows import GymRows
 from batchenv.registry.make import workers_of
 from batchenv.wrappers import Timer
 
@@ -31,7 +32,7 @@ class Breakdown:
 
     def start(self) -> None:
         if self._is_on:
-            ask(unwrap(self._layers[0][1]), TIME_STEPS)
+            _seconds_in_steps(unwrap(self._layers[0][1]))
             profile.enable()
 
     def finish(self, steps: int, seconds: float) -> dict[str, Any]:
@@ -44,8 +45,7 @@ class Breakdown:
             parts[name], beneath = max(whole - beneath, 0), max(whole, beneath)
         parts["choosing actions, and the loop"] = max(seconds / max(steps, 1) - beneath, 0)
         source = unwrap(self._layers[0][1])
-        if ask(source, TIME_STEPS) is not None:
-            own = source.callmethod(TIME_STEPS)
+        if (own := _seconds_in_steps(source)) is not None:
             shares = [part.rows for part in getattr(source, "parts", [])] or [range(source.num)]
             busiest = max(sum(own[rows.start : rows.stop]) for rows in shares) / max(steps, 1)
             rest = (
@@ -61,6 +61,21 @@ class Breakdown:
             }
         others = {name: entry for name, entry in timers.items() if not name.startswith(_LAYER)}
         return {"seconds_per_step": parts, "timers": others}
+
+
+def _seconds_in_steps(source: Env) -> list[float] | None:
+    """Start timing the own ``step`` of Gymnasium envs, and return each row's seconds so far."""
+    try:
+        return source._call_source(SourceCall(_time_steps, [None] * source.num))
+    except NoMethodError:
+        return None
+
+
+def _time_steps(batch: Batch, items: list[None]) -> list[float]:
+    if not isinstance(batch._backend, GymRows):
+        raise NoMethodError("these rows are not Gymnasium envs")
+    batch.observe()  # since a row's `step` is found at its first reset
+    return batch._backend.time_steps()
 
 
 def text(found: dict[str, Any]) -> str:

@@ -14,7 +14,8 @@ from batchenv.cli import arguments, terminal
 from batchenv.errors import UsageError
 from batchenv.interop.gym_ids import best_render_mode
 from batchenv.pool.env import DEFAULT_TIMEOUT
-from batchenv.registry.make import NATIVE, agents_of, gym_maker, is_gymnasium, make, render_mode_of
+from batchenv.registry.ids import NATIVE, agents_of, gym_maker, is_gymnasium, render_mode_of
+from batchenv.registry.make import make
 from batchenv.system.import_paths import find_func
 from batchenv.tools.check import check_env
 from batchenv.tools.check.problems import CheckError

@@ -10,7 +10,7 @@ from typing import Any
 
 from batchenv.cli import agents, arguments, recorders, terminal
 from batchenv.pool.cores import usable_cores
-from batchenv.registry.make import agents_of
+from batchenv.registry.ids import agents_of
 from batchenv.tools.evaluation.evaluate import evaluate
 from batchenv.tools.evaluation.result import Evaluation
 

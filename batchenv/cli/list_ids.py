@@ -7,7 +7,7 @@ import json
 import sys
 
 from batchenv.cli import terminal
-from batchenv.registry.make import can_accelerate, known_ids
+from batchenv.registry.ids import can_accelerate, known_ids
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from batchenv.interactive.defaults import human_tps, is_turn_based
 from batchenv.interactive.desktop import WHOLE_KEYBOARD
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.player import Interactive
-from batchenv.registry.make import MINIWOB, is_computer, is_remote, render_mode_of
+from batchenv.registry.ids import MINIWOB, is_computer, is_remote, render_mode_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

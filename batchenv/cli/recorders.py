@@ -13,7 +13,7 @@ from batchenv.recorders.datasets.recorder import DatasetRecorderWrapper
 from batchenv.recorders.loading import load_trajectories
 from batchenv.recorders.trajectory import TrajectoryRecorderWrapper
 from batchenv.recorders.video import VideoRecorderWrapper, film_options
-from batchenv.registry.make import is_remote
+from batchenv.registry.ids import is_remote
 from batchenv.wrappers.split_episodes import SplitLongEpisodes
 
 

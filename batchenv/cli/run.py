@@ -15,7 +15,8 @@ from batchenv.core.wrapper import unwrap
 from batchenv.errors import UsageError
 from batchenv.interactive.defaults import default_tps
 from batchenv.interactive.viewer import ViewerWrapper
-from batchenv.registry.make import agents_of, is_remote, render_mode_of, workers_of
+from batchenv.registry.ids import agents_of, is_remote, render_mode_of
+from batchenv.registry.make import workers_of
 from batchenv.remote.address import without_password
 from batchenv.system.progress_bar import progress_bar
 from batchenv.tools.rollout import Tally, roll_out

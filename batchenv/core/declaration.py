@@ -1,4 +1,5 @@
-"""What a subclass of ``Env`` says about itself, as in ``class Clip(Wrapper, changes="actions")``."""
+"""What a subclass of ``Env`` says about itself, as in ``class Clip(Wrapper,
+changes="actions")``."""
 
 from __future__ import annotations
 
@@ -99,7 +100,8 @@ def is_ours(kind: type) -> bool:
 
 
 def note_attributes(cls: Any) -> None:
-    """Have the constructor of ``cls`` note which attributes it sets, on an object of a user's class.
+    """Have the constructor of ``cls`` note which attributes it sets, on an object of a user's
+    class.
 
     A checkpoint saves the attributes of the user's classes, and must leave those of ours alone.
     """

@@ -22,10 +22,10 @@ from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import InfoColumns
 from batchenv.core.layout import Layout, Leaf
 from batchenv.core.progress import Progress
-from batchenv.core.step_options import StepOptions
 from batchenv.core.reset import RESTART, ResetRequest, row_mask
 from batchenv.core.saved import Columns, Restore
 from batchenv.core.snapshot import same, snapshot
+from batchenv.core.step_options import StepOptions
 from batchenv.core.traits import Change, Traits
 from batchenv.core.wrapper import Wrapper, unwrap
 from batchenv.errors import BatchEnvError, RecordingError, UsageError
@@ -169,7 +169,7 @@ class StepWrapper(Wrapper, changes=()):
         # a subclass takes steps in an `act` of its own.
         return derived.replace(
             can_hold=derived.can_hold and self._keeps != "records",
-            allows_filler=derived.allows_filler and self._keeps in ("nothing", "state"),
+            allows_dummy_steps=derived.allows_dummy_steps and self._keeps in ("nothing", "state"),
             counts_moves=True,
             splits_steps=Change.STEPS in self._declared.changes,
         )

@@ -266,6 +266,10 @@ class Stepper:
         truncated = buffers.exact_truncated & step.ended if step.rows else step.truncated
         return buffers.exact_rew.copy(), truncated
 
+    def exact_rewards(self) -> np.ndarray:
+        """Return the source's own array of float64 rewards. The traits must say ``is_exact``."""
+        return cast(Batch, self._source)._backend.buffers.exact_rew
+
     def _refuse_or_warn_of_stand_in(self, truncated: np.ndarray) -> None:
         name = self.env._stack_traits.last_ob_hidden_by
         cause, cure = "the env's ending() has no observation", "Have it return one"
@@ -327,7 +331,7 @@ class Stepper:
             kept = last_frames(self.env)
             for row in self.ended_rows().nonzero()[0].tolist():
                 # If the shapes differ, a wrapper changes the frames, and has not seen this one.
-                if np.shape(kept[row]) == np.shape(frames[row]):
+                if getattr(kept[row], "shape", 0) == getattr(frames[row], "shape", None):
                     frames[row] = kept[row]
         return frames
 

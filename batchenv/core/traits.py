@@ -61,9 +61,9 @@ class Traits:
     reals: Reals = Reals.ANY
     # Whether a row can sit out a step, as next-step autoreset needs.
     can_hold: bool = False
-    # Whether such a row may instead take a filler step and be reset. It may not under a layer that
+    # Whether such a row may instead take a dummy step and be reset. It may not under a layer that
     # would report that step.
-    allows_filler: bool = True
+    allows_dummy_steps: bool = True
     # Whether a row can be empty for a while, as that of an agent which has left its game is.
     has_empty_rows: bool = False
     # Whether it moves on by itself, as a remote does.
@@ -104,7 +104,7 @@ class Traits:
         return Traits(
             reals=max(part.reals for part in parts),
             can_hold=all(part.can_hold for part in parts),
-            allows_filler=all(part.allows_filler for part in parts),
+            allows_dummy_steps=all(part.allows_dummy_steps for part in parts),
             has_empty_rows=all(part.has_empty_rows for part in parts),
             is_real_time=all(part.is_real_time for part in parts),
             steps_apart=any(part.steps_apart for part in parts),

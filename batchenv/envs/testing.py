@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
+from batchenv.core.backend import Backend
+from batchenv.core.batch import Batch
 from batchenv.core.env import Ending, Env
 from batchenv.core.layout import ActionCheck, Reals
 from batchenv.core.reset import ResetRequest
 from batchenv.core.snapshot import snapshot
-from batchenv.core.backend import Backend
-from batchenv.core.batch import Batch
 from batchenv.core.step_options import StepOptions
 from batchenv.core.traits import Traits
 from batchenv.errors import UsageError, whole_number
-from batchenv.system.interrupts import Uninterrupted
 from batchenv.types import Discrete, Real, TensorType, ValType, discrete_scalar
 
 _BIT = discrete_scalar(2)

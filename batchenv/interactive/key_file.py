@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import json
 import os
 import re
 from pathlib import Path
@@ -14,7 +15,7 @@ from batchenv.interactive.key_names import NAMES, key_name
 from batchenv.interactive.keymaps import Chords
 from batchenv.types import ValType
 
-_MOST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 _TYPOGRAPHY = str.maketrans("\u2212\u2013\u2018\u2019\u201c\u201d", "--''\"\"", "\u200b\ufeff")
 
 
@@ -40,17 +41,12 @@ def load_keys(path: str | os.PathLike[str], space: ValType) -> Chords:
 def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read the key file {path}: {error.strerror}") from None
-    if len(data) > _MOST_BYTES:
-        raise UsageError(f"{path} is over {_MOST_BYTES} bytes, too long for a key file")
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    if len(data) > _MAX_BYTES:
+        raise UsageError(f"{path} is over {_MAX_BYTES} bytes, too long for a key file")
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def _parse(text: str, space: ValType) -> tuple[tuple[str, ...], Any]:

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchenv.core.batch import Batch
-from batchenv.core.env import Ending, Env
-from batchenv.core.gym_spaces import from_gym_space, to_gym_space
+from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.seeds import row_seeds
-from batchenv.core.stepper import Stepper, StepResult
 from batchenv.errors import NoMethodError, UsageError
-from batchenv.interop.foreign import ForeignRows, InfosByRow
-from batchenv.interop.foreign import refuse_stepping
+from batchenv.interop.foreign import ForeignRows, InfosByRow, refuse_stepping
 
 LAST_OB, TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.errors import UsageError
 from batchenv.core.batch import Batch
+from batchenv.errors import UsageError
 from batchenv.interop.gym_rows import GymRows
 from batchenv.types import DictType, ObjectType, TupleType, ValType, tensor_of
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,7 @@ from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Traits
 from batchenv.errors import NoMethodError, SpaceError, UsageError
-from batchenv.interop.foreign import ForeignRows, InfosByRow
-from batchenv.interop.foreign import refuse_stepping
+from batchenv.interop.foreign import ForeignRows, InfosByRow, refuse_stepping
 from batchenv.interop.turns import Turns
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import re
-from collections.abc import Sequence
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,7 @@ from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import same, snapshot
 from batchenv.core.traits import Traits
 from batchenv.errors import NoMethodError, SpaceError, UsageError
-from batchenv.interop.foreign import ForeignRows, InfosByRow
-from batchenv.interop.foreign import refuse_stepping
+from batchenv.interop.foreign import ForeignRows, InfosByRow, refuse_stepping
 from batchenv.interop.gym_api import autoreset_mode
 from batchenv.interop.vector_infos import row_info
 

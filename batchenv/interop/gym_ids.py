@@ -72,7 +72,7 @@ def _make_old_env(spec: Any, env_kwargs: dict[str, Any]) -> Any:
     return gym.make(spec.id, **env_kwargs)
 
 
-def make_gym_env(spec: Any, *, first_seed: int | None = None, **env_kwargs: Any) -> Any:
+def make_gym_env(spec: Any, /, *, first_seed: int | None = None, **env_kwargs: Any) -> Any:
     """``gymnasium.make``, with a missing dependency reported as ours are. ``first_seed`` is the
     seed that the first reset is likely to get. It saves an Atari game time, and it goes to the
     constructor of an env that takes a seed only there."""

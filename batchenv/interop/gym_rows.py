@@ -7,12 +7,10 @@ import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.batch import Batch
 from batchenv.core.buffers import Buffers
 from batchenv.core.calls import SET_STATE, slice_arguments
 from batchenv.core.gym_spaces import from_gym_space
@@ -83,7 +81,8 @@ class GymRows(ForeignRows):
             self.ob_layout.batch_writer(self.buffers.last_ob)(other.build_ob(list(buffers.last_ob)))
         self._infos = other.infos()
         self._reset_infos = {
-            row: self._infos[row].pop("reset_info", {}) for row in buffers.first.nonzero()[0].tolist()
+            row: self._infos[row].pop("reset_info", {})
+            for row in buffers.first.nonzero()[0].tolist()
         }
         self.never_reset = set(other.never_reset)
         self.note_reset_elsewhere(set(range(self.num)) - self.never_reset)
@@ -101,7 +100,7 @@ class GymRows(ForeignRows):
         self._firsts = buffers.first.data
         self._truncateds = buffers.truncated.data
         self._exact_truncateds = buffers.exact_truncated.data
-        is_vector = self._is_tensor and buffers.ob[0].ndim == 2
+        is_vector = self.plain_outputs is not None and buffers.ob[0].ndim == 2
         self._vectors = [buffers.ob[0][row].data if is_vector else None for row in range(self.num)]
 
     # Steps.
@@ -162,7 +161,9 @@ class GymRows(ForeignRows):
         for window in self._windows:
             window.render()
 
-    def _step_holding(self, actions: list[np.ndarray], held: np.ndarray, options: StepOptions) -> None:
+    def _step_holding(
+        self, actions: list[np.ndarray], held: np.ndarray, options: StepOptions
+    ) -> None:
         rows = held.nonzero()[0].tolist()
         waiting = self.buffers.waiting
         reset_infos = self._reset_infos

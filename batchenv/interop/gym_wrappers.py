@@ -68,7 +68,12 @@ def read_wrappers(wrappers: Any) -> list[GymWrapper]:
     return found
 
 
-def make_wrapped(make: Callable[..., Any], *, wrappers: Sequence[GymWrapper], **kwargs: Any) -> Any:
+# The keyword by which `make_wrapped` gets its wrappers. No env can have an argument of this name.
+WRAPPERS = "the wrappers"
+
+
+def make_wrapped(make: Callable[..., Any], /, **kwargs: Any) -> Any:
+    wrappers: Sequence[GymWrapper] = kwargs.pop(WRAPPERS)
     env = make(**kwargs)
     with contextlib.ExitStack() as stack:
         stack.callback(env.close)

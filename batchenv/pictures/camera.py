@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import KEEP_LAST_FRAMES, LAST_FRAMES, ask, call_in_passing
+from batchenv.core.batch import keep_last_frames, last_frames
+from batchenv.core.calls import ask, call_in_passing
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.errors import RemoteError, UsageError, chosen_rows
@@ -111,7 +112,7 @@ class Camera:
             env = self._env
             mask = [row in wanted for row in range(env.num)]
             with contextlib.suppress(AttributeError, RemoteError):  # not every source can
-                call_in_passing(env, KEEP_LAST_FRAMES, [self._name] * env.num, mask)
+                keep_last_frames(env, self._name, mask)
                 self._keeps_last = True
             self._kept, self._must_ask_again = wanted, False
 
@@ -122,7 +123,7 @@ class Camera:
     def last_picture(self, row: int) -> np.ndarray | None:
         """The end of the episode that has just ended, if it is known."""
         if self._keeps_last and row in self._kept:
-            frame = call_in_passing(self._env, LAST_FRAMES)[row]
+            frame = last_frames(self._env)[row]
             if frame is None or self._is_text:
                 return None if frame is None else _draw_rendered(frame)
             picture = self._converted(frame, row)

@@ -26,7 +26,7 @@ class ChangeLog:
         if not is_setter or method in _PASSING:
             return
         is_given_code = any(callable(item) for each in args for item in _items(each))
-        if is_given_code and not method.startswith("set") and method != VISIT:
+        if is_given_code and not method.startswith("set"):
             return  # it has most likely run that code, which must not be run twice
         if method == "set_attr" and args:
             self.note((method, *args[0]), message, replaces=True)

@@ -11,8 +11,8 @@ import numpy as np
 from batchenv.checkpoints.layers import SavedElsewhere
 from batchenv.checkpoints.tree import Saved
 from batchenv.core.batch import Batch
-from batchenv.core.env import Ending, Env, Observed, SourceCall
-from batchenv.core.reset import RESTART, ResetRequest
+from batchenv.core.env import Env, Observed, SourceCall
+from batchenv.core.reset import RESTART
 from batchenv.core.saved import Restore
 from batchenv.errors import UsageError, row_count
 from batchenv.pool.group import WorkerGroup, check_limits, load_request

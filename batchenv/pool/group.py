@@ -11,12 +11,12 @@ from typing import Any
 
 import cloudpickle
 
+from batchenv.core.buffers import Buffers, aligned_zeros
 from batchenv.core.env import Env
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.layout import Layout
 from batchenv.core.progress import out_of_step
 from batchenv.core.seeds import spawn_seeds
-from batchenv.core.buffers import Buffers, aligned_zeros
 from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, ClosedError, UsageError, name_rows, whole_number
 from batchenv.pool import registrations
@@ -78,7 +78,9 @@ class WorkerGroup:
             num = built[0].num
             self.handles[0].rows = range(num)
         traits = Traits.join([found.traits for found in built])
-        self.spaces = built[0]._replace(num=num, traits=traits, can_wait=all(x.can_wait for x in built))
+        self.spaces = built[0]._replace(
+            num=num, traits=traits, can_wait=all(x.can_wait for x in built)
+        )
         self._expect_alike(self.handles, built)
         ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
         self.shared = self.launcher.share(ob, ac, num)

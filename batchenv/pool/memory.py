@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchenv.core.layout import Layout
 from batchenv.core.buffers import Allocator, Buffers, allocate_leaves
+from batchenv.core.layout import Layout
 from batchenv.errors import BatchEnvError
 from batchenv.pool.flags import AS_FLOAT32, AS_FLOAT64
 

@@ -21,8 +21,15 @@ from batchenv.checkpoints.tree import Joined, Saved, split
 from batchenv.core.backend import Backend
 from batchenv.core.buffers import Buffers
 from batchenv.core.calls import (
-    CHECK_PARAMS, GET_NEXT_PARAMS, IS_IN_PASSING, SET_PARAMS, SET_STATE, in_passing, is_per_row,
-    per_row_results, slice_arguments,
+    CHECK_PARAMS,
+    GET_NEXT_PARAMS,
+    IS_IN_PASSING,
+    SET_PARAMS,
+    SET_STATE,
+    in_passing,
+    is_per_row,
+    per_row_results,
+    slice_arguments,
 )
 from batchenv.core.env import Env, SourceCall
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, LazyInfo, expect_current
@@ -32,8 +39,19 @@ from batchenv.core.saved import Restore, StateError
 from batchenv.core.step_options import USUAL_STEP, StepOptions
 from batchenv.errors import BatchEnvError, NoMethodError, SubprocError, UsageError
 from batchenv.pool.flags import (
-    AS_FLOAT32, AS_FLOAT64, DUMMY, ENDING, HOLD, INFOS, MESSAGE, NO_AUTORESET, NO_INFOS, NO_LAST_OB,
-    SPIN, STEP, UNKNOWN_OB,
+    AS_FLOAT32,
+    AS_FLOAT64,
+    DUMMY,
+    ENDING,
+    HOLD,
+    INFOS,
+    MESSAGE,
+    NO_AUTORESET,
+    NO_INFOS,
+    NO_LAST_OB,
+    SPIN,
+    STEP,
+    UNKNOWN_OB,
 )
 from batchenv.pool.group import WorkerGroup
 from batchenv.pool.handle import READY, SharedReset, WorkerHandle, WorkerState, request
@@ -266,7 +284,7 @@ class WorkerRows(Backend):
             handle: _request("call_source", call._replace(items=call.items[rows]))
             for handle, rows in zip(self.handles, self._slices, strict=True)
         }
-        results = []
+        results: list[Any] = []
         for handle, data in zip(self.handles, self._call_every("a call", messages), strict=True):
             own = [None] * len(handle.rows) if data is None else pickle.loads(data)
             is_change = call.change_key is not None and all(item is None for item in own)

@@ -15,13 +15,13 @@ import numpy as np
 from batchenv.checkpoints import layers as checkpoints
 from batchenv.checkpoints.tree import Saved
 from batchenv.core.attempt import OnceOnly
+from batchenv.core.batch import Batch, ManualReset, direct_batch
 from batchenv.core.env import Env, SourceCall, expect_env
 from batchenv.core.info import LazyInfo, without_unread_frame
 from batchenv.core.layout import Layout
-from batchenv.core.batch import Batch, ManualReset, direct_batch
+from batchenv.core.reset import ResetRequest, reset
 from batchenv.core.step_options import USUAL_STEP, StepOptions, plain_options
 from batchenv.core.traits import Change
-from batchenv.core.reset import ResetRequest, reset
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, RecordingError, SpaceError, UsageError
 from batchenv.pool import registrations
@@ -29,16 +29,16 @@ from batchenv.pool.flags import (
     AS_FLOAT32,
     AS_FLOAT64,
     BROKEN,
+    DUMMY,
     ENDING,
     FAILED,
-    DUMMY,
     FLAG_BITS,
     HOLD,
     INFOS,
     MESSAGE,
+    NO_AUTORESET,
     NO_INFOS,
     NO_LAST_OB,
-    NO_AUTORESET,
     RETRY,
     STEP,
     UNKNOWN_OB,
@@ -190,7 +190,9 @@ class EnvRunner:
         word = self._word
         if self.flags & UNKNOWN_OB:
             self.flags = ENDING
-        actions, options = self._read_options(word) if word & _OPTIONS else (self._actions, USUAL_STEP)
+        actions, options = (
+            self._read_options(word) if word & _OPTIONS else (self._actions, USUAL_STEP)
+        )
         if self._in_place is not None:
             self._move = None
             self._in_place._step(actions, options)

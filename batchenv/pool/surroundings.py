@@ -97,6 +97,10 @@ class Surroundings:
 
     def enter_forked(self) -> None:
         """In a copy of the caller, which may have changed since. It has the caller's handlers."""
+        # A worker is in the background of its terminal, and would be stopped if it read from that.
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115 (it is the process's own)
         os.environ.clear()
         os.environ.update(self.environ)
         if (directory := self.directory_to_enter()) is not None:

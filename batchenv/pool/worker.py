@@ -63,6 +63,8 @@ def run(fds: Sequence[int], core: int, make: Callable[[range], Env] | None = Non
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     with contextlib.suppress(Exception):  # stderr may not be a real file
         faulthandler.enable()
+    with contextlib.suppress(Exception):  # in a notebook it is a pipe, which Python would buffer
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     _follow_caller(channel.lifeline)
     lifeline = select.poll()
     lifeline.register(channel.lifeline, select.POLLIN)

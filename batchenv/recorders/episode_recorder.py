@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from batchenv.checkpoints.state import state_of_row, state_within_checkpoint
+from batchenv.core.batch import direct_batch
 from batchenv.core.calls import GET_NEXT_PARAMS, call_in_passing
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, without_unread_frame
-from batchenv.core.layout import plain_form
+from batchenv.core.layout import Layout, plain_form
 from batchenv.core.saved import Restore
-from batchenv.core.source import ending_in_place
+from batchenv.core.traits import Change
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, UsageError, chosen_rows
 from batchenv.recorders.episode_file import OWN_KEYS
@@ -30,6 +31,10 @@ _TAKEN = (*OWN_KEYS, "next_ob", "terminated", "has_next_ob")
 
 class EpisodeRecorder(Recorder, changes=()):
     """A subclass gives ``_tape`` its sink, and then calls ``_start``."""
+
+    # These are set by the hooks. A checkpoint of a subclass must know them for ours.
+    _ending: tuple[np.ndarray, Any] | None
+    _infos: list[dict[str, Any]]
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class EpisodeRecorder(Recorder, changes=()):
         self._dropped = frozenset(() if isinstance(drop_info, bool) else drop_info)
         self._source_progress = unwrap(env)._stack_progress
         self._param_changes = 0
+        self._has_uncast_actions = False
         self._as_plain_data = plain_form(env.ac_space)
         self._extras: dict[str, np.ndarray] = {}  # for the coming step
         self._extra_shapes: dict[str, tuple[int, ...]] | None = None  # which the first step fixes
@@ -57,7 +63,7 @@ class EpisodeRecorder(Recorder, changes=()):
         _, ob, first = self.env.observe()
         infos = self.env.get_info() if self._keeps_info else []
         self._keeps_frames = "rgb" not in self._dropped and any("rgb" in info for info in infos)
-        self._own_ending = ending_in_place(self.env)
+        self._bare_batch = direct_batch(self.env, ignored=Change.INFOS)
         every_row = np.ones(self.num, bool)
         self._pick_up(every_row, first, resets_known=self._source_progress.is_fresh())
         self._store(every_row, ob, first, infos)
@@ -127,22 +133,20 @@ class EpisodeRecorder(Recorder, changes=()):
             missing = [name for name in self._extra_shapes if name not in self._extras]
             raise UsageError(f"earlier steps had the extras {missing}; annotate this one too")
         self._follow_params()
-        if (dtype := self._source_progress.real_dtype) is not None:
-            for index in range(len(self._rows)):
-                self._tape.mark_unusual(index).real_dtype = dtype.name
+        self._has_uncast_actions = not self._stack_progress.options.casts_actions
 
     def _wanted_indices(self) -> Iterable[int]:
         wanted = self._tape.wanted
         return range(len(self._rows)) if wanted is None else wanted.nonzero()[0].tolist()
 
     def prefetch(self, event: Event) -> None:
-        self._ending: tuple[np.ndarray, Any] | None = None
+        self._ending = None
         if type(event) is Step and self._as_plain_data is not None:
             event.ac = np.fromiter(map(self._as_plain_data, event.ac), object, self.num)
         if type(event) is Reset:
             self._follow_params()
         elif type(event) is Step and np.count_nonzero(event.ended[self._places]):
-            self._ending = self._own_ending or self._ask_for_ending(event)
+            self._ending = self._ending_of(event)
         is_needed = self._keeps_info or self._ending is not None
         self._infos = event.infos if is_needed and (self._keeps_frames or event.has_infos) else []
         if self._keeps_frames:
@@ -151,6 +155,11 @@ class EpisodeRecorder(Recorder, changes=()):
 
     def on_step(self, step: Step) -> None:
         tape, infos, places = self._tape, self._infos, self._places
+        if self._has_uncast_actions:
+            leaves = map(np.asarray, Layout(self.ac_space, "action").flatten(step.ac))
+            dtype = next(leaf.dtype for leaf in leaves if leaf.dtype.kind == "f")
+            for index in range(len(self._rows)):
+                tape.mark_unusual(index).action_dtype = dtype.name
         moved = None if step.all_moved else step.moved[places].copy()
         ended = step.ended[places].copy()
         last_infos = None
@@ -174,7 +183,11 @@ class EpisodeRecorder(Recorder, changes=()):
             first = step.ended if step.all_moved else step.ended | ~step.moved
             tape.set_infos(self._kept_infos(first, infos))
 
-    def _ask_for_ending(self, step: Step) -> tuple[np.ndarray, Any]:
+    def _ending_of(self, step: Step) -> tuple[np.ndarray, Any]:
+        """Return the truncation flags and last observations, valid in the rows that have ended."""
+        backend = None if self._bare_batch is None else self._bare_batch._backend
+        if backend is not None and backend.is_movable:  # its own arrays cost nothing to get
+            return backend.buffers.truncated, backend.ob_layout.build(backend.buffers.last_ob)
         last_ob = step.next_ob
         return np.asarray(step.truncated), last_ob
 

@@ -29,7 +29,9 @@ class Track:
     params: dict[str, Any] | None = None
     reset_params: list[dict[str, Any] | None] = field(default_factory=list)
     state: bytes | None = None  # if `set_state` came before those resets: what it gave this row
-    real_dtype: str | None = None  # if its continuous actions were not cast to their space's dtype
+    action_dtype: str | None = (
+        None  # if its continuous actions were not cast to their space's dtype
+    )
 
 
 class Origins:
@@ -70,8 +72,8 @@ class Origins:
             "resets": track.resets,
             **({"state": track.state} if track.state else {}),
         }
-        if track.real_dtype is not None:
-            history["real_dtype"] = track.real_dtype
+        if track.action_dtype is not None:
+            history["real_dtype"] = track.action_dtype
         if self.next_params is None:
             return history
         return {

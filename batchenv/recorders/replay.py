@@ -13,18 +13,20 @@ from typing import Any
 import numpy as np
 
 from batchenv.checkpoints.state import read_state, set_state
+from batchenv.core.attempt import Attempt
 from batchenv.core.calls import SET_PARAMS
 from batchenv.core.env import Ending, Env, Observed
 from batchenv.core.layout import Layout
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
-from batchenv.core.wrapper import unwrap
+from batchenv.core.step_options import plain_options
 from batchenv.errors import BatchEnvError, RecordingError
 from batchenv.interop import gym_wrappers
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.show import StoredPictures, stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper, film_options
-from batchenv.registry.make import agents_of, is_gymnasium, make, our_options, render_mode_of
+from batchenv.registry.ids import agents_of, is_gymnasium, render_mode_of
+from batchenv.registry.make import make
 from batchenv.types import discrete_scalar, tensor_of
 
 
@@ -180,14 +182,17 @@ def make_again(origin: dict[str, Any], renders: bool, accelerate: bool | None = 
     best = render_mode_of(origin["id"]) if renders or observes_frames else None
     render_mode = origin.get("render_mode", best)
     num = agents_of(origin["id"])
-    as_recorded = "auto" if origin.get("accelerated") else False
-    ours = {
-        "accelerate": as_recorded if accelerate is None else accelerate,
-        "wrappers": [gym_wrappers.rebuild(each) for each in origin.get("wrappers", ())],
-    }
-    # Ours come last, so that a recording's arguments cannot name a wrapper that is not trusted.
-    options = {**origin["kwargs"], **our_options(origin["id"], ours)}
-    return make(origin["id"], num, [origin["seed"]] * num, 0, render_mode, **options)
+    as_recorded: Any = "auto" if origin.get("accelerated") else False
+    return make(
+        origin["id"],
+        num,
+        [origin["seed"]] * num,
+        workers=0,
+        render_mode=render_mode,
+        accelerate=as_recorded if accelerate is None else accelerate,
+        wrappers=[gym_wrappers.rebuild(each) for each in origin.get("wrappers", ())],
+        env_kwargs=origin["kwargs"],
+    )
 
 
 def _make(
@@ -265,17 +270,14 @@ def play(env: Env, episodes: Trajectories, index: int, report: Report) -> Iterat
         ) from error
 
 
-def _act(env: Env, ac: Any, real_dtype: str | None) -> None:
+def _act(env: Env, ac: Any, dtype: str | None) -> None:
     """An evaluation gives an env its continuous actions uncast, in the dtype that it has noted."""
-    if real_dtype not in ("float32", "float64"):
+    if dtype not in ("float32", "float64"):
         env.act(ac)
         return
-    progress = unwrap(env)._stack_progress
-    try:
-        progress.real_dtype = np.dtype(real_dtype)
-        env.act(ac)
-    finally:
-        progress.real_dtype = None
+    layout = Layout(env.ac_space, "act")
+    leaves = [x.astype(dtype) if x.dtype.kind == "f" else x for x in layout.flatten(ac)]
+    Attempt(env).act(layout.build(leaves), plain_options(autoreset=True, casts_actions=False))
 
 
 def _difference(recorded: Any, replayed: Any) -> str:

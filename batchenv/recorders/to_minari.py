@@ -25,7 +25,7 @@ from batchenv.recorders.episode_file import extras_of, named_leaves
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.replay import why_not_makeable
 from batchenv.recorders.space_text import load_space
-from batchenv.registry.make import is_gymnasium
+from batchenv.registry.ids import is_gymnasium
 from batchenv.system.extras import require
 from batchenv.system.files import writing
 from batchenv.types import (

@@ -2,55 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import difflib
-import functools
-import inspect
-import itertools
+import dataclasses
 import logging
-import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from batchenv.core.concat import join
-from batchenv.core.env import Env, expect_env
-from batchenv.core.per_row import PerRow, expect_rows, of_rows
+from batchenv.core.env import Env
+from batchenv.core.per_row import PerRow, expect_rows
 from batchenv.core.seeds import Seed, row_seeds, spawn_seeds
-from batchenv.core.snapshot import same, snapshot
+from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Origin
 from batchenv.core.wrapper import unwrap
-from batchenv.envs import games, procgen
-from batchenv.twins.real_envs import NoTwinError
-from batchenv.twins.table import has_twin, twin_factory
-from batchenv.envs.native.blueprint import can_render
-from batchenv.errors import MissingExtraError, UsageError, row_count, whole_number
-from batchenv.interop import from_envpool, gym_ids
-from batchenv.interop.gym_api import takes
-from batchenv.interop.gym_wrappers import GymWrapper, make_wrapped, read_wrappers
-from batchenv.registry.vectorize import GymFactory
-from batchenv.pool.cluster.env import RayEnv
+from batchenv.errors import MissingExtraError, UsageError, row_count
+from batchenv.interop.gym_wrappers import GymWrapper, read_wrappers
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
-from batchenv.pool.group import check_limits
-from batchenv.pool.registrations import portable
-from batchenv.registry.placement import Factory, place
-from batchenv.remote.address import parse_remotes, without_password
-from batchenv.remote.computer import miniwob
-from batchenv.system.import_paths import find_func
-
-NATIVE, PROCGEN, ENVPOOL = "native/", "procgen/", "envpool/"
-MINIWOB, COMPUTER = "miniwob/", "computer/"
+from batchenv.registry import resolvers
+from batchenv.registry.ids import ENVPOOL, NATIVE, agents_of, is_computer, is_gymnasium, is_remote
+from batchenv.registry.placement import Placement
+from batchenv.registry.resolvers import RowsToMake
+from batchenv.twins.real_envs import NoTwinError
 
 _log = logging.getLogger("batchenv")
-
-
-class _NotGiven:
-    def __repr__(self) -> str:
-        return "..."
-
-
-# An env may have an argument of the same name as ours, and must get it only if it was given.
-_NOT_GIVEN: Any = _NotGiven()
 
 
 def make(
@@ -65,9 +37,10 @@ def make(
     restarts: int = 0,
     start_method: str | None = None,
     cluster: str | None = None,
-    accelerate: bool | Literal["auto"] = _NOT_GIVEN,
-    wrappers: Sequence[GymWrapper | str] | PerRow = _NOT_GIVEN,
-    **env_kwargs: Any,
+    accelerate: bool | Literal["auto"] = False,
+    wrappers: Sequence[GymWrapper | str] | PerRow | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    **keywords: Any,
 ) -> Env:
     """``num`` rows of the env that ``id`` names.
 
@@ -91,127 +64,82 @@ def make(
             ``threads``. An env with no twin is refused; or with ``"auto"``, made as usual.
         wrappers: Gymnasium wrappers to put on each row, innermost first. Each is a function of an
             env, or text such as ``"FrameStackObservation(4)"``.
-        env_kwargs: Passed to the env; a ``per_row`` gives each row its own. An Atari game also
-            takes ``atari=True``, or a dict of options, for the standard preprocessing. An env
-            whose constructor names ``accelerate`` or ``wrappers`` gets that argument itself.
+        env_kwargs: The env's own arguments, as a dict. Use it for those that are named like one of
+            these, such as ``seed``. Any other may also be given as a keyword.
+        keywords: Passed to the env; a ``per_row`` gives each row its own. An Atari game also takes
+            ``atari=True``, or a dict of options, for the standard preprocessing.
 
     >>> with make("CartPole-v1", num=64, seed=0) as env:
     ...     env.observe()[1].shape
     (64, 4)
     """
     ids = _ids_of(id)
-    id = ids[0]
     num = len(ids) if row_count(num) == 1 else row_count(num)
-    given: dict[str, Any] = {"accelerate": accelerate, "wrappers": wrappers}
-    ours = {}
-    for key, value in given.items():
-        if value is _NOT_GIVEN:
-            continue
-        if all(_has_argument(each, key) for each in ids):
-            env_kwargs[key] = value
-        else:
-            ours[key] = value
-    accelerate = ours.get("accelerate", False)
-    wrappers = _wrappers_of(ours.get("wrappers"), ids, num)
-    if workers not in ("auto", None):
-        if isinstance(workers, str):
-            raise UsageError(f"workers must be 'auto', None or a number; got {workers!r}")
-        workers = whole_number("workers", workers, 0)
-    check_limits(timeout, restarts, workers if cluster is None else None)
-    if cluster is not None and start_method is not None:
-        raise UsageError("start_method is for a local pool; drop it, or drop cluster")
-    if not (isinstance(accelerate, bool) or accelerate == "auto"):
-        raise UsageError(f"accelerate must be True, False or 'auto'; got {accelerate!r}")
-    are_gymnasium = all(map(is_gymnasium, ids))
-    if accelerate is True and not are_gymnasium:
-        other = next(each for each in ids if not is_gymnasium(each)).partition("?")[0]
-        raise NoTwinError(f"only a Gymnasium env can be accelerated, and {other} is none")
-    if accelerate is True and wrappers:
-        raise NoTwinError("a twin cannot take Gymnasium's wrappers; put batchenv's around it")
-    if is_computer(id):
+    kwargs = _arguments_of_env(env_kwargs, keywords)
+    wrappers = _wrappers_of(wrappers, ids, num)
+    placement = Placement(workers, copy, timeout, restarts, start_method, cluster)
+    _check_accelerate(accelerate, ids, wrappers)
+    if is_computer(ids[0]):
         if workers not in ("auto", 0, None) or restarts or cluster is not None or len(ids) > 1:
             raise UsageError(
                 "a computer's rows run side by side already; it takes one id, and no workers"
             )
-        return _make_computer(id, num=num, seed=seed, render_mode=render_mode, **env_kwargs)
-    if is_remote(id):
+        options = {"num": num, "seed": seed, "render_mode": render_mode, **kwargs}
+        return resolvers.make_computer(ids[0], **options)
+    if is_remote(ids[0]):
         if workers not in ("auto", 0) or restarts or cluster is not None:
             raise UsageError(
                 "remotes need no workers or cluster; for restarts, pass replace_on_crash=True"
             )
         limit = {} if timeout == DEFAULT_TIMEOUT else {"timeout": timeout}
-        return _make_remote(
-            id, num, seed=seed, render_mode=render_mode, copy=copy, **limit, **env_kwargs
-        )
-    seeds = row_seeds(seed, num)
-    if None in seeds:  # drawn here and not by the envs, so that a recording can keep them
-        seeds = [
-            new if s is None else s for s, new in zip(seeds, spawn_seeds(None, num), strict=True)
-        ]
-    expect_rows(env_kwargs, num)
-    agents = agents_of(id)
-    if num % agents:
-        raise UsageError(f"a game of {id} has {agents} rows, so num must be a multiple of that")
-    if num % (len(ids) * agents) or any(agents_of(each) != agents for each in ids):
-        raise UsageError(
-            f"{len(ids)} ids cannot have equal shares of {num} rows. Each must have the same "
-            "number "
-            f"of agents, and num must be a multiple of {len(ids) * agents}"
-        )
-    row_ids = [each for each in ids for _ in range(num // len(ids))] if len(ids) > 1 else []
+        options = {"seed": seed, "render_mode": render_mode, "copy": copy, **limit, **kwargs}
+        return resolvers.make_remote(ids[0], num, **options)
+    expect_rows(kwargs, num)
+    rows = RowsToMake(ids, _seeds_of(seed, num), kwargs, render_mode, wrappers, copy)
+    return _make_rows(rows, placement, accelerate)
 
-    def usual_factory() -> Factory:
-        if are_gymnasium:
-            return _gym_factory(row_ids or [id], env_kwargs, render_mode, seeds, copy, wrappers)
-        return _of_tasks(
-            [_factory(each, env_kwargs, render_mode, seeds, copy) for each in ids], num
-        )
 
-    def pool(make_rows: Factory, count: int | None) -> Env:
-        return PoolEnv(make_rows, num, count, copy, timeout, restarts, start_method, agents=agents)
-
-    def put(make_rows: Factory, *, has_threads: bool) -> Env:
-        if cluster is not None:
-            each = None if workers == "auto" else workers
-            options: dict[str, Any] = {"copy": copy, "timeout": timeout, "restarts": restarts}
-            return RayEnv(make_rows, num, None, each, address=cluster, agents=agents, **options)
-        if workers != "auto":
-            return make_rows(range(num)) if workers == 0 else pool(make_rows, workers)
-        if restarts:
-            return pool(make_rows, None)
-        has_timeout = timeout not in (DEFAULT_TIMEOUT, None)
-        if has_threads or render_mode == "human" or os.name != "posix":
-            if has_timeout:
-                _log.warning("%s steps in this process, so its timeout needs workers=1 or more", id)
-            return make_rows(range(num))
-        return place(make_rows, functools.partial(make_rows, range(1)), num, pool, has_timeout)
-
+def _make_rows(rows: RowsToMake, placement: Placement, accelerate: bool | str) -> Env:
+    id, num = rows.ids[0], len(rows.seeds)
+    agents = _agents_in_each_game(rows.ids, num)
+    may_have_twin = accelerate and all(map(is_gymnasium, rows.ids))
     env = None
     # Atari needs no twin, since its preprocessing is compiled in any case.
-    if accelerate and are_gymnasium and not wrappers and not env_kwargs.get("atari"):
-        arguments = {**env_kwargs, **({"render_mode": render_mode} if render_mode else {})}
+    if may_have_twin and not rows.wrappers and not rows.kwargs.get("atari"):
         try:
-            twins = [twin_factory(_spec(each), arguments, seeds, copy) for each in ids]
-            env = put(_of_tasks(twins, num), has_threads=True)
+            env = placement.put(resolvers.twins_of(rows), id, num, agents, stays_here=True)
         except (NoTwinError, MissingExtraError) as error:
             if accelerate is True:
                 raise
             _log.info("%s runs as usual: %s", id, error)
     is_accelerated = env is not None
-    if accelerate and are_gymnasium:
-        env_kwargs.pop("threads", None)  # which changes no result, and which the real env lacks
+    if may_have_twin:  # `threads` changes no result, and the real env lacks it
+        kwargs = {key: value for key, value in rows.kwargs.items() if key != "threads"}
+        rows = dataclasses.replace(rows, kwargs=kwargs)
     if env is None:
-        env = put(usual_factory(), has_threads=id.startswith((NATIVE, ENVPOOL)))
-    name = ", ".join(dict.fromkeys(ids))
+        stays_here = id.startswith((NATIVE, ENVPOOL)) or rows.render_mode == "human"
+        env = placement.put(resolvers.plain_rows_of(rows), id, num, agents, stays_here=stays_here)
+    _note_origin(env, rows, agents, is_accelerated)
+    return env
+
+
+def _note_origin(env: Env, rows: RowsToMake, agents: int, is_accelerated: bool) -> None:
+    """Leave on ``env`` how it was made, so that a recording of it can be replayed."""
     origin = Origin(
-        name, snapshot(env_kwargs), seeds, agents, is_accelerated, 0, row_ids, wrappers, render_mode
+        id=", ".join(dict.fromkeys(rows.ids)),
+        kwargs=snapshot(rows.kwargs),
+        seeds=rows.seeds,
+        agents=agents,
+        is_accelerated=is_accelerated,
+        row_ids=rows.row_ids if len(rows.ids) > 1 else [],
+        wrappers=rows.wrappers,
+        render_mode=rows.render_mode,
     )
     env._stack_traits = env._stack_traits.replace(origin=origin)
     for part in env._parts if isinstance(env, PoolEnv) else ():
         start, stop = part.rows.start, part.rows.stop
-        own = origin._replace(seeds=seeds[start:stop], start=start)
+        own = origin._replace(seeds=rows.seeds[start:stop], start=start)
         part._stack_traits = part._stack_traits.replace(origin=own)
-    return env
 
 
 def _ids_of(id: Any) -> list[str]:
@@ -227,30 +155,12 @@ def _ids_of(id: Any) -> list[str]:
     return ids
 
 
-def _has_argument(id: str, name: str) -> bool:
-    """Whether the env's constructor or its registration names the argument."""
-    if id.startswith(NATIVE):
-        return takes(_native_class(id), name)
-    if not is_gymnasium(id):
-        return False
-    spec = _spec(id)
-    with contextlib.suppress(Exception):  # making the env will say what is wrong with it
-        return name in spec.kwargs or takes(find_func(spec.entry_point), name)
-    return False
-
-
-def our_options(id: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Those of ``make``'s options that the env would not take for arguments of its own."""
-    ours = {}
-    for name, value in options.items():
-        if not _has_argument(id, name):
-            ours[name] = value
-        elif value:
-            raise UsageError(
-                f"{id} has an argument of its own called {name}, so batchenv's cannot be used "
-                "with it; leave that option out"
-            )
-    return ours
+def _arguments_of_env(given: Mapping[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UsageError(f"env_kwargs must be a dict of the env's arguments; got {given!r:.80}")
+    for name in keywords.keys() & (given or {}).keys():
+        raise UsageError(f"{name} is given both as a keyword and in env_kwargs; drop one of them")
+    return {**(given or {}), **keywords}
 
 
 def _wrappers_of(wrappers: Any, ids: list[str], num: int) -> Any:
@@ -263,196 +173,35 @@ def _wrappers_of(wrappers: Any, ids: list[str], num: int) -> Any:
     return read_wrappers(wrappers)
 
 
-def is_remote(id: object) -> bool:
-    """Whether it is meant for an address, be it a mistaken one."""
-    return isinstance(id, str) and re.search(r":/|\?|:\d+(\+\d+)?(,|$)", id) is not None
+def _check_accelerate(accelerate: Any, ids: list[str], wrappers: Any) -> None:
+    if not (isinstance(accelerate, bool) or accelerate == "auto"):
+        raise UsageError(f"accelerate must be True, False or 'auto'; got {accelerate!r}")
+    others = [id.partition("?")[0] for id in ids if not is_gymnasium(id)]
+    if accelerate is True and others:
+        raise NoTwinError(f"only a Gymnasium env can be accelerated, and {others[0]} is none")
+    if accelerate is True and wrappers:
+        raise NoTwinError("a twin cannot take Gymnasium's wrappers; put batchenv's around it")
 
 
-def is_computer(id: str) -> bool:
-    """With a version, an id of MiniWoB++ is that of its own Gymnasium env."""
-    is_ours = id.startswith(MINIWOB) and re.search(r"-v\d+$", id) is None
-    return is_ours or (id.startswith(COMPUTER) and ":" in id)
+def _seeds_of(seed: Seed, num: int) -> list[int | None]:
+    """Missing seeds are drawn here and not by the envs, so that a recording can keep them."""
+    seeds = row_seeds(seed, num)
+    if None not in seeds:
+        return seeds
+    pairs = zip(seeds, spawn_seeds(None, num), strict=True)
+    return [fresh if given is None else given for given, fresh in pairs]
 
 
-def _make_computer(id: str, **options: Any) -> Env:
-    try:
-        if id.startswith(MINIWOB):
-            return miniwob.make_miniwob(id.removeprefix(MINIWOB), **options)  # type: ignore[no-any-return]
-        del options["render_mode"]  # its observation is its picture
-        env = find_func(id.removeprefix(COMPUTER))(**options)
-    except (TypeError, ModuleNotFoundError) as error:
-        raise UsageError(f"cannot make {id}: {error}") from error
-    expect_env(env, f"the result of {id}")
-    return env  # type: ignore[no-any-return]
-
-
-def _make_remote(id: str, num: int, **options: Any) -> Env:
-    count = len(parse_remotes(id)[0])
-    if num not in (1, count):
-        raise UsageError(f"num is {num}, but the address names {count}; each remote is one row")
-    build = find_func("batchenv.remote.env:VNCEnv")
-    try:
-        inspect.signature(build).bind(id, **options)
-    except TypeError as error:
-        raise UsageError(f"cannot make {without_password(id)}: {error}") from None
-    return build(id, **options)  # type: ignore[no-any-return]
-
-
-def _factory(
-    id: str, kwargs: dict[str, Any], render_mode: str | None, seeds: list[int | None], copy: bool
-) -> Factory:
-    if is_gymnasium(id):
-        return _gym_factory([id], kwargs, render_mode, seeds, copy, ())
-    if render_mode is not None:
-        kwargs = {**kwargs, "render_mode": render_mode}
-    build: Callable[..., Env]
-    if id.startswith(NATIVE):
-        build, kwargs = _native_class(id), {**kwargs, "copy": copy}
-    elif id.startswith(ENVPOOL):
-        build = functools.partial(from_envpool.make_envpool, id.removeprefix(ENVPOOL))
-        kwargs = {**kwargs, "copy": copy}
-    elif id.removeprefix(PROCGEN) in procgen.GAMES:
-        build = functools.partial(procgen.make_procgen, id.removeprefix(PROCGEN))
-    else:
-        raise _unknown(id)
-    try:
-        inspect.signature(build).bind(num=1, seed=None, **kwargs)
-    except TypeError as error:
-        raise UsageError(f"cannot make {id}: {error}") from None
-    # A batch shares the arguments that are not its parameters, so rows that differ go apart.
-    apart = [
-        k
-        for k, v in kwargs.items()
-        if isinstance(v, PerRow) and k not in getattr(build, "params", ())
-    ]
-
-    def make_run(rows: range) -> Env:
-        own = {**of_rows(kwargs, rows), **{key: kwargs[key].values[rows.start] for key in apart}}
-        return build(num=len(rows), seed=seeds[rows.start : rows.stop], **own)
-
-    def is_new_run(row: int) -> bool:
-        return any(not same(kwargs[key].values[row], kwargs[key].values[row - 1]) for key in apart)
-
-    def make_rows(rows: range) -> Env:
-        starts = [rows.start, *filter(is_new_run, rows[1:] if apart else ()), rows.stop]
-        return join(functools.partial(make_run, range(*run)) for run in itertools.pairwise(starts))
-
-    return make_rows
-
-
-def _gym_factory(
-    ids: list[str],
-    kwargs: dict[str, Any],
-    render_mode: str | None,
-    seeds: list[int | None],
-    copy: bool,
-    wrappers: Any,
-) -> Factory:
-    """``ids`` has one for all rows, or one for each."""
-    makers = {id: gym_maker(id) for id in dict.fromkeys(ids)}
-    if render_mode is not None:
-        kwargs = {**kwargs, "render_mode": render_mode}
-    if wrappers:
-        makers = {id: functools.partial(make_wrapped, maker) for id, maker in makers.items()}
-        kwargs = {**kwargs, "wrappers": wrappers}
-    env_fn = [makers[id] for id in ids] if len(ids) > 1 else makers[ids[0]]
-    return GymFactory(env_fn, kwargs, render_mode, seeds, copy, tells_first_seed=True)
-
-
-def _of_tasks(factories: list[Factory], num: int) -> Factory:
-    """Each of the factories makes an equal run of the rows."""
-    size = num // len(factories)
-
-    def make_rows(rows: range) -> Env:
-        tasks = range(rows.start // size, (rows.stop - 1) // size + 1)
-        runs = [range(max(rows.start, i * size), min(rows.stop, (i + 1) * size)) for i in tasks]
-        return join(functools.partial(factories[run.start // size], run) for run in runs)
-
-    return make_rows if len(factories) > 1 else factories[0]
-
-
-def agents_of(id: str) -> int:
-    """How many rows one game has."""
-    count = getattr(_native_class(id), "agents", 1) if id.startswith(NATIVE) else 1
-    return count if isinstance(count, int) and count > 0 else 1
-
-
-def render_mode_of(id: str) -> str | None:
-    """The best way in which the env can be shown: as pixels, as text, or not at all."""
-    if is_gymnasium(id):
-        return gym_ids.best_render_mode(gym_ids.find_spec(id))
-    if is_computer(id):
-        return None
-    has_frames = is_remote(id) or id.startswith((PROCGEN, ENVPOOL)) or can_render(_native_class(id))
-    return "rgb_array" if has_frames else None
-
-
-def is_gymnasium(id: str) -> bool:
-    return not id.startswith((NATIVE, PROCGEN, ENVPOOL)) and not (is_remote(id) or is_computer(id))
-
-
-def _native_class(id: str) -> Callable[..., Env]:
-    name = id.removeprefix(NATIVE)
-    if name in games.CLASSES:
-        return find_func(f"batchenv.envs.games.{games.CLASSES[name]}")
-    if ":" not in name:
-        raise _unknown(id)
-    try:
-        found = find_func(name)
-    except ModuleNotFoundError as error:
-        raise UsageError(f"cannot import the module that {id!r} names: {error}") from error
-    if not (isinstance(found, type) and issubclass(found, Env)):
-        raise UsageError(f"{name} must be a subclass of batchenv.native.NativeEnv")
-    return found
-
-
-def known_ids() -> list[str]:
-    """The ids of our own envs, and of those whose packages are installed."""
-    ids = [NATIVE + name for name in games.CLASSES]
-    ids += [PROCGEN + name for name in procgen.GAMES if procgen.is_installed()]
-    ids += [MINIWOB + name for name in miniwob.tasks()]
-    with contextlib.suppress(MissingExtraError):
-        ids += gym_ids.registered_ids()
-    return list(dict.fromkeys(ids))
-
-
-def gym_maker(id: str) -> Callable[..., Any]:
-    """A function that makes one Gymnasium env of ``id``, in any process."""
-    return functools.partial(gym_ids.make_gym_env, portable(_spec(id)))
-
-
-def _spec(id: str) -> Any:
-    spec = gym_ids.find_spec(id)
-    if spec is None:
-        raise _unknown(id)
-    return spec
-
-
-def can_accelerate(id: str) -> bool:
-    """Whether it has a twin, at least for its usual arguments."""
-    return is_gymnasium(id) and has_twin(_spec(id))
-
-
-def _unknown(id: str) -> UsageError:
-    known = [*known_ids(), *(PROCGEN + name for name in procgen.GAMES)]
-    known = sorted(dict.fromkeys(known), key=lambda name: is_gymnasium(name) != is_gymnasium(id))
-    return UsageError(f"no env has the id {id!r}.{_suggest(id, known)}")
-
-
-def _suggest(id: str, known: list[str]) -> str:
-    def stem(name: str) -> str:
-        return name.rpartition("/")[2].rpartition(":")[2].partition("-v")[0].lower()
-
-    near = difflib.get_close_matches(stem(id), sorted({stem(name) for name in known}), 3, 0.7)
-    matches = [name for match in near for name in known if stem(name) == match]
-    if ":" in id and "-v" not in id and is_gymnasium(id):
-        matches.insert(0, NATIVE + id)
-    if matches:
-        return f" Did you mean {', '.join(matches[:5])}?"
-    return (
-        " See `batchenv list`. If a package registers it, import that first, or write "
-        "'package:Id-v0'"
-    )
+def _agents_in_each_game(ids: list[str], num: int) -> int:
+    agents = agents_of(ids[0])
+    if num % agents:
+        raise UsageError(f"a game of {ids[0]} has {agents} rows, so num must be a multiple of that")
+    if num % (len(ids) * agents) or any(agents_of(each) != agents for each in ids):
+        raise UsageError(
+            f"{len(ids)} ids cannot have equal shares of {num} rows. Each must have the same "
+            f"number of agents, and num must be a multiple of {len(ids) * agents}"
+        )
+    return agents
 
 
 def workers_of(env: Env) -> int:

@@ -1,25 +1,36 @@
-"""Chooses between this process and a pool, by timing a spare env."""
+"""Puts rows in this process, in a pool or on a cluster. It may time a spare env to choose."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
 import math
-import random
+import os
 import time
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.core.random_actions import random_actions
-from batchenv.errors import BatchEnvError, SubprocError
+from batchenv.errors import (
+    BatchEnvError,
+    SubprocError,
+    UsageError,
+    WorkerTimeoutError,
+    whole_number,
+)
+from batchenv.pool.cluster.env import RayEnv
 from batchenv.pool.cores import usable_cores
-from batchenv.pool.group import UnpicklableFactoryError
+from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
+from batchenv.pool.group import UnpicklableFactoryError, check_limits
+from batchenv.system.trial import TrialTimeout, leaving_no_trace
 
 Factory = Callable[[range], Env]
 Pool = Callable[[Factory, "int | None"], Env]
@@ -50,16 +61,67 @@ class _Timing(NamedTuple):
     checksum: int
 
 
-def place(
-    make: Factory, make_spare: Callable[[], Env], num: int, pool: Pool, wants_pool: bool = False
-) -> Env:
+@dataclass(frozen=True)
+class Placement:
+    """The arguments of ``make`` that say where the rows go."""
+
+    workers: Any
+    copy: bool
+    timeout: float | None
+    restarts: int
+    start_method: str | None
+    cluster: str | None
+
+    def __post_init__(self) -> None:
+        if self.workers not in ("auto", None):
+            if isinstance(self.workers, str):
+                raise UsageError(f"workers must be 'auto', None or a number; got {self.workers!r}")
+            whole_number("workers", self.workers, 0)
+        check_limits(self.timeout, self.restarts, self.workers if self.cluster is None else None)
+        if self.cluster is not None and self.start_method is not None:
+            raise UsageError("start_method is for a local pool; drop it, or drop cluster")
+
+    def put(self, make: Factory, name: str, num: int, agents: int, *, stays_here: bool) -> Env:
+        """Build ``num`` rows. With ``stays_here``, ``workers="auto"`` means this process."""
+
+        def pool(make_rows: Factory, workers: int | None) -> Env:
+            options = self.copy, self.timeout, self.restarts, self.start_method
+            return PoolEnv(make_rows, num, workers, *options, agents=agents)
+
+        if self.cluster is not None:
+            each = None if self.workers == "auto" else self.workers
+            limits: dict[str, Any] = {"timeout": self.timeout, "restarts": self.restarts}
+            return RayEnv(
+                make, num, None, each, address=self.cluster, agents=agents, copy=self.copy, **limits
+            )
+        if self.workers != "auto":
+            return make(range(num)) if self.workers == 0 else pool(make, self.workers)
+        if self.restarts:
+            return pool(make, None)
+        if stays_here or os.name != "posix":
+            if self.timeout not in (DEFAULT_TIMEOUT, None):
+                _log.warning(
+                    "%s steps in this process, so its timeout needs workers=1 or more", name
+                )
+            return make(range(num))
+        return _place(make, num, pool, self.timeout)
+
+
+def _place(make: Factory, num: int, pool: Pool, timeout: float | None) -> Env:
     """Build ``num`` rows wherever they step fastest, provided that the results are the same.
 
-    ``make_spare`` builds one seeded row, and ``pool(make, workers)`` builds a pool. With
-    ``wants_pool``, the rows go to one even if it is slower.
+    A timeout of the user's own needs a pool, so the rows then go to one even if it is slower.
     """
     cores = min(usable_cores(), num)
-    trial = _try_out(make_spare) if cores > 1 or wants_pool else None
+    wants_pool = timeout not in (DEFAULT_TIMEOUT, None)
+    try_out = functools.partial(_try_out, functools.partial(make, range(1)), timeout)
+    try:
+        trial = try_out() if cores > 1 or wants_pool else None
+    except TrialTimeout:
+        _log.warning(
+            "a spare env hung for %g s, so the rows go to workers, which time out", timeout
+        )
+        trial, wants_pool = None, True
     workers = best_workers(trial.seconds, trial.transfer_seconds, num, cores) if trial else 0
     if workers or wants_pool:
         workers = workers or cores
@@ -67,18 +129,21 @@ def place(
             if trial is None:
                 return pool(make, workers)
             try:
-                return pool(functools.partial(_make_if_same, make, make_spare, trial), workers)
+                return pool(functools.partial(_make_if_same, make, trial), workers)
             except _DiffersInWorkerError:
-                if _repeats(make_spare, trial):
+                if _repeats(try_out, trial):
                     raise
                 return pool(make, workers)  # it differs here too, so there is nothing to keep
+        except WorkerTimeoutError:
+            raise
         except (UnpicklableFactoryError, SubprocError, _DiffersInWorkerError) as error:
             _log.warning("the env stays in this process, because in a worker: %s", str(error))
     return make(range(num))
 
 
-def _make_if_same(make: Factory, make_spare: Callable[[], Env], trial: _Timing, rows: range) -> Env:
-    if rows.start == 0 and not _repeats(make_spare, trial):
+def _make_if_same(make: Factory, trial: _Timing, rows: range) -> Env:
+    try_out = functools.partial(_try_out, functools.partial(make, range(1)), None)
+    if rows.start == 0 and not _repeats(try_out, trial):
         raise _DiffersInWorkerError(
             "it gives other results. It seems to depend on state of this process, such as a "
             "module's variable or a global random generator. Pass that as an argument instead"
@@ -98,23 +163,24 @@ def best_workers(step_seconds: float, transfer_seconds: float, num: int, cores: 
     return min([0, *range(2, cores + 1)], key=cost)
 
 
-def _repeats(make_spare: Callable[[], Env], trial: _Timing) -> bool:
-    again = _try_out(make_spare, trial.steps)
-    return again is not None and again.checksum == trial.checksum
+def _repeats(try_out: Callable[[int], _Timing | None], trial: _Timing) -> bool:
+    with contextlib.suppress(TrialTimeout):
+        again = try_out(trial.steps)
+        return again is not None and again.checksum == trial.checksum
+    return False
 
 
-def _try_out(make_spare: Callable[[], Env], steps: int | None = None) -> _Timing | None:
-    """Take ``steps`` random steps, or what fits the time allowed. ``None`` if the env refuses."""
-    states = random.getstate(), np.random.get_state()  # some envs draw from these
-    try:
-        with make_spare() as env:
-            try:
-                return _walk(env, steps)
-            except Exception:
-                return None
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+def _try_out(
+    make_spare: Callable[[], Env], timeout: float | None, steps: int | None = None
+) -> _Timing | None:
+    """Take ``steps`` random steps, or as many as fit the time allowed.
+
+    Return ``None`` if the env raises, or reads standard input, which a worker does not have.
+    """
+    timing = None
+    with leaving_no_trace(timeout) as stdin, contextlib.suppress(Exception), make_spare() as env:
+        timing = _walk(env, steps)
+    return None if stdin.was_read else timing
 
 
 def _walk(env: Env, steps: int | None) -> _Timing:

@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from batchenv.core.batch import Batch
 from batchenv.core.concat import join
 from batchenv.core.env import Env
 from batchenv.core.per_row import expect_rows, of_row
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import BatchEnvError, EnvError, UsageError, blame, row_count, whole_number
-from batchenv.interop.from_gym import GymBatch, close_all
 from batchenv.interop.from_pettingzoo import FromPettingZooEnv
 from batchenv.interop.gym_api import takes
+from batchenv.interop.gym_rows import GymRows, close_all
 from batchenv.interop.turns import Turns
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import check_limits
@@ -53,7 +54,9 @@ class GymFactory:
                         "env_fn gave the same env twice; it must make a new one", [index]
                     )
             seeds = self.seeds[rows.start : rows.stop]
-            return GymBatch(envs, self.render_mode, seeds, self.copy, lambda i: self._make(rows[i]))
+            return Batch(
+                GymRows(envs, self.render_mode, seeds, lambda i: self._make(rows[i])), self.copy
+            )
         except BaseException:
             with contextlib.suppress(BatchEnvError):
                 close_all(envs)

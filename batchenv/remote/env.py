@@ -13,19 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.calls import expect_per_row
-from batchenv.core.env import Ending
-from batchenv.core.info import with_frames
-from batchenv.core.seeds import Seed, row_seeds
-from batchenv.core.snapshot import snapshot
-from batchenv.core.backend import Backend
 from batchenv.core.batch import Batch
-from batchenv.core.reset import ResetRequest
-from batchenv.core.step_options import StepOptions
-from batchenv.core.traits import Traits
+from batchenv.core.calls import expect_per_row
+from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import (
     BatchEnvError,
-    NoMethodError,
     RemoteError,
     SpaceError,
     UsageError,
@@ -47,7 +39,6 @@ from batchenv.remote.row import Row
 from batchenv.remote.screen_rows import ScreenRows
 from batchenv.system.extras import require
 from batchenv.system.import_paths import PROVIDERS, call_func
-from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.sockets import is_loopback
 from batchenv.types import Discrete, TensorType
 

@@ -17,7 +17,8 @@ from batchenv.interactive.desktop import key_of
 from batchenv.interactive.key_file import load_keys
 from batchenv.interactive.keymaps import idle_action
 from batchenv.pictures.camera import Camera
-from batchenv.registry.make import is_remote, known_ids, make, render_mode_of
+from batchenv.registry.ids import is_remote, known_ids, render_mode_of
+from batchenv.registry.make import make
 from batchenv.remote.address import DEFAULT_PASSWORD, expect_safe
 from batchenv.remote.keysyms import keysym
 from batchenv.remote.server.controller import MOST_FPS

@@ -191,7 +191,9 @@ class Twin(Backend):
     def _answer(self, row: int, call: RowCall) -> Any:
         if self._is_about_the_class(call):
             has_own_env = row in self.real.rows or self.real.varies
-            return call_row(self.real.row(row, reset=False) if has_own_env else self.real.sample, row, call)
+            return call_row(
+                self.real.row(row, reset=False) if has_own_env else self.real.sample, row, call
+            )
         if call.method == "call" and call.args[0] == "render":
             return self.render(row)
         gym_row = self.real_row(row)
@@ -231,7 +233,8 @@ class Twin(Backend):
         self.release()
 
     def load_from(self, rows: GymRows) -> bool:
-        """Put every row in the state of its real env. Return False if the twin cannot follow one."""
+        """Put every row in the state of its real env. Return False if the twin cannot follow
+        one."""
         if rows.never_reset or rows.unknown_rows():
             return False
         infos = rows.infos()
@@ -281,7 +284,7 @@ class Twin(Backend):
     # Checkpoints.
 
     def state_kind(self) -> str:
-        return TWIN_KIND + self.real.name
+        return f"{TWIN_KIND}{self.real.name}"
 
     def state_settings(self) -> dict[str, Any]:
         return self.real.settings()
@@ -356,7 +359,9 @@ class HandedOverRows(GymRows):
                 return twin.call(method, args, kwargs)
         is_call = args or kwargs or callable(self.rows[0].peek(method))
         if method == "set_attr" or self.rows[0].has_attribute(method):
-            self._note(RowCall("call", (method, (), {})) if is_call else RowCall("peek", (method,)), 0)
+            self._note(
+                RowCall("call", (method, (), {})) if is_call else RowCall("peek", (method,)), 0
+            )
         return super().call(method, args, kwargs)
 
     def call_real_envs(self, calls: Sequence[RowCall | None]) -> list[Any]:

@@ -20,11 +20,11 @@ from batchenv.core.info import without_unread_frame
 from batchenv.core.random_actions import random_actions
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
-from batchenv.twins import real_code
-from batchenv.twins.real_envs import RealEnvs
 from batchenv.errors import EnvError
 from batchenv.interop.gym_rows import GymRows
 from batchenv.system import machine_code
+from batchenv.twins import real_code
+from batchenv.twins.real_envs import RealEnvs
 
 _ROWS, _STEPS, _RESET_EVERY = 2, 120, 40
 _LIBRARIES = ("numpy", "gymnasium", "mujoco", "minigrid")
@@ -83,7 +83,9 @@ def _differences(real: RealEnvs, make_twin: Callable[[list[int]], Any]) -> Itera
             for name, theirs, ours in zip(_PARTS, _look(plain), _look(twin), strict=True):
                 if not same(theirs, ours):
                     yield f"its twin's {name} at step {step} differ"
-            if not all(twin._backend.has_state_of(env.unwrapped, row) for row, env in enumerate(envs)):
+            if not all(
+                twin._backend.has_state_of(env.unwrapped, row) for row, env in enumerate(envs)
+            ):
                 yield f"its twin's states at step {step} differ"
             for env in (plain, twin):
                 if step % _RESET_EVERY == _RESET_EVERY - 1:

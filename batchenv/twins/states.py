@@ -16,7 +16,8 @@ from batchenv.twins.table import has_twin, twin_factory
 
 
 def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
-    """Return what ``GymRows.save`` would, for rows like ``envs`` in the state of a twin's ``layer``.
+    """Return what ``GymRows.save`` would, for rows like ``envs`` in the state of a twin's
+    ``layer``.
 
     A spare twin loads the state, and hands over to real envs of its own. ``envs`` are not changed.
     """
@@ -32,7 +33,9 @@ def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
         try:
             return cast(Twin, batch._backend).hand_over("a twin's state is being restored").save()
         except UsageError as error:
-            raise StateError(error.message.rpartition(". ")[0] + ". Restore it into a twin") from None
+            raise StateError(
+                error.message.rpartition(". ")[0] + ". Restore it into a twin"
+            ) from None
 
 
 def _arguments_of(specs: list[Any]) -> dict[str, Any]:

@@ -13,11 +13,11 @@ import numpy as np
 from batchenv.core.batch import Batch
 from batchenv.core.env import Env
 from batchenv.core.per_row import of_row, of_rows
-from batchenv.twins.real_envs import NoTwinError, RealEnvs
-from batchenv.twins.self_check import expect_same
 from batchenv.interop.gym_ids import make_gym_env
 from batchenv.pool.registrations import portable
 from batchenv.system.import_paths import find_func
+from batchenv.twins.real_envs import NoTwinError, RealEnvs
+from batchenv.twins.self_check import expect_same
 
 _CLASSIC, _TOY_TEXT = "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"
 _MUJOCO = {

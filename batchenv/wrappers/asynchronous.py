@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.core.attempt import NOTHING, UNKNOWN, Attempt, OnceOnly
 from batchenv.core.calls import SET_STATE
-from batchenv.core.env import Ending, Env, Observed
+from batchenv.core.env import Ending, Env, Observed, SourceCall
 from batchenv.core.info import InfoColumns
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import Progress
@@ -90,7 +90,7 @@ class AsynchronousWrapper(Wrapper, changes=()):
             self._wait_for_oldest()
         self._count_reset()
         with Uninterrupted():
-            step = OnceOnly.step(self.env, own, self._stack_progress.hold)
+            step = OnceOnly.step(self.env, own, self._stack_progress.options)
             promise = _Promise(step, steps[-1] if steps else None)
             steps.append(promise)
             self._stack_progress.moves += 1
@@ -126,6 +126,11 @@ class AsynchronousWrapper(Wrapper, changes=()):
         self._stack_progress.moves += 1
         self._reset = None
         return results
+
+    @one_thread_at_a_time
+    def _call_source(self, call: SourceCall) -> list[Any]:
+        self._wait()
+        return super()._call_source(call)
 
     def _info_columns(self) -> InfoColumns | None:
         self._wait()

@@ -190,6 +190,10 @@ class NormalizeReward(Normalizer, changes="rewards", row_state="_returns"):
     Put ``EpisodeStatistics`` beneath it, to keep reporting the true returns.
     """
 
+    # These are set by the hooks. A checkpoint of a subclass must know them for ours.
+    _ended: np.ndarray
+    _was_truncated: Any
+
     def __init__(
         self,
         env: Env,

@@ -97,6 +97,10 @@ class Recording(StepWrapper, changes="infos"):
 
     _can_be_copied = False
 
+    # These are set by the hooks. A checkpoint of a subclass must know them for ours.
+    _infos: Any
+    _next_ob: Any
+
     def __init__(
         self,
         env: Env,

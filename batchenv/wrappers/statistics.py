@@ -83,6 +83,9 @@ class EpisodeStatistics(StepWrapper, changes="infos"):
     (3, array([1., 0., 2.]), 2)
     """
 
+    # These are set by the hooks. A checkpoint of a subclass must know them for ours.
+    _ended: np.ndarray
+
     def __init__(self, env: Env, window: int = 100) -> None:
         self._set_up(env, window, keeps="totals", eager=False)
 

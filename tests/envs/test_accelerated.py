@@ -16,10 +16,10 @@ from batchenv import BatchEnvError, EnvError, per_row
 from batchenv.cli import main
 from batchenv.core.random_actions import random_actions
 from batchenv.core.snapshot import same
-from batchenv.twins import self_check
-from batchenv.twins.table import has_twin
 from batchenv.recorders.replay import replay
 from batchenv.testing import check_conformance
+from batchenv.twins import self_check
+from batchenv.twins.table import has_twin
 from benchmarks import minigrid_solver
 from tests import scripts
 from tests.needs import need

@@ -18,7 +18,7 @@ from batchenv.interactive.key_names import NAMES
 from batchenv.pictures.panel import draw_panel
 from batchenv.pictures.text import draw_text
 from batchenv.recorders.replay import replay
-from batchenv.registry.make import render_mode_of
+from batchenv.registry.ids import render_mode_of
 from batchenv.testing import CountingEnv, TimingEnv
 from tests.gym_envs import Echo
 from tests.needs import need

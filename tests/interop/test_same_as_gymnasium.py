@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import batchenv
 from batchenv.core.layout import Layout
 from batchenv.core.snapshot import same
-from batchenv.registry.make import gym_maker
+from batchenv.registry.ids import gym_maker
 from tests.gym_envs import Counter
 
 IDS = [

@@ -20,10 +20,10 @@ from ray.cluster_utils import Cluster
 import batchenv
 from batchenv import BatchEnvError, ClosedError, RayEnv, SubprocError, WorkerTimeoutError, types
 from batchenv.cli import main
+from batchenv.core.buffers import Buffers, aligned_zeros
 from batchenv.core.layout import Layout
 from batchenv.core.random_actions import random_actions
 from batchenv.core.snapshot import same
-from batchenv.core.buffers import Buffers, aligned_zeros
 from batchenv.errors import name_rows
 from batchenv.pool.cluster import launcher, transfer
 from batchenv.pool.cluster.connection import on_loopback

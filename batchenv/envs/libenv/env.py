@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from batchenv import types_np
-from batchenv.core.env import Env
-from batchenv.core.layout import ActionCheck, Reals
 from batchenv.core.backend import Backend
 from batchenv.core.batch import Batch
 from batchenv.core.buffers import aligned_zeros
-from batchenv.core.step_options import StepOptions
+from batchenv.core.layout import Reals
 from batchenv.core.saved import Restore
+from batchenv.core.step_options import StepOptions
 from batchenv.core.traits import Traits
 from batchenv.envs.libenv import abi
 from batchenv.errors import ClosedError, NoMethodError, row_count

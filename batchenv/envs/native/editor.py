@@ -103,7 +103,9 @@ class Editor:
             self._store_next_params(next_params)
             if has_no_ending.any():
                 self._memory.has_last_info[has_no_ending[:: self._blueprint.agents]] = False
-                for last, current in zip(self._rows.buffers.last_ob, self._rows.buffers.ob, strict=True):
+                for last, current in zip(
+                    self._rows.buffers.last_ob, self._rows.buffers.ob, strict=True
+                ):
                     last[has_no_ending] = current[has_no_ending]
         return [None] * self._rows.num
 

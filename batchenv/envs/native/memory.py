@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.layout import Layout
 from batchenv.core.buffers import Buffers, aligned_zeros, allocate_leaves
+from batchenv.core.layout import Layout
 from batchenv.envs.native import words
 from batchenv.envs.native.blueprint import Blueprint
 

@@ -29,7 +29,15 @@ from batchenv.envs.native.memory import EVERY_GAME, Memory
 from batchenv.envs.native.plain import PlainEngine
 from batchenv.envs.native.slots import Text
 from batchenv.envs.native.words import (
-    CHECK, INFORM, OBSERVE, RESET, STATUS, STEP, STEPS_TAKEN, TASKS, WAIT,
+    CHECK,
+    INFORM,
+    OBSERVE,
+    RESET,
+    STATUS,
+    STEP,
+    STEPS_TAKEN,
+    TASKS,
+    WAIT,
 )
 from batchenv.errors import EnvError, UsageError, row_count, whole_number
 from batchenv.system.interrupts import Uninterrupted
@@ -157,6 +165,11 @@ class CompiledRows(Backend):
             self.engine = engine
             self.may_hang = isinstance(engine, PlainEngine)  # Ctrl-C must stop a debugger
             self._make_jobs(self._is_direct)
+
+    def switch_to_plain_python(self) -> None:
+        self.write_obs()
+        self._is_direct = False
+        self._switch_to(PlainEngine(self.memory))
 
     def _make_jobs(self, is_direct: bool) -> None:
         engine, memory = self.engine, self.memory

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from batchenv.core.buffers import aligned_zeros
 from batchenv.core.env import Env
 from batchenv.core.layout import Layout
-from batchenv.core.buffers import aligned_zeros
 from batchenv.pool.cluster.transfer import Results, unpack_inputs
 from batchenv.pool.cores import usable_cores
 from batchenv.pool.env import PoolEnv

@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchenv.core.layout import Layout
 from batchenv.core.buffers import aligned_zeros
+from batchenv.core.layout import Layout
 from batchenv.errors import BatchEnvError, UsageError, WorkerTimeoutError, number
 from batchenv.pool.cluster.actor import Actor
 from batchenv.pool.cluster.connection import RayLease, ray

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
 from batchenv.core.calls import ask
+from batchenv.core.declaration import note_attributes
 from batchenv.core.env import Env
 from batchenv.core.events import Event, Jump, Reset, Step
 from batchenv.core.wrapper import layers
@@ -23,7 +25,7 @@ from batchenv.recorders.dashboards.sink import Dashboards
 from batchenv.recorders.dashboards.visdom import visdom_sinks
 from batchenv.recorders.filming import Filming
 from batchenv.recorders.monitor.run import Run
-from batchenv.recorders.monitor.single import single_class
+from batchenv.recorders.monitor.single import SingleMonitor, wrapper_bases
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.wrappers.statistics import Episodes, EpisodeStatistics
 
@@ -138,7 +140,7 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
                 self.afterwards()
 
 
-class Monitor(_BatchMonitor):
+class Monitor:
     """Writes each episode's length and return, and films some, in the format of gym 0.21's Monitor.
 
     Given a Gymnasium or gym env instead of an ``Env``, it is an env of that kind, with the
@@ -161,6 +163,26 @@ class Monitor(_BatchMonitor):
     [1.0, 0.0, 2.0]
     """
 
+    _class_keywords: ClassVar[dict[str, Any]] = {}  # such as `changes=`, for a Monitor of a batch
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        cls._class_keywords = {**cls._class_keywords, **keywords}
+        super().__init_subclass__(**(keywords if issubclass(cls, Env) else {}))
+        note_attributes(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Return an object whose class also has the methods for the kind of env that is given."""
+        kind: Any = cls
+        given = (*args, *kwargs.values())
+        env = next((x for x in given if isinstance(x, Env) or hasattr(x, "action_space")), None)
+        if isinstance(env, Env):
+            return object.__new__(_with_bases(kind, _BatchMonitor))
+        if env is None and "gymnasium" in sys.modules:  # a subclass makes its env by itself
+            return object.__new__(
+                _with_bases(kind, SingleMonitor, sys.modules["gymnasium"].Wrapper)
+            )
+        return object.__new__(_with_bases(kind, SingleMonitor, *wrapper_bases(env)))
+
     def __init__(
         self,
         env: Any,
@@ -172,11 +194,30 @@ class Monitor(_BatchMonitor):
         uid: str | int | None = None,
         mode: str | None = None,
     ) -> None:
+        if isinstance(env, Env) != isinstance(self, Env):
+            raise UsageError(
+                f"{type(self).__name__} must be given its env as an argument, if that is a batch; "
+                "make the env first, and pass it in"
+            )
         self._run = Run(_id_of(env), directory, video_callable, force, resume, uid, mode)
         self.directory = str(self._run.directory)
-        if not isinstance(env, Env) and isinstance(self, Env):
-            self.__class__ = single_class(type(self), _BatchMonitor, env)
         self._watch(env)
+
+    if TYPE_CHECKING:  # the other methods come with the class that `__new__` chooses
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+note_attributes(Monitor)
+
+
+@functools.cache
+def _with_bases(kind: type[Monitor], *bases: type) -> type:
+    if issubclass(kind, bases[0]):
+        return kind
+    keywords = kind._class_keywords if bases[0] is _BatchMonitor else {}
+    members = {"__module__": kind.__module__, "__doc__": kind.__doc__}
+    return type(kind.__name__, (kind, *bases), members, **keywords)
 
 
 def show_videos(monitor: Monitor, dashboards: Dashboards) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import sys
@@ -88,7 +87,7 @@ class SingleMonitor:
     _run: Run
 
     def _watch(self, env: Any) -> None:
-        if type(self).__mro__[-2] is not SingleMonitor:  # it is a library's wrapper too
+        if isinstance(self, wrapper_bases(env)):
             super().__init__(env)  # type: ignore[call-arg]
         self.env = env
         run = self._run
@@ -264,35 +263,14 @@ def _path_taker(layers: list[Any]) -> Any:
     named = [layer for layer in layers if takes(layer.reset, _REPLAY_PATH)]
     if named:
         return named[0]
-    reset = layers[-1].reset
-    return layers[-1] if takes_any_keyword(reset) and not _hands_keywords_on(reset) else None
+    # A `reset` with `**kwargs` that does not mention the path may hand it on to one that refuses
+    # it.
+    code = getattr(inspect.unwrap(layers[-1].reset), "__code__", None)
+    is_mentioned = code is not None and _REPLAY_PATH in code.co_consts
+    return layers[-1] if is_mentioned and takes_any_keyword(layers[-1].reset) else None
 
 
-def _hands_keywords_on(reset: Any) -> bool:
-    """Whether it calls another ``reset`` with ``**``, as that of a base class which would refuse
-    the path. Trying would tell too, but would run the first half of it twice."""
-    code = getattr(inspect.unwrap(reset), "__code__", None)
-    if code is None or "reset" not in code.co_names:
-        return code is None
-    is_read = _REPLAY_PATH in code.co_consts
-    return not is_read and any(x.opname == "CALL_FUNCTION_EX" for x in dis.get_instructions(code))
-
-
-def single_class(kind: type, batch_part: type, env: Any) -> type:
-    """A subclass of ``kind`` that watches ``env``, and is a wrapper of that env's library. It has
-    ``SingleMonitor`` where ``kind`` has ``batch_part``, so it does not pass for a batch."""
+def wrapper_bases(env: Any) -> tuple[type, ...]:
+    """Return the ``Wrapper`` of the library that ``env`` is of, if it is of one."""
     libraries = filter(None, map(sys.modules.get, ("gymnasium", "gym")))
-    wrappers = [library.Wrapper for library in libraries if isinstance(env, library.Env)]
-    return _single_class(kind, batch_part, *wrappers[:1])
-
-
-@functools.cache
-def _single_class(kind: type, batch_part: type, *wrapper: type) -> type:
-    dropped = batch_part.__mro__[:-1]
-
-    class WithoutTheBatch(type(kind)):  # type: ignore[misc]
-        def mro(cls) -> list[type]:
-            return [base for base in super().mro() if base not in dropped]
-
-    bases = (kind, SingleMonitor, *wrapper)
-    return WithoutTheBatch(kind.__name__, bases, {"__module__": kind.__module__})  # type: ignore[no-any-return]
+    return tuple(library.Wrapper for library in libraries if isinstance(env, library.Env))[:1]

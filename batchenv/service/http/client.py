@@ -16,10 +16,10 @@ from batchenv.core.env import Ending, Env
 from batchenv.core.info import with_frames
 from batchenv.core.layout import ActionCheck, Layout
 from batchenv.core.progress import Progress
+from batchenv.core.saved import Saveable
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.core.snapshot import snapshot
 from batchenv.core.traits import Traits
-from batchenv.core.saved import Saveable
 from batchenv.errors import (
     BatchEnvError,
     EnvError,

@@ -26,15 +26,15 @@ from batchenv.errors import (
     number,
     whole_number,
 )
-from batchenv.registry.make import (
+from batchenv.registry.ids import (
     NATIVE,
     PROCGEN,
     gym_maker,
     is_gymnasium,
     is_remote,
-    make,
     render_mode_of,
 )
+from batchenv.registry.make import make
 from batchenv.service.http import storage
 from batchenv.service.http.instance_thread import BusyError, submit, submit_last
 from batchenv.service.http.instances import Batch, Instance, Single

@@ -151,7 +151,7 @@ class _Trials:
         with self._new() as subject:
             source = unwrap(subject.env) if subject.num is not None else None
             if isinstance(source, NativeEnv):
-                source._switch_to_plain_python()
+                source._games.switch_to_plain_python()
                 try:
                     for _ in self._play(subject):
                         pass

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.adapters.zero_based import shifts
 from batchenv.core.env import Env
 from batchenv.core.policy import told_of_first
-from batchenv.adapters.zero_based import shifts
 
 
 def as_function(policy: Any, env: Env) -> Callable[[Any, np.ndarray], Any]:

@@ -16,18 +16,20 @@ from typing import Any
 import numpy as np
 
 from batchenv.checkpoints.proof import digest
+from batchenv.core.batch import Batch, direct_batch
 from batchenv.core.concat import ConcatEnv
-from batchenv.core.env import Env
 from batchenv.core.declaration import is_ours
+from batchenv.core.env import Env
 from batchenv.core.layout import Layout
 from batchenv.core.reset import ResetRequest
 from batchenv.core.traits import Change
 from batchenv.core.wrapper import layers
-from batchenv.interop.from_gym import GymBatch
-from batchenv.pool.env import WorkerRows
+from batchenv.interop.gym_rows import GymRows
+from batchenv.pool.env import WorkerBatch
 from batchenv.tools.evaluation import tasks
 from batchenv.tools.evaluation.gym_referee import GymReferee, shadow
 from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, EpisodeScore
+from batchenv.twins.base import HandedOverRows
 from batchenv.wrappers.normalize import Normalizer
 
 _HIDES_THE_SCORE = Change.REWARDS | Change.BOUNDARIES | Change.STEPS
@@ -60,23 +62,30 @@ def begin(env: Env, success_keys: tuple[str, ...]) -> Survey:
         if isinstance(wrapper, Normalizer):
             wrapper.catch_up(insist=False)
             shadow(session.undo, wrapper, "_frozen", True)
-    if any(x._declared.changes & _HIDES_THE_SCORE for x in wrappers) or not is_ours(type(source)):
+    is_users_own = not is_ours(type(source)) and direct_batch(source, Change.INFOS) is None
+    if any(x._declared.changes & _HIDES_THE_SCORE for x in wrappers) or is_users_own:
         session.referee = BatchReferee(source, session.outcomes, session.undo)
 
-    if isinstance(source, GymBatch):
+    backend = source._backend if isinstance(source, Batch) else None
+    if isinstance(backend, HandedOverRows):
+        backend = backend.give_back() or backend
+    if isinstance(source, Batch) and isinstance(backend, GymRows):
+        source.observe()  # so that every row has had its first reset
         referees = [
             GymReferee(row, session.gym_outcomes, success_keys, session.undo)
-            for row in source._rows
+            for row in backend.rows
         ]
-        shadow(session.undo, source, "_steps", [referee.step for referee in referees])
-        parts = [Survey(tasks.of_gym_rows(source), reads_success=True)]
+        shadow(session.undo, backend, "steps", [referee.step for referee in referees])
+        parts = [Survey(tasks.of_gym_rows(backend), reads_success=True)]
     elif isinstance(source, ConcatEnv):
         parts = [begin(part, success_keys) for part in source.envs]
-    elif isinstance(source, WorkerRows):
+    elif isinstance(source, WorkerBatch):
         parts = source._apply(functools.partial(begin, success_keys=success_keys))
     else:
         parts = [Survey(tasks.of_source(source), reads_success=False)]
-    adds_infos = any(x._declared.changes & Change.INFOS for x in layers(env) if not is_ours(type(x)))
+    adds_infos = any(
+        x._declared.changes & Change.INFOS for x in layers(env) if not is_ours(type(x))
+    )
     return Survey(
         tasks.under_wrappers([task for part in parts for task in part.tasks], wrappers, env.num),
         all(part.reads_success for part in parts) and not adds_infos,
@@ -93,7 +102,7 @@ def end(env: Env) -> dict[int, EpisodeScore]:
     parts = [session.gym_outcomes]
     if isinstance(source, ConcatEnv):
         parts = [end(part) for part in source.envs]
-    elif isinstance(source, WorkerRows):
+    elif isinstance(source, WorkerBatch):
         parts = source._apply(end)
     return {seed: outcome for each in (session.outcomes, *parts) for seed, outcome in each.items()}
 
@@ -137,7 +146,7 @@ class BatchReferee:
         source = self._source
         self._act(ac)
         rew, ob, first = source.observe()
-        self._totals += source._buffers.exact_rew if source._stack_traits.is_exact else rew  # type: ignore[attr-defined]
+        self._totals += source._backend.buffers.exact_rew if source._stack_traits.is_exact else rew  # type: ignore[attr-defined]
         self._finish(self.is_playing & np.asarray(first, bool))
         for row, (running, steps) in self._hashes.items():
             if steps < FINGERPRINT_STEPS and self._layout is not None:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from batchenv.core.attempt import Attempt
+from batchenv.core.batch import Batch, direct_batch
 from batchenv.core.concat import ConcatEnv
 from batchenv.core.env import Env
-from batchenv.core.progress import Hold, Progress
-from batchenv.core.reset import OPEN, RESTART
-from batchenv.core.source import direct_progress
+from batchenv.core.reset import RESTART, ResetRequest
+from batchenv.core.step_options import USUAL_STEP
 from batchenv.core.stepper import Stepper
 from batchenv.core.traits import Change
 from batchenv.core.wrapper import layers, unwrap
@@ -68,10 +67,11 @@ class Playthrough:
             return
         queues = [iter(episodes.tolist()) for episodes in by_task]
         self._queues = [queues[task] for task in task_of_row]
-        stepper = Stepper(env)
-        with _uncast_actions(stepper) as pass_dtype_on:
-            arguments = choose, pass_dtype_on, not survey.reads_success, referee, show
-            stepper.patiently(self._play_in_python, stepper, *arguments)
+        # Rows that can wait for their reset get only the seeded one.
+        self._stepper = Stepper(env, autoreset=direct_batch(env) is None)
+        self._stepper.keeps_action_dtype = _passes_actions_on(env)
+        self._env = self._stepper.env
+        self._play_in_python(choose, not survey.reads_success, referee, show)
 
     def _play_compiled(
         self, choose: Choose, by_task: list[np.ndarray], task_of_row: list[int], show: Show
@@ -93,35 +93,32 @@ class Playthrough:
 
     def _play_in_python(
         self,
-        stepper: Stepper,
         choose: Choose,
-        pass_dtype_on: Callable[[Any], None] | None,
         reads_success: bool,
         referee: BatchReferee | None,
         show: Show,
     ) -> None:
-        env = self._env
+        env, stepper = self._env, self._stepper
         self._episodes = np.full(env.num, -1)  # each row's; or -1, once it has none left to play
         self._began = np.zeros(env.num, np.int64)
         self._totals = np.zeros(env.num)
-        exact = unwrap(env)._buffers.exact_rew if env._stack_traits.is_exact else None  # type: ignore[attr-defined]
+        is_exact = env._stack_traits.is_exact
         seeds, playing = self._assign(np.arange(env.num), 0)
         stepper.unclaimed = np.zeros(env.num, bool)  # so that every row starts an episode now
         ob = stepper.hand_over(stepper.reset(seeds))[0]
-        first, hold = playing, self._hold_idle_rows(playing)
+        first, idle = playing, None if playing.all() else ~playing
         nobody = np.zeros(env.num, bool)
         step = finished = 0
         while finished < self.count:
-            ac = choose(ob, first)
-            if pass_dtype_on is not None:
-                pass_dtype_on(ac)
-            if hold is None:
+            # Rows with no episode left sit the steps out; or take them, unseen by any wrapper.
+            ac, options = stepper.prepare_step(choose(ob, first), idle)
+            if options is USUAL_STEP:
                 env.act(ac)
             else:
-                Attempt(env).act(ac, hold)
+                Attempt(env).act(ac, options)
             rew, ob, first = env.observe()
             step += 1
-            self._totals += _as_array(rew) if exact is None else exact
+            self._totals += stepper.exact_rewards() if is_exact else _as_array(rew)
             # A wrapper may show endings that are not the env's, or hide those that are.
             over = playing & (_as_array(first) if referee is None else ~referee.is_playing)
             is_late = nobody
@@ -140,16 +137,11 @@ class Playthrough:
             finished += len(rows)
             show(finished, "")
             seeds, first = self._assign(rows, step)
-            self._begin(seeds, first | is_late, over)
+            self._begin(seeds, first | is_late)
             ob = env.observe()[1]
             if not first[rows].all():  # some row has no episode left
                 playing = self._episodes >= 0
-                hold = self._hold_idle_rows(playing)
-
-    def _hold_idle_rows(self, playing: np.ndarray) -> Hold | None:
-        """Rows with no episode left sit the steps out; or take them, unseen by any wrapper."""
-        can_hold = self._env._stack_traits.can_hold
-        return None if playing.all() else Hold(~playing, is_filler=not can_hold)
+                idle = ~playing
 
     def _assign(self, rows: np.ndarray, step: int) -> tuple[list[int | None], np.ndarray]:
         """Give the next episodes to ``rows``, while there are any. The result is for a reset."""
@@ -162,12 +154,9 @@ class Playthrough:
                 self._began[row], self._totals[row] = step, 0
         return seeds, mask
 
-    def _begin(self, seeds: list[int | None], mask: np.ndarray, has_ended: np.ndarray) -> None:
+    def _begin(self, seeds: list[int | None], mask: np.ndarray) -> None:
         env = self._env
-        progress = direct_progress(env)
-        if progress is not None and progress.owes_resets:  # so the seeded reset is the only one
-            env.callmethod(OPEN, seeds, (mask & has_ended).tolist(), [None] * env.num)
-            mask = mask & ~has_ended
+        mask = mask & ~self._stepper.reset_waiting(ResetRequest(seeds, mask, [None] * env.num))
         if mask.any():
             env.callmethod(RESTART, seeds, mask.tolist())
 
@@ -199,32 +188,15 @@ class Playthrough:
         return True
 
 
-@contextlib.contextmanager
-def _uncast_actions(stepper: Stepper) -> Iterator[Callable[[Any], None] | None]:
-    """Give a function that has the next actions reach the rows in the dtype that the policy gave
-    them, as they would in a plain loop. It is ``None`` if there are no continuous actions."""
-    sources = _sources_of_actions(stepper.env) if stepper.has_real_actions else []
-
-    def pass_dtype_on(ac: Any) -> None:
-        dtype = stepper.real_dtype_of(ac)
-        for progress in sources:
-            progress.real_dtype = dtype
-
-    try:
-        yield pass_dtype_on if sources else None
-    finally:
-        for progress in sources:
-            progress.real_dtype = None
-
-
-def _sources_of_actions(env: Env) -> list[Progress]:
+def _passes_actions_on(env: Env) -> bool:
+    """Return whether the policy's actions reach the rows unchanged. They then keep their dtype, as
+    they would in a plain loop."""
     *wrappers, source = layers(env)
     if any(wrapper._declared.changes & Change.ACTIONS for wrapper in wrappers):
-        return []
+        return False
     if isinstance(source, ConcatEnv):
-        return [progress for part in source.envs for progress in _sources_of_actions(part)]
-    progress = direct_progress(source)
-    return [] if progress is None else [progress]
+        return all(map(_passes_actions_on, source.envs))
+    return isinstance(source, Batch) and not source._declared.changes
 
 
 def _as_array(value: Any) -> np.ndarray:

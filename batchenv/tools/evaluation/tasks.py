@@ -11,14 +11,15 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from batchenv.checkpoints.layers import described_settings, seems_per_row, undeclared
-from batchenv.core.env import Env
+from batchenv.checkpoints.layers import described_settings, hooks_of, seems_per_row, undeclared
+from batchenv.core.batch import Batch
 from batchenv.core.declaration import is_ours
+from batchenv.core.env import Env
 from batchenv.core.traits import Change
-from batchenv.twins.mujoco.twin import MujocoTwin
-from batchenv.envs.native.base import NativeEnv
+from batchenv.envs.native.rows import CompiledRows
 from batchenv.errors import blame
-from batchenv.interop.from_gym import GymBatch
+from batchenv.interop.gym_rows import GymRows
+from batchenv.twins.mujoco.twin import MujocoTwin
 
 
 def _all_different(num: int) -> list[Any]:
@@ -26,15 +27,15 @@ def _all_different(num: int) -> list[Any]:
     return [(mark, row) for row in range(num)]
 
 
-def of_gym_rows(batch: GymBatch) -> list[Any]:
+def of_gym_rows(rows: GymRows) -> list[Any]:
     """Compare the envs' attributes by value, after a reset with one seed has made them
     comparable."""
     tasks = []
-    for row, state in enumerate(batch._checkpoints.states):
+    for row, state in enumerate(rows.checkpoints.states):
         core = state.layers[-1]
         try:
             if not hasattr(core, "ale"):  # a game's attributes do not change, and its reset is slow
-                batch._rows[row].reset_core(seed=0)
+                rows.rows[row].reset_core(seed=0)
             tasks.append(state.digest_of_task())
         except Exception as error:
             raise blame(error, row, "reset") from error
@@ -43,16 +44,17 @@ def of_gym_rows(batch: GymBatch) -> list[Any]:
 
 def of_source(source: Env) -> list[Any]:
     kind = _kind_of(source)
-    if isinstance(source, NativeEnv) and not _has_attributes_by_row(source):
-        params = source._memory.next_params
+    backend = source._backend if isinstance(source, Batch) else None
+    if isinstance(backend, CompiledRows) and not _has_attributes_by_row(source):
+        params = backend.memory.next_params
         if params.tobytes() == params[:1].tobytes() * len(params):
             return [(kind, params[:1].tobytes())] * source.num
-        agents = source._blueprint.agents
+        agents = backend.memory.blueprint.agents
         return [(kind, params[row // agents].tobytes()) for row in range(source.num)]
-    if isinstance(source, MujocoTwin):
-        each = source.get_next_params()
+    if isinstance(backend, MujocoTwin):
+        each = backend.params.get_next_params()
         return [(kind, *((key, x.tobytes()) for key, x in sorted(row.items()))) for row in each]
-    if source._state_kind() == "procgen":
+    if hooks_of(source)._state_kind() == "procgen":
         return [kind] * source.num
     return _all_different(source.num)
 
@@ -68,7 +70,9 @@ def under_wrappers(tasks: list[Any], wrappers: Sequence[Env], num: int) -> list[
 
 def _kind_of(layer: Env) -> str:
     settings = described_settings(layer)
-    return repr([layer._state_kind(), [(name, each[0]) for name, each in settings.items()]])
+    return repr(
+        [hooks_of(layer)._state_kind(), [(name, each[0]) for name, each in settings.items()]]
+    )
 
 
 def _has_attributes_by_row(layer: Env) -> bool:

@@ -77,10 +77,10 @@ class DynamicObstaclesTwin(_GivenStart):
     params = {**_GivenStart.params, "n_obstacles": 0}
 
     def write_task(self, s: np.ndarray, core: Any) -> None:
-        places = [tuple(place) for place in s["balls"][: s["n_obstacles"]].tolist()]
-        core.obstacles = [core.grid.get(*place) for place in places]
-        for ball, place in zip(core.obstacles, places, strict=True):
-            ball.cur_pos = place
+        core.obstacles = []
+        for x, y in s["balls"][: s["n_obstacles"]].tolist():
+            core.obstacles.append(core.grid.get(x, y))
+            core.obstacles[-1].cur_pos = x, y
 
     def load_task(self, s: np.ndarray, core: Any) -> None:
         for index, ball in enumerate(core.obstacles):

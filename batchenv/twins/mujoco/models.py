@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.progress import Progress
-from batchenv.system.extras import require
-from batchenv.system.interrupts import Uninterrupted
 from batchenv.core.saved import Restore
-from batchenv.twins.mujoco.physics import Physics
 from batchenv.envs.native.blueprint import Param
 from batchenv.envs.native.changes import FieldCheck, NewValues
+from batchenv.system.extras import require
+from batchenv.system.interrupts import Uninterrupted
+from batchenv.twins.mujoco.physics import Physics
 
 _LARGEST = 1e12
 # By MuJoCo's names, each with its least value. Sizes and positions are not here, since MuJoCo's
@@ -31,7 +31,9 @@ _OPTIONS = ("gravity", "wind", "density", "viscosity")
 class RowModels:
     """A field is the model's in every row until it is first set."""
 
-    def __init__(self, model: Any, physics: Physics, num: int, progress: Callable[[], Progress]) -> None:
+    def __init__(
+        self, model: Any, physics: Physics, num: int, progress: Callable[[], Progress]
+    ) -> None:
         self._progress = progress
         self._physics, self._num = physics, num
         self._defaults = {

@@ -15,7 +15,6 @@ from batchenv.core.reset import ResetRequest
 from batchenv.core.saved import Columns, Restore, StateError
 from batchenv.core.step_options import StepOptions
 from batchenv.errors import whole_number
-from batchenv.interop.gym_rows import GymRows
 from batchenv.interop.mujoco_state import Model
 from batchenv.pool.cores import usable_cores
 from batchenv.system.extras import require
@@ -232,7 +231,9 @@ class MujocoTwin(Twin):
         self._steps[row] = steps
 
     def has_same_rules(self, core: Any, fresh: Any) -> bool:
-        return super().has_same_rules(core, fresh) and Model(core.model).save() == self._base_model()
+        return (
+            super().has_same_rules(core, fresh) and Model(core.model).save() == self._base_model()
+        )
 
     def has_state_of(self, core: Any, row: int) -> bool:
         return np.array_equal(core.data.qpos, self._physics.qpos[row], equal_nan=True)

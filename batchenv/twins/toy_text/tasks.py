@@ -9,9 +9,9 @@ import numpy as np
 
 from batchenv.core.info import InfoColumns
 from batchenv.twins import pcg
+from batchenv.twins.base import Twin
 from batchenv.twins.compiled import CompiledTask, CompiledTwin
 from batchenv.twins.real_envs import RealEnvs
-from batchenv.twins.base import Twin
 
 _MAX_STATES = 1 << 16
 
@@ -219,8 +219,12 @@ class BlackjackTwin(CompiledTask):
         fields = {key: s[key].item() for key in (*self.state, "steps")}
         shown = fields["shown"]
         cards = fields["more_cards"] * 16**_CARDS_IN_A_WORD + fields["cards"]
-        core.player = _unpacked(cards, [], fields["player"], fields["player_has_ace"], 2 + fields["steps"])
-        core.dealer = _unpacked(fields["dealer_cards"], [shown], fields["dealer"], fields["dealer_has_ace"], 2)
+        core.player = _unpacked(
+            cards, [], fields["player"], fields["player_has_ace"], 2 + fields["steps"]
+        )
+        core.dealer = _unpacked(
+            fields["dealer_cards"], [shown], fields["dealer"], fields["dealer_has_ace"], 2
+        )
         core.dealer_top_card_suit = np.str_("CDHS"[fields["suit"]])
         face = np.str_("JQK"[fields["face"]])
         core.dealer_top_card_value_str = {1: "A", 10: face}.get(shown, str(shown))
