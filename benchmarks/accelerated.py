@@ -37,8 +37,8 @@ def bare_physics(id: str, num: int) -> Entry:
     with batchenv.make(id, num, 0, accelerate=True) as env:
         states = []
         for ac in compare.action_cycle(env.ac_space, num) * brief(4, 1):
-            env._physics.ctrl[:] = ac
-            states.append(env._physics.state.copy())
+            env._backend._physics.ctrl[:] = ac
+            states.append(env._backend._physics.state.copy())
             env.act(ac)
     batch, cycle = Batch(core.model, num, usable_cores()), itertools.cycle(states)
 

@@ -36,7 +36,7 @@ def test_forked_workers_draw_apart_from_the_global_generator_and_repeatably():
 
 
 def restart_workers(env):
-    for handle in env._handles:
+    for handle in env._group.handles:
         os.kill(handle.worker.pid, signal.SIGKILL)
     env.act(np.zeros(env.num, int))
     assert all("worker_error" in info for info in env.get_info())

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import tempfile
 from pathlib import Path
+from typing import cast
 
 from batchenv.core.env import Env
 from batchenv.errors import UsageError
@@ -67,7 +68,7 @@ class Live:
             Monitor(env, self._directory, None, self._args.force, self._args.resume)
         )
         show_videos(monitor, self._dashboards)
-        return monitor
+        return cast(Env, monitor)
 
     def show(self, tally: Tally, is_last: bool = False) -> None:
         before = self._shown

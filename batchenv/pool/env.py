@@ -32,6 +32,7 @@ class WorkerBatch(Batch, SavedElsewhere, changes=()):
     def __init__(
         self, group: WorkerGroup, handles: list[WorkerHandle], copy: bool, steps_apart: bool
     ) -> None:
+        self._group = group
         self._workers = WorkerRows(group, handles, steps_apart)
         super().__init__(self._workers, copy)
         self._locks = self._workers._locks
@@ -41,7 +42,7 @@ class WorkerBatch(Batch, SavedElsewhere, changes=()):
         actions = self._check(ac)
         options = self._stack_progress.options
         # A worker resets waiting rows as it steps, but its successor would need what they showed.
-        if self._workers.group.restarts and options.autoreset:
+        if self._group.restarts and options.autoreset:
             self._reset_every_waiting_row()
         self._workers.step(actions, options)
 
@@ -102,7 +103,7 @@ class _Part(WorkerBatch):
         self.rows = handle.rows
 
     def _release(self) -> None:
-        self._workers.group.close_one(self._workers.handles[0])
+        self._group.close_one(self._workers.handles[0])
 
 
 class PoolEnv(WorkerBatch):
@@ -157,7 +158,7 @@ class PoolEnv(WorkerBatch):
         return self._parts
 
     def _release(self) -> None:
-        self._workers.group.close("close() was called")
+        self._group.close("close() was called")
 
 
 class SubprocEnv(PoolEnv):

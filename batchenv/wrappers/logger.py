@@ -6,6 +6,7 @@ import collections
 import logging
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ _REACTION = ("observation", "processing", "thinking", "action")
 class Logger(StepWrapper, changes=()):
     """Gives ``log`` a line every ``print_frequency`` seconds: speed, rewards, and where the infos
     have them, a remote's traffic and lags. By default, that is ``logging`` at level INFO."""
+
+    _infos: list[dict[str, Any]]  # set by `prefetch`; a checkpoint must know it for ours
 
     def __init__(
         self,

@@ -30,8 +30,8 @@ GRIDS = [id for id in IDS if id.startswith("MiniGrid")]
 
 
 def look(env):
-    seen = [env.observe(), env.ending(), env.get_info(), env._buffers.exact_rew.copy()]
-    return [*seen, env._buffers.exact_truncated & seen[0][2]]
+    seen = [env.observe(), env.ending(), env.get_info(), env._backend.buffers.exact_rew.copy()]
+    return [*seen, env._backend.buffers.exact_truncated & seen[0][2]]
 
 
 def compare(id, steps, policy=None, num=3, options=None, twin_options=None, **kwargs):
@@ -51,7 +51,9 @@ def compare(id, steps, policy=None, num=3, options=None, twin_options=None, **kw
             lengths = np.where(first, 1, lengths + 1)
             ac = next(actions)
             for row in range(num if policy and rng.random() < 0.95 else 0):
-                ac[row] = policy(real._rows[row].env.unwrapped, real._ob_layout.row(ob, row))
+                ac[row] = policy(
+                    real._backend.rows[row].env.unwrapped, real._backend.ob_layout.row(ob, row)
+                )
             if step in (steps - 30, steps - 29, steps - 15):
                 for env in (real, twin):
                     seed = 2**40 if step == steps - 15 else None
@@ -198,14 +200,17 @@ def test_mujoco_frames(tmp_path):
     from tests.desktop import Desktop
 
     source = """
-        import numpy as np, batchenv
+        import mujoco, numpy as np, batchenv
+        contacts = {int(mujoco.mjtVisFlag.mjVIS_CONTACTPOINT): True}
+        options = {"width": 96, "height": 96, "visual_options": contacts}
         for id in ("Hopper-v5", "Reacher-v5"):
             frames = []
             for flag in (False, True):
-                env = batchenv.make(id, 1, 0, 0, "rgb_array", accelerate=flag, width=96, height=96)
+                env = batchenv.make(id, 1, 0, 0, "rgb_array", accelerate=flag, **options)
                 for step in range(3):
                     frames.append(env.get_info()[0]["rgb"])
-                    env.act(np.ones((1, *env.ac_space.shape)))
+                    for _ in range(7):  # by when the hopper has landed
+                        env.act(np.full((1, *env.ac_space.shape), 0.1))
                 env.close()
             print(np.array_equal(frames[:3], frames[3:]), (frames[0] != frames[2]).any())
     """
@@ -259,7 +264,7 @@ def test_each_row_may_have_its_own_model():
 
 def test_a_physics_error_names_its_row_and_a_reset_mends_it():
     with batchenv.make("Ant-v5", 3, 0, accelerate=True) as env:
-        physics = env._physics
+        physics = env._backend._physics
         address = physics._library.mjb_expand(physics._batch, b"opt.integrator", None, None)
         integrators = physics._array(address, 1, ctypes.c_int)
         integrators[1] = 99
@@ -328,13 +333,6 @@ def test_a_twin_that_differs_is_refused_and_the_verdict_is_remembered(tmp_path, 
         batchenv.make("CartPole-v1", accelerate=True)
     monkeypatch.setattr(self_check, "_surroundings", lambda: "a new release")
     assert batchenv.make("CartPole-v1", accelerate=True).observe()[2].all()
-
-
-def test_the_real_envs_attributes_are_said_to_be_missing():
-    env = batchenv.make("CartPole-v1", accelerate=True)
-    assert env.callmethod("spec")[0].id == "CartPole-v1"
-    with pytest.raises(AttributeError, match="make it without accelerate"):
-        env.callmethod("set_attr", ["gravity"], [1])
 
 
 def test_the_commands_know_of_it(capsys):

@@ -81,7 +81,7 @@ def test_the_kernel_gives_the_bits_of_opencv(game, options, monkeypatch):
     compiled = batchenv.make(f"ALE/{game}-v5", 1, 0, 0, atari=options, **limit)
     monkeypatch.setattr(atari_screen, "_kernel_is_exact", lambda *_: False)
     plain = batchenv.make(f"ALE/{game}-v5", 1, 0, 0, atari=options, **limit)
-    kinds = [type(env._rows[0].env._screens) for env in (compiled, plain)]
+    kinds = [type(env._backend.rows[0].env._screens) for env in (compiled, plain)]
     assert kinds == [atari_screen.CompiledScreens, atari_screen.PlainScreens]
     for _, ac in zip(range(500), random_actions(plain.ac_space, 1, 0), strict=False):
         assert same((compiled.observe(), compiled.ending()), (plain.observe(), plain.ending()))

@@ -106,7 +106,7 @@ class Actor:
             unpack_inputs(inputs, self._shared, word)
         reply, message = self._runner.answer(word, message)
         results = None
-        if (pool := self._pool) is not None and pool._workers.group.is_closed:
+        if (pool := self._pool) is not None and pool._group.is_closed:
             if reply & FAILED:
                 reply |= FATAL
         elif self._results and (word & STEP or self._runner.last_call in _WRITING_CALLS):
@@ -118,7 +118,7 @@ class Actor:
     def interrupt(self) -> bool:
         """Cut the running call short, and tell whether ``close`` will now get its turn."""
         if (pool := self._pool) is not None:
-            pool._workers.group.is_wanted = False
+            pool._group.is_wanted = False
         return pool is not None or self._closing.wait(FINISH_SECONDS)
 
     def close(self) -> bytes:

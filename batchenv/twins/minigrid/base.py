@@ -80,7 +80,8 @@ class MiniGridTwin(CompiledTask):
         for x, y in changed:
             core.grid.set(x, y, _object_for(int(cells[x, y]), loose, (x, y)))
         core.carrying = _object_for(int(s["carrying"]), loose, (-1, -1))
-        core.agent_pos = int(s["x"]), int(s["y"])
+        if tuple(core.agent_pos) != (s["x"], s["y"]):
+            core.agent_pos = int(s["x"]), int(s["y"])
         core.agent_dir = int(s["direction"])
         core.step_count = int(s["steps"])
         core.mission = self._missions[s["mission"]]

@@ -319,6 +319,7 @@ class Reacher(_Arm):
 class Pusher(_Arm):
     def write_start(self, core: Any, qpos: np.ndarray) -> None:
         core.cylinder_pos = qpos[-4:-2].copy()
+        core.init_qpos[-4:] = qpos[-4:]  # which the real reset overwrites in place
 
     def load_start(self, core: Any, qpos: np.ndarray) -> None:
         qpos[-4:-2] = core.cylinder_pos

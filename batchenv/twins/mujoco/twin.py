@@ -231,6 +231,9 @@ class MujocoTwin(Twin):
         self._steps[row] = steps
 
     def has_same_rules(self, core: Any, fresh: Any) -> bool:
+        first_qpos = np.zeros_like(self._first_qpos[0])
+        self._task.load_start(core, first_qpos)
+        self._task.write_start(fresh, first_qpos)  # so that only the rules can differ
         return (
             super().has_same_rules(core, fresh) and Model(core.model).save() == self._base_model()
         )
