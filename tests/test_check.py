@@ -72,8 +72,8 @@ def hoards(self):
 
 
 class Coupled(CountingEnv):
-    def _advance(self, actions):
-        super()._advance([actions[0][::-1]])
+    def act(self, ac):
+        super().act(ac[::-1])
 
 
 FAULTS = {

@@ -97,7 +97,7 @@ def test_start_states_have_the_same_distribution(id):
 
 @each_env
 def test_the_step_loop_is_vectorized(id):
-    blueprint = batchenv.make(f"native/{id}")._blueprint
+    blueprint = batchenv.make(f"native/{id}")._backend.memory.blueprint
     compiled = compile_loop(blueprint, "step")
     code = compiled.library.get_llvm_str()
     assert re.search(r"call <\d+ x double> @llvm\.fma", code)

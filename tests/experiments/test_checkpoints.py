@@ -377,7 +377,11 @@ def test_observe_is_never_stale_after_the_envs_own_set_state(workers):
         assert env.observe()[1].tolist() == [[36]] * 4
     with batchenv.make("Hopper-v5", 2, 0, workers) as env:
         env.callmethod("set_state", np.full((2, 6), 0.5), np.ones((2, 6)))
-        assert env.observe()[1].tolist() == [[0.5] * 5 + [1] * 6] * 2
+        with pytest.raises(ValueError, match="batchenv.set_state"):
+            env.observe()
+        assert [data.tolist() for data in env.callmethod("state_vector")] == [
+            [0.5] * 6 + [1] * 6
+        ] * 2
 
 
 def test_an_attribute_that_cannot_be_saved_is_named():

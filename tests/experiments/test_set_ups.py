@@ -66,18 +66,18 @@ def racer(monkeypatch):
     ],
 )
 def test_an_env_gets_its_own_arguments_that_are_named_like_ours(racer, options, ob, tmp_path):
-    env = batchenv.make(racer, 1, 0, 0, **options)
+    env = batchenv.make(racer, 1, 0, 0, env_kwargs=options)
     assert env.observe()[1].tolist() == [ob]
     episodes = record(env, tmp_path, steps=3)
     assert replay(tmp_path).episodes == len(episodes)
-    with pytest.raises(UsageError, match="of its own called accelerate"):
+    with pytest.raises(UsageError, match="has no twin"):
         replay(tmp_path, accelerate=True)
 
 
 def test_the_arguments_of_a_recording_cannot_name_a_wrapper():
     origin = {"id": "CartPole-v1", "seed": 0, "kwargs": {"wrappers": ["FrameStackObservation(3)"]}}
-    with make_again(origin, renders=False) as env:
-        assert env.observe()[1].shape == (1, 4)
+    with pytest.raises(batchenv.BatchEnvError, match="unexpected keyword argument 'wrappers'"):
+        make_again(origin, renders=False)
 
 
 def test_a_wrapper_that_is_code_is_replayed_only_if_trusted(tmp_path):

@@ -37,7 +37,7 @@ from batchenv.registry.ids import (
 from batchenv.registry.make import make
 from batchenv.service.http import storage
 from batchenv.service.http.instance_thread import BusyError, submit, submit_last
-from batchenv.service.http.instances import Batch, Instance, Single
+from batchenv.service.http.instances import BatchInstance, Instance, Single
 from batchenv.service.http.json_values import plain
 from batchenv.system.executor import SerialExecutor
 from batchenv.system.http_link import HttpLink
@@ -286,7 +286,7 @@ def _instance(
     mode = None if env_id.startswith(PROCGEN) else render_mode_of(env_id)
     batch = functools.partial(make, env_id, num or 1, seeds, render_mode=mode, **kwargs)
     if num is not None:
-        return Batch(id, root, batch(copy=False))
+        return BatchInstance(id, root, batch(copy=False))
     if is_gymnasium(env_id):
         modes = {} if mode is None else {"render_mode": mode}
         return Single(id, root, gym_maker(env_id)(**modes, **kwargs), seeds[0])

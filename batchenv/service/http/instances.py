@@ -203,7 +203,7 @@ class Single(Instance):
         self._is_playing = False  # it records whole episodes
 
 
-class Batch(Instance):
+class BatchInstance(Instance):
     def __init__(self, id: str, root: Path, env: Env) -> None:
         super().__init__(id, root, env.num)
         self.env, self.ob_space, self.ac_space = env, env.ob_space, env.ac_space
