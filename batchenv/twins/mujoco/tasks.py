@@ -180,11 +180,14 @@ class Ant(_Traveller):
     def forces(self) -> np.ndarray:
         return self.data.cfrc_ext.clip(*self.given.contact_force_range)  # type: ignore[no-any-return]
 
-    def outcome(self, ac: np.ndarray) -> Outcome:
-        forward, columns = self.travel()
+    def is_healthy(self) -> np.ndarray:
         (low, high), height = self.given.healthy_z_range, self.qpos[:, 2]
         is_finite = np.isfinite(self.qpos).all(axis=1) & np.isfinite(self.qvel).all(axis=1)
-        alive, terminated = self.survival(is_finite & (low <= height) & (height <= high))
+        return is_finite & (low <= height) & (height <= high)  # type: ignore[no-any-return]
+
+    def outcome(self, ac: np.ndarray) -> Outcome:
+        forward, columns = self.travel()
+        alive, terminated = self.survival(self.is_healthy())
         effort = weighted_squares(self.given.ctrl_cost_weight, ac)
         impact = weighted_squares(self.given.contact_cost_weight, self.forces())
         columns |= {"reward_forward": forward, "reward_ctrl": -effort}
@@ -199,7 +202,15 @@ class Ant(_Traveller):
 
 
 class Humanoid(_Traveller):
-    outputs = ("xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext", "ten_length", "ten_velocity")
+    outputs: ClassVar[tuple[str, ...]] = (
+        "xipos",
+        "cinert",
+        "cvel",
+        "qfrc_actuator",
+        "cfrc_ext",
+        "ten_length",
+        "ten_velocity",
+    )
     hidden = 2
 
     def place(self) -> np.ndarray:
