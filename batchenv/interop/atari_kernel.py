@@ -75,6 +75,8 @@ def _merge_and_narrow(job: Any) -> None:
     starts = numba.carray(_pointer(job[words.COLUMN_STARTS]), side, np.uint64)
     weights = numba.carray(_pointer(job[words.COLUMN_WEIGHTS]), (taps, side), np.float32)
     touched = numba.carray(_pointer(job[words.TOUCHED]), (width // 8, 2), np.int64)
+    pairs = numba.carray(_pointer(job[words.PAIRS]), (256, 256), np.uint8)
+    has_pairs = job[words.PAIRS] != 0
     # If the game ended before its last screen was read, the merged one still stands for that.
     has_new_last, has_before = job[words.HAS_NEW_LAST], job[words.HAS_BEFORE]
     merges_all = job[words.MERGES_ALL] or not has_new_last
@@ -88,7 +90,9 @@ def _merge_and_narrow(job: Any) -> None:
                 difference = 0
                 for x in range(8 * place, 8 * place + 8):
                     value = palette[last[x], channel] if has_new_last else line[x]
-                    if has_before:
+                    if has_pairs:
+                        value = pairs[last[x], before[x]]
+                    elif has_before:
                         value = max(value, palette[before[x], channel])
                     difference |= value ^ line[x]
                     line[x] = value

@@ -34,6 +34,7 @@ from batchenv.interop.atari_job import (
     MERGED,
     MERGES_ALL,
     NARROWED,
+    PAIRS,
     PALETTE,
     SCREEN,
     SCREENS,
@@ -79,15 +80,20 @@ class PlainScreens:
 
 class CompiledScreens:
     """It reads the screens as indices into the palette, which takes a fortieth of the time, and
-    works only on the pixels that have changed. A colour is learnt when it first appears."""
+    works only on the pixels that have changed. A colour is learnt when it first appears.
 
-    def __init__(self, ale: Any, side: int, is_grey: bool) -> None:
+    With ``merges_colours``, two screens are merged in colour and then made grey, as SB3 does it.
+    """
+
+    def __init__(self, ale: Any, side: int, is_grey: bool, merges_colours: bool = False) -> None:
         self._read_indices = ale.getScreen
-        self._read_colours = ale.getScreenGrayscale if is_grey else ale.getScreenRGB
+        reads_grey = is_grey and not merges_colours
+        self._read_colours = ale.getScreenGrayscale if reads_grey else ale.getScreenRGB
+        self._pairs = np.zeros((256, 256), np.uint8) if merges_colours else None
         height, width = ale.getScreenDims()
         channels = 1 if is_grey else 3
         self._screen = np.zeros((height, width), np.uint8)
-        self._palette = np.zeros((256, channels), np.uint8)
+        self._palette = np.zeros((256, 1 if reads_grey else 3), np.uint8)
         self._is_known = np.zeros(256, np.uint8)
         self._frame = np.zeros((side, side, *([] if is_grey else [3])), np.uint8)
         columns, lines = _area_weights(width, side), _area_weights(height, side)
@@ -109,6 +115,7 @@ class CompiledScreens:
         job[[HEIGHT, WIDTH, CHANNELS, SIDE]] = height, width, channels, side
         job[[COLUMN_TAPS, LINE_TAPS]] = len(columns[1]), len(lines[1])
         job[list(self._arrays)] = [array.ctypes.data for array in self._arrays.values()]
+        job[PAIRS] = 0 if self._pairs is None else self._pairs.ctypes.data
         self._words = job.data
         self._run = machine_code.bind(_kernel(), job)
         self.live, self.memory = [self], list[np.ndarray]()
@@ -130,6 +137,22 @@ class CompiledScreens:
             colours = self._read_colours()
             self._palette[self._screen] = colours.reshape(*self._screen.shape, -1)
             self._is_known[self._screen] = True
+            if self._pairs is not None:
+                cv2 = require("cv2", "Atari preprocessing")
+                merged = np.maximum(self._palette[:, None], self._palette)
+                self._pairs[...] = cv2.cvtColor(merged, cv2.COLOR_RGB2GRAY)
+
+    def indices(self) -> np.ndarray:
+        """Return the screen that was read last."""
+        return self._screen.copy()
+
+    def colours(self, indices: np.ndarray) -> np.ndarray:
+        return self._palette.take(indices, axis=0)
+
+    def frame(self) -> np.ndarray:
+        frame = np.empty_like(self._frame)
+        self.draw(frame)
+        return frame
 
     def forget_before(self) -> None:
         self._words[HAS_BEFORE] = False
@@ -220,7 +243,11 @@ def _kernel_is_exact(shape: tuple[int, int], side: int, is_grey: bool) -> bool:
     return np.array_equal(*frames)
 
 
-def screens_of(ale: Any, side: int, is_grey: bool) -> PlainScreens | CompiledScreens:
+def screens_of(
+    ale: Any, side: int, is_grey: bool, merges_colours: bool = False
+) -> PlainScreens | CompiledScreens:
+    """Return the fastest screens that are exact. Only compiled ones heed ``merges_colours``."""
     has_palette = not ale.getBool("color_averaging")
-    is_compiled = has_palette and _kernel_is_exact(tuple(ale.getScreenDims()), side, is_grey)
-    return (CompiledScreens if is_compiled else PlainScreens)(ale, side, is_grey)
+    if has_palette and _kernel_is_exact(tuple(ale.getScreenDims()), side, is_grey):
+        return CompiledScreens(ale, side, is_grey, merges_colours)
+    return PlainScreens(ale, side, is_grey)
