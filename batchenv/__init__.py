@@ -94,6 +94,7 @@ if TYPE_CHECKING:
     from batchenv.tools.check import check_env as check_env
     from batchenv.tools.evaluation.evaluate import evaluate as evaluate
     from batchenv.tools.evaluation.result import Evaluation as Evaluation
+    from batchenv.tools.explain import explain as explain
     from batchenv.wrappers import (
         AsynchronousWrapper as AsynchronousWrapper,
         ExtractDictObWrapper as ExtractDictObWrapper,
@@ -148,6 +149,7 @@ _LAZY = {
     "check_env": "tools.check",
     "computer": "computer",
     "evaluate": "tools.evaluation.evaluate",
+    "explain": "tools.explain",
     "export_minari": "recorders.to_minari",
     "get_info_arrays": "interop.vector_infos",
     "get_state": "checkpoints.state",

@@ -21,7 +21,9 @@ class VecStepper(Stepper):
         if self.env._has_no_infos():
             infos = list(map(dict.copy, [always] * self.env.num))
         else:
-            infos = [{**info, **always} for info in self.infos()]
+            infos = self.infos()
+            for info in infos:
+                info.update(always)
         for row in step.rows:
             infos[row][LAST_OB] = self.ob_layout.row(step.last_ob, row)
             infos[row][TRUNCATED] = step.truncated.item(row)

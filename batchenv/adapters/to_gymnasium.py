@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from batchenv.adapters.next_step import NextStepper
 from batchenv.adapters.spaces import spaces_of
+from batchenv.adapters.vector import EnvFunctions, VectorAdapter
 from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.calls import own_rate
 from batchenv.core.env import Env
@@ -17,7 +17,6 @@ from batchenv.core.seeds import Seed
 from batchenv.core.stepper import SingleStepper, Stepper, StepResult
 from batchenv.errors import UsageError
 from batchenv.interop.vector_infos import join_columns, join_infos
-from batchenv.registry.vectorize import as_batch
 from batchenv.system.extras import require
 
 if TYPE_CHECKING:
@@ -29,13 +28,14 @@ Mode = gymnasium.vector.AutoresetMode
 _Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
-class ToGymnasiumVectorEnv(Adapter, gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
+class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
     """A ``gymnasium.vector.VectorEnv``.
 
     Args:
         env: An ``Env``; or a list of functions that each make a Gymnasium env, as for
-            ``SyncVectorEnv``, which are run on ``workers`` processes (by default, every core), with
-            any other options of ``PoolEnv``.
+            ``SyncVectorEnv``. Those envs run in the fastest way that gives the same results, unless
+            ``workers`` or another option of ``PoolEnv`` is given.
+        accelerate: As for ``make``.
         autoreset_mode: An ``AutoresetMode`` or its value. In same-step mode, the default, a step
             that ends an episode returns the next one's first observation, with the last one in
             ``infos["final_obs"]`` and its info in ``infos["final_info"]``.
@@ -49,22 +49,16 @@ class ToGymnasiumVectorEnv(Adapter, gymnasium.vector.VectorEnv):  # type: ignore
 
     def __init__(
         self,
-        env: Env | Sequence[Callable[[], Any]],
+        env: Env | EnvFunctions,
         autoreset_mode: Any = "SameStep",
         *,
         workers: int | None = None,
+        accelerate: bool | Literal["auto"] | None = None,
         **pool: Any,
     ) -> None:
         self.autoreset_mode = mode = _mode(autoreset_mode)
-        self._was_given_a_batch = isinstance(env, Env)
-        self.env = env = as_batch(env, workers, **pool)
-        if mode is Mode.NEXT_STEP:
-            self._stepper = NextStepper(env, uncast_actions=True)
-        else:
-            self._stepper = Stepper(env, autoreset=mode is Mode.SAME_STEP, uncast_actions=True)
-        stepper = self._stepper
-        self._rows = stepper.env
-        self._adapt(env)
+        self._open(env, workers, accelerate, pool)
+        env, stepper = self._adapted, self._stepper
         self.num_envs = env.num
         self.single_observation_space, self.single_action_space = spaces_of(env, gymnasium.spaces)
         batch_space = gymnasium.vector.utils.batch_space
@@ -75,11 +69,21 @@ class ToGymnasiumVectorEnv(Adapter, gymnasium.vector.VectorEnv):  # type: ignore
         self.metadata = {**_metadata(self.render_mode, stepper), **own, "autoreset_mode": mode}
         self._has_objects = any(leaf.is_object for leaf in self._stepper.ob_layout.leaves)
 
+    def _drive(self, env: Env) -> None:
+        mode = self.autoreset_mode
+        if mode is Mode.NEXT_STEP:
+            self._stepper = NextStepper(env, uncast_actions=True)
+        else:
+            self._stepper = Stepper(env, autoreset=mode is Mode.SAME_STEP, uncast_actions=True)
+        self._rows = self._stepper.env
+
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         options = None if options is None else dict(options)
         mask = options.pop("reset_mask", None) if options else None
+        self._note_exchange("options", *(options or {}).values())
+        self._before_call()
         ob, reset_infos = self._stepper.reset(seed, mask, options)
         each = [pair for pair in enumerate(reset_infos) if mask is None or mask[pair[0]]]
         infos = join_infos(each, self.num_envs)
@@ -88,9 +92,13 @@ class ToGymnasiumVectorEnv(Adapter, gymnasium.vector.VectorEnv):  # type: ignore
         return self._stepper.hand_over((self._observation(ob), infos))
 
     def step(self, actions: Any) -> _Results:
+        self._before_step()
         if self.autoreset_mode is Mode.SAME_STEP:
-            return self._stepper.hand_over(self._step_and_reset(actions))
-        return self._stepper.hand_over(self._step_and_wait(actions))
+            results = self._step_and_reset(actions)
+        else:
+            results = self._step_and_wait(actions)
+        self._after_step()
+        return self._stepper.hand_over(results)
 
     def _step_and_reset(self, actions: Any) -> _Results:
         stepper = self._stepper
@@ -190,7 +198,10 @@ class ToGymnasiumVectorEnv(Adapter, gymnasium.vector.VectorEnv):  # type: ignore
             self._stepper.note_change()
         num = self.num_envs
         each = {key: [value] * num for key, value in kwargs.items()}
-        return tuple(self._rows.callmethod(name, *([arg] * num for arg in args), **each))
+        self._before_call()
+        results = self._rows.callmethod(name, *([arg] * num for arg in args), **each)
+        self._note_exchange(name, *args, *kwargs.values(), *results)
+        return tuple(results)
 
     @property  # type: ignore[misc]
     def np_random_seed(self) -> Any:
@@ -221,10 +232,11 @@ class ToGymnasiumVectorEnv(Adapter, gymnasium.vector.VectorEnv):  # type: ignore
         if len(values) != self.num_envs:
             raise UsageError(f"values must have {self.num_envs} items; got {len(values)}")
         self._stepper.note_change()
+        self._note_exchange(name, *values)
         self._rows.callmethod("set_attr", [name] * self.num_envs, values)
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.env.close()
+        self._close_batch()
 
     def __del__(self) -> None:
         """The env may be in use elsewhere, so it is not closed with a discarded adapter."""

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from batchenv.checkpoints.tree import Layer, Saved
 from batchenv.core.env import Env
+from batchenv.core.explanation import explain_lines
 from batchenv.core.saved import Columns, Restore, in_turn
 from batchenv.core.snapshot import snapshot
 from batchenv.core.stepper import Stepper
@@ -32,6 +33,12 @@ class Adapter:
     def _adapt(self, env: Env) -> None:
         self._adapted = env
         _adapters[id(env)] = self
+
+    def explain_lines(self) -> list[str]:
+        return explain_lines(self._adapted)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} over {vars(self).get('_adapted')!r}>"
 
     def _is_between_steps(self) -> bool:
         return self._stepper.is_between_steps

@@ -20,6 +20,7 @@ from batchenv.cli import (
     demo,
     desktop,
     evaluate,
+    execute,
     export,
     inspect,
     list_ids,
@@ -33,6 +34,7 @@ from batchenv.errors import BatchEnvError, EnvError, UsageError, raised_at
 from batchenv.interop.gym_api import let_mujoco_draw
 
 _COMMANDS = {
+    "exec": execute,
     "run": run,
     "eval": evaluate,
     "play": play,
@@ -86,6 +88,8 @@ def _stopping_like_ctrl_c() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if args.command == "exec":  # the program's errors and signals are its own
+        return execute.main(args)
     sys.path.append(os.getcwd())  # for ids like my_module:MyEnv-v0, as under `python -m`
     try:
         if "video" in args:

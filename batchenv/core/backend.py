@@ -43,6 +43,7 @@ class Backend:
     # True if the rows are in other processes or on other machines. The backend then counts its own
     # moves and marks its own boundaries, since only it can tell what became of a call.
     is_remote = False
+    uses_threads = False  # whether a step keeps more than one core busy
 
     # A function that checks and takes a whole step in one call, if there is one just now. It
     # returns False if it has done nothing, and the step must go the usual way.
@@ -176,6 +177,19 @@ class Backend:
 
     def close(self) -> None:
         """Free what the rows hold."""
+
+    # Words for `batchenv.explain`.
+
+    def describe(self) -> str:
+        """Return what the rows run as, such as ``"the twin of CartPole-v1"``."""
+        return "one batch"
+
+    def describe_place(self) -> str:
+        return "in this process"
+
+    def notes(self) -> list[str]:
+        """Return sentences that say what keeps the rows from being faster."""
+        return []
 
     # The buffers.
 

@@ -22,7 +22,7 @@ from batchenv.core.backend import Backend
 from batchenv.core.calls import AGENT_MASK, GAME_OVER, SET_STATE, in_passing
 from batchenv.core.declaration import is_ours
 from batchenv.core.env import Ending, Env, Observed, SourceCall
-from batchenv.core.info import InfoColumns, with_frames
+from batchenv.core.info import InfoColumns, with_frames, without_unread_frame
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import out_of_step, unknown_observation
 from batchenv.core.reset import ResetRequest
@@ -58,10 +58,16 @@ class Batch(Saveable, Env, changes=()):
 
     def _use_backend(self, backend: Backend) -> None:
         backend.progress = self._stack_progress
-        # A weak reference, so that a pool which is dropped ends its workers at once.
-        use_backend: Any = weakref.WeakMethod(self._use_backend)
-        backend.replace_with = lambda other: use_backend()(other)
+        backend.replace_with = _Replacer(self)
         self._backend = backend
+
+    def _summary(self) -> str:
+        rows = "1 row runs" if self.num == 1 else f"{self.num:,} rows run"
+        return f"{rows} as {self._backend.describe()}, {self._backend.describe_place()}"
+
+    def __repr__(self) -> str:
+        is_made = "_backend" in vars(self)
+        return f"<{type(self).__name__}: {self._summary()}>" if is_made else super().__repr__()
 
     # The public interface.
 
@@ -350,6 +356,20 @@ class Batch(Saveable, Env, changes=()):
         return self._backend.state_settings()
 
 
+class _Replacer:
+    """Gives a batch another backend. Its reference is weak, so that a pool which is dropped ends
+    its workers at once."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch: Any = weakref.ref(batch)
+
+    def __call__(self, backend: Backend) -> None:
+        self._batch()._use_backend(backend)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Replacer, (self._batch(),)
+
+
 class ManualReset(Env, changes=()):
     """A view of ``batch`` that leaves its waiting rows alone. Only ``act`` still resets them."""
 
@@ -373,6 +393,14 @@ class ManualReset(Env, changes=()):
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         return self._open_batch()._callmethod(method, args, kwargs)
+
+    def infos_without_frames(self) -> list[dict[str, Any]]:
+        """Return new dicts, which are the caller's to change."""
+        backend = self._batch._backend
+        infos = backend.infos()
+        if backend.is_remote:
+            return [info if type(info) is dict else without_unread_frame(info) for info in infos]
+        return infos
 
     def _has_no_infos(self) -> bool:
         return self._batch._backend.has_no_infos()

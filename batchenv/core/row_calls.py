@@ -23,9 +23,10 @@ def call_real_envs(env: Env, call: RowCall, rows: Sequence[int]) -> list[Any]:
     """
     chosen = set(rows)
     calls = [call if row in chosen else None for row in range(env.num)]
-    is_change = call.method in ("call", "set_attribute")
+    is_write = call.method.startswith("set_")
+    is_change = is_write or call.method.startswith("call")
     key = (call.method, call.args[0], *rows) if is_change else None
-    results = env._call_source(SourceCall(_apply, calls, key, call.method == "set_attribute"))
+    results = env._call_source(SourceCall(_apply, calls, key, is_write))
     return [results[row] for row in rows]
 
 

@@ -310,6 +310,8 @@ class Stepper:
         """Each row's info, without rendering its frame."""
         if self.env._has_no_infos():
             return [{} for _ in range(self.env.num)]
+        if isinstance(self.env, ManualReset):
+            return self.env.infos_without_frames()
         return [
             info.copy() if type(info) is dict else without_unread_frame(info)
             for info in self.env.get_info()

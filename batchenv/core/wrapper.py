@@ -45,6 +45,9 @@ class Wrapper(Saveable, Env, changes=()):
         )
         self.env = env
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} over {vars(self).get('env')!r}>"
+
     # The traits are worked out on first use, and again if `env` has been replaced.
     __traits = Traits()
     __traits_are_of: Env | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes.util
+import functools
 import inspect
 import os
 import sys
@@ -14,6 +15,8 @@ from typing import Any
 from batchenv.errors import NoMethodError, UsageError
 
 _CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
+STAYS_THERE = "an object that stays with its env"
+_DATA_MODULES = ("builtins", "collections", "gymnasium.spaces", "gymnasium.envs.registration")
 _MUJOCO_SCREENS = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
 NO_MUJOCO_DISPLAY = "MuJoCo has no display to draw with; set MUJOCO_GL to egl or osmesa"
 
@@ -160,6 +163,19 @@ class GymRow:
         owners = [x for x in self.layers() if name in getattr(x, "__dict__", ())]
         owners = owners or [x for x in self.layers() if hasattr(type(x), name)]
         setattr(owners[0] if owners else self.env, name, value)
+
+    def get_at(self, path: Sequence[str]) -> Any:
+        """Return the data at the end of a path of attributes, or else ``STAYS_THERE``."""
+        value = functools.reduce(getattr, path, self.env)
+        module = type(value).__module__
+        is_data = module == "numpy" or module.startswith(_DATA_MODULES)
+        return value if is_data and not callable(value) else STAYS_THERE
+
+    def set_at(self, path: Sequence[str], value: Any) -> None:
+        setattr(functools.reduce(getattr, path[:-1], self.env), path[-1], value)
+
+    def call_at(self, path: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return functools.reduce(getattr, path, self.env)(*args, **kwargs)
 
     def layers(self) -> list[Any]:
         """Return the wrappers, outermost first, and then the env itself."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -67,6 +67,9 @@ class GymRows(ForeignRows):
         self._windows = [row for row in self.rows if row.draws_on_request]
         self._step_seconds: list[float] = []
         self._seen_states = SeenStates()
+        self._make_again = make_again
+        self.shortcuts: list[Any] = []  # for Atari's wrappers, each a `Shortcut` or `None`
+        self.why_no_twin: str | None = None
         self.begin_waiting()
 
     def continue_from(self, other: Any) -> None:
@@ -86,6 +89,48 @@ class GymRows(ForeignRows):
         }
         self.never_reset = set(other.never_reset)
         self.note_reset_elsewhere(set(range(self.num)) - self.never_reset)
+
+    def share(self, rows: range) -> GymRows:
+        """Return a backend that goes on with some of the rows. This one must not move again."""
+        run, make_again = slice(rows.start, rows.stop), self._make_again
+        envs = [row.env for row in self.rows[run]]
+        with self._without_shortcuts():
+            share = GymRows(
+                envs, None, self._first_seeds[run], make_again and (lambda i: make_again(rows[i]))
+            )
+        share.checkpoints.states = self.checkpoints.states[run]
+        share.shortcuts, share.why_no_twin = self.shortcuts[run], self.why_no_twin
+        share.bind(self.buffers[run])
+        share._infos = self._infos[run]
+        share._reset_infos = {
+            x - rows.start: self._reset_infos[x] for x in self._reset_infos.keys() & rows
+        }
+        share.never_reset = set()
+        share.steps = self.steps[run]
+        return share
+
+    def abandon(self) -> None:
+        """Drop the envs without closing them, since forks of them have taken over."""
+        for layer in (layer for row in self.rows for layer in row.layers()):
+            vars(layer).get("recorded_frames", []).clear()  # or `RecordVideo` would warn of them
+        self.rows = []
+
+    @contextlib.contextmanager
+    def _without_shortcuts(self) -> Iterator[None]:
+        """Within this, the wrappers have their own methods, and all their state."""
+        with contextlib.ExitStack() as stack:
+            for shortcut in filter(None, self.shortcuts):
+                stack.enter_context(shortcut.set_aside())
+            yield
+
+    def describe(self) -> str:
+        core = self.rows[0].layers()[-1]
+        name = getattr(getattr(core, "spec", None), "id", type(core).__name__)
+        return f"the real {name}{', with compiled frames' if any(self.shortcuts) else ''}"
+
+    def notes(self) -> list[str]:
+        is_worth_saying = self.why_no_twin and not any(self.shortcuts)
+        return [f"No twin runs, since {self.why_no_twin}."] if is_worth_saying else []
 
     def note_reset_elsewhere(self, rows: Any) -> None:
         for row in rows:
@@ -289,6 +334,8 @@ class GymRows(ForeignRows):
         return results
 
     def call_real_envs(self, calls: Sequence[RowCall | None]) -> list[Any]:
+        for shortcut in filter(None, self.shortcuts):
+            shortcut.write_back()
         return [call and call_row(self.rows[row], row, call) for row, call in enumerate(calls)]
 
     def time_steps(self) -> list[float]:
@@ -311,23 +358,28 @@ class GymRows(ForeignRows):
         return REAL_KIND
 
     def save(self) -> Columns:
+        with self._without_shortcuts():
+            envs = self.checkpoints.save()
         return {
             **super().save(),
-            "env": self.checkpoints.save(),
+            "env": envs,
             "info": snapshot(list(self._infos)),
             "reset info": [snapshot(self._reset_infos.get(row)) for row in range(self.num)],
         }
 
     def plan_load(self, rows: Columns, trusted: bool) -> Restore:
-        restore_envs = self.checkpoints.plan_restore(rows["env"], trusted)
+        with self._without_shortcuts():
+            restore_envs = self.checkpoints.plan_restore(rows["env"], trusted)
         infos, reset_infos = snapshot(rows["info"]), snapshot(rows["reset info"])
 
-        def restore_infos() -> None:
+        def restore() -> None:
+            with self._without_shortcuts():
+                restore_envs()
             self._infos = infos
             self._reset_infos = {row: x for row, x in enumerate(reset_infos) if x is not None}
             self._unknown.clear()
 
-        return in_turn([restore_envs, restore_infos, super().plan_load(rows, trusted)])
+        return in_turn([restore, super().plan_load(rows, trusted)])
 
     def plan_load_of_other_kind(self, layer: Any, trusted: bool) -> Restore | None:
         if not layer.kind.startswith(TWIN_KIND):

@@ -24,6 +24,7 @@ class Description(NamedTuple):
     num: int
     traits: Traits
     can_wait: bool  # whether its rows can wait for their resets
+    summary: str  # what they run as, in words
 
 
 class Infos(NamedTuple):

@@ -32,6 +32,7 @@ from batchenv.core.calls import (
     slice_arguments,
 )
 from batchenv.core.env import Env, SourceCall
+from batchenv.core.explanation import explain_lines
 from batchenv.core.info import STEP_LOST, WORKER_ERROR, LazyInfo, expect_current
 from batchenv.core.progress import FrameLease, Progress, join_lost_rows
 from batchenv.core.reset import ResetRequest
@@ -92,6 +93,7 @@ class WorkerRows(Backend):
     is_remote = True
     is_movable = False
     may_hang = True
+    uses_threads = True
     splits_arguments = True  # if false, the only worker gets a call's arguments as they are
 
     def __init__(self, group: WorkerGroup, handles: list[WorkerHandle], steps_apart: bool) -> None:
@@ -338,6 +340,16 @@ class WorkerRows(Backend):
         """Return ``function(env)`` for the env of each worker."""
         self.wait()
         return self._ask_every("apply", [(function,)] * len(self.handles))
+
+    def describe(self) -> str:
+        return self.group.spaces.summary
+
+    def describe_place(self) -> str:
+        return "in 1 worker" if len(self.handles) == 1 else f"in {len(self.handles)} workers"
+
+    def notes(self) -> list[str]:
+        each = self.apply(explain_lines)
+        return list(dict.fromkeys(note for lines in each for note in lines[1:]))
 
     def _call_in_passing(self, method: str) -> list[Any]:
         with in_passing():

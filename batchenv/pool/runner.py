@@ -148,7 +148,8 @@ class EnvRunner:
             _reseed(env, fresh_seeds)
         traits = env._stack_traits.replace(origin=None)
         can_wait = self._batch is not None and self._batch._backend.can_wait
-        return Description(env.ob_space, env.ac_space, env.num, traits, can_wait)
+        summary = type(env).__name__ if self._batch is None else self._batch._backend.describe()
+        return Description(env.ob_space, env.ac_space, env.num, traits, can_wait, summary)
 
     def _repeat(self, call: str, args: Any) -> None:
         if call == "plan_restore":

@@ -17,9 +17,18 @@ from batchenv.errors import MissingExtraError, UsageError, row_count
 from batchenv.interop.gym_wrappers import GymWrapper, read_wrappers
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.registry import resolvers
-from batchenv.registry.ids import ENVPOOL, NATIVE, agents_of, is_computer, is_gymnasium, is_remote
+from batchenv.registry.ids import (
+    ENVPOOL,
+    NATIVE,
+    agents_of,
+    is_computer,
+    is_gymnasium,
+    is_remote,
+    spec_of,
+)
 from batchenv.registry.placement import Placement
 from batchenv.registry.resolvers import RowsToMake
+from batchenv.registry.vectorize import check_accelerate
 from batchenv.twins.real_envs import NoTwinError
 
 _log = logging.getLogger("batchenv")
@@ -37,7 +46,7 @@ def make(
     restarts: int = 0,
     start_method: str | None = None,
     cluster: str | None = None,
-    accelerate: bool | Literal["auto"] = False,
+    accelerate: bool | Literal["auto"] | None = None,
     wrappers: Sequence[GymWrapper | str] | PerRow | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     **keywords: Any,
@@ -62,6 +71,8 @@ def make(
         accelerate: ``True`` gives a twin of the Gymnasium env: many times faster, with the same
             results to the bit. It runs in this process unless ``workers`` is a number, and takes
             ``threads``. An env with no twin is refused; or with ``"auto"``, made as usual.
+            ``False`` gives the real envs. The default is ``"auto"``, unless ``workers`` or an
+            option of the pool is given.
         wrappers: Gymnasium wrappers to put on each row, innermost first. Each is a function of an
             env, or text such as ``"FrameStackObservation(4)"``.
         env_kwargs: The env's own arguments, as a dict. Use it for those that are named like one of
@@ -78,7 +89,9 @@ def make(
     kwargs = _arguments_of_env(env_kwargs, keywords)
     wrappers = _wrappers_of(wrappers, ids, num)
     placement = Placement(workers, copy, timeout, restarts, start_method, cluster)
-    _check_accelerate(accelerate, ids, wrappers)
+    _check_accelerate(accelerate, ids)
+    if accelerate is None and placement.is_left_to_us:
+        accelerate = "auto"
     if is_computer(ids[0]):
         if workers not in ("auto", 0, None) or restarts or cluster is not None or len(ids) > 1:
             raise UsageError(
@@ -99,13 +112,14 @@ def make(
     return _make_rows(rows, placement, accelerate)
 
 
-def _make_rows(rows: RowsToMake, placement: Placement, accelerate: bool | str) -> Env:
+def _make_rows(rows: RowsToMake, placement: Placement, accelerate: bool | str | None) -> Env:
     id, num = rows.ids[0], len(rows.seeds)
     agents = _agents_in_each_game(rows.ids, num)
     may_have_twin = accelerate and all(map(is_gymnasium, rows.ids))
     env = None
     # Atari needs no twin, since its preprocessing is compiled in any case.
-    if may_have_twin and not rows.wrappers and not rows.kwargs.get("atari"):
+    is_atari = may_have_twin and (rows.kwargs.get("atari") or (rows.wrappers and _is_atari(id)))
+    if may_have_twin and not is_atari:
         try:
             env = placement.put(resolvers.twins_of(rows), id, num, agents, stays_here=True)
         except (NoTwinError, MissingExtraError) as error:
@@ -117,6 +131,9 @@ def _make_rows(rows: RowsToMake, placement: Placement, accelerate: bool | str) -
         kwargs = {key: value for key, value in rows.kwargs.items() if key != "threads"}
         rows = dataclasses.replace(rows, kwargs=kwargs)
     if env is None:
+        # Atari's wrappers get their shortcuts, and other rows note why they have no twin.
+        if accelerate is False or (may_have_twin and not rows.kwargs.get("atari")):
+            rows = dataclasses.replace(rows, accelerate=accelerate)
         stays_here = id.startswith((NATIVE, ENVPOOL)) or rows.render_mode == "human"
         env = placement.put(resolvers.plain_rows_of(rows), id, num, agents, stays_here=stays_here)
     _note_origin(env, rows, agents, is_accelerated)
@@ -173,14 +190,15 @@ def _wrappers_of(wrappers: Any, ids: list[str], num: int) -> Any:
     return read_wrappers(wrappers)
 
 
-def _check_accelerate(accelerate: Any, ids: list[str], wrappers: Any) -> None:
-    if not (isinstance(accelerate, bool) or accelerate == "auto"):
-        raise UsageError(f"accelerate must be True, False or 'auto'; got {accelerate!r}")
+def _is_atari(id: str) -> bool:
+    return str(spec_of(id).entry_point).startswith("ale_py.")
+
+
+def _check_accelerate(accelerate: Any, ids: list[str]) -> None:
+    check_accelerate(accelerate)
     others = [id.partition("?")[0] for id in ids if not is_gymnasium(id)]
     if accelerate is True and others:
         raise NoTwinError(f"only a Gymnasium env can be accelerated, and {others[0]} is none")
-    if accelerate is True and wrappers:
-        raise NoTwinError("a twin cannot take Gymnasium's wrappers; put batchenv's around it")
 
 
 def _seeds_of(seed: Seed, num: int) -> list[int | None]:

@@ -81,6 +81,16 @@ class Placement:
         if self.cluster is not None and self.start_method is not None:
             raise UsageError("start_method is for a local pool; drop it, or drop cluster")
 
+    @property
+    def is_left_to_us(self) -> bool:
+        """Whether nothing has been asked for that takes a pool, or that rules one out."""
+        asks_for_a_pool = self.restarts or self.start_method or self.cluster
+        return (
+            self.workers == "auto"
+            and not asks_for_a_pool
+            and self.timeout in (DEFAULT_TIMEOUT, None)
+        )
+
     def put(self, make: Factory, name: str, num: int, agents: int, *, stays_here: bool) -> Env:
         """Build ``num`` rows. With ``stays_here``, ``workers="auto"`` means this process."""
 
@@ -195,10 +205,11 @@ def _walk(env: Env, steps: int | None) -> _Timing:
         if steps is None and sum(times[1:]) > _PROBE_SECONDS:  # the first step warms up
             break
     seconds = float(np.median(times[1:])) - _BATCH_SECONDS
-    return _Timing(seconds, _transfer_seconds(env), len(times), checksum)
+    return _Timing(seconds, transfer_seconds(env), len(times), checksum)
 
 
-def _transfer_seconds(env: Env) -> float:
+def transfer_seconds(env: Env) -> float:
+    """Return what it takes to pass one row's action to a worker, and its observation back."""
     leaves = Layout(env.ob_space, "observation").leaves + Layout(env.ac_space, "action").leaves
     return sum(
         _SECONDS_PER_OBJECT

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -47,6 +48,7 @@ class RowsToMake:
     render_mode: str | None
     wrappers: Any  # Gymnasium's; a list, or a `PerRow` of lists
     copy: bool
+    accelerate: bool | str | None = None  # for the rows that are made as real envs
 
     @property
     def row_ids(self) -> list[str]:
@@ -87,6 +89,9 @@ def twins_of(rows: RowsToMake) -> Factory:
     none."""
     kwargs = rows.kwargs_and_render_mode
     factories = [twin_factory(spec_of(id), kwargs, rows.seeds, rows.copy) for id in rows.ids]
+    if rows.wrappers:
+        lifted = dataclasses.replace(rows, accelerate=True)
+        factories = [_gymnasium([id], lifted) for id in rows.ids]
     return _side_by_side(factories, len(rows.seeds))
 
 
@@ -109,7 +114,7 @@ def _gymnasium(ids: list[str], rows: RowsToMake) -> Factory:
         kwargs[WRAPPERS] = rows.wrappers
     env_fn = [makers[id] for id in ids] if len(makers) > 1 else makers[ids[0]]
     return GymFactory(
-        env_fn, kwargs, rows.render_mode, rows.seeds, rows.copy, tells_first_seed=True
+        env_fn, kwargs, rows.render_mode, rows.seeds, rows.copy, True, rows.accelerate
     )
 
 

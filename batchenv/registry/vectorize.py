@@ -5,24 +5,35 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from batchenv.core.batch import Batch
 from batchenv.core.concat import join
 from batchenv.core.env import Env
 from batchenv.core.per_row import expect_rows, of_row
 from batchenv.core.seeds import Seed, row_seeds
-from batchenv.errors import BatchEnvError, EnvError, UsageError, blame, row_count, whole_number
+from batchenv.errors import (
+    BatchEnvError,
+    EnvError,
+    MissingExtraError,
+    UsageError,
+    blame,
+    row_count,
+    whole_number,
+)
+from batchenv.interop import atari_shortcuts
 from batchenv.interop.from_pettingzoo import FromPettingZooEnv
-from batchenv.interop.gym_api import takes
+from batchenv.interop.gym_api import GymRow, takes
 from batchenv.interop.gym_rows import GymRows, close_all
 from batchenv.interop.turns import Turns
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import check_limits
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
+from batchenv.twins.lifting import lift
+from batchenv.twins.real_envs import NoTwinError
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,9 @@ class GymFactory:
     seeds: list[int | None]
     copy: bool = True
     tells_first_seed: bool = False  # whether `env_fn` takes each row's seed as `first_seed`
+    accelerate: bool | str | None = (
+        None  # as for `make`, but `None` leaves the real envs as they are
+    )
 
     def _make(self, row: int) -> Any:
         env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
@@ -42,8 +56,11 @@ class GymFactory:
         return env_fn(**of_row(self.env_kwargs, row), **own)
 
     def __call__(self, rows: range) -> Env:
+        return self.batch_of(self.make_envs(rows), rows)
+
+    def make_envs(self, rows: range) -> list[Any]:
         envs: list[Any] = []
-        try:
+        with _closing_on_failure(envs):
             for index, row in enumerate(rows):
                 try:
                     envs.append(self._make(row))
@@ -53,14 +70,55 @@ class GymFactory:
                     raise UsageError(
                         "env_fn gave the same env twice; it must make a new one", [index]
                     )
-            seeds = self.seeds[rows.start : rows.stop]
-            return Batch(
-                GymRows(envs, self.render_mode, seeds, lambda i: self._make(rows[i])), self.copy
-            )
-        except BaseException:
-            with contextlib.suppress(BatchEnvError):
-                close_all(envs)
-            raise
+        return envs
+
+    def batch_of(
+        self, envs: list[Any], rows: range, without_twin: Callable[[], None] = lambda: None
+    ) -> Env:
+        """Return the batch of new ``envs``, to which that list must be the only reference.
+
+        If the real envs are to run, ``without_twin`` is called before anything else refers to them.
+        """
+        seeds = self.seeds[rows.start : rows.stop]
+        why_no_twin = "accelerate is False" if self.accelerate is False else None
+
+        def make_again(row: int) -> Any:
+            return self._make(rows[row])
+
+        with _closing_on_failure(envs):
+            for index in range(len(envs)):
+                GymRow(envs[index], self.render_mode)  # which checks it, and gives it that mode
+            if self.accelerate:
+                try:
+                    return Batch(lift(envs, seeds, make_again), self.copy)
+                except (NoTwinError, MissingExtraError) as error:
+                    why_no_twin = error.message
+            without_twin()
+            backend = GymRows(envs, self.render_mode, seeds, make_again)
+            backend.why_no_twin = why_no_twin
+            if self.accelerate:
+                backend.shortcuts = [atari_shortcuts.install(row.layers()) for row in backend.rows]
+            if self.accelerate is True and not all(backend.shortcuts):
+                raise NoTwinError(
+                    f"the envs cannot be accelerated, since {why_no_twin}. With "
+                    "accelerate='auto', they run as usual"
+                )
+            return Batch(backend, self.copy)
+
+
+@contextlib.contextmanager
+def _closing_on_failure(envs: list[Any]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(BatchEnvError):
+            close_all(envs)
+        raise
+
+
+def check_accelerate(accelerate: Any) -> None:
+    if not (accelerate is None or isinstance(accelerate, bool) or accelerate == "auto"):
+        raise UsageError(f"accelerate must be True, False or 'auto'; got {accelerate!r}")
 
 
 def _why_not_made(error: Exception, index: int) -> BatchEnvError:
@@ -86,12 +144,13 @@ def vectorize_gym(
     restarts: int = 0,
     *,
     start_method: str | None = None,
+    accelerate: bool | Literal["auto"] | None = None,
 ) -> Env:
     """``num`` rows, each an env from ``env_fn(**env_kwargs)``; by default ``gymnasium.make``.
 
     A list of functions, as ``env_fn`` or in place of both, gives each row its own. An int ``seed``
     gives row ``i`` the seed ``seed + i``. ``use_subproc=False`` or ``workers=0`` steps them in this
-    process. The other options are ``PoolEnv``'s.
+    process. ``accelerate`` is as for ``make``, and the other options are ``PoolEnv``'s.
 
     >>> with vectorize_gym(4, env_kwargs={"id": "Pendulum-v1"}, seed=0, workers=2) as env:
     ...     env.observe()[1].shape
@@ -117,7 +176,11 @@ def vectorize_gym(
     if isinstance(function, list) and len(function) != num:
         raise UsageError(f"env_fn needs a function for each of {num} rows; got {len(function)}")
     expect_rows(kwargs, num)
-    factory = GymFactory(function, kwargs, render_mode, row_seeds(seed, num), copy)
+    check_accelerate(accelerate)
+    if accelerate is None and workers is None:
+        accelerate = "auto"
+    seeds = row_seeds(seed, num)
+    factory = GymFactory(function, kwargs, render_mode, seeds, copy, accelerate=accelerate)
     if not use_subproc or (workers is not None and whole_number("workers", workers, 0) == 0):
         return factory(range(num))
     return PoolEnv(factory, num, workers, copy, timeout, restarts, start_method)
@@ -160,19 +223,12 @@ def _make_games(function: Any, seeds: list[Any], agents: int, copy: bool, rows: 
     return join(functools.partial(_make_game, function, seeds[row], copy) for row in rows[::agents])
 
 
-def as_batch(env: Env | Sequence[Callable[[], Any]], workers: int | None, **pool: Any) -> Env:
-    """``env`` itself, or a row for each function in the list that other vector envs take."""
-    if not isinstance(env, list | tuple):
-        if workers is not None or pool:
-            raise UsageError("a pool's options go with a list of functions; give them to make")
-        return env  # type: ignore[return-value]
-    if not env or not all(map(callable, env)):
-        raise UsageError("expected a batchenv.Env, or a list of functions that each make an env")
+def in_workers(factory: GymFactory, num: int, workers: int | None, pool: dict[str, Any]) -> Env:
+    """Return a ``PoolEnv``, with options that a user has given to an adapter."""
     options = list(inspect.signature(PoolEnv).parameters)[3:]
     for name in pool.keys() - options:
         raise UsageError(f"there is no option {name!r}; those of the pool are {options}")
-    factory = GymFactory(list(env), {}, None, [None] * len(env))
-    return factory(range(len(env))) if workers == 0 else PoolEnv(factory, len(env), workers, **pool)
+    return factory(range(num)) if workers == 0 else PoolEnv(factory, num, workers, **pool)
 
 
 def _takes_render_mode(function: Callable[..., Any]) -> bool:

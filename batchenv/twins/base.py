@@ -13,8 +13,9 @@ anything that can change, such as MuJoCo's ``data``, hands the batch over too.
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,15 +32,15 @@ from batchenv.errors import BatchEnvError, UsageError, blame
 from batchenv.interop.foreign import refuse_stepping
 from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import REAL_KIND, TWIN_KIND, GymRows, call_row
-from batchenv.twins.real_envs import RealEnvs
+from batchenv.twins.real_envs import NoTwinError, RealEnvs
 
 _log = logging.getLogger("batchenv")
 
 PARAM_CALLS = ("get_params", "get_next_params", "set_params", "check_params")
 # No step reads or changes these attributes, so they may be handed out freely.
-_DESCRIPTIONS = ("spec", "metadata", "render_mode", "observation_space", "action_space")
+DESCRIPTIONS = ("spec", "metadata", "render_mode", "observation_space", "action_space")
 # A twin need not compare these with the constructor's, when it loads from a real env.
-_NOT_RULES = (*_DESCRIPTIONS, "_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
+_NOT_RULES = (*DESCRIPTIONS, "_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
 _UNKNOWN_SEED = -1  # as Gymnasium marks it
 
 
@@ -94,6 +95,7 @@ class Twin(Backend):
     def _begin(self, real: RealEnvs, seeds: Sequence[int | None]) -> None:
         self.real = real
         self.has_frames = real.render_mode == "rgb_array"
+        self._first_seeds = list(seeds)
         self._seeds = [_UNKNOWN_SEED if seed is None else seed for seed in seeds]
         self._written_at: dict[int, int] = {}  # by row: the count of moves when it was written
         # The state arrays that the caller has read since the last move, each with a copy.
@@ -121,6 +123,42 @@ class Twin(Backend):
     def close(self) -> None:
         self.release()
         self.real.close()
+
+    def describe(self) -> str:
+        return f"the twin of {self.real.name}"
+
+    # Under lifted wrappers.
+
+    def adopt(self, bases: dict[int, GymRow]) -> None:
+        """Stand for these envs, which a user has made. A new twin then draws as they would."""
+        fresh = None
+        with contextlib.ExitStack() as stack:
+            for row, base in bases.items():
+                if fresh is None or self.real.varies:
+                    fresh = stack.enter_context(self.real.make(row))
+                core = base.env.unwrapped
+                if not self.has_same_rules(core, fresh.unwrapped):
+                    raise NoTwinError("an env has been changed since it was made")
+                if self._first_seeds[row] is None:
+                    state = core.np_random.bit_generator.state
+                    if state["bit_generator"] != "PCG64":
+                        raise NoTwinError("an env has been given another kind of generator")
+                    self.set_generator_state(row, state)
+                    self._seeds[row] = core.np_random_seed
+        self.real.rows = bases
+
+    def note_endings(self, ended: np.ndarray) -> None:
+        """These rows now wait for their resets. A wrapper may have ended their episodes."""
+        buffers = self.buffers
+        buffers.truncated[ended & ~buffers.first] = True
+        buffers.first[ended] = buffers.waiting[ended] = True
+
+    def real_rewards(self, rewards: np.ndarray) -> list[Any]:
+        """Return the rewards with the types that the real env gives them."""
+        kind = self.real.reward_type
+        if kind is int:
+            return [int(x) if x.is_integer() else x for x in rewards.tolist()]
+        return list(rewards) if kind is np.float64 else rewards.tolist()  # type: ignore[no-any-return]
 
     # The real envs.
 
@@ -155,7 +193,10 @@ class Twin(Backend):
         shares = slice_arguments(args, kwargs, self.num, range(self.num))
         if method == "set_attr":
             return self.hand_over("an attribute has been set").call(method, args, kwargs)
-        if args or kwargs or callable(self.real.sample.attribute(method)):
+        example = self.real.sample
+        if not example.has_attribute(method):  # a lifted wrapper may have it
+            example = self.real.rows.get(0, example)
+        if args or kwargs or callable(example.attribute(method)):
             return self.call_real_envs([RowCall("call", (method, *share)) for share in shares])
         return self.call_real_envs([RowCall("attribute", (method,))] * self.num)
 
@@ -168,28 +209,33 @@ class Twin(Backend):
             return self._successor.call_real_envs(calls)
         return [call and self._answer(row, call) for row, call in enumerate(calls)]
 
-    def _is_about_the_class(self, call: RowCall) -> bool:
+    def _is_about_the_class(self, row: int, call: RowCall) -> bool:
         """Return whether any env with the row's arguments would answer ``call`` alike."""
-        if call.method == "is_wrapped" or call.args[0] in _DESCRIPTIONS:
-            return call.method != "set_attribute"
-        return call.method != "set_attribute" and not self.real.sample.has_attribute(call.args[0])
+        if call.method.startswith("set_"):
+            return False
+        name = call.args[0]
+        return call.method == "is_wrapped" or name in DESCRIPTIONS or not self._has(row, name)
+
+    def _has(self, row: int, name: str) -> bool:
+        own = self.real.rows.get(row)
+        return self.real.sample.has_attribute(name) or (own is not None and own.has_attribute(name))
 
     def _can_answer(self, row: int, call: RowCall) -> bool:
-        if self._is_about_the_class(call):
+        if self._is_about_the_class(row, call):
             return True
         gym_row = self.real_row(row)
         return changes_nothing(call, gym_row, self.pure_methods) or self._lends(call, gym_row)
 
     def _lends(self, call: RowCall, gym_row: GymRow) -> bool:
         """Return whether ``call`` reads plain data that the real env's next step would replace."""
-        name = _name_read_by(call)
+        name = name_read_by(call)
         if name is None or name not in self.state_names:
             return False
         value = gym_row.peek(name)
         return type(value) is np.ndarray or (type(value) is list and _is_immutable(tuple(value)))
 
     def _answer(self, row: int, call: RowCall) -> Any:
-        if self._is_about_the_class(call):
+        if self._is_about_the_class(row, call):
             has_own_env = row in self.real.rows or self.real.varies
             return call_row(
                 self.real.row(row, reset=False) if has_own_env else self.real.sample, row, call
@@ -213,18 +259,26 @@ class Twin(Backend):
                     f"{why}, which needs the real envs of {self.real.name}. They cannot take over, "
                     f"since {obstacle}. Make the env with accelerate=False"
                 )
-            self.progress.expect_whole()
-            super().wait()
-            envs = [self.real_row(row).env for row in range(self.num)]
-            rows = HandedOverRows(envs, self.real, self._first_seeds())
-            rows.continue_from(self)
+            rows = self._real_rows_up_to_date()
+            rows.why_no_twin = why
             _log.info("the real envs of %s take over from its twin, since %s", self.real.name, why)
             self._make_way_for(rows)
         assert self._successor is not None
         return self._successor
 
-    def _first_seeds(self) -> list[int | None]:
-        return [None if seed == _UNKNOWN_SEED else seed for seed in self._seeds]
+    def _real_rows_up_to_date(self) -> HandedOverRows:
+        self.progress.expect_whole()
+        super().wait()
+        rows = self._backend_of([self.real_row(row).env for row in range(self.num)])
+        rows.continue_from(self)
+        return rows
+
+    def _backend_of(self, envs: list[Any]) -> HandedOverRows:
+        """The real envs have one backend for good, so that their checkpoints are proved once."""
+        if self.real.backend is None:
+            self.real.backend = HandedOverRows(envs, self.real, self._first_seeds)
+        self.real.backend.has_pending_rows = True
+        return self.real.backend  # type: ignore[no-any-return]
 
     def _make_way_for(self, rows: HandedOverRows) -> None:
         self._successor = rows
@@ -235,11 +289,18 @@ class Twin(Backend):
     def load_from(self, rows: GymRows) -> bool:
         """Put every row in the state of its real env. Return False if the twin cannot follow
         one."""
+        if not self.load_rows(rows):
+            return False
+        self.continue_from(rows)
+        self.has_pending_rows = rows.has_pending_rows
+        return True
+
+    def load_rows(self, rows: GymRows) -> bool:
         if rows.never_reset or rows.unknown_rows():
             return False
         infos = rows.infos()
         has_just_begun = rows.buffers.first & ~rows.buffers.waiting
-        for row, gym_row in enumerate(rows.rows):
+        for row, gym_row in self.real.rows.items():
             core = gym_row.env.unwrapped
             if not self._has_first_rules(row, gym_row):
                 return False
@@ -254,9 +315,7 @@ class Twin(Backend):
                 return False
             self._seeds[row] = core.np_random_seed
         self.never_reset.clear()
-        self._written_at = dict.fromkeys(range(self.num), rows.progress.moves)
-        self.continue_from(rows)
-        self.has_pending_rows = rows.has_pending_rows
+        self._written_at.clear()
         return True
 
     def continue_from(self, rows: GymRows) -> None:
@@ -301,10 +360,12 @@ class Twin(Backend):
     def plan_load_of_other_kind(self, layer: Any, trusted: bool) -> Restore | None:
         if layer.kind != REAL_KIND:
             return None
-        envs = [self.real.row(row, reset=True).env for row in range(self.num)]
-        rows = HandedOverRows(envs, self.real, [None] * self.num)
+        return self._plan_load_into_real_envs(lambda rows: rows.plan_load(layer.rows, trusted))
+
+    def _plan_load_into_real_envs(self, plan: Callable[[GymRows], Restore]) -> Restore:
+        rows = self._backend_of([self.real.row(row, reset=True).env for row in range(self.num)])
         rows.note_reset_elsewhere(range(self.num))
-        load = rows.plan_load(layer.rows, trusted)
+        load = plan(rows)
         next_twin = self.make_like_new()
 
         def restore() -> None:
@@ -327,7 +388,7 @@ class HandedOverRows(GymRows):
     next_twin: Twin | None = None
 
     def __init__(self, envs: list[Any], real: RealEnvs, seeds: list[int | None]) -> None:
-        super().__init__(envs, None, seeds, real.make)
+        super().__init__(envs, None, seeds, real.make_again)
         self._real = real
 
     def give_back(self) -> Twin | None:
@@ -337,6 +398,7 @@ class HandedOverRows(GymRows):
             return None
         if not twin.load_from(self):
             _log.info("the twin of %s cannot follow the restored envs", self._real.name)
+            self.why_no_twin = "it cannot follow the restored envs"
             twin.release()
             return None
         self.replace_with(twin)
@@ -374,7 +436,11 @@ class HandedOverRows(GymRows):
         """Give the twin up if the caller may keep a reference into a real env."""
         twin = self.next_twin
         if twin is not None and not changes_nothing(call, self.rows[row], twin.pure_methods):
-            self.next_twin = None
+            self.keep_for_good()
+
+    def keep_for_good(self) -> None:
+        twin, self.next_twin = self.next_twin, None
+        if twin is not None:
             twin.release()
 
     def close(self) -> None:
@@ -387,12 +453,12 @@ def changes_nothing(call: RowCall, gym_row: GymRow, pure_methods: Sequence[str])
     """Return whether ``call`` neither changes the env, nor returns a way to change it."""
     if call.method in ("has_attribute", "is_wrapped"):
         return True
-    if (name := _name_read_by(call)) is not None:
-        return name in _DESCRIPTIONS or _is_immutable(gym_row.peek(name))
+    if (name := name_read_by(call)) is not None:
+        return name in DESCRIPTIONS or _is_immutable(gym_row.peek(name))
     return call.method == "call" and call.args[0] in ("render", "has_wrapper_attr", *pure_methods)
 
 
-def _name_read_by(call: RowCall) -> Any:
+def name_read_by(call: RowCall) -> Any:
     if call.method in ("attribute", "peek"):
         return call.args[0]
     if call.method == "call" and call.args[0] == "get_wrapper_attr" and len(call.args[1]) == 1:

@@ -166,6 +166,15 @@ class CompiledTwin(Twin, CompiledRows):
         if self._task.finish_resets is not None:
             self._task.finish_resets(self.memory, mask.nonzero()[0])
 
+    def note_endings(self, ended: np.ndarray) -> None:
+        memory = self.memory
+        if np.count_nonzero(by_wrappers := ended & ~self.buffers.first):
+            CompiledRows.info_columns(self)  # which brings the memory's infos up to date
+            for last, current in zip(memory.last_infos, memory.infos, strict=True):
+                last[by_wrappers] = current[by_wrappers]
+            memory.has_last_info[by_wrappers] = True
+        super().note_endings(ended)
+
     def check_reset(self, request: ResetRequest) -> None:
         self._fields_for(request)
 

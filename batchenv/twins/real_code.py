@@ -18,8 +18,10 @@ from batchenv.checkpoints.settings import describe
 
 # Besides those of its own classes, these modules have the rules of a family's envs.
 _RULES = ("minigrid.core.", "gymnasium.envs.toy_text.utils", "gymnasium.envs.classic_control.utils")
+_LIBRARIES = ("gymnasium.", "minigrid.", "stable_baselines3.")
 # An env fills these in as it is made or drawn.
 _NOT_RULES = ("metadata", "tile_cache")
+_patches: dict[str, str | None] = {}
 
 
 def code_of(env: Any) -> dict[str, dict[str, Any]]:
@@ -33,7 +35,7 @@ def code_of(env: Any) -> dict[str, dict[str, Any]]:
     names |= {
         name for name in list(sys.modules) if name.startswith(_RULES) and name.startswith(family)
     }
-    own = sorted(name for name in names if name.startswith(("gymnasium.", "minigrid.")))
+    own = sorted(name for name in names if name.startswith(_LIBRARIES))
     return {name: dict(_members_of(sys.modules[name], name)) for name in own}
 
 
@@ -49,6 +51,15 @@ def first_patch(code: dict[str, dict[str, Any]]) -> str | None:
             if value != expected.get(key) and (key in expected or "." in key):
                 return key
     return None
+
+
+def patch_in(env: Any) -> str | None:
+    """Return the name of something that has been changed in the code of ``env`` or its wrappers."""
+    code = code_of(env)
+    key = repr(code)
+    if key not in _patches:
+        _patches[key] = first_patch(code)
+    return _patches[key]
 
 
 def _members_of(namespace: Any, module: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

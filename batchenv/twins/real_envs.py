@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.per_row import PerRow, of_row
 from batchenv.errors import UsageError, blame
 from batchenv.interop.gym_api import GymRow
+
+_ADDED_BY_MAKE = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 
 
 class NoTwinError(UsageError):
@@ -34,6 +39,12 @@ class RealEnvs:
         self.render_mode: str | None = kwargs.get("render_mode")
         self.sample = GymRow(self.make(0), None)
         self.env = self.sample.env
+        self.make_again: Callable[[int], Any] | None = self.make  # a row's env, with its wrappers
+        self.backend: Any = None  # of the rows' envs, once they have had to run or be saved
+        for layer in self.sample.layers()[:-1]:
+            if (name := type(layer).__name__) not in _ADDED_BY_MAKE:
+                self.env.close()
+                raise NoTwinError(f"gymnasium.make has put it under {name}")
         self.env.reset(seed=0)
         self.core = self.env.unwrapped
         self.name = self.env.spec.id
@@ -57,6 +68,12 @@ class RealEnvs:
             self.rows[row].env.reset(seed=0)
             self.have_been_reset.add(row)
         return self.rows[row]
+
+    @functools.cached_property
+    def reward_type(self) -> type:
+        space = self.env.action_space
+        self.env.reset(seed=0)
+        return type(self.env.step(np.zeros(space.shape, space.dtype) if space.shape else 0)[1])
 
     def change_every_env(self, change: Callable[[Any], None]) -> None:
         """Call ``change`` with each real env without its wrappers, those made later included."""

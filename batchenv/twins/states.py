@@ -7,11 +7,10 @@ from typing import Any, cast
 from batchenv.checkpoints.layers import plan_restore
 from batchenv.checkpoints.tree import Layer
 from batchenv.core.batch import Batch
-from batchenv.core.per_row import per_row
 from batchenv.core.saved import Columns, StateError
-from batchenv.core.snapshot import same
 from batchenv.errors import UsageError
 from batchenv.twins.base import Twin
+from batchenv.twins.lifting import varying_arguments
 from batchenv.twins.table import has_twin, twin_factory
 
 
@@ -27,7 +26,7 @@ def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
             f"the state is of {layer.kind}, and this env is {envs[0]}; make the env as it was made "
             "when the state was saved"
         )
-    make_twin = twin_factory(specs[0], _arguments_of(specs), [0] * len(envs), True)
+    make_twin = twin_factory(specs[0], varying_arguments(specs), [0] * len(envs), True)
     with cast(Batch, make_twin(range(len(envs)))) as batch:
         plan_restore(batch, layer, trusted)()
         try:
@@ -36,13 +35,3 @@ def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
             raise StateError(
                 error.message.rpartition(". ")[0] + ". Restore it into a twin"
             ) from None
-
-
-def _arguments_of(specs: list[Any]) -> dict[str, Any]:
-    """Return the arguments that differ between the rows. A window is no part of a state."""
-    arguments: dict[str, Any] = {}
-    for name, first in specs[0].kwargs.items():
-        values = [spec.kwargs.get(name) for spec in specs]
-        if not all(same(value, first) for value in values):
-            arguments[name] = per_row(values)
-    return {**arguments, "render_mode": None} if "render_mode" in specs[0].kwargs else arguments

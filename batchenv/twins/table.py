@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from batchenv.core.per_row import of_row, of_rows
 from batchenv.interop.gym_ids import make_gym_env
 from batchenv.pool.registrations import portable
 from batchenv.system.import_paths import find_func
+from batchenv.twins.base import Twin
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
 from batchenv.twins.self_check import expect_same
 
@@ -52,8 +53,10 @@ _TWINS = {
     f"{_TOY_TEXT}.frozen_lake:FrozenLakeEnv": "toy_text.tasks:TabularTwin",
     f"{_TOY_TEXT}.taxi:TaxiEnv": "toy_text.tasks:TaxiTwin",
     **{
-        f"gymnasium.envs.mujoco.{module}_v5:{name}Env": "mujoco.twin:MujocoTwin"
+        f"gymnasium.envs.mujoco.{module}_{version}:{name}Env": "mujoco.twin:MujocoTwin"
         for module, name in _MUJOCO.items()
+        for version in ("v4", "v5")
+        if (name, version) != ("Pusher", "v4")
     },
     **{f"minigrid.envs:{name}Env": f"minigrid.open_tasks:{name}Twin" for name in _OPEN_GRIDS},
     **{f"minigrid.envs:{name}Env": f"minigrid.room_tasks:{name}Twin" for name in _ROOM_GRIDS},
@@ -85,18 +88,26 @@ def twin_factory(
 
 
 def _make_rows(spec: Any, kwargs: dict[str, Any], seeds: list[int], copy: bool, rows: range) -> Env:
+    return Batch(
+        checked_twin(spec, of_rows(kwargs, rows), seeds[rows.start : rows.stop], copy), copy
+    )
+
+
+def checked_twin(
+    spec: Any, arguments: Mapping[str, Any], seeds: Sequence[int | None], copy: bool
+) -> Twin:
+    """Return a twin with a row for each seed, once it is known to give the real env's results."""
     kind: Any = find_func(f"{__package__}.{_TWINS[spec.entry_point]}")
-    kwargs = of_rows(kwargs, rows)
+    kwargs = dict(arguments)
     threads = kwargs.pop("threads", None)
     own = {key: kwargs.pop(key) for key in getattr(kind, "own_arguments", ()) if key in kwargs}
     make_env = functools.partial(make_gym_env, spec)
     real = RealEnvs(make_env, kwargs)
     try:
         make_twin = kind.for_real_envs(real)
-        for row in _rows_to_check(kwargs, real.varies, len(rows)):
+        for row in _rows_to_check(kwargs, real.varies, len(seeds)):
             _check_row(make_twin, make_env, of_row(kwargs, row), real if row == 0 else None)
-        twin = make_twin(real, seeds[rows.start : rows.stop], threads=threads, copy=copy, **own)
-        return Batch(twin, copy)
+        return make_twin(real, seeds, threads=threads, copy=copy, **own)  # type: ignore[no-any-return]
     except BaseException:
         real.close()
         raise

@@ -372,6 +372,9 @@ class CompiledRows(Backend):
     def has_no_infos(self) -> bool:
         return not self.memory.infos and self._blueprint.agents == 1
 
+    def describe(self) -> str:
+        return "a compiled env"
+
     def info_columns(self) -> InfoColumns:
         memory, first = self.memory, self.buffers.first
         agents = self._blueprint.agents

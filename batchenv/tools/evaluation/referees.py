@@ -30,6 +30,7 @@ from batchenv.tools.evaluation import tasks
 from batchenv.tools.evaluation.gym_referee import GymReferee, shadow
 from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, EpisodeScore
 from batchenv.twins.base import HandedOverRows
+from batchenv.twins.lifted import LiftedTwin
 from batchenv.wrappers.normalize import Normalizer
 
 _HIDES_THE_SCORE = Change.REWARDS | Change.BOUNDARIES | Change.STEPS
@@ -69,6 +70,9 @@ def begin(env: Env, success_keys: tuple[str, ...]) -> Survey:
     backend = source._backend if isinstance(source, Batch) else None
     if isinstance(backend, HandedOverRows):
         backend = backend.give_back() or backend
+    if isinstance(source, Batch) and isinstance(backend, LiftedTwin):
+        source.observe()  # so that every row has had its first reset
+        backend = backend.lend_real_envs(session.undo)
     if isinstance(source, Batch) and isinstance(backend, GymRows):
         source.observe()  # so that every row has had its first reset
         referees = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from batchenv.interop.mujoco_state import Model
 from batchenv.pool.cores import usable_cores
 from batchenv.system.extras import require
 from batchenv.twins.base import Twin
-from batchenv.twins.mujoco import physics, tasks
+from batchenv.twins.mujoco import physics, tasks, tasks_v4
 from batchenv.twins.mujoco.models import LEAST, RowModels
 from batchenv.twins.real_envs import RealEnvs
 
@@ -48,6 +49,7 @@ class MujocoTwin(Twin):
         self.real = real
         core, num = real.core, self.num
         self._threads = _thread_count(threads, num)
+        self.uses_threads = self._threads > 1
         self._build_physics()
         self._ac_dtype = self.ac_layout.leaves[0].dtype
         self._time_limit = real.time_limit or np.inf
@@ -77,7 +79,8 @@ class MujocoTwin(Twin):
     def _build_physics(self) -> None:
         """Make the simulations of the real env's model, as that is now."""
         core = self.real.core
-        kind = getattr(tasks, type(core).__name__.removesuffix("Env"))
+        module = tasks_v4 if type(core).__module__.endswith("_v4") else tasks
+        kind = getattr(module, type(core).__name__.removesuffix("Env"))
         needs_forces = "cfrc_ext" in kind.outputs
         self._physics = physics.Physics(
             core.model, self.num, self._threads, core.frame_skip, needs_forces
@@ -232,8 +235,9 @@ class MujocoTwin(Twin):
 
     def has_same_rules(self, core: Any, fresh: Any) -> bool:
         first_qpos = np.zeros_like(self._first_qpos[0])
-        self._task.load_start(core, first_qpos)
-        self._task.write_start(fresh, first_qpos)  # so that only the rules can differ
+        with contextlib.suppress(AttributeError):  # before its first reset, it has no start
+            self._task.load_start(core, first_qpos)
+            self._task.write_start(fresh, first_qpos)  # so that only the rules can differ
         return (
             super().has_same_rules(core, fresh) and Model(core.model).save() == self._base_model()
         )

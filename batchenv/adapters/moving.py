@@ -1,0 +1,147 @@
+"""Moves a running batch of real envs into worker processes, once that is seen to be worth it.
+
+The envs start in the program's own process, and their steps are timed as the program takes them.
+The workers are forks, so each has its envs in the very state that they were in, whatever their
+class. That is done only for envs that nothing ties to the rest of the program.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import warnings
+from typing import Any
+
+from batchenv.adapters.sharing_cores import learner_has_threads
+from batchenv.checkpoints.kinds import package_of
+from batchenv.core.batch import Batch
+from batchenv.core.env import Env
+from batchenv.interop.gym_api import GymRow
+from batchenv.interop.gym_rows import GymRows
+from batchenv.interop.isolation import Ties, is_immutable, part_held_elsewhere, ties_of_layers
+from batchenv.pool.cores import usable_cores
+from batchenv.pool.env import PoolEnv
+from batchenv.registry.placement import best_workers, transfer_seconds
+
+_MIN_STEPS, _MIN_SECONDS = 12, 0.03  # for which the envs are timed
+_INFO_SECONDS = 6e-6  # to send one row's info from a worker
+# What a step in workers costs beyond the pool's own round trip. A learner's threads add to that.
+_HANDICAP_SECONDS, _HANDICAP_BESIDE_THREADS = 100e-6, 250e-6
+# The packages of the logs, files and idle renderers that an env may have.
+_SURVIVE_A_FORK = ("logging", "_io", "_csv", "csv", "stable_baselines3", "gymnasium")
+# For each `Mover`, by its id: the constants that its envs read. A forked worker has a copy of this.
+_constants: dict[int, list[tuple[Any, str]]] = {}
+
+
+def why_tied(envs: list[Any]) -> tuple[str | None, Ties]:
+    """Return why these new envs must stay in this process, if they must.
+
+    The list ``envs`` must be the caller's only reference to them.
+    """
+    ties = Ties(is_function=False)
+    if (reason := _why_code_is_tied(envs, ties)) is not None:
+        return reason, ties
+    if (part := part_held_elsewhere(envs)) is not None:
+        return f"the program keeps a reference to an env's {part}", ties
+    return None, ties
+
+
+def _why_code_is_tied(envs: list[Any], ties: Ties) -> str | None:
+    for env in envs:
+        row = GymRow(env, None)
+        if row.render_mode == "human":
+            return "the envs have windows"
+        ties_of_layers(row.layers(), ties)
+    return ties.reason and f"an env {ties.reason}"
+
+
+class Mover:
+    """Times the steps of ``batch``, and says when to move it. ``reason`` says why it may not."""
+
+    def __init__(self, reason: str | None, ties: Ties) -> None:
+        self.reason = reason
+        if sys.platform != "linux" or not hasattr(os, "fork"):
+            self.reason = "only on Linux is it safe to fork them"
+        self.is_timing = self.reason is None
+        self._constants = ties.constants
+        self._values: list[Any] = []
+        self._steps, self._seconds = -1, 0.0  # the first step warms up
+
+    def forbid(self, reason: str) -> None:
+        if self.is_timing:
+            self.reason, self.is_timing = reason, False
+
+    def note_step(self, seconds: float) -> None:
+        self._steps += 1
+        self._seconds += seconds if self._steps else 0
+
+    def move_if_worth_it(self, batch: Batch) -> PoolEnv | None:
+        """Return a pool that goes on in the place of ``batch``, if that is due."""
+        if self._steps < _MIN_STEPS or self._seconds < _MIN_SECONDS:
+            return None
+        rows = batch._backend
+        seconds = self._seconds / self._steps
+        self.is_timing = False
+        if not isinstance(rows, GymRows) or (obstacle := _obstacle_in(rows)) is not None:
+            self.reason = obstacle if isinstance(rows, GymRows) else None
+            return None
+        handicap = _HANDICAP_BESIDE_THREADS if learner_has_threads() else _HANDICAP_SECONDS
+        per_row = transfer_seconds(batch) + _INFO_SECONDS + handicap / batch.num
+        workers = best_workers(
+            seconds / batch.num, per_row, batch.num, min(usable_cores(), batch.num)
+        )
+        if not workers:
+            self.reason = (
+                f"a step of them all takes {seconds * 1e6:,.0f} µs, too little to share out"
+            )
+            return None
+        return self._fork(rows, workers)
+
+    def _fork(self, rows: GymRows, workers: int) -> PoolEnv:
+        _constants[id(self)] = self._constants
+        self._values = [getattr(owner, name, None) for owner, name in self._constants]
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Python and JAX warn of any fork beside threads
+                make = functools.partial(_share_of, rows)
+                pool = PoolEnv(make, rows.num, workers, timeout=None, start_method="fork")
+        finally:
+            del _constants[id(self)]
+        rows.abandon()
+        return pool
+
+    def pass_on_constants(self, pool: PoolEnv) -> None:
+        """If the program has assigned to a constant that the envs read, do so in the workers
+        too."""
+        for index, (owner, name) in enumerate(self._constants):
+            if (value := getattr(owner, name, None)) is not self._values[index]:
+                pool._apply(functools.partial(_assign, id(self), index, value))
+                self._values[index] = value
+
+
+def _obstacle_in(rows: GymRows) -> str | None:
+    for row, state in zip(rows.rows, rows.checkpoints.states, strict=True):
+        for path in state.inventory.in_place:
+            return (
+                f"an env shares its {path.partition('.')[2] or path} with the rest of the program"
+            )
+        if getattr(row.peek("mujoco_renderer"), "viewer", None) is not None:
+            return "an env has drawn with OpenGL, which does not survive a fork"
+        for value in state.inventory.unsaved.values():
+            if not callable(value) and package_of(type(value)) not in _SURVIVE_A_FORK:
+                return f"an env has a {type(value).__name__}, which may not survive a fork"
+    return None
+
+
+def _share_of(rows: GymRows, share: range) -> Env:
+    return Batch(rows.share(share), copy=True)
+
+
+def _assign(key: int, index: int, value: Any, env: Env) -> None:
+    setattr(*_constants[key][index], value)
+
+
+def is_plain(value: Any) -> bool:
+    """Return whether passing it to or from an env leaves the program no shared object."""
+    return all(map(is_plain, value)) if type(value) is tuple else is_immutable(value)

@@ -1,0 +1,202 @@
+"""Finds the twin under the wrappers of envs that a user has made, and *lifts* those onto it.
+
+The envs are built first, and then looked at layer by layer. Each layer must be of exactly a class
+that we know, with the code that its library ships. Anything else raises ``NoTwinError``, which says
+what stood in the way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from batchenv.core.per_row import per_row
+from batchenv.core.snapshot import same
+from batchenv.interop.gym_api import GymRow
+from batchenv.interop.isolation import part_held_elsewhere, why_function_is_tied
+from batchenv.system.import_paths import find_func
+from batchenv.twins import real_code
+from batchenv.twins.base import Twin
+from batchenv.twins.lifted import LiftedTwin, Plan, WrappedEnvs
+from batchenv.twins.real_envs import NoTwinError
+from batchenv.twins.table import checked_twin, has_twin
+from batchenv.twins.wrappers import of_gymnasium as ours, of_minigrid
+from batchenv.twins.wrappers.stage import Observations, RealWrappers, Stage
+
+# By the package and the name of a wrapper's class, the stage that stands for it.
+_STAGES: dict[tuple[str, str], type[Stage]] = {
+    ("gymnasium", "TimeLimit"): RealWrappers,
+    ("gymnasium", "RecordEpisodeStatistics"): RealWrappers,
+    ("gymnasium", "FlattenObservation"): ours.Flattening,
+    ("gymnasium", "FilterObservation"): ours.Elementwise,
+    ("gymnasium", "RescaleObservation"): ours.Elementwise,
+    ("gymnasium", "DtypeObservation"): ours.Elementwise,
+    ("gymnasium", "ReshapeObservation"): Observations,
+    ("gymnasium", "ResizeObservation"): Observations,
+    ("gymnasium", "GrayscaleObservation"): Observations,
+    ("gymnasium", "TransformObservation"): Observations,
+    ("gymnasium", "NormalizeObservation"): ours.NormalizingObservations,
+    ("gymnasium", "FrameStackObservation"): ours.Stacking,
+    ("gymnasium", "ClipAction"): ours.ElementwiseActions,
+    ("gymnasium", "RescaleAction"): ours.ElementwiseActions,
+    ("gymnasium", "TransformAction"): ours.Actions,
+    ("gymnasium", "ClipReward"): ours.Rewards,
+    ("gymnasium", "TransformReward"): ours.Rewards,
+    ("gymnasium", "NormalizeReward"): ours.NormalizingRewards,
+    ("stable_baselines3", "Monitor"): RealWrappers,
+    ("rl_zoo3", "PatchedTimeLimit"): RealWrappers,
+    ("minigrid", "ImgObsWrapper"): of_minigrid.ImageOnly,
+    ("minigrid", "FullyObsWrapper"): of_minigrid.WholeGrid,
+    ("minigrid", "FlatObsWrapper"): of_minigrid.ImageAndMission,
+    ("minigrid", "OneHotPartialObsWrapper"): of_minigrid.OneHotImage,
+    ("minigrid", "RGBImgObsWrapper"): of_minigrid.PixelsOfGrid,
+    ("minigrid", "RGBImgPartialObsWrapper"): of_minigrid.PixelsOfView,
+}
+_CHECKERS = {("gymnasium", "OrderEnforcing"), ("gymnasium", "PassiveEnvChecker")}
+_TIME_LIMIT, _VIDEO = ("gymnasium", "TimeLimit"), ("gymnasium", "RecordVideo")
+_METHODS = frozenset({"step", "reset", "render", "observation", "action", "reward"})
+
+
+@dataclasses.dataclass
+class _Stack:
+    """One env, taken apart. ``base`` is the env under its time limit, as ``gymnasium.make`` gives
+    it, and ``wrappers`` are the rest, innermost first."""
+
+    base: Any
+    time_limit: int | None
+    wrappers: list[Any]
+    video: Any
+
+
+def lift(
+    envs: list[Any], seeds: Sequence[int | None], make_again: Callable[[int], Any] | None
+) -> Twin:
+    """Return a twin that stands for ``envs``, and owns them. If it raises, they are as they were.
+
+    The list ``envs`` must be the caller's only reference to them.
+    """
+    expect_liftable(envs)
+    stacks = list(map(_take_apart, envs))
+    spec = envs[0].unwrapped.spec
+    arguments = varying_arguments([env.unwrapped.spec for env in envs])
+    arguments["max_episode_steps"] = stacks[0].time_limit or -1
+    # With no wrapper to run, the twin itself takes the envs' place.
+    is_bare = not any(stack.wrappers or stack.video or stack.base.render_mode for stack in stacks)
+    inner = checked_twin(spec, arguments, seeds, copy=is_bare)
+    with contextlib.ExitStack() as undo:
+        undo.callback(inner.real.sample.env.close)
+        undo.callback(inner.release)
+        bases = {row: GymRow(stack.base, None) for row, stack in enumerate(stacks)}
+        inner.adopt(bases)
+        if is_bare:
+            undo.pop_all()
+            return inner
+        plan: Plan = [
+            (_STAGES[_name_of(column[0])], list(column))
+            for column in zip(*(stack.wrappers for stack in stacks), strict=True)
+        ]
+        if any(stack.video for stack in stacks):
+            plan.insert(0, (RealWrappers, [stack.video for stack in stacks]))
+        twin = LiftedTwin(inner, plan, WrappedEnvs(envs, inner.real, make_again), seeds)
+        undo.pop_all()
+    return twin
+
+
+def expect_liftable(envs: list[Any]) -> None:
+    """Refuse envs whose layers cannot be lifted. This does not yet make or check their twin."""
+    _expect_known_layers(envs)
+    if (part := part_held_elsewhere(envs)) is not None:
+        raise NoTwinError(
+            f"the program keeps a reference to an env's {part}, which must go on moving"
+        )
+    if (patch := real_code.patch_in(envs[0])) is not None:
+        raise NoTwinError(f"{patch} has been changed at run time")
+
+
+def _expect_known_layers(envs: list[Any]) -> None:
+    stacks = list(map(_take_apart, envs))
+    for env, stack in zip(envs, stacks, strict=True):
+        is_alike = (
+            env.unwrapped.spec.id == envs[0].unwrapped.spec.id
+            and list(map(type, stack.wrappers)) == list(map(type, stacks[0].wrappers))
+            and stack.time_limit == stacks[0].time_limit
+            and env.observation_space == envs[0].observation_space
+            and env.action_space == envs[0].action_space
+        )
+        if not is_alike:
+            raise NoTwinError("the rows differ in their ids, wrappers, time limits or spaces")
+
+
+def _take_apart(env: Any) -> _Stack:
+    core, *wrappers = reversed(GymRow(env, None).layers())
+    _expect_twin(core)
+    for layer in (core, *wrappers):
+        for name in _METHODS & vars(layer).keys():
+            raise NoTwinError(f"the {name} of a {type(layer).__name__} has been replaced")
+    base, time_limit = core, None
+    while wrappers and _name_of(wrappers[0]) in _CHECKERS:
+        base = wrappers.pop(0)
+    if wrappers and _name_of(wrappers[0]) == _TIME_LIMIT:
+        base = wrappers.pop(0)
+        time_limit = base._max_episode_steps
+    videos = [wrapper for wrapper in wrappers if _name_of(wrapper) == _VIDEO]
+    if len(videos) > 1:
+        raise NoTwinError("an env has more than one RecordVideo")
+    wrappers = [wrapper for wrapper in wrappers if _name_of(wrapper) != _VIDEO]
+    for wrapper in wrappers:
+        _expect_stage(wrapper)
+    return _Stack(base, time_limit, wrappers, videos[0] if videos else None)
+
+
+def _expect_twin(core: Any) -> None:
+    spec = getattr(core, "spec", None)
+    if spec is None or not hasattr(spec, "entry_point"):
+        raise NoTwinError(
+            f"{type(core).__name__} was not made by gymnasium.make, so it has no twin"
+        )
+    if not has_twin(spec) or type(core) is not find_func(spec.entry_point):
+        raise NoTwinError(f"{spec.id} has no twin")
+    if core.render_mode == "human" or str(core.render_mode).endswith("_list"):
+        raise NoTwinError(f"a twin cannot render in the mode {core.render_mode!r}")
+
+
+def _expect_stage(wrapper: Any) -> None:
+    package, name = _name_of(wrapper)
+    if (package, name) not in _STAGES:
+        raise NoTwinError(f"the wrapper {name} is not one that can run over a twin")
+    function = vars(wrapper).get("func")
+    if name.startswith("Transform"):
+        if (reason := why_function_is_tied(function)) is not None:
+            raise NoTwinError(f"the function of its {name} {reason}")
+    elif function is not None and not function.__module__.startswith("gymnasium.wrappers"):
+        raise NoTwinError(f"the function of its {name} has been replaced")
+
+
+def _name_of(layer: Any) -> tuple[str, str]:
+    return _name_of_class(type(layer))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _name_of_class(kind: type) -> tuple[str, str]:
+    is_vector = ".vector" in kind.__module__
+    return "" if is_vector else kind.__module__.partition(".")[0], kind.__qualname__
+
+
+def varying_arguments(specs: list[Any]) -> dict[str, Any]:
+    """Return the arguments that differ between the rows' specs, each as a ``PerRow``.
+
+    A twin that is made with these draws nothing.
+    """
+    names = {name for spec in specs for name in spec.kwargs} - {"render_mode"}
+    if any(names - spec.kwargs.keys() for spec in specs):
+        raise NoTwinError("only some of the rows were given an argument")
+    columns = {name: [spec.kwargs[name] for spec in specs] for name in names}
+    varying = {
+        name: per_row(values)
+        for name, values in columns.items()
+        if not all(same(value, values[0]) for value in values)
+    }
+    return {**varying, "render_mode": None} if "render_mode" in specs[0].kwargs else varying
