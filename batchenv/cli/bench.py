@@ -25,6 +25,7 @@ _ROUNDS = 10
 _MOST_ASYNC_ROWS = 16  # it starts a process for each
 _LOOP, _CLUSTER = "plain loop", "batchenv, on Ray"
 _TWIN = "batchenv, accelerated"
+_WIDEST_SPREAD = 0.15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,6 +79,7 @@ def main(args: argparse.Namespace) -> int:
         "cores": cores,
         "results": [_entry(name, results, placements.get(name)) for name in results],
         "best_workers": placements.get(best_of([name for name in finished if name != _TWIN])),
+        "was_too_busy": any(results[name].spread > _WIDEST_SPREAD for name in finished),
         "best_accelerate": best == _TWIN,
         "best_cluster": args.cluster if best == _CLUSTER else None,
     }
@@ -143,6 +145,7 @@ def _entry(name: str, results: dict[str, compare.Result], workers: int | None) -
         "name": name,
         "workers": workers,
         "steps_per_second": None if result.error else result.rate,
+        "spread": None if result.error else result.spread,
         "times_plain_loop": None if result.error or loop.error else result.times(loop),
         "error": result.error,
     }
@@ -150,14 +153,17 @@ def _entry(name: str, results: dict[str, compare.Result], workers: int | None) -
 
 def _text(report: dict[str, Any], kwargs: dict[str, Any]) -> str:
     has_loop = any(entry["times_plain_loop"] for entry in report["results"])
-    rows, notes = [("", "steps/s", "vs. plain loop" if has_loop else "")], []
+    rows, notes = [("", "steps/s", "spread", "vs. plain loop" if has_loop else "")], []
     for entry in report["results"]:
         rate, ratio = entry["steps_per_second"], entry["times_plain_loop"]
-        rows.append(
-            (entry["name"], f"{rate:,.0f}" if rate else "failed", f"{ratio:,.2f}x" if ratio else "")
-        )
+        figures = (f"{rate:,.0f}", f"±{entry['spread']:.0%}") if rate else ("failed", "")
+        rows.append((entry["name"], *figures, f"{ratio:,.2f}x" if ratio else ""))
         if entry["error"]:
             notes.append(f"{entry['name']} failed: {entry['error']}")
+    if report["was_too_busy"]:
+        notes.append(
+            "The machine was too busy to tell close figures apart; try a larger --seconds."
+        )
     best = next((way for way in ("cluster", "accelerate") if report[f"best_{way}"]), "workers")
     options = {"num": report["num"], best: report[f"best_{best}"], **kwargs}
     call = ", ".join([f'"{report["id"]}"', *(f"{k}={v!r}" for k, v in options.items())])

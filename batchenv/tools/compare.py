@@ -41,6 +41,13 @@ class Result:
     def rate(self) -> float:
         return statistics.median(self.rates)
 
+    @property
+    def spread(self) -> float:
+        """Half the range of the middle rounds, as a share of the median."""
+        left_out = len(self.rates) // 5  # at each end
+        middle = sorted(self.rates)[left_out : len(self.rates) - left_out]
+        return (middle[-1] - middle[0]) / 2 / self.rate
+
     def times(self, other: Result) -> float:
         """How many times faster than ``other``. Rounds are paired, since speed drifts."""
         return statistics.median(a / b for a, b in zip(self.rates, other.rates, strict=True))
