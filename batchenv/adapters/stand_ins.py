@@ -7,7 +7,6 @@ where the results are known to be the same, and otherwise the stock class with a
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.abc
 import importlib.util
@@ -99,9 +98,9 @@ def _choose(stock: Any, is_parallel: bool, args: Any, kwargs: Any) -> Any:
     envs: list[Any] = []
     if unusual or not isinstance(functions, list | tuple) or not functions:
         reason: str | None = f"it was given an unusual {(unusual or ['env_fns'])[0]}"
-    elif not is_parallel or (reason := _why_tied_in_a_fork(functions[0])) is None:
+    elif not is_parallel or (reason := _why_stock_in_a_fork(stock, functions[0])) is None:
         envs = [function() for function in functions]
-        reason = _why_stock(envs)
+        reason = _why_stock(stock, envs)
     if reason is not None and is_parallel:
         for env in envs:
             env.close()
@@ -113,23 +112,26 @@ def _choose(stock: Any, is_parallel: bool, args: Any, kwargs: Any) -> Any:
     return made
 
 
-def _why_stock(envs: list[Any]) -> str | None:
+def _why_stock(stock: type, envs: list[Any]) -> str | None:
     if not all(isinstance(env, sys.modules["gymnasium"].Env) for env in envs):
         return "its envs are not Gymnasium's"
-    with contextlib.suppress(NoTwinError):
+    try:
         expect_liftable(envs)
         return None
+    except NoTwinError as error:
+        if stock.__name__ == "SubprocVecEnv":  # it keeps whatever dtypes the envs return
+            return error.message
     return why_tied(envs)[0]
 
 
-def _why_tied_in_a_fork(function: Callable[[], Any]) -> str | None:
+def _why_stock_in_a_fork(stock: type, function: Callable[[], Any]) -> str | None:
     """The stock class would never make an env in this process, so the first is tried elsewhere."""
     try:
-        return run_in_sandbox(lambda report_progress: _why_stock([function()]))
+        return run_in_sandbox(lambda report_progress: _why_stock(stock, [function()]))
     except SandboxError as error:
         if "mujoco" not in sys.modules and importlib.util.find_spec("mujoco"):
             importlib.import_module("mujoco")  # which starts a process, and so cannot be isolated
-            return _why_tied_in_a_fork(function)
+            return _why_stock_in_a_fork(stock, function)
         return f"its env cannot be tried in isolation ({error})"
 
 
@@ -164,7 +166,9 @@ def _stand_in(stock: Any) -> type:
     is_sb3 = stock.__module__.startswith("stable_baselines3")
     module = "to_sb3:ToSB3VecEnv" if is_sb3 else "to_gymnasium:ToGymnasiumVectorEnv"
     adapter: Any = find_func(f"batchenv.adapters.{module}")
-    mixin = _LikeSB3 if is_sb3 else _LikeGymnasium
+    mixin = {"DummyVecEnv": _LikeSB3, "SubprocVecEnv": _LikeSubproc}.get(
+        stock.__name__, _LikeGymnasium
+    )
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(stock.__init__).bind(self, *args, **kwargs).arguments
@@ -211,6 +215,13 @@ class _LikeSB3(_StandIn):
         self._note_exchange(attr_name, value)
         call = RowCall("set_at", ((attr_name,), value))
         call_real_envs(self._adapted, call, self._rows(indices))
+
+
+class _LikeSubproc(_LikeSB3):
+    def step_wait(self: Any) -> Any:
+        """Its rewards are in float64, where those of ``DummyVecEnv`` are in float32."""
+        ob, _, ended, infos = super().step_wait()  # type: ignore[misc]
+        return ob, self._stepper.exact_rewards().copy(), ended, tuple(infos)
 
 
 class _LikeGymnasium(_StandIn):

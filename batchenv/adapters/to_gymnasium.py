@@ -87,8 +87,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         ob, reset_infos = self._stepper.reset(seed, mask, options)
         each = [pair for pair in enumerate(reset_infos) if mask is None or mask[pair[0]]]
         infos = join_infos(each, self.num_envs)
-        if (ended := self._stepper.ended_rows()).any():
-            ob = self._stepper.where(ended, self._stepper.last_ob, ob)
+        ob = self._stepper.with_last_obs(ob)
         return self._stepper.hand_over((self._observation(ob), infos))
 
     def step(self, actions: Any) -> _Results:

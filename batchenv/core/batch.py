@@ -394,6 +394,11 @@ class ManualReset(Env, changes=()):
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         return self._open_batch()._callmethod(method, args, kwargs)
 
+    def _truncated(self) -> np.ndarray:
+        backend = self._batch._backend
+        backend.knows_last_obs()  # which brings the endings up to date
+        return backend.buffers.truncated & backend.buffers.first  # type: ignore[no-any-return]
+
     def infos_without_frames(self) -> list[dict[str, Any]]:
         """Return new dicts, which are the caller's to change."""
         backend = self._batch._backend

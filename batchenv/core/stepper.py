@@ -240,10 +240,15 @@ class Stepper:
     def finish(self, held: np.ndarray | None = None) -> StepResult:
         rew, ob, first = self._observe()
         self._has_started = True
-        first = np.array(first, bool) if held is None else np.asarray(first, bool) & ~held
+        first = np.array(first, bool) if held is None else np.greater(first, held)
         rows = first.nonzero()[0].tolist()
         if not rows:
             return StepResult(ob, rew, first.copy(), first.copy(), None, first, rows)
+        if (
+            not self._autoreset
+        ):  # the rows that have ended are still showing their last observations
+            truncated = self.env._truncated() & first
+            return StepResult(ob, rew, first ^ truncated, truncated, ob, first, rows)
         truncated, last_ob = self.env.ending()
         if held is not None:
             truncated = truncated & first
@@ -300,6 +305,8 @@ class Stepper:
 
     def where(self, mask: np.ndarray, chosen: Any, others: Any) -> Any:
         """A batch of observations from ``chosen`` in the rows of ``mask``, and else ``others``."""
+        if chosen is others:
+            return others
         layout = self.ob_layout
         leaves = [np.array(leaf) for leaf in layout.flatten(others)]
         for leaf, source in zip(leaves, layout.flatten(chosen), strict=True):
@@ -321,6 +328,11 @@ class Stepper:
         """Note that the rows which have ended in ``step`` are showing their last observations."""
         self.unclaimed = step.ended
         self.last_ob = step.last_ob
+
+    def with_last_obs(self, ob: Any) -> Any:
+        """Return the env's ``ob``, with the last observations of the rows that have ended."""
+        ended = self.ended_rows()
+        return self.where(ended, self.last_ob, ob) if self._autoreset and ended.any() else ob
 
     def ended_rows(self) -> np.ndarray:
         """Return a mask of the rows that have ended, and have not had a reset since."""

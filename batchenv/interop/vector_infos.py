@@ -6,6 +6,7 @@ In that dict, ``infos["_key"]`` is a mask of the rows that have ``"key"``.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError
 
 _PYTHON_NUMBERS = (bool, int, float)
+_USUAL_NUMBERS = frozenset({*_PYTHON_NUMBERS, np.float32, np.float64, np.int64})
 
 
 def join_infos(infos: Iterable[tuple[int, dict[Any, Any]]], num: int) -> dict[Any, Any]:
@@ -85,16 +87,32 @@ def get_info_arrays(env: Env) -> dict[Any, Any]:
 
 
 def _mask(column: dict[int, Any], num: int) -> np.ndarray:
-    mask = np.empty(num, bool)
-    mask.fill(len(column) == num)
-    if len(column) < num:
-        mask[list(column)] = True
+    if len(column) == num:
+        return _all_true(num).copy()
+    mask = np.zeros(num, bool)
+    for row in column:
+        mask[row] = True
     return mask
+
+
+@functools.lru_cache(maxsize=8)
+def _all_true(num: int) -> np.ndarray:
+    return np.ones(num, bool)
 
 
 def _join_column(column: dict[int, Any], num: int) -> Any:
     values = list(column.values())
     kinds = set(map(type, values))
+    if len(kinds) == 1 and (kind := type(values[0])) in _USUAL_NUMBERS:
+        try:
+            if len(values) == num:
+                return np.array(values, kind)
+            array = np.zeros(num, kind)
+            for row, value in column.items():
+                array[row] = value
+            return array
+        except OverflowError:
+            return _objects(column, num)
     if all(issubclass(kind, dict) for kind in kinds):
         return join_infos(column.items(), num)
     stacked = _stacked(values, kinds)

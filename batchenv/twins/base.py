@@ -158,7 +158,8 @@ class Twin(Backend):
         kind = self.real.reward_type
         if kind is int:
             return [int(x) if x.is_integer() else x for x in rewards.tolist()]
-        return list(rewards) if kind is np.float64 else rewards.tolist()  # type: ignore[no-any-return]
+        values: list[Any] = rewards.tolist()
+        return list(map(np.float64, values)) if kind is np.float64 else values
 
     # The real envs.
 

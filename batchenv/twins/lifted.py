@@ -78,6 +78,7 @@ class LiftedTwin(Twin):
         self.stages = [kind(wrappers, self.inner) for kind, wrappers in self._plan]
         self._action_stages = [x for x in reversed(self.stages) if x.changes_actions]
         self._result_stages = [x for x in self.stages if not x.changes_actions]
+        self._changes_obs = not all(x.keeps_state_in_wrappers for x in self._result_stages)
 
     def bind(self, buffers: Buffers) -> None:
         super().bind(buffers)
@@ -159,8 +160,11 @@ class LiftedTwin(Twin):
 
     def _results_of(self, rows: Sequence[int], index: Any) -> Results:
         leaves = self.inner.buffers.ob
-        copies = [copy_rows(x) if index is _EVERY_ROW else x[index] for x in leaves]
-        return Results(rows, index, self.inner.build_ob(copies))
+        if index is not _EVERY_ROW:
+            leaves = [leaf[index] for leaf in leaves]
+        elif self._changes_obs:  # a wrapper may keep what it is given, or write into it
+            leaves = list(map(copy_rows, leaves))
+        return Results(rows, index, self.inner.build_ob(leaves))
 
     def _show(self, results: Results) -> None:
         if results.index is _EVERY_ROW:
