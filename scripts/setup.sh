@@ -90,6 +90,12 @@ install_envpool() {
             -o -name '*.msh' -o -name '*.png' \) -delete
 }
 
+# Its link to the model hub requires MoviePy, which would hold Pillow back.
+install_rl_zoo() {
+    install_pinned huggingface_hub optuna pytablewriter pyyaml rich shimmy tqdm wasabi &&
+        install_pinned --no-deps rl_zoo3 sb3_contrib sb3-team-hf-integration
+}
+
 # The libraries that the tests and benchmarks compare with, or that not every system has.
 install_peers() {
     install_gym3
@@ -100,6 +106,7 @@ install_peers() {
     if_possible envpool install_envpool
     if_possible minari install_pinned "minari[hdf5]"
     if_possible ray install_pinned ray
+    if_possible rl_zoo3 install_rl_zoo
 }
 
 install_everything() {

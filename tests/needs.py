@@ -37,6 +37,7 @@ PACKAGES = [
     "minari",
     "procgen",
     "ray",
+    "rl_zoo3",
     "selenium",
     "skrl",
     "stable_baselines3",

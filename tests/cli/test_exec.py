@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import zipfile
 
+import numpy as np
 import pytest
 
 from tests.needs import need
@@ -95,3 +97,41 @@ def test_ppo_ends_with_the_same_weights(tmp_path, kind):
 def test_an_exception_is_the_programs_own(tmp_path):
     ours = run_both_ways(tmp_path, "raise KeyError('mine')", "train.py")
     assert "KeyError: 'mine'" in ours.stderr and "nothing changed" in ours.stderr
+
+
+def test_rl_zoo_ends_with_the_same_weights_and_monitor_files(tmp_path):
+    need("rl_zoo3")
+    runs = []
+    for folder, way in (("stock", []), ("ours", ["-m", "batchenv", "exec"])):
+        command = [
+            sys.executable,
+            *way,
+            "-m",
+            "rl_zoo3.train",
+            "--algo",
+            "ppo",
+            "--env",
+            "Hopper-v4",
+        ]
+        command += [
+            "-n",
+            "512",
+            "--seed",
+            "1",
+            "-f",
+            folder,
+            "--eval-freq",
+            "256",
+            "--eval-episodes",
+            "2",
+        ]
+        command += ["-params", "n_envs:2", "n_steps:128", "n_epochs:1"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=180)
+        assert done.returncode == 0, done.stderr
+        logs = tmp_path / folder / "ppo" / "Hopper-v4_1"
+        weights = zipfile.ZipFile(logs / "Hopper-v4.zip").read("policy.pth")
+        lines = [x for path in sorted(logs.glob("*.csv")) for x in path.read_text().split("\n")[1:]]
+        scores = np.load(logs / "evaluations.npz")["results"].tolist()
+        runs.append((weights, [line.rpartition(",")[0] for line in lines], scores))
+    assert runs[0] == runs[1] and len(runs[0][1]) > 6
+    assert done.stderr.count("the twin of Hopper-v4") == 2, done.stderr
