@@ -101,8 +101,11 @@ CASES = {
     "state-humanoid": partial(mujoco, "Humanoid-v5"),
     "state-growth-cartpole": partial(growth, "CartPole-v1"),
     "state-growth-twin": partial(growth, "HalfCheetah-v5", accelerate=True),
-    "evaluate-halfcheetah": partial(evaluation, "HalfCheetah-v5", 8, max_episode_steps=200),
-    "evaluate-hopper": partial(evaluation, "Hopper-v5", 16, 0.85),
+    "evaluate-halfcheetah": partial(
+        evaluation, "HalfCheetah-v5", 8, max_episode_steps=200, accelerate=False
+    ),
+    "evaluate-hopper": partial(evaluation, "Hopper-v5", 16, 0.85, accelerate=False),
+    "evaluate-hopper-twin": partial(evaluation, "Hopper-v5", 16, 0.85),
     "evaluate-lunarlander": partial(evaluation, "LunarLander-v3", 16),
     "evaluate-cartpole": partial(evaluation, "CartPole-v1", 64, workers=0),
     "evaluate-compiled": partial(evaluation, "native/CartPole-v1", 64, 0.3),

@@ -28,7 +28,8 @@ _MIN_STEPS, _MIN_SECONDS = 12, 0.03  # for which the envs are timed
 _INFO_SECONDS = 6e-6  # to send one row's info from a worker
 # What a step in workers costs beyond the pool's own round trip. A learner's threads add to that.
 _HANDICAP_SECONDS, _HANDICAP_BESIDE_THREADS = 100e-6, 250e-6
-# The packages of the logs, files and idle renderers that an env may have.
+# The packages of the logs, files and idle renderers that a library's wrapper or env may have.
+# SB3's `Monitor` flushes every line. A file in a class of a user's is a tie, so it never gets here.
 _SURVIVE_A_FORK = ("logging", "_io", "_csv", "csv", "stable_baselines3", "gymnasium")
 # For each `Mover`, by its id: the constants that its envs read. A forked worker has a copy of this.
 _constants: dict[int, list[tuple[Any, str]]] = {}

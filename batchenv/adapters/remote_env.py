@@ -1,35 +1,87 @@
-"""Stands for a Gymnasium env in a worker, or for something that is reached by its attributes."""
+"""What a program gets when it reaches into the envs of an adapter.
+
+A write to a copy would be lost without a word. So data from a worker is read-only, and any other
+object stays in its worker, with a stand-in here.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.core.row_calls import RowCall, call_real_envs
-from batchenv.interop.gym_api import STAYS_THERE
+from batchenv.errors import UsageError
+from batchenv.interop.gym_api import LeftInPlace
+
+
+def _refuse_change(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError(
+        "this is a copy of what an env has, so the env would not see a change to it. Assign a new "
+        "value to the attribute; or keep the envs in this process, with workers=0"
+    )
+
+
+class _ReadOnlyList(list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class _ReadOnlyDict(dict[Any, Any]):
+    __setitem__ = __delitem__ = __ior__ = _refuse_change
+    clear = pop = popitem = setdefault = update = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _read_only(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        value.flags.writeable = False
+    elif type(value) is list:
+        return _ReadOnlyList(map(_read_only, value))
+    elif type(value) is dict:
+        return _ReadOnlyDict({key: _read_only(item) for key, item in value.items()})
+    return frozenset(value) if type(value) is set else value
+
+
+class EnvList(_ReadOnlyList):
+    """An adapter's ``envs``. Assigning to an item calls ``replace(row, env)``."""
+
+    def __init__(self, envs: Iterable[Any], replace: Callable[[int, Any], None]) -> None:
+        super().__init__(envs)
+        self._replace = replace
+
+    def __setitem__(self, row: Any, env: Any) -> None:  # type: ignore[override]
+        self._replace(range(len(self))[row], env)
+        list.__setitem__(self, row, env)
 
 
 class RemoteAttribute:
-    """Plain data comes as a copy. Arrays are read-only, since a write to a copy would be lost."""
+    """Stands for what is at the end of ``path``, which starts at the env of ``row``."""
 
-    def __init__(self, env: Env, row: int, path: tuple[str, ...]) -> None:
-        vars(self).update(_env=env, _row=row, _path=path)
+    def __init__(self, env: Env, row: int, path: tuple[str, ...], about: LeftInPlace) -> None:
+        vars(self).update(_env=env, _row=row, _path=path, _about=about)
 
-    def _ask(self, method: str, path: tuple[str, ...], *args: Any) -> Any:
-        (value,) = call_real_envs(self._env, RowCall(method, (path, *args)), [self._row])
-        if type(value) is np.ndarray:
-            value.flags.writeable = False
-        return value
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """The class of the real object, for ``isinstance``."""
+        return getattr(sys.modules.get(self._about.module), self._about.name, RemoteAttribute)
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        return call_real_envs(self._env, RowCall(method, args), [self._row])[0]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        path = (*self._path, name)
-        value = self._ask("get_at", path)
-        is_there = isinstance(value, str) and value == STAYS_THERE
-        return RemoteAttribute(self._env, self._row, path) if is_there else value
+        return fetch(self._env, self._row, (*self._path, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._ask("set_at", (*self._path, name), value)
@@ -37,5 +89,18 @@ class RemoteAttribute:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._ask("call_at", self._path, args, kwargs)
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A pickle or a deep copy is of the real object."""
+        return pickle.loads, (self._ask("pickle_at", self._path),)
+
     def __repr__(self) -> str:
         return f"<{'.'.join(['env', *self._path])} of row {self._row}, in a worker>"
+
+
+def fetch(env: Env, row: int, path: tuple[str, ...], *, calls_methods: bool = False) -> Any:
+    """Return read-only data, or a stand-in. A method may be called instead, as Gymnasium does."""
+    (value,) = call_real_envs(env, RowCall("get_at", (path,)), [row])
+    if not isinstance(value, LeftInPlace):
+        return _read_only(value)
+    stand_in = RemoteAttribute(env, row, path, value)
+    return stand_in() if calls_methods and value.is_callable else stand_in

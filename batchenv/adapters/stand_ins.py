@@ -187,7 +187,9 @@ def _stand_in(stock: Any) -> type:
 
 
 def _refresh(reference: Any) -> None:
-    if (adapter := reference()) is not None and not adapter._adapted.closed:
+    """Workers are never asked, since the program may be ending, and they may have ended."""
+    adapter = reference()
+    if adapter is not None and not adapter._adapted.closed and not adapter._has_moved:
         adapter._usage.lines = adapter.explain_lines()
 
 
@@ -198,6 +200,11 @@ class _StandIn:
     def _make(self: Any, functions: list[Any], *options: Any) -> Any:
         factory = GymFactory(functions, {}, None, [None] * len(functions), accelerate="auto")
         return self._batch_of(factory, vars(self).pop("_made_envs"))
+
+    def _move_if_worth_it(self: Any, mover: Any) -> None:
+        super()._move_if_worth_it(mover)  # type: ignore[misc]
+        if not mover.is_timing:
+            self._usage.lines = self.explain_lines()
 
     def _after_step(self: Any) -> None:
         super()._after_step()  # type: ignore[misc]

@@ -55,7 +55,7 @@ class ToBaselinesVecEnv(Adapter):
 
     def reset(self) -> Any:
         ob, self.reset_infos = self._stepper.reset()
-        return self._stepper.hand_over(ob)
+        return self._stepper.deliver(ob)
 
     def step_async(self, ac: Any) -> None:
         self._stepper.start(ac)
@@ -64,7 +64,7 @@ class ToBaselinesVecEnv(Adapter):
         step, infos = self._stepper.finish_vec({})
         for row in step.rows:
             self.reset_infos[row] = infos[row].get("reset_info", {})
-        return self._stepper.hand_over((step.ob, step.rew, step.ended, infos))
+        return self._stepper.deliver((step.ob, step.rew, step.ended, infos))
 
     def step(self, ac: Any) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self.step_async(ac)

@@ -52,7 +52,7 @@ class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
         kind = dm_env.StepType.LAST if self._is_between_episodes else dm_env.StepType.MID
         discount = info.get("discount", 1.0)  # as FromDmEnv leaves it
         step = dm_env.TimeStep(kind, np.float64(rew), np.float64(0 if terminated else discount), ob)
-        return self._stepper.hand_over(step)
+        return self._stepper.deliver(step)
 
     def observation_spec(self) -> Any:
         return self._specs[0]

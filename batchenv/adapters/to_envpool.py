@@ -53,12 +53,12 @@ class _PartState:
     def recv(self) -> tuple[Any, ...]:
         stepper, num = self.stepper, self.env.num
         if self.is_fresh:
-            ob = stepper.hand_over(stepper.reset()[0])
+            ob = stepper.deliver(stepper.reset()[0])
             self.is_fresh = False
             self.ended = np.zeros(num, bool)
             self.elapsed = np.zeros(num, np.int32)
             return ob, np.zeros(num, np.float32), self.ended, self.ended, self.ids, self.elapsed
-        step = stepper.hand_over(stepper.finish_except(self.ended))
+        step = stepper.deliver(stepper.finish_except(self.ended))
         self.elapsed = np.where(self.ended, 0, self.elapsed + 1)
         self.ended = step.ended
         stepper.keep_ended(step)

@@ -63,7 +63,7 @@ class ToGymEnv(Adapter):
         done: Any = terminated or truncated
         if is_installed():  # gym3 gives NumPy's flag, where gym's own checks want Python's
             done = np.bool_(done)
-        return self._stepper.hand_over((ob, np.float64(rew), done, info))
+        return self._stepper.deliver((ob, np.float64(rew), done, info))
 
     def render(self, mode: str = "human") -> Any:
         return self._stepper.frames()[0] if mode == "rgb_array" else None

@@ -88,7 +88,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         each = [pair for pair in enumerate(reset_infos) if mask is None or mask[pair[0]]]
         infos = join_infos(each, self.num_envs)
         ob = self._stepper.with_last_obs(ob)
-        return self._stepper.hand_over((self._observation(ob), infos))
+        return self._stepper.deliver((self._observation(ob), infos))
 
     def step(self, actions: Any) -> _Results:
         self._before_step()
@@ -97,7 +97,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         else:
             results = self._step_and_wait(actions)
         self._after_step()
-        return self._stepper.hand_over(results)
+        return self._stepper.deliver(results)
 
     def _step_and_reset(self, actions: Any) -> _Results:
         stepper = self._stepper
@@ -222,6 +222,8 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         self._np_random = value
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        if self._has_moved:
+            return tuple(self._fetch(name, range(self.num_envs), calls_methods=True))
         return self._call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -268,7 +270,7 @@ class ToGymnasiumEnv(Adapter, gymnasium.Env):  # type: ignore[type-arg]
         return self._stepper.reset_one(seed, options)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        return self._stepper.hand_over(self._stepper.step_one(action))
+        return self._stepper.deliver(self._stepper.step_one(action))
 
     def render(self) -> Any:
         return self._stepper.frames()[0]

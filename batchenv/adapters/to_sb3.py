@@ -86,7 +86,7 @@ class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
         ob, self.reset_infos = self._stepper.reset(self._seeds, None, options)
         self._reset_seeds()
         self._reset_options()
-        return self._stepper.hand_over(ob)
+        return self._stepper.deliver(ob)
 
     def step_async(self, actions: Any) -> None:
         if self._ac_layout.is_leaf and type(actions) is np.ndarray and actions.dtype.kind == "f":
@@ -99,7 +99,7 @@ class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
         for row in step.rows:
             self.reset_infos[row] = infos[row].pop("reset_info", {})
         self._after_step()
-        return self._stepper.hand_over((step.ob, step.rew, step.ended, infos))
+        return self._stepper.deliver((step.ob, step.rew, step.ended, infos))
 
     def close(self) -> None:
         self._close_batch()
@@ -128,6 +128,8 @@ class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         if attr_name == "render_mode" and (mode := self._stepper.render_mode()):
             return [mode for _ in self._rows(indices)]
+        if self._has_moved:
+            return self._fetch(attr_name, self._rows(indices), calls_methods=False)
         if self._has_gym_rows:
             return self._visit(indices, "attribute", attr_name)
         owner = next((layer for layer in layers(self._adapted) if hasattr(layer, attr_name)), None)

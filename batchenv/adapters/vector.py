@@ -8,11 +8,11 @@ twin if they can. If not, they step the real envs, and move those to workers if 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from batchenv.adapters.moving import Mover, is_plain, why_tied
-from batchenv.adapters.remote_env import RemoteAttribute
+from batchenv.adapters.remote_env import EnvList, fetch
 from batchenv.adapters.sharing_cores import ThreadPauser
 from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.batch import Batch
@@ -26,6 +26,12 @@ from batchenv.registry.vectorize import GymFactory, check_accelerate, in_workers
 from batchenv.twins.base import DESCRIPTIONS, HandedOverRows, Twin
 
 EnvFunctions = Sequence[Callable[[], Any]]
+
+
+def _refuse_to_replace(row: int, env: Any) -> None:
+    raise UsageError(
+        "an env in a worker cannot be replaced; wrap it in its function, or pass workers=0"
+    )
 
 
 class VectorAdapter(Adapter):
@@ -107,8 +113,21 @@ class VectorAdapter(Adapter):
         if isinstance(backend, HandedOverRows):
             backend.keep_for_good()
         if isinstance(backend, GymRows):
-            return [row.env for row in backend.rows]
-        return [RemoteAttribute(env, row, ()) for row in range(env.num)]
+            return EnvList((row.env for row in backend.rows), backend.replace_env)
+        return EnvList((fetch(env, row, ()) for row in range(env.num)), _refuse_to_replace)
+
+    @envs.setter
+    def envs(self, envs: list[Any]) -> None:
+        present = self.envs
+        if len(envs) != len(present):
+            raise UsageError(f"envs must have {len(present)} items; got {len(envs)}")
+        for row, env in enumerate(envs):
+            present[row] = env
+
+    def _fetch(self, name: str, rows: Iterable[int], *, calls_methods: bool) -> list[Any]:
+        """Return an attribute of envs that have moved, as the program may think them its own."""
+        self._before_call()
+        return [fetch(self._adapted, row, (name,), calls_methods=calls_methods) for row in rows]
 
     def _note_exchange(self, name: str, *values: Any) -> None:
         """The program has passed these values to the envs, or has had them from the envs."""

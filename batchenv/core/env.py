@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-from batchenv.core.declaration import Declaration, declare, is_own, note_attributes
+from batchenv.core.declaration import Declaration, declare, is_ours, is_own, note_attributes
 from batchenv.core.info import InfoColumns
 from batchenv.core.progress import Progress
 from batchenv.core.traits import Change, Traits
@@ -206,4 +206,6 @@ def expect_env(value: object, what: str) -> None:
     """Refuse anything but an ``Env``."""
     if not isinstance(value, Env):
         hint = next((f"; wrap it in {to}" for sign, to in _ADAPTERS if hasattr(value, sign)), "")
+        if is_ours(type(value)) and hasattr(type(value), "envs"):
+            hint = "; pass its `env`"
         raise UsageError(f"{what} must be a batchenv.Env; got {type(value).__name__}{hint}")

@@ -42,9 +42,9 @@ class StepResult(NamedTuple):
 
 
 class Stepper:
-    """An adapter calls ``start`` and ``finish`` for a step, and returns through ``hand_over``.
+    """An adapter calls ``start`` and ``finish`` for a step, and returns through ``deliver``.
 
-    If an exception keeps a step or a reset from being handed over, the next action would be for an
+    If an exception keeps a step or a reset from being delivered, the next action would be for an
     observation that the env has left. That action is refused.
 
     Args:
@@ -65,7 +65,7 @@ class Stepper:
         self._autoreset = autoreset or batch is None or not batch._backend.can_wait
         self._has_habits = self._has_started = self._has_warned = self._keeps_last_frames = False
         self._previous: Any = None
-        self._not_handed_over: Attempt | None = None
+        self._undelivered: Attempt | None = None
         self._nobody = np.zeros(env.num, bool)
         # The rows whose next episode has not been handed out yet.
         self.unclaimed = np.ones(env.num, bool)
@@ -157,26 +157,26 @@ class Stepper:
 
     def _restart(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         attempt = Attempt(self.env)
-        self._not_handed_over = self._not_handed_over or attempt
+        self._undelivered = self._undelivered or attempt
         attempt.call(RESTART, args, kwargs)
         if self.env._stack_traits.is_real_time:
             self.env.callmethod(EXTEND)
 
-    def hand_over(self, result: _T) -> _T:
+    def deliver(self, result: _T) -> _T:
         """``result``, which the adapter is about to return for the last step or reset."""
-        self._not_handed_over = None
+        self._undelivered = None
         return result
 
     def _expect_nothing_missed(self) -> None:
-        if self._not_handed_over is None:
+        if self._undelivered is None:
             return
         self.env.observe()
-        if self._not_handed_over.outcome() is not NOTHING:
+        if self._undelivered.outcome() is not NOTHING:
             raise ClosedError(
                 "the last step or reset was interrupted, or failed, before it could return what "
                 "the env had done; call reset() to start new episodes"
             )
-        self._not_handed_over = None
+        self._undelivered = None
 
     def note_change(self) -> None:
         """The env has been changed, so the first reset must not hand out an older episode."""
@@ -191,7 +191,7 @@ class Stepper:
 
     def start(self, ac: Any, held: np.ndarray | None = None) -> None:
         """Act, in all rows but those of the mask ``held``."""
-        if self._not_handed_over is not None:
+        if self._undelivered is not None:
             self._expect_nothing_missed()
         if not self._has_habits:
             self.begin()
@@ -199,7 +199,7 @@ class Stepper:
         # That is done only after a termination, from which nothing is bootstrapped.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
         ac, options = self.prepare_step(ac, held)
-        self._not_handed_over = attempt = Attempt(self.env)
+        self._undelivered = attempt = Attempt(self.env)
         attempt.act(ac, options)
         self.unclaimed = self._nobody
 
@@ -229,11 +229,11 @@ class Stepper:
         return self._ac_layout.build(leaves), False
 
     def skip(self) -> None:
-        """Let every row sit out a step, whose result is handed over like any other."""
+        """Let every row sit out a step, whose result is delivered like any other."""
         self._expect_nothing_missed()
         attempt = Attempt(self.env)
         attempt.has_returned = True
-        self._not_handed_over = attempt
+        self._undelivered = attempt
         self.reset_waiting()
         self.unclaimed = self._nobody
 
@@ -367,7 +367,7 @@ class Stepper:
 
     @property
     def is_between_steps(self) -> bool:
-        return self._not_handed_over is None
+        return self._undelivered is None
 
     def save(self) -> Columns:
         return {
@@ -389,7 +389,7 @@ class Stepper:
         def restore() -> None:
             if not self._has_habits:
                 self._detect_habits()
-            self._not_handed_over = None
+            self._undelivered = None
             self._has_started = bool(rows["has started"].any())
             self.unclaimed = rows["unclaimed"].copy()
             self.last_ob = None
@@ -412,10 +412,10 @@ class SingleStepper(Stepper):
 
     def reset_one(self, seed: Seed, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
         ob, infos = self.reset(seed, None, options)
-        return self.hand_over((self.ob_layout.row(ob, 0), infos[0]))
+        return self.deliver((self.ob_layout.row(ob, 0), infos[0]))
 
     def step_one(self, ac: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Gymnasium's five values, which are still to be handed over."""
+        """Gymnasium's five values, which are still to be delivered."""
         step = self.step(self._ac_layout.batch_of_one(ac))
         info = self.infos()[0]
         info.pop("reset_info", None)

@@ -10,15 +10,24 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import cloudpickle
 
 from batchenv.errors import NoMethodError, UsageError
 
 _CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
-STAYS_THERE = "an object that stays with its env"
 _DATA_MODULES = ("builtins", "collections", "gymnasium.spaces", "gymnasium.envs.registration")
 _MUJOCO_SCREENS = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
 NO_MUJOCO_DISPLAY = "MuJoCo has no display to draw with; set MUJOCO_GL to egl or osmesa"
+
+
+class LeftInPlace(NamedTuple):
+    """Describes an object that stays with its env, by its class."""
+
+    module: str
+    name: str
+    is_callable: bool
 
 
 def takes(function: Callable[..., Any], name: str) -> bool:
@@ -164,18 +173,27 @@ class GymRow:
         owners = owners or [x for x in self.layers() if hasattr(type(x), name)]
         setattr(owners[0] if owners else self.env, name, value)
 
+    def _at(self, path: Sequence[str]) -> Any:
+        """Follow a path of attributes. The first may be of any layer."""
+        return functools.reduce(getattr, path[1:], self.attribute(path[0])) if path else self.env
+
     def get_at(self, path: Sequence[str]) -> Any:
-        """Return the data at the end of a path of attributes, or else ``STAYS_THERE``."""
-        value = functools.reduce(getattr, path, self.env)
-        module = type(value).__module__
-        is_data = module == "numpy" or module.startswith(_DATA_MODULES)
-        return value if is_data and not callable(value) else STAYS_THERE
+        """Return the data at the end of a path, or a ``LeftInPlace`` if it is not plain data."""
+        value = self._at(path)
+        kind = type(value)
+        is_data = kind.__module__ == "numpy" or kind.__module__.startswith(_DATA_MODULES)
+        if is_data and not callable(value):
+            return value
+        return LeftInPlace(kind.__module__, kind.__qualname__, callable(value))
 
     def set_at(self, path: Sequence[str], value: Any) -> None:
-        setattr(functools.reduce(getattr, path[:-1], self.env), path[-1], value)
+        setattr(self._at(path[:-1]), path[-1], value)
 
     def call_at(self, path: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return functools.reduce(getattr, path, self.env)(*args, **kwargs)
+        return self._at(path)(*args, **kwargs)
+
+    def pickle_at(self, path: Sequence[str]) -> bytes:
+        return cloudpickle.dumps(self._at(path))  # type: ignore[no-any-return]
 
     def layers(self) -> list[Any]:
         """Return the wrappers, outermost first, and then the env itself."""

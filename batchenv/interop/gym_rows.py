@@ -109,6 +109,16 @@ class GymRows(ForeignRows):
         share.steps = self.steps[run]
         return share
 
+    def replace_env(self, row: int, env: Any) -> None:
+        """Go on with ``env`` in ``row``. It is usually the row's env, under one more wrapper."""
+        self.rows[row] = GymRow(env, None)
+        with self._without_shortcuts():
+            self.checkpoints = GymCheckpoints(self.rows, None)
+            self.note_reset_elsewhere(set(range(self.num)) - self.never_reset)
+        self.steps = [
+            step and each.env.step for step, each in zip(self.steps, self.rows, strict=True)
+        ]
+
     def abandon(self) -> None:
         """Drop the envs without closing them, since forks of them have taken over."""
         for layer in (layer for row in self.rows for layer in row.layers()):

@@ -1,8 +1,8 @@
 """Finds what ties an env, or a function of a user's, to the rest of the program.
 
 An env may be replaced by a twin or moved to another process only if nothing else can notice. A
-function may be called in another order only if it has no state. Every check here errs on the safe
-side: what it cannot follow counts as a tie.
+function may be called in another order only if it has no state. The checks read bytecode, and
+take any name or object that they do not know for a tie.
 """
 
 from __future__ import annotations
@@ -12,14 +12,15 @@ import dis
 import enum
 import functools
 import gc
+import inspect
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchenv.checkpoints.kinds import is_known_function, is_space, package_of
+from batchenv.checkpoints.kinds import attributes_of, is_known_function, is_space, package_of
 from batchenv.core.snapshot import IMMUTABLE
 
 # The functions of these packages keep no state between calls, but for those that draw at random.
@@ -33,6 +34,7 @@ _OWN_GENERATORS = ("default_rng", "Generator", "RandomState", "SeedSequence", "P
 _REACHES_OUT = ("open", "input", "globals", "eval", "exec", "__import__", "breakpoint")
 # The attributes of a layer that change as it steps, and that a program might have kept.
 _MOVING = ("data", "model", "_np_random", "grid", "ale", "obs_rms", "return_rms", "obs_queue")
+_DESCRIBING = ("spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs")
 _MAX_DEPTH, _MAX_ITEMS = 8, 256
 
 
@@ -48,6 +50,8 @@ class Ties:
         self._is_function = is_function
         self._seen: set[int] = set()
         self.reason: str | None = None
+        self._samples = self._shares_a_space = False
+        self._stored_names: set[str] = set()  # of attributes that may not be the object's own
         self.constants: list[tuple[Any, str]] = []  # each as an owner and an attribute's name
 
     def follow(self, value: Any, name: str) -> None:
@@ -72,6 +76,40 @@ class Ties:
         elif not (self._is_function and (type(value) is np.ndarray or is_space(value))):
             self.reason = f"uses {name}, which it shares with the rest of the program"
 
+    def follow_held(self, value: Any, name: str, depth: int = 0) -> None:
+        """Follow the code of an object that an env has for its own, and of all that this holds."""
+        if self.reason is not None or is_immutable(value):
+            return
+        if id(value) in self._seen:
+            self._shares_a_space |= is_space(value)
+            return
+        if isinstance(value, types.MethodType):
+            self.follow_held(value.__self__, name, depth)
+            value = value.__func__
+        if isinstance(value, type | types.ModuleType | functools.partial) or inspect.isroutine(
+            value
+        ):
+            if not is_known_function(value):
+                self.follow(value, name)
+            return
+        self._seen.add(id(value))
+        self.follow(type(value), name)
+        if depth > _MAX_DEPTH:
+            self.reason = f"has objects nested too deeply to be checked, in {name}"
+        for item in _items_of(value):
+            self.follow_held(item, name, depth + 1)
+
+    def pass_over(self, values: Iterable[Any]) -> None:
+        self._seen.update(map(id, values))
+
+    def finish(self) -> None:
+        """Look for the ties that only show once all the code has been read."""
+        for owner, name in self.constants:
+            if isinstance(owner, type) and name in self._stored_names:
+                self.reason = self.reason or f"keeps state in {owner.__name__}.{name}"
+        if self._samples and self._shares_a_space:
+            self.reason = self.reason or "samples a space that it may share with other rows"
+
     def _follow_class(self, kind: type) -> None:
         for base in kind.__mro__:
             for name, member in vars(base).items() if package_of(base) not in _STATELESS else ():
@@ -80,6 +118,7 @@ class Ties:
                 elif isinstance(member, staticmethod | classmethod):
                     member = member.__func__
                 elif name.startswith(("__", "_abc_")) or name == "metadata" or is_space(member):
+                    self._shares_a_space |= is_space(member)
                     member = member if isinstance(member, types.FunctionType) else None
                 elif is_immutable(member):
                     self.constants.append((base, name))
@@ -96,14 +135,29 @@ class Ties:
         ):
             read.append(self._follow_attribute(cell, "cell_contents", key))
         steps = list(_instructions_of(function.__code__))
+        names = {step.argval for step in steps if isinstance(step.argval, str)}
+        self._samples |= "sample" in names
         for index, step in enumerate(steps):
-            if step.opname == "LOAD_GLOBAL":
+            if step.opname == "STORE_ATTR":
+                self._note_store(step.argval, steps[index - 1], name)
+            elif step.opname == "IMPORT_NAME" and any(
+                "random" in each.split(".") for each in names
+            ):
+                self.reason = f"imports a module and may draw from it, in {name}"
+            elif step.opname == "LOAD_GLOBAL":
                 read.append(self._follow_global(function, steps[index:]))
             elif step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] not in _STATELESS:
                 self.reason = f"imports {step.argval} in {name}"
         reads_arrays = any(type(value) is np.ndarray for value in read)
         if any(self._is_a_write(step, function, reads_arrays) for step in steps):
             self.reason = self.reason or f"keeps state outside itself, in {name}"
+
+    def _note_store(self, attribute: str, owner: dis.Instruction, function: str) -> None:
+        """``owner`` is the instruction before the store, which usually loads the object."""
+        if owner.opname == "LOAD_GLOBAL" or owner.argval in ("cls", "__class__"):
+            self.reason = f"keeps state outside itself, in {function}"
+        elif owner.argval != "self":
+            self._stored_names.add(attribute)
 
     def _is_a_write(self, step: dis.Instruction, function: Any, reads_arrays: bool) -> bool:
         if step.opname == "STORE_DEREF":
@@ -195,14 +249,29 @@ def why_function_is_tied(function: Any) -> str | None:
 
 
 def ties_of_layers(layers: Sequence[Any], ties: Ties) -> None:
-    """Have ``ties`` follow the code of an env and its wrappers, and the functions that they
+    """Have ``ties`` follow the code of an env and its wrappers, and of the objects that they
     hold."""
     for layer in layers:
         ties.follow(type(layer), type(layer).__name__)
+    ties.pass_over(layers)
+    for layer in layers:
+        is_a_librarys = package_of(type(layer)) in _STATELESS
         for name, value in vars(layer).items():
-            is_own_method = any(getattr(value, "__self__", value) is each for each in layers)
-            if callable(value) and not is_own_method and not is_known_function(value):
-                ties.follow(value, f"{type(layer).__name__}.{name}")
+            if name not in _DESCRIBING and (callable(value) or not is_a_librarys):
+                ties.follow_held(value, f"{type(layer).__name__}.{name}")
+    ties.finish()
+
+
+def _items_of(value: Any) -> Iterable[Any]:
+    """Return what an object holds, unless it is of a library that we know."""
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, np.ndarray):
+        return value.flat if value.dtype.hasobject else ()
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        return value
+    is_a_librarys = package_of(type(value)) in _STATELESS
+    return () if is_a_librarys else attributes_of(value).values()
 
 
 def count_outside_references(envs: list[Any]) -> list[dict[str, int]]:

@@ -14,6 +14,7 @@ anything that can change, such as MuJoCo's ``data``, hands the batch over too.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -338,8 +339,9 @@ class Twin(Backend):
         if any(callable(own[name]) for name in own.keys() - first.keys()):
             return False
         names = first.keys() - {*self.state_names, *_NOT_RULES}
-        # An attribute that starts as None is for a window, or for its pictures.
-        return all(first[name] is None or same(own.get(name), first[name]) for name in names)
+        # An attribute that starts as None, and comes to hold an object, is a window or a picture.
+        rules = [name for name in names if first[name] is not None or _is_data(own.get(name))]
+        return all(same(own.get(name), first[name]) for name in rules)
 
     # Checkpoints.
 
@@ -447,7 +449,8 @@ class HandedOverRows(GymRows):
     def close(self) -> None:
         if self.next_twin is not None:
             self.next_twin.release()
-        self._real.close()
+        super().close()
+        self._real.sample.env.close()
 
 
 def changes_nothing(call: RowCall, gym_row: GymRow, pure_methods: Sequence[str]) -> bool:
@@ -471,6 +474,12 @@ def _is_immutable(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_immutable, value))
     return type(value) in IMMUTABLE
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_data, value))
+    return type(value) in IMMUTABLE or type(value) is np.ndarray or inspect.isroutine(value)
 
 
 def _time_limits(gym_row: GymRow) -> list[Any]:

@@ -48,7 +48,7 @@ class Unvectorize:
         if isinstance(action, list) and self._takes_events:
             self.env.callmethod("send_events", [action])
             action = self.env.callmethod("current_action")[0]
-        return self._stepper.hand_over(self._stepper.step_one(action))
+        return self._stepper.deliver(self._stepper.step_one(action))
 
     def render(self) -> Any:
         """The current frame, if the env was made with ``render_mode="rgb_array"``."""

@@ -1,7 +1,9 @@
 """Env functions reach a twin under their wrappers, and give what the stock vector envs give."""
 
+import copy
 import functools
 import importlib
+import os
 
 import ale_py  # noqa: F401
 import gymnasium
@@ -352,7 +354,98 @@ def test_slow_envs_move_to_workers_in_mid_episode(mode, monkeypatch):
     assert "in 2 workers" in race(make, mode, 0, 80, {70: look}, runs="in this process")
 
 
-def test_envs_that_share_an_object_with_the_program_stay():
-    assert "uses SHARED" in race(
-        maker("CartPole-v1", [Telling]), "SameStep", 0, 60, runs="the real"
-    )
+class Noise:
+    def draw(self):
+        return np.random.normal()
+
+
+class WithHelper(Slow):
+    def __init__(self, env):
+        super().__init__(env)
+        self.terms = [{"noise": Noise()}]
+
+
+class WithFile(Slow):
+    def __init__(self, env):
+        super().__init__(env)
+        self.log = open(os.devnull, "w")  # noqa: SIM115
+
+
+class Counted(Slow):
+    total = 0
+
+    def step(self, action):
+        type(self).total += 1
+        return super().step(action)
+
+
+class WithOpponent(Slow):
+    moves = gymnasium.spaces.Discrete(9)
+
+    def step(self, action):
+        self.move = self.moves.sample()
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "words"),
+    [
+        (Telling, "uses SHARED"),
+        (WithHelper, "uses np.random.normal"),
+        (WithFile, "uses TextIOWrapper"),
+        (Counted, "keeps state in Counted.total"),
+        (WithOpponent, "samples a space"),
+    ],
+)
+def test_envs_that_share_anything_with_the_program_stay(wrap, words):
+    summary = race(maker("CartPole-v1", [wrap]), "SameStep", 0, 40, runs="the real")
+    assert words in summary and "in this process" in summary
+
+
+class Configured(Slow):
+    def __init__(self, env):
+        super().__init__(env)
+        self.weights = {"speed": [1.0]}
+
+
+def test_what_is_fetched_from_moved_envs_loses_no_write(monkeypatch):
+    monkeypatch.setattr("batchenv.adapters.moving.usable_cores", lambda: 2)
+
+    def look(ours, theirs):
+        assert isinstance(ours.envs[0], gym.NormalizeObservation)
+        expect_equal(*(copy.deepcopy(envs.envs[2].obs_rms).mean for envs in (ours, theirs)))
+        assert ours.get_attr("weights") == theirs.get_attr("weights")
+        with pytest.raises(batchenv.BatchEnvError, match="would not see"):
+            ours.get_attr("weights")[1]["speed"].append(2.0)
+        for envs in (ours, theirs):
+            envs.get_attr("unwrapped")[1].gravity = 30.0
+
+    make = maker("CartPole-v1", [Configured, gym.NormalizeObservation])
+    assert "in 2 workers" in race(make, "NextStep", 0, 80, {60: look}, runs="the real")
+
+
+def test_an_env_can_be_wrapped_where_it_is():
+    def wrap(ours, theirs):
+        for envs in (ours, theirs):
+            envs.envs[1] = gym.ClipReward(envs.envs[1], 0, 0.25)
+
+    race(maker("CartPole-v1", [gym.RecordEpisodeStatistics]), "NextStep", 0, 40, {5: wrap})
+
+
+def test_a_setting_that_is_none_by_default_counts_too():
+    def fix_start(env):
+        env.unwrapped.agent_start_pos = 1, 1
+        return grid.ImgObsWrapper(env)
+
+    race(maker("MiniGrid-Empty-Random-6x6-v0", [fix_start]), "NextStep", 0, runs="changed since")
+
+
+def test_an_evaluation_stays_out_of_sb3s_monitor_file(tmp_path):
+    envs = batchenv.ToSB3VecEnv([lambda: monitor(gymnasium.make("CartPole-v1"), str(tmp_path))])
+    envs.reset()
+    batchenv.evaluate(envs.env, lambda ob: [0], 3)
+    path = tmp_path / "monitor.csv"
+    assert path.read_text().splitlines()[2:] == []
+    for _ in range(12):
+        envs.step(np.array([0]))
+    assert len(path.read_text().splitlines()[2:]) == 1

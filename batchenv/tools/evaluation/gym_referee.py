@@ -63,6 +63,8 @@ class GymReferee:
                 shadow(undo, core, name, vars(core)[name])
         for layer in layers:
             _freeze_normalizer(layer, undo)
+            if ("stable_baselines3", "Monitor") in kinds.names_of_bases(type(layer)):
+                shadow(undo, layer, "results_writer", None)  # its file is the log of the training
         self._tap_layers(undo)
         self._reset_row = row.reset
         shadow(undo, row, "reset", self._reset)

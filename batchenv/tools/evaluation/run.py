@@ -105,7 +105,7 @@ class Playthrough:
         is_exact = env._stack_traits.is_exact
         seeds, playing = self._assign(np.arange(env.num), 0)
         stepper.unclaimed = np.zeros(env.num, bool)  # so that every row starts an episode now
-        ob = stepper.hand_over(stepper.reset(seeds))[0]
+        ob = stepper.deliver(stepper.reset(seeds))[0]
         first, idle = playing, None if playing.all() else ~playing
         nobody = np.zeros(env.num, bool)
         step = finished = 0

@@ -297,7 +297,7 @@ class MujocoTwin(Twin):
         """Plan to take over the saved model, if it differs, as it does once an XML is edited."""
         if saved is None:  # version 1 of the format has none
             return None
-        if any(each is not saved[0] and each != saved[0] for each in saved):
+        if saved.count(saved[0]) != len(saved):
             raise StateError("the saved rows have different MuJoCo models, and a twin has one")
         if saved[0] == self._base_model():
             return None
