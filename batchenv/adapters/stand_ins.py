@@ -193,7 +193,7 @@ def _refresh(reference: Any) -> None:
         adapter._usage.lines = adapter.explain_lines()
 
 
-class _StandIn:
+class _LikeStock:
     _usage: Usage
     _calls_any_method = True
 
@@ -216,7 +216,7 @@ class _StandIn:
         super()._close_batch()  # type: ignore[misc]
 
 
-class _LikeSB3(_StandIn):
+class _LikeSB3(_LikeStock):
     def set_attr(self: Any, attr_name: str, value: Any, indices: Any = None) -> None:
         """SB3 sets it on the outermost wrapper, where our adapter would look for its owner."""
         self._note_exchange(attr_name, value)
@@ -231,7 +231,7 @@ class _LikeSubproc(_LikeSB3):
         return ob, self._stepper.exact_rewards().copy(), ended, tuple(infos)
 
 
-class _LikeGymnasium(_StandIn):
+class _LikeGymnasium(_LikeStock):
     def step_async(self: Any, actions: Any) -> None:
         self._actions = actions
 

@@ -22,7 +22,7 @@ from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import REAL_KIND, GymRows
 from batchenv.twins.base import HandedOverRows, Twin, name_read_by
 from batchenv.twins.real_envs import RealEnvs
-from batchenv.twins.wrappers.stage import Results, Stage
+from batchenv.twins.wrappers.stage import Returned, Stage
 
 # For each wrapper, innermost first: its kind of stage, and each row's real wrapper.
 Plan = list[tuple[type[Stage], list[Any]]]
@@ -158,15 +158,15 @@ class LiftedTwin(Twin):
             raise TypeError(f"its dtype is {actions.dtype}")
         return self._check_inner_actions(actions), actions.dtype == self._inner_ac_dtype
 
-    def _results_of(self, rows: Sequence[int], index: Any) -> Results:
+    def _results_of(self, rows: Sequence[int], index: Any) -> Returned:
         leaves = self.inner.buffers.ob
         if index is not _EVERY_ROW:
             leaves = [leaf[index] for leaf in leaves]
         elif self._changes_obs:  # a wrapper may keep what it is given, or write into it
             leaves = list(map(copy_rows, leaves))
-        return Results(rows, index, self.inner.build_ob(leaves))
+        return Returned(rows, index, self.inner.build_ob(leaves))
 
-    def _show(self, results: Results) -> None:
+    def _show(self, results: Returned) -> None:
         if results.index is _EVERY_ROW:
             self._write_ob(results.batch())
             return
@@ -175,7 +175,7 @@ class LiftedTwin(Twin):
         for leaf, target, value in zip(layout.leaves, self.buffers.ob, values, strict=True):
             target[results.index] = leaf.fit(value, len(results.rows))
 
-    def _keep_infos(self, results: Results, held: np.ndarray | None) -> None:
+    def _keep_infos(self, results: Returned, held: np.ndarray | None) -> None:
         if self._added_infos:
             kept = self._added_infos.items()
             self._added_infos = {} if held is None else {row: x for row, x in kept if held[row]}
@@ -183,7 +183,7 @@ class LiftedTwin(Twin):
             pairs = zip(results.rows, results.infos, strict=True)
             self._added_infos.update({row: info for row, info in pairs if info})
 
-    def _end_episodes(self, results: Results, options: StepOptions) -> None:
+    def _end_episodes(self, results: Returned, options: StepOptions) -> None:
         buffers, index = self.buffers, results.index
         ended = np.zeros(self.num, bool)
         ended[index] = buffers.first[index] = np.logical_or(results.terminated, results.truncated)

@@ -61,7 +61,7 @@ _METHODS = frozenset({"step", "reset", "render", "observation", "action", "rewar
 
 
 @dataclasses.dataclass
-class _Stack:
+class _EnvInParts:
     """One env, taken apart. ``base`` is the env under its time limit, as ``gymnasium.make`` gives
     it, and ``wrappers`` are the rest, innermost first."""
 
@@ -130,7 +130,7 @@ def _expect_known_layers(envs: list[Any]) -> None:
             raise NoTwinError("the rows differ in their ids, wrappers, time limits or spaces")
 
 
-def _take_apart(env: Any) -> _Stack:
+def _take_apart(env: Any) -> _EnvInParts:
     core, *wrappers = reversed(GymRow(env, None).layers())
     _expect_twin(core)
     for layer in (core, *wrappers):
@@ -148,7 +148,7 @@ def _take_apart(env: Any) -> _Stack:
     wrappers = [wrapper for wrapper in wrappers if _name_of(wrapper) != _VIDEO]
     for wrapper in wrappers:
         _expect_stage(wrapper)
-    return _Stack(base, time_limit, wrappers, videos[0] if videos else None)
+    return _EnvInParts(base, time_limit, wrappers, videos[0] if videos else None)
 
 
 def _expect_twin(core: Any) -> None:

@@ -301,7 +301,7 @@ def test_ppo_ends_with_the_same_weights(id):
 @pytest.mark.parametrize(
     ("id", "kwargs", "words"),
     [
-        ("Hopper-v4", {}, "Hopper-v4 has no twin"),
+        ("LunarLander-v3", {}, "LunarLander-v3 has no twin"),
         ("FrozenLake-v1", {"map_name": None}, "no seed decides"),
         ("MiniGrid-Empty-5x5-v0", {"size": 40}, "32 cells"),
         ("Hopper-v5", {"healthy_reward": per_row([1, 2])}, r"own \['healthy_reward'\]"),
@@ -344,7 +344,7 @@ def test_the_commands_know_of_it(capsys):
 
     assert set(result("list", "--accelerated")) == set(IDS)
     run = ["run", "CartPole-v1", "--num", "3", "--steps", "99", "--seed", "0"]
-    usual, fast = result(*run), result(*run, "--accelerate")
+    usual, fast = result(*run, "--workers", "0"), result(*run, "--accelerate")
     assert (
         fast["accelerated"] and not usual["accelerated"] and fast["episodes"] == usual["episodes"]
     )

@@ -113,7 +113,7 @@ def test_each_row_keeps_its_task_and_arguments(ids, options, workers, tmp_path):
         (("native/CartPole-v1",), {"wrappers": [TimeLimit]}, "Gymnasium's envs"),
         (("CartPole-v1",), {"wrappers": [batchenv.wrappers.ClipReward]}, "around what make"),
         (("CartPole-v1",), {"wrappers": ["TimeLimit(x)"]}, "cannot read the wrapper"),
-        (("CartPole-v1",), {"wrappers": ["TimeLimit(3)"], "accelerate": True}, "twin"),
+        (("CartPole-v1",), {"wrappers": ["StickyAction(0.5)"], "accelerate": True}, "twin"),
     ],
 )
 def test_a_wrong_set_up_is_refused(arguments, options, words):

@@ -37,7 +37,7 @@ def _place_info(place: np.ndarray) -> Columns:
     }
 
 
-class HalfCheetah(_Version4, tasks.HalfCheetah):
+class HalfCheetahV4(_Version4, tasks.HalfCheetah):
     def outcome(self, ac: np.ndarray) -> Outcome:
         reward, terminated, columns = super().outcome(ac)
         columns["reward_run"] = columns["reward_forward"]
@@ -45,25 +45,25 @@ class HalfCheetah(_Version4, tasks.HalfCheetah):
         return reward, terminated, columns
 
 
-class Swimmer(_Version4, tasks.Swimmer):
+class SwimmerV4(_Version4, tasks.Swimmer):
     def outcome(self, ac: np.ndarray) -> Outcome:
         reward, terminated, columns = super().outcome(ac)
         columns["reward_fwd"] = columns["forward_reward"] = columns["reward_forward"]
         return reward, terminated, columns | _place_info(self.place())
 
 
-class Walker2d(_Version4, tasks.Walker2d):
+class Walker2dV4(_Version4, tasks.Walker2d):
     def outcome(self, ac: np.ndarray) -> Outcome:
         reward, terminated, columns = super().outcome(ac)
         columns["x_position"] = self.qpos[:, 0].copy()
         return reward, terminated, columns
 
 
-class Hopper(Walker2d, tasks.Hopper):
+class HopperV4(Walker2dV4, tasks.Hopper):
     pass
 
 
-class Ant(_Version4, tasks.Ant):
+class AntV4(_Version4, tasks.Ant):
     fixed = {"main_body": "torso", "forward_reward_weight": 1}
 
     def outcome(self, ac: np.ndarray) -> Outcome:
@@ -84,7 +84,7 @@ class Ant(_Version4, tasks.Ant):
         return parts
 
 
-class Humanoid(_Version4, tasks.Humanoid):
+class HumanoidV4(_Version4, tasks.Humanoid):
     outputs = ("xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext")
 
     def outcome(self, ac: np.ndarray) -> Outcome:
@@ -100,7 +100,7 @@ class Humanoid(_Version4, tasks.Humanoid):
         return [self.positions(), self.qvel, *(x.reshape(len(x), -1) for x in derived)]
 
 
-class HumanoidStandup(Humanoid):
+class HumanoidStandupV4(HumanoidV4):
     fixed = {
         "reset_noise_scale": 0.01,
         "exclude_current_positions_from_observation": True,
@@ -119,14 +119,14 @@ class HumanoidStandup(Humanoid):
         return rise - effort - impact + 1, False, columns
 
 
-class InvertedPendulum(_Version4, tasks.InvertedPendulum):
+class InvertedPendulumV4(_Version4, tasks.InvertedPendulum):
     fixed = {"reset_noise_scale": 0.01}
 
     def outcome(self, ac: np.ndarray) -> Outcome:
         return np.ones(len(self.qpos)), super().outcome(ac)[1], {}
 
 
-class InvertedDoublePendulum(_Version4, tasks.InvertedDoublePendulum):
+class InvertedDoublePendulumV4(_Version4, tasks.InvertedDoublePendulum):
     fixed = {"reset_noise_scale": 0.1, "healthy_reward": 10}
 
     def outcome(self, ac: np.ndarray) -> Outcome:
@@ -137,7 +137,7 @@ class InvertedDoublePendulum(_Version4, tasks.InvertedDoublePendulum):
         return [*super().observation()[:-1], self.data.qfrc_constraint.clip(-10, 10)]
 
 
-class Reacher(_Version4, tasks.Reacher):
+class ReacherV4(_Version4, tasks.Reacher):
     """Its reward is for where the fingertip was before the step."""
 
     def before_step(self) -> None:

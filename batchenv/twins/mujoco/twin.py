@@ -79,8 +79,9 @@ class MujocoTwin(Twin):
     def _build_physics(self) -> None:
         """Make the simulations of the real env's model, as that is now."""
         core = self.real.core
-        module = tasks_v4 if type(core).__module__.endswith("_v4") else tasks
-        kind = getattr(module, type(core).__name__.removesuffix("Env"))
+        name = type(core).__name__.removesuffix("Env")
+        is_v4 = type(core).__module__.endswith("_v4")
+        kind = getattr(tasks_v4, f"{name}V4") if is_v4 else getattr(tasks, name)
         needs_forces = "cfrc_ext" in kind.outputs
         self._physics = physics.Physics(
             core.model, self.num, self._threads, core.frame_skip, needs_forces

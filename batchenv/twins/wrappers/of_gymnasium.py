@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.twins.wrappers.stage import Checked, Observations, RealWrappers, Results, Stage
+from batchenv.twins.wrappers.stage import Checked, Observations, RealWrappers, Returned, Stage
 
 
 def _kind_of(space: Any) -> str:
@@ -82,7 +82,7 @@ class ElementwiseActions(Actions):
 
 
 class Rewards(Stage):
-    def step(self, results: Results) -> None:
+    def step(self, results: Returned) -> None:
         pairs = zip(results.rows, results.rewards, strict=True)
         results.rewards = [self.wrappers[row].func(reward) for row, reward in pairs]
 
@@ -123,7 +123,7 @@ class NormalizingObservations(Observations):
         is_plain = _kind_of(space) == "Box" and bool(space.shape)
         return is_plain and self.are_alike("epsilon", "_update_running_mean")
 
-    def is_ready(self, results: Results) -> bool:
+    def is_ready(self, results: Returned) -> bool:
         """The real statistics start as float32, and are widened by their first observation."""
         each = [wrapper.obs_rms for wrapper in self.wrappers]
         self._input_dtype = results.batch().dtype if not self.is_trusted else self._input_dtype
@@ -132,7 +132,7 @@ class NormalizingObservations(Observations):
         mean = np.mean(np.zeros(1, self._input_dtype))
         return dtypes == {np.result_type(mean, self._moments.mean)}
 
-    def step(self, results: Results) -> None:
+    def step(self, results: Returned) -> None:
         batch = results.batch()
         if self.is_trusted and batch.dtype != self._input_dtype:
             for row in range(len(self.wrappers)):
@@ -164,7 +164,7 @@ class NormalizingRewards(Checked):
         self._moments = _Moments([wrapper.return_rms for wrapper in self.wrappers])
         self._returns = np.concatenate([wrapper.discounted_reward for wrapper in self.wrappers])
 
-    def step(self, results: Results) -> None:
+    def step(self, results: Returned) -> None:
         if self.is_trusted:
             results.rewards = list(self._batched(results))
         elif self.has_batched_form:
@@ -176,7 +176,7 @@ class NormalizingRewards(Checked):
         else:
             self._real.step(results)
 
-    def _batched(self, results: Results) -> np.ndarray:
+    def _batched(self, results: Returned) -> np.ndarray:
         wrapper, index = self.wrappers[0], results.index
         rewards = np.array(results.rewards, float)
         returns = self._returns[index] * wrapper.gamma
@@ -187,7 +187,7 @@ class NormalizingRewards(Checked):
             self._moments.update(returns, index)
         return rewards / np.sqrt(self._moments.var[index] + wrapper.epsilon)  # type: ignore[no-any-return]
 
-    def reset(self, results: Results, seeds: Sequence[Any], options: Sequence[Any]) -> None:
+    def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
         # Some releases of Gymnasium have a `reset` here, so the real one is always called.
         if "reset" in vars(type(self.wrappers[0])):
             self.is_trusted = self.has_batched_form = False
@@ -225,7 +225,7 @@ class Stacking(Checked):
         queues = [list(wrapper.obs_queue) for wrapper in self.wrappers]
         self._stacks = np.array(queues, self._inner.observation_space.dtype)
 
-    def step(self, results: Results) -> None:
+    def step(self, results: Returned) -> None:
         if self.is_trusted:
             results.set_batch(self._batched(results))
             return
@@ -236,19 +236,19 @@ class Stacking(Checked):
         if self.has_batched_form:
             self.note_trial(batched, results.batch())
 
-    def _batched(self, results: Results) -> np.ndarray:
+    def _batched(self, results: Returned) -> np.ndarray:
         stacks = np.empty((len(results.rows), *self._stacks.shape[1:]), self._stacks.dtype)
         stacks[:, :-1] = self._stacks[results.index, 1:]
         np.copyto(stacks[:, -1], results.batch(), casting="same_kind")
         self._stacks[results.index] = stacks
         return stacks
 
-    def reset(self, results: Results, seeds: Sequence[Any], options: Sequence[Any]) -> None:
+    def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
         self._run_real_wrappers(results, lambda wrapper: wrapper.reset())
         if self.is_trusted:
             self._stacks[results.index] = results.batch()
 
-    def _run_real_wrappers(self, results: Results, call: Any) -> None:
+    def _run_real_wrappers(self, results: Returned, call: Any) -> None:
         each = []
         for row, self._inner.ob in zip(results.rows, results.each(), strict=True):
             wrapper = self.wrappers[row]

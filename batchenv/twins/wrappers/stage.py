@@ -17,7 +17,7 @@ from batchenv.core.snapshot import same
 _TRIALS = 4
 
 
-class Results:
+class Returned:
     """What some rows have returned from a step or a reset. Each stage changes it in place.
 
     The lists have an item for each of ``rows``, of the type that a real wrapper would be given.
@@ -94,10 +94,10 @@ class Stage:
         """Return the actions to pass on. Only those of ``rows`` will be taken."""
         raise NotImplementedError
 
-    def step(self, results: Results) -> None:
+    def step(self, results: Returned) -> None:
         pass
 
-    def reset(self, results: Results, seeds: Sequence[Any], options: Sequence[Any]) -> None:
+    def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
         """``seeds`` and ``options`` have an item for each row of the whole batch."""
 
     def write_row(self, row: int) -> None:
@@ -141,7 +141,7 @@ class RealWrappers(Stage):
         self._inner = _Inner(twin.render)
         self._reads_infos = any(getattr(wrapper, "info_keywords", ()) for wrapper in wrappers)
 
-    def step(self, results: Results) -> None:
+    def step(self, results: Returned) -> None:
         inner, wrappers = self._inner, self.wrappers
         rewards, terminated, truncated = results.rewards, results.terminated, results.truncated
         if results.infos is None:
@@ -163,7 +163,7 @@ class RealWrappers(Stage):
             finally:
                 wrapper.env = env
 
-    def reset(self, results: Results, seeds: Sequence[Any], options: Sequence[Any]) -> None:
+    def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
         inner = self._inner
         for row in results.rows:
             if (wrapper := self.wrappers[row]) is None:
@@ -203,11 +203,11 @@ class Observations(Checked):
     def batched(self, batch: Any, index: Any) -> Any:
         raise NotImplementedError
 
-    def is_ready(self, results: Results) -> bool:
+    def is_ready(self, results: Returned) -> bool:
         """Prepare for a trial of the batched form, and return whether it can be tried yet."""
         return True
 
-    def step(self, results: Results) -> None:
+    def step(self, results: Returned) -> None:
         if self.is_trusted:
             results.set_batch(self.batched(results.batch(), results.index))
         elif self.has_batched_form and self.is_ready(results):
@@ -218,10 +218,10 @@ class Observations(Checked):
         else:
             self.run_real_wrappers(results)
 
-    def reset(self, results: Results, seeds: Sequence[Any], options: Sequence[Any]) -> None:
+    def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
         self.step(results)
 
-    def run_real_wrappers(self, results: Results) -> None:
+    def run_real_wrappers(self, results: Returned) -> None:
         for row in results.rows if self.reads_env else ():
             self.twin.real_row(row)
         pairs = zip(results.rows, results.each(), strict=True)
