@@ -69,7 +69,7 @@ class OneHotImage(_OfMiniGrid):
         return {**batch, "image": np.concatenate(parts, axis=-1)}
 
 
-class _Pixels(_OfMiniGrid):
+class _Tiled(_OfMiniGrid):
     """MiniGrid draws each kind of tile once, and a picture is put together from those."""
 
     reads_env = True
@@ -102,7 +102,7 @@ class _Pixels(_OfMiniGrid):
         self._tiles = np.concatenate([self._tiles, tile.astype(np.uint8)[None]])
 
 
-class PixelsOfView(_Pixels):
+class PixelsOfView(_Tiled):
     def batched(self, batch: Any, index: Any) -> Any:
         view = self._view(index)
         agents = np.full(view.shape[:3], _NO_AGENT)
@@ -110,7 +110,7 @@ class PixelsOfView(_Pixels):
         return {**batch, "image": self._draw(view, agents, view[..., 0] > 0)}
 
 
-class PixelsOfGrid(_Pixels):
+class PixelsOfGrid(_Tiled):
     def batched(self, batch: Any, index: Any) -> Any:
         cells, view = self._encoded_grids(index), self._view(index)
         agents = np.full(cells.shape[:3], _NO_AGENT)
