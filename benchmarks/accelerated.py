@@ -149,7 +149,7 @@ def atari(game: str) -> Case:
     return Case(contestants, targets, round_seconds=0.4)
 
 
-_MUJOCO = {"HalfCheetah": 1.6, "Hopper": 1.2, "Walker2d": 1.2, "Ant": 1.2, "Humanoid": 1.2}
+_MUJOCO = {"HalfCheetah": 1.6, "Hopper": 1.25, "Walker2d": 1.2, "Ant": 1.2, "Humanoid": 1.2}
 _GRIDS = ("MiniGrid-DoorKey-8x8-v0", "MiniGrid-LavaCrossingS9N1-v0")
 _CHEAP = ("CartPole-v1", "Pendulum-v1", "FrozenLake-v1")
 CASES = {
