@@ -70,7 +70,9 @@ class WorkerBatch(Batch, SavedElsewhere, changes=()):
     def restart(
         self, seeds: Sequence[int | None], mask: Sequence[bool], options: Sequence[Any] = ()
     ) -> list[None]:
-        return self.callmethod(RESTART, seeds, mask, **({"options": options} if options else {}))
+        has_options = any(item is not None for item in options or ())
+        given = {"options": options} if has_options else {}
+        return self.callmethod(RESTART, seeds, mask, **given)
 
     @one_thread_at_a_time
     def _callmethod(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
