@@ -19,7 +19,7 @@ from batchenv.core.batch import Batch
 from batchenv.core.env import Env
 from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import GymRows
-from batchenv.interop.isolation import Ties, is_immutable, part_held_elsewhere, ties_of_layers
+from batchenv.interop.isolation import Ties, part_held_elsewhere, ties_of_layers
 from batchenv.pool.cores import usable_cores
 from batchenv.pool.env import PoolEnv
 from batchenv.registry.placement import best_workers, transfer_seconds
@@ -67,7 +67,8 @@ class Mover:
         self.is_timing = self.reason is None
         self._constants = ties.constants
         self._values: list[Any] = []
-        self._steps, self._seconds = -1, 0.0  # the first step warms up
+        self._steps = -1  # the first step warms up, and is not timed
+        self._seconds = 0.0
 
     def forbid(self, reason: str) -> None:
         if self.is_timing:
@@ -84,8 +85,10 @@ class Mover:
         rows = batch._backend
         seconds = self._seconds / self._steps
         self.is_timing = False
-        if not isinstance(rows, GymRows) or (obstacle := _obstacle_in(rows)) is not None:
-            self.reason = obstacle if isinstance(rows, GymRows) else None
+        if not isinstance(rows, GymRows):
+            return None
+        self.reason = _obstacle_in(rows)
+        if self.reason is not None:
             return None
         handicap = _HANDICAP_BESIDE_THREADS if learner_has_threads() else _HANDICAP_SECONDS
         per_row = transfer_seconds(batch) + _INFO_SECONDS + handicap / batch.num
@@ -141,8 +144,3 @@ def _share_of(rows: GymRows, share: range) -> Env:
 
 def _assign(key: int, index: int, value: Any, env: Env) -> None:
     setattr(*_constants[key][index], value)
-
-
-def is_plain(value: Any) -> bool:
-    """Return whether passing it to or from an env leaves the program no shared object."""
-    return all(map(is_plain, value)) if type(value) is tuple else is_immutable(value)

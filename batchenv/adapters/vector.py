@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from batchenv.adapters.moving import Mover, is_plain, why_tied
+from batchenv.adapters.moving import Mover, why_tied
 from batchenv.adapters.remote_env import EnvList, fetch
 from batchenv.adapters.sharing_cores import ThreadPauser
 from batchenv.checkpoints.adapters import Adapter
@@ -21,6 +21,7 @@ from batchenv.core.row_calls import RowCall, call_real_envs
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import UsageError
 from batchenv.interop.gym_rows import GymRows
+from batchenv.interop.isolation import is_immutable
 from batchenv.pool.env import PoolEnv
 from batchenv.registry.vectorize import GymFactory, check_accelerate, in_workers
 from batchenv.twins.base import DESCRIPTIONS, HandedOverRows, Twin
@@ -39,9 +40,8 @@ class VectorAdapter(Adapter):
 
     _mover: Mover | None = None
     _has_moved = False
-    _calls_any_method = (
-        False  # if so, even `reset` may be called in the rows, as in the stock class
-    )
+    # If true, `env_method` may call even `reset`, as it may in SB3's own classes.
+    _calls_any_method = False
     seconds_in_steps = 0.0
 
     def _open(
@@ -131,16 +131,15 @@ class VectorAdapter(Adapter):
 
     def _note_exchange(self, name: str, *values: Any) -> None:
         """The program has passed these values to the envs, or has had them from the envs."""
-        if self._mover is not None and name not in DESCRIPTIONS and not is_plain(values):
+        if self._mover is not None and name not in DESCRIPTIONS and not is_immutable(values):
             self._mover.forbid(f"the program shares an object with the envs, by {name!r}")
 
     def _before_step(self) -> None:
         mover = self._mover
-        if mover is not None:
-            if self._has_moved:
-                mover.pass_on_constants(self._adapted)  # type: ignore[arg-type]
-            elif mover.is_timing and self._stepper.is_between_steps:
-                self._move_if_worth_it(mover)
+        if self._has_moved:
+            self._before_call()
+        elif mover is not None and mover.is_timing and self._stepper.is_between_steps:
+            self._move_if_worth_it(mover)
         self._step_began = time.perf_counter()
         if self._source is not None and self._source._backend.uses_threads:
             self._pauser.before_step(self._step_began)

@@ -23,6 +23,7 @@ import numpy as np
 from batchenv.checkpoints.kinds import by_class, is_known_class
 from batchenv.interop.atari_job import BEFORE, LAST
 from batchenv.interop.atari_screen import CompiledScreens, screens_of
+from batchenv.interop.gym_api import CHECKERS
 
 _KNOWN_SOURCES: dict[str, tuple[str, ...]] = {
     "AtariEnv": ("806aa393e2b2",),
@@ -38,7 +39,7 @@ _KNOWN_SOURCES: dict[str, tuple[str, ...]] = {
     "ClipRewardEnv": ("e141529671b6",),
 }
 # These never look at an observation. They are known by their package, as they take no part.
-_BOOKKEEPERS = ("Monitor", "RecordEpisodeStatistics", "RecordVideo", "TimeLimit", "OrderEnforcing")
+_BOOKKEEPERS = ("Monitor", "RecordEpisodeStatistics", "RecordVideo", "TimeLimit", *CHECKERS)
 _PASS_FRAMES_ON = (
     "StickyActionEnv",
     "NoopResetEnv",
@@ -86,7 +87,7 @@ def _shortcut_for_preprocessing(game: Any, wrapper: Any) -> Shortcut | None:
 
 def _passes_frames_on(wrapper: Any) -> bool:
     name = type(wrapper).__name__
-    if name in (*_BOOKKEEPERS, "PassiveEnvChecker"):
+    if name in _BOOKKEEPERS:
         return is_known_class(type(wrapper)) and not _METHODS & vars(wrapper).keys()
     return name in _PASS_FRAMES_ON and _is_known(wrapper, name)
 
@@ -100,7 +101,10 @@ def _is_known(layer: Any, name: str) -> bool:
 
 @by_class
 def source_digest(kind: type, *version: int) -> str:
-    """Return a digest of a class's methods, without their docstrings, annotations and layout."""
+    """Return a digest of a class's methods, without their docstrings, annotations and layout.
+
+    ``version`` is only a part of the cache's key, so that a patched class gets a new digest.
+    """
     texts = [base.__name__ for base in kind.__bases__]
     for name, member in sorted(vars(kind).items()):
         if inspect.isfunction(member) and name in (*_METHODS, "reset", "reward", "__init__"):

@@ -16,7 +16,8 @@ import cloudpickle
 
 from batchenv.errors import NoMethodError, UsageError
 
-_CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
+# The wrappers that `gymnasium.make` adds only to check calls and values.
+CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
 _DATA_MODULES = ("builtins", "collections", "gymnasium.spaces", "gymnasium.envs.registration")
 _MUJOCO_SCREENS = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
 NO_MUJOCO_DISPLAY = "MuJoCo has no display to draw with; set MUJOCO_GL to egl or osmesa"
@@ -127,7 +128,7 @@ class GymRow:
         and the wrappers cost a tenth of a step of CartPole."""
         for layer in reversed(self.layers()):
             kind = type(layer)
-            if kind.__name__ in _CHECKERS and kind.__module__.startswith(("gymnasium.", "gym.")):
+            if kind.__name__ in CHECKERS and kind.__module__.startswith(("gymnasium.", "gym.")):
                 layer.step, layer.reset = layer.env.step, layer.env.reset
         return self.env.step  # type: ignore[no-any-return]
 

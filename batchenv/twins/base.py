@@ -298,6 +298,7 @@ class Twin(Backend):
         return True
 
     def load_rows(self, rows: GymRows) -> bool:
+        """Do as ``load_from`` does, but leave the buffers alone."""
         if rows.never_reset or rows.unknown_rows():
             return False
         infos = rows.infos()
@@ -442,13 +443,13 @@ class HandedOverRows(GymRows):
             self.keep_for_good()
 
     def keep_for_good(self) -> None:
+        """Give up the twin that was to take over again, if there is one."""
         twin, self.next_twin = self.next_twin, None
         if twin is not None:
             twin.release()
 
     def close(self) -> None:
-        if self.next_twin is not None:
-            self.next_twin.release()
+        self.keep_for_good()
         super().close()
         self._real.sample.env.close()
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from batchenv.core.per_row import per_row
 from batchenv.core.snapshot import same
-from batchenv.interop.gym_api import GymRow
+from batchenv.interop.gym_api import CHECKERS, GymRow
 from batchenv.interop.isolation import part_held_elsewhere, why_function_is_tied
 from batchenv.system.import_paths import find_func
 from batchenv.twins import real_code
@@ -55,7 +55,7 @@ _STAGES: dict[tuple[str, str], type[Stage]] = {
     ("minigrid", "RGBImgObsWrapper"): of_minigrid.PixelsOfGrid,
     ("minigrid", "RGBImgPartialObsWrapper"): of_minigrid.PixelsOfView,
 }
-_CHECKERS = {("gymnasium", "OrderEnforcing"), ("gymnasium", "PassiveEnvChecker")}
+_CHECKERS = {("gymnasium", name) for name in CHECKERS}
 _TIME_LIMIT, _VIDEO = ("gymnasium", "TimeLimit"), ("gymnasium", "RecordVideo")
 _METHODS = frozenset({"step", "reset", "render", "observation", "action", "reward"})
 

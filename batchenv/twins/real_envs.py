@@ -13,9 +13,9 @@ import numpy as np
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.per_row import PerRow, of_row
 from batchenv.errors import UsageError, blame
-from batchenv.interop.gym_api import GymRow
+from batchenv.interop.gym_api import CHECKERS, GymRow
 
-_ADDED_BY_MAKE = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
+_ADDED_BY_MAKE = ("TimeLimit", *CHECKERS)
 
 
 class NoTwinError(UsageError):

@@ -15,10 +15,8 @@ from batchenv.checkpoints.proof import digest
 from batchenv.core.declaration import is_ours
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError
-from batchenv.interop.gym_api import GymRow, from_four_values
+from batchenv.interop.gym_api import CHECKERS, GymRow, from_four_values
 from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, EpisodeScore, success_after
-
-_CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
 
 
 def shadow(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -181,12 +179,12 @@ def _own_layer(layers: list[Any]) -> Any:
     An id's entry point may return a wrapped env, and its registration may add more wrappers.
     """
     names = [type(layer).__name__ for layer in layers]
-    checkers = [index for index, name in enumerate(names) if name in _CHECKERS]
+    checkers = [index for index, name in enumerate(names) if name in CHECKERS]
     if not checkers:
         return layers[-1]
     index = checkers[0]
     own = next(
-        x for x, name in zip(layers[index:], names[index:], strict=True) if name not in _CHECKERS
+        x for x, name in zip(layers[index:], names[index:], strict=True) if name not in CHECKERS
     )
     id = getattr(getattr(layers[-1], "spec", None), "id", None)
     registered = getattr(sys.modules.get("gymnasium"), "registry", {}).get(id)

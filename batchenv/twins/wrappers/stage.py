@@ -2,7 +2,8 @@
 
 A stage may always run each row's real wrapper, which is right by construction. Where that is slow,
 it has a batched form in NumPy. That form is used once it has given the real wrapper's bytes on the
-batch's first few observations, so a new release of the wrapper's library cannot make it wrong.
+batch's first few observations. That catches most changes in a new release of the wrapper's library,
+but not one that shows only later in an episode.
 """
 
 from __future__ import annotations
