@@ -79,10 +79,10 @@ def solved(id: str, num: int) -> Entry:
     with batchenv.make(
         id, num, list(range(len(games))) * (num // len(games)), accelerate=True
     ) as env:
-        start = {key: np.array([row[key] for row in env.get_state()]) for key in env.get_state()[0]}
+        start = batchenv.get_state(env)
 
         def play() -> None:
-            env.set_state(**start)
+            batchenv.set_state(env, start)
             for ac in script:
                 env.act(ac)
                 env.observe()

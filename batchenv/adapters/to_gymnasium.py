@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from batchenv.adapters.direct_steps import DirectSteps, Results
 from batchenv.adapters.next_step import NextStepper
 from batchenv.adapters.spaces import spaces_of
 from batchenv.adapters.vector import EnvFunctions, VectorAdapter
@@ -14,9 +15,9 @@ from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.calls import own_rate
 from batchenv.core.env import Env
 from batchenv.core.seeds import Seed
-from batchenv.core.stepper import SingleStepper, Stepper, StepResult
+from batchenv.core.stepper import SingleStepper, Stepper
 from batchenv.errors import UsageError
-from batchenv.interop.vector_infos import join_columns, join_infos
+from batchenv.interop.vector_infos import join_infos, same_step_infos, waiting_infos
 from batchenv.system.extras import require
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ else:
     gymnasium = require("gymnasium", "showing an env to Gymnasium")
 
 Mode = gymnasium.vector.AutoresetMode
-_Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: ignore[type-arg]
@@ -57,6 +57,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         **pool: Any,
     ) -> None:
         self.autoreset_mode = mode = _mode(autoreset_mode)
+        self._resets_in_same_step = mode is Mode.SAME_STEP
         self._open(env, workers, accelerate, pool)
         env, stepper = self._adapted, self._stepper
         self.num_envs = env.num
@@ -76,6 +77,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         else:
             self._stepper = Stepper(env, autoreset=mode is Mode.SAME_STEP, uncast_actions=True)
         self._rows = self._stepper.env
+        self._direct = DirectSteps.over(env, self._stepper)
 
     def reset(
         self, *, seed: Seed = None, options: dict[str, Any] | None = None
@@ -90,89 +92,60 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         ob = self._stepper.with_last_obs(ob)
         return self._stepper.deliver((self._observation(ob), infos))
 
-    def step(self, actions: Any) -> _Results:
-        self._before_step()
-        if self.autoreset_mode is Mode.SAME_STEP:
-            results = self._step_and_reset(actions)
+    def step(self, actions: Any) -> Results:
+        stepper, direct = self._before_step(), self._direct
+        if direct is None or stepper.undelivered is not None or not stepper.has_started:
+            is_same_step = self._resets_in_same_step
+            results = (
+                self._step_and_reset(actions) if is_same_step else self._step_and_wait(actions)
+            )
+        elif self._resets_in_same_step:
+            results = direct.step_and_reset(actions)
         else:
-            results = self._step_and_wait(actions)
+            held = None if stepper.last_ob is None else self._rows_to_hold()
+            results = direct.step_and_wait(actions, held)
+        if self._has_objects:
+            results = self._observation(results[0]), *results[1:]
         self._after_step()
-        return self._stepper.deliver(results)
+        return stepper.deliver(results)
 
-    def _step_and_reset(self, actions: Any) -> _Results:
+    def _step_and_reset(self, actions: Any) -> Results:
         stepper = self._stepper
         step = stepper.step(actions)
         rewards, truncated = stepper.as_gymnasium_has_them(step)
-        infos, final_info = self._split_infos(step)
+        parts = stepper.info_parts()
         if step.rows:
-            infos = {**self._final_infos(step, final_info), **infos}
-        return self._observation(step.ob), rewards, step.terminated, truncated, infos
-
-    def _split_infos(self, step: StepResult) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Those that go with the observations, and the last ones of the rows that have ended."""
-        if self._rows._has_no_infos():
-            return {}, {}
-        if (columns := self._rows._info_columns()) is not None:
-            of_step, has_step, of_reset, _ = columns
-            if not step.rows:
-                return join_columns((of_step, has_step)), {}
-            current = join_columns((of_step, ~step.ended), (of_reset, step.ended))
-            return current, join_columns((of_step, step.ended & has_step))
-        each = self._stepper.infos()
-        final_infos = [(row, each[row]) for row in step.rows]
-        for row in step.rows:
-            each[row] = each[row].pop("reset_info", {})
-        return join_infos(enumerate(each), self.num_envs), join_infos(final_infos, self.num_envs)
-
-    def _final_infos(self, step: StepResult, final_info: dict[str, Any]) -> dict[str, Any]:
-        final_obs = np.empty(self.num_envs, object)
-        for row in step.rows:
-            final_obs[row] = self._stepper.ob_layout.row(step.last_ob, row)
-        return {
-            "final_obs": final_obs,
-            "_final_obs": step.ended,
-            "final_info": final_info,
-            "_final_info": step.ended.copy(),
-        }
-
-    def _step_and_wait(self, actions: Any) -> _Results:
-        """A step after which the rows that have ended show their last observations."""
-        stepper = self._stepper
-        held = stepper.ended_rows()
-        if not any(held.tolist()):
-            held_rows = []
-            step = stepper.step(actions)
-        elif isinstance(stepper, NextStepper):
-            held_rows = held.nonzero()[0].tolist()
-            step = stepper.step_except(actions, held)
+            infos = same_step_infos(parts, step.ended, step.last_ob, stepper.ob_layout)
         else:
+            infos = {} if parts is None else waiting_infos(parts, None, self.num_envs)
+        return step.ob, rewards, step.terminated, truncated, infos
+
+    def _step_and_wait(self, actions: Any) -> Results:
+        """Take a step after which the rows that have ended show their last observations."""
+        stepper: Any = self._stepper
+        held = self._rows_to_hold()
+        step = stepper.step(actions) if held is None else stepper.step_except(actions, held)
+        rewards, truncated = stepper.as_gymnasium_has_them(step)
+        if held is not None:
+            rewards[held] = 0
+        parts = stepper.info_parts()
+        infos = {} if parts is None else waiting_infos(parts, held, self.num_envs)
+        stepper.keep_ended(step)
+        ob = step.ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, step.ob)
+        return ob, rewards, step.terminated, truncated, infos
+
+    def _rows_to_hold(self) -> np.ndarray | None:
+        """Return a mask of the rows that get a reset in place of this step, if there are any."""
+        held = self._stepper.ended_rows()
+        if not any(held.tolist()):
+            return None
+        if self.autoreset_mode is not Mode.NEXT_STEP:
             raise UsageError(
                 "the episode is over, and autoreset is disabled; first call "
                 "reset(options={'reset_mask': terminated | truncated})",
                 held.nonzero()[0],
             )
-        rewards, truncated = stepper.as_gymnasium_has_them(step)
-        for row in held_rows:
-            rewards[row] = 0
-        infos = {} if self._rows._has_no_infos() else self._waiting_infos(step, held_rows)
-        stepper.keep_ended(step)
-        ob = step.ob if step.last_ob is None else stepper.where(step.ended, step.last_ob, step.ob)
-        return self._observation(ob), rewards, step.terminated, truncated, infos
-
-    def _waiting_infos(self, step: StepResult, held_rows: list[int]) -> dict[str, Any]:
-        """The step's own; or, for a row that has sat it out, those of its reset."""
-        if (columns := self._rows._info_columns()) is not None:
-            held = np.zeros(self.num_envs, bool)
-            held[held_rows] = True
-            return join_columns(
-                (columns.of_step, columns.has_step & ~held), (columns.of_reset, held)
-            )
-        each = self._stepper.infos()
-        for row in step.rows:
-            each[row].pop("reset_info", None)
-        for row in held_rows:
-            each[row] = each[row].get("reset_info", {})
-        return join_infos(enumerate(each), self.num_envs)
+        return held
 
     def _observation(self, ob: Any) -> Any:
         if not self._has_objects:

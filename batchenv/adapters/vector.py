@@ -134,7 +134,8 @@ class VectorAdapter(Adapter):
         if self._mover is not None and name not in DESCRIPTIONS and not is_immutable(values):
             self._mover.forbid(f"the program shares an object with the envs, by {name!r}")
 
-    def _before_step(self) -> None:
+    def _before_step(self) -> Any:
+        """Return the stepper, which is a new one if the envs have just moved."""
         mover = self._mover
         if self._has_moved:
             self._before_call()
@@ -143,6 +144,7 @@ class VectorAdapter(Adapter):
         self._step_began = time.perf_counter()
         if self._source is not None and self._source._backend.uses_threads:
             self._pauser.before_step(self._step_began)
+        return self._stepper
 
     def _before_call(self) -> None:
         if self._has_moved and self._mover is not None:

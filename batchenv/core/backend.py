@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.buffers import SCALARS, Buffers, aligned_zeros
-from batchenv.core.info import InfoColumns
+from batchenv.core.info import InfoColumns, InfoParts
 from batchenv.core.layout import Layout
 from batchenv.core.progress import Progress
 from batchenv.core.reset import ResetRequest
@@ -98,6 +98,8 @@ class Backend:
     # Reading the results.
 
     def observations(self, copy: bool) -> Any:
+        if copy and self.plain_outputs is not None and not self.is_remote:
+            return self.plain_outputs[1].copy()
         self.wait()
         leaves = self.buffers.ob
         return self.build_ob([copy_rows(leaf) for leaf in leaves] if copy else list(leaves))
@@ -124,6 +126,13 @@ class Backend:
 
     def info_columns(self) -> InfoColumns | None:
         return None
+
+    def info_parts(self) -> InfoParts | None:
+        """Return the infos in their cheapest form, or ``None`` if there are none."""
+        if self.has_no_infos():
+            return None
+        columns = self.info_columns()
+        return InfoParts.of(self.infos()) if columns is None else InfoParts(columns, {}, {})
 
     def render(self, row: int) -> Any:
         raise NotImplementedError

@@ -11,7 +11,6 @@ that is waiting. An adapter needs rows to stay as their episodes left them. It u
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.backend import Backend
+from batchenv.core.buffers import any_of
 from batchenv.core.calls import AGENT_MASK, GAME_OVER, SET_STATE, in_passing
 from batchenv.core.declaration import is_ours
 from batchenv.core.env import Ending, Env, Observed, SourceCall
@@ -74,14 +74,8 @@ class Batch(Saveable, Env, changes=()):
     def act(self, ac: Any) -> None:
         options = self._stack_progress.options
         quick_step = self._backend.quick_step
-        if quick_step is not None and quick_step(ac, options):
-            return
-        actions = self._check(ac)
-        if self._backend.may_hang:
-            self._step(actions, options)
-        else:
-            with Uninterrupted():
-                self._step(actions, options)
+        if quick_step is None or not quick_step(ac, options):
+            self._check_and_step(ac, options)
 
     def observe(self) -> Observed:
         backend = self._backend
@@ -193,6 +187,22 @@ class Batch(Saveable, Env, changes=()):
 
     # Steps.
 
+    def _act(self, ac: Any, options: StepOptions) -> None:
+        """Do as ``act`` does, with options. ``act`` has its own copy of this, to spare a call."""
+        if self.closed:
+            self.observe()  # which raises the error that says so
+        quick_step = self._backend.quick_step
+        if quick_step is None or not quick_step(ac, options):
+            self._check_and_step(ac, options)
+
+    def _check_and_step(self, ac: Any, options: StepOptions) -> None:
+        actions = self._check(ac)
+        if self._backend.may_hang:
+            self._step(actions, options)
+        else:
+            with Uninterrupted():
+                self._step(actions, options)
+
     def _step(self, actions: list[np.ndarray], options: StepOptions) -> None:
         """Take a step with checked actions. If it fails, only a reset of every row recovers."""
         if self._backend.is_remote:
@@ -206,7 +216,7 @@ class Batch(Saveable, Env, changes=()):
         if not progress.is_whole:
             raise out_of_step()
         if self._watchers and options.autoreset:
-            options = dataclasses.replace(options, before_autoreset=self._keep_last_frame)
+            options = options._replace(before_autoreset=self._keep_last_frame)
         # This is `begin_move`, without the cost of a call.
         progress.is_whole = False
         progress.moves += 1
@@ -224,7 +234,7 @@ class Batch(Saveable, Env, changes=()):
             waiting[:] = first
         else:
             np.greater(first, options.held, out=waiting)
-        if np.count_nonzero(waiting):
+        if any_of(waiting):
             backend.has_pending_rows = True
             backend.quick_step = None
         else:
@@ -236,10 +246,9 @@ class Batch(Saveable, Env, changes=()):
         if not self._backend.has_pending_rows:
             return
         self._backend.wait()
-        mask = self._backend.buffers.waiting.copy()
-        if but is not None and not self._backend.never_reset:
-            mask &= ~but
-        if np.count_nonzero(mask):
+        waiting = self._backend.buffers.waiting
+        mask = waiting.copy() if but is None or self._backend.never_reset else waiting > but
+        if any_of(mask):
             self._stack_progress.expect_whole()
             self._reset_waiting(ResetRequest.unseeded(mask))
         if but is None:

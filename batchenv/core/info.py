@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,24 @@ class InfoColumns(NamedTuple):
         ]
         each = zip(*lists, strict=True) if lists else [()] * len(rows)
         return [dict(zip(columns, values, strict=True)) for values in each]
+
+
+class InfoParts(NamedTuple):
+    """A batch's infos as its backend has them, uncopied. They are good until the next move.
+
+    A row's info is its share of ``columns``, and then its dict, which has other keys.
+    """
+
+    columns: InfoColumns | None
+    of_step: Mapping[int, dict[str, Any]]  # by row; it may lack those whose info is empty
+    of_reset: Mapping[int, dict[str, Any]]
+
+    @classmethod
+    def of(cls, infos: list[dict[str, Any]]) -> InfoParts:
+        """Take apart new dicts that are as ``get_info`` gives them."""
+        of_step = dict(enumerate(infos))
+        of_reset = {row: x.pop("reset_info") for row, x in of_step.items() if "reset_info" in x}
+        return cls(None, of_step, of_reset)
 
 
 class StaleFrameError(BatchEnvError, KeyError):

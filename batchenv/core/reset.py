@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from batchenv.errors import NoMethodError, RecordingError, UsageError
 RESTART = "restart"
 
 
-@dataclass(frozen=True)
-class ResetRequest:
+class ResetRequest(NamedTuple):
     """The arguments of a reset, however they were spelled. Each has an item for each row."""
 
     seeds: list[int | None]
@@ -61,7 +59,7 @@ class ResetRequest:
     @property
     def is_plain(self) -> bool:
         """Whether it has neither seeds nor options."""
-        return all(seed is None for seed in self.seeds) and not any(self.options)
+        return self.seeds.count(None) == len(self.seeds) and not any(self.options)
 
     def only(self, mask: np.ndarray) -> ResetRequest:
         """Return the same request for other rows."""

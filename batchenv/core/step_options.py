@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 
-@dataclasses.dataclass(frozen=True)
-class StepOptions:
+class StepOptions(NamedTuple):
     """An adapter needs these to step as another library does. Pass them by ``Attempt.act``."""
 
     # A mask of the rows that sit this step out, as in Gymnasium's next-step autoreset. Each is at
@@ -30,7 +29,7 @@ class StepOptions:
         if self.held is None:
             return self
         if self.held[rows].any():
-            return dataclasses.replace(self, held=self.held[rows])
+            return self._replace(held=self.held[rows])
         return plain_options(self.autoreset, self.casts_actions)
 
 

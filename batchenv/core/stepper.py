@@ -13,7 +13,7 @@ from batchenv.core.batch import Batch, ManualReset, direct_batch, keep_last_fram
 from batchenv.core.calls import EXTEND, ask
 from batchenv.core.declaration import is_ours
 from batchenv.core.env import Env, expect_env
-from batchenv.core.info import without_unread_frame
+from batchenv.core.info import InfoParts, without_unread_frame
 from batchenv.core.layout import Layout
 from batchenv.core.reset import RESTART, ResetRequest, row_mask
 from batchenv.core.row_calls import RowCall, call_real_envs
@@ -63,9 +63,9 @@ class Stepper:
         self._users_layers = [type(x).__name__ for x in layers(env) if not is_ours(type(x))]
         self._shows_last_obs = not autoreset
         self._autoreset = autoreset or batch is None or not batch._backend.can_wait
-        self._has_habits = self._has_started = self._has_warned = self._keeps_last_frames = False
+        self._has_habits = self.has_started = self._has_warned = self._keeps_last_frames = False
         self._previous: Any = None
-        self._undelivered: Attempt | None = None
+        self.undelivered: Attempt | None = None
         self._nobody = np.zeros(env.num, bool)
         # The rows whose next episode has not been handed out yet.
         self.unclaimed = np.ones(env.num, bool)
@@ -77,6 +77,7 @@ class Stepper:
         self._ac_layout = Layout(env.ac_space, "action")
         leaves = enumerate(self._ac_layout.leaves)
         self._float_leaves = {i: leaf.dtype for i, leaf in leaves if leaf.dtype.kind == "f"}
+        self._ac_dtype = self._float_leaves.get(0) if self._ac_layout.is_leaf else None
         self.keeps_action_dtype = uncast_actions and batch is not None
 
     def _detect_habits(self) -> None:
@@ -141,7 +142,7 @@ class Stepper:
         if not self._has_habits:
             self._detect_habits()
         self.unclaimed = self.unclaimed & ~asked
-        self._has_started = True
+        self.has_started = True
         return self._observe()[1], [info.get("reset_info", {}) for info in env.get_info()]
 
     def reset_waiting(self, request: ResetRequest | None = None) -> np.ndarray:
@@ -157,30 +158,30 @@ class Stepper:
 
     def _restart(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         attempt = Attempt(self.env)
-        self._undelivered = self._undelivered or attempt
+        self.undelivered = self.undelivered or attempt
         attempt.call(RESTART, args, kwargs)
         if self.env._stack_traits.is_real_time:
             self.env.callmethod(EXTEND)
 
     def deliver(self, result: _T) -> _T:
         """``result``, which the adapter is about to return for the last step or reset."""
-        self._undelivered = None
+        self.undelivered = None
         return result
 
     def _expect_nothing_missed(self) -> None:
-        if self._undelivered is None:
+        if self.undelivered is None:
             return
         self.env.observe()
-        if self._undelivered.outcome() is not NOTHING:
+        if self.undelivered.outcome() is not NOTHING:
             raise ClosedError(
                 "the last step or reset was interrupted, or failed, before it could return what "
                 "the env had done; call reset() to start new episodes"
             )
-        self._undelivered = None
+        self.undelivered = None
 
     def note_change(self) -> None:
         """The env has been changed, so the first reset must not hand out an older episode."""
-        if not self._has_started:
+        if not self.has_started:
             self.unclaimed = self._nobody
 
     def begin(self) -> None:
@@ -191,7 +192,7 @@ class Stepper:
 
     def start(self, ac: Any, held: np.ndarray | None = None) -> None:
         """Act, in all rows but those of the mask ``held``."""
-        if self._undelivered is not None:
+        if self.undelivered is not None:
             self._expect_nothing_missed()
         if not self._has_habits:
             self.begin()
@@ -199,14 +200,15 @@ class Stepper:
         # That is done only after a termination, from which nothing is bootstrapped.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
         ac, options = self.prepare_step(ac, held)
-        self._undelivered = attempt = Attempt(self.env)
+        self.undelivered = attempt = Attempt(self.env)
         attempt.act(ac, options)
         self.unclaimed = self._nobody
 
     def prepare_step(self, ac: Any, held: np.ndarray | None) -> tuple[Any, StepOptions]:
         """Return the arguments of ``Attempt.act``."""
         casts_actions = True
-        if self.keeps_action_dtype and self._float_leaves:
+        is_as_in_space = type(ac) is np.ndarray and ac.dtype is self._ac_dtype
+        if self.keeps_action_dtype and self._float_leaves and not is_as_in_space:
             ac, casts_actions = self._in_one_dtype(ac)
         if held is None:
             return ac, plain_options(self._autoreset, casts_actions)
@@ -233,13 +235,13 @@ class Stepper:
         self._expect_nothing_missed()
         attempt = Attempt(self.env)
         attempt.has_returned = True
-        self._undelivered = attempt
+        self.undelivered = attempt
         self.reset_waiting()
         self.unclaimed = self._nobody
 
     def finish(self, held: np.ndarray | None = None) -> StepResult:
         rew, ob, first = self._observe()
-        self._has_started = True
+        self.has_started = True
         first = np.array(first, bool) if held is None else np.greater(first, held)
         rows = first.nonzero()[0].tolist()
         if not rows:
@@ -324,6 +326,13 @@ class Stepper:
             for info in self.env.get_info()
         ]
 
+    def info_parts(self) -> InfoParts | None:
+        """Return the infos in their cheapest form, or ``None`` if there are none."""
+        if self.env._has_no_infos():
+            return None
+        columns = self.env._info_columns()
+        return InfoParts.of(self.infos()) if columns is None else InfoParts(columns, {}, {})
+
     def keep_ended(self, step: StepResult) -> None:
         """Note that the rows which have ended in ``step`` are showing their last observations."""
         self.unclaimed = step.ended
@@ -367,13 +376,13 @@ class Stepper:
 
     @property
     def is_between_steps(self) -> bool:
-        return self._undelivered is None
+        return self.undelivered is None
 
     def save(self) -> Columns:
         return {
             "unclaimed": self.unclaimed.copy(),
             "has ended": self.ended_rows().copy(),
-            "has started": np.full(self.env.num, self._has_started),
+            "has started": np.full(self.env.num, self.has_started),
         }
 
     def plan_load(self, rows: Columns) -> Restore:
@@ -389,8 +398,8 @@ class Stepper:
         def restore() -> None:
             if not self._has_habits:
                 self._detect_habits()
-            self._undelivered = None
-            self._has_started = bool(rows["has started"].any())
+            self.undelivered = None
+            self.has_started = bool(rows["has started"].any())
             self.unclaimed = rows["unclaimed"].copy()
             self.last_ob = None
             if has_ended.any():

@@ -14,6 +14,7 @@ import numpy as np
 from batchenv.core.buffers import Buffers
 from batchenv.core.calls import SET_STATE, slice_arguments
 from batchenv.core.gym_spaces import from_gym_space
+from batchenv.core.info import InfoParts
 from batchenv.core.joined_spaces import join_spaces
 from batchenv.core.reset import ResetRequest
 from batchenv.core.row_calls import RowCall
@@ -228,7 +229,7 @@ class GymRows(ForeignRows):
             if waiting[row]:  # in its turn, as it would be in a `SyncVectorEnv`
                 self._reset_row(row, None, None)
                 reset_infos[row] = self._reset_infos[row]
-            ob = self.ob_layout.build([array[row] for array in self.buffers.ob])
+            ob = self._vectors[row] or self.ob_layout.build([x[row] for x in self.buffers.ob])
             return ob, self._exact_rews[row], False, False, self._infos[row]
 
         steps = list(self.steps)
@@ -289,6 +290,12 @@ class GymRows(ForeignRows):
 
     def has_no_infos(self) -> bool:
         return not (any(self._infos) or any(self._reset_infos.values()))
+
+    def info_parts(self) -> InfoParts | None:
+        if self.has_no_infos():
+            return None
+        of_step = {row: info for row, info in enumerate(self._infos) if info}
+        return InfoParts(None, of_step, self._reset_infos)
 
     def render(self, row: int) -> Any:
         try:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.env import Env, expect_env
-from batchenv.core.info import without_unread_frame
+from batchenv.core.info import InfoParts, without_unread_frame
+from batchenv.core.layout import Layout
 from batchenv.core.snapshot import snapshot
 from batchenv.errors import UsageError
 
@@ -30,6 +31,9 @@ def join_infos(infos: Iterable[tuple[int, dict[Any, Any]]], num: int) -> dict[An
     >>> join_infos([(0, {"x": 0}), (2, {"x": 0.7})], 3)
     {'x': array([0. , 0. , 0.7]), '_x': array([ True, False,  True])}
     """
+    infos = list(infos)
+    if len(infos) == 1 and (joined := _spread(*infos[0], num)) is not None:
+        return joined
     columns: dict[Any, dict[int, Any]] = {}
     for row, info in infos:
         for key, value in info.items():
@@ -37,7 +41,7 @@ def join_infos(infos: Iterable[tuple[int, dict[Any, Any]]], num: int) -> dict[An
                 columns[key][row] = value
             else:
                 columns[key] = {row: value}
-    joined: dict[Any, Any] = {}
+    joined = {}
     for key, column in columns.items():
         if f"_{key}" in columns:
             raise UsageError(
@@ -50,19 +54,84 @@ def join_infos(infos: Iterable[tuple[int, dict[Any, Any]]], num: int) -> dict[An
     return joined
 
 
+def _spread(row: int, info: dict[Any, Any], num: int) -> dict[Any, Any] | None:
+    """Do as ``join_infos`` does, in half the time, if one row has an info and it has only numbers.
+    That is so whenever an episode's statistics are reported."""
+    mask = np.zeros(num, bool)
+    mask[row] = True
+    joined: dict[Any, Any] = {}
+    for key, value in info.items():
+        kind = type(value)
+        if key == "final_obs" or f"_{key}" in info:
+            return None
+        if kind is dict:
+            joined[key] = join_infos([(row, value)], num)
+        elif kind in _USUAL_NUMBERS and (kind is not int or abs(value) < 2**63):
+            joined[key] = array = np.zeros(num, kind)
+            array[row] = value
+        else:
+            return None
+        joined[f"_{key}"] = mask.copy()
+    return joined
+
+
 def join_columns(*parts: tuple[dict[str, np.ndarray], np.ndarray]) -> dict[str, Any]:
     """``join_infos``, from arrays by key, each set with a mask of the rows that it holds for."""
     joined: dict[str, Any] = {}
     for columns, mask in parts:
-        count = np.count_nonzero(mask)
+        count = mask.tobytes().count(1)
         for key, values in columns.items() if count else ():
             if key not in joined and count == len(mask):
                 joined[key], joined[f"_{key}"] = values, mask.copy()
                 continue
-            others = joined.get(key, np.zeros((), values.dtype))
-            joined[key] = np.where(mask.reshape(-1, *[1] * (values.ndim - 1)), values, others)
-            joined[f"_{key}"] = mask | joined.get(f"_{key}", False)
+            rows = mask if values.ndim == 1 else mask.reshape(-1, *[1] * (values.ndim - 1))
+            if key in joined:
+                joined[key] = np.where(rows, values, joined[key])
+                joined[f"_{key}"] |= mask
+            else:
+                joined[key] = np.where(rows, values, np.zeros((), values.dtype))
+                joined[f"_{key}"] = mask.copy()
     return joined
+
+
+def waiting_infos(parts: InfoParts, held: np.ndarray | None, num: int) -> dict[str, Any]:
+    """Return the infos of a step. A row of ``held`` has had a reset instead, and gets its info."""
+    columns, each, of_reset = parts
+    if held is not None and (each or of_reset):
+        flags = held.tolist()
+        each = {row: info for row, info in each.items() if not flags[row]}
+        each |= {row: info for row, info in of_reset.items() if info and flags[row]}
+        each = dict(sorted(each.items()))
+    infos = join_infos(each.items(), num) if each else {}
+    if columns is None:
+        return infos
+    if held is None:
+        return join_columns((columns.of_step, columns.has_step)) | infos
+    stepped = columns.has_step > held
+    return join_columns((columns.of_step, stepped), (columns.of_reset, held)) | infos
+
+
+def same_step_infos(
+    parts: InfoParts | None, ended: np.ndarray, last_ob: Any, ob_layout: Layout
+) -> dict[str, Any]:
+    """Return the infos of a step in which the rows of ``ended`` have also been reset."""
+    num, rows = len(ended), ended.nonzero()[0].tolist()
+    final_obs = np.empty(num, object)
+    for row in rows:
+        final_obs[row] = ob_layout.row(last_ob, row)
+    final_info, current = {}, {}
+    if parts is not None:
+        current = waiting_infos(parts, ended, num)
+        final_info = join_infos([(x, parts.of_step[x]) for x in rows if x in parts.of_step], num)
+        if (columns := parts.columns) is not None:
+            final_info = join_columns((columns.of_step, ended & columns.has_step)) | final_info
+    return {
+        "final_obs": final_obs,
+        "_final_obs": ended,
+        "final_info": final_info,
+        "_final_info": ended.copy(),
+        **current,
+    }
 
 
 def get_info_arrays(env: Env) -> dict[Any, Any]:

@@ -107,7 +107,7 @@ class Twin(Backend):
 
     def _note_reset(self, request: ResetRequest) -> None:
         self._written_at.clear()
-        for row in request.rows:
+        for row in () if request.is_plain else request.rows:
             if (seed := request.seeds[row]) is not None:
                 self._seeds[row] = seed
 
@@ -115,7 +115,7 @@ class Twin(Backend):
         super().wait()
         if self._lent and self._lent_at != self.progress.moves:
             self._lent = []
-        if not all(same(value, copy) for value, copy in self._lent):
+        if self._lent and not all(same(value, copy) for value, copy in self._lent):
             self.hand_over("a part of an env's state has been changed in place")
 
     def note_no_row_waits(self) -> None:

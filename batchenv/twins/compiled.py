@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from batchenv.core.buffers import Buffers
+from batchenv.core.buffers import Buffers, any_of
 from batchenv.core.info import InfoColumns
 from batchenv.core.per_row import per_row
 from batchenv.core.reset import ResetRequest
@@ -158,7 +158,7 @@ class CompiledTwin(Twin, CompiledRows):
             self.memory.blocks["is_wide"] = False
 
     def _after_autoreset(self, held: np.ndarray | None) -> None:
-        if self._task.finish_resets is not None and np.count_nonzero(self.buffers.first):
+        if self._task.finish_resets is not None and any_of(self.buffers.first):
             self._after_reset(self.buffers.first)
             self.write_obs()
 
@@ -168,7 +168,9 @@ class CompiledTwin(Twin, CompiledRows):
 
     def note_endings(self, ended: np.ndarray) -> None:
         memory = self.memory
-        if np.count_nonzero(by_wrappers := ended & ~self.buffers.first):
+        if ended.tobytes() == self.buffers.waiting.tobytes():
+            return  # the compiled code has ended these episodes itself
+        if any_of(by_wrappers := ended & ~self.buffers.first):
             CompiledRows.info_columns(self)  # which brings the memory's infos up to date
             for last, current in zip(memory.last_infos, memory.infos, strict=True):
                 last[by_wrappers] = current[by_wrappers]
@@ -179,6 +181,8 @@ class CompiledTwin(Twin, CompiledRows):
         self._fields_for(request)
 
     def _fields_for(self, request: ResetRequest) -> dict[int, dict[str, Any]]:
+        if not any(request.options):
+            return {}
         given = {row: request.options[row] for row in request.rows}
         return {row: self._task.read_options(x, row) for row, x in given.items() if x}
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.buffers import Buffers
+from batchenv.core.buffers import Buffers, any_of
 from batchenv.core.gym_spaces import from_gym_space
-from batchenv.core.info import InfoColumns
+from batchenv.core.info import InfoColumns, InfoParts
 from batchenv.core.layout import ActionCheck
 from batchenv.core.reset import ResetRequest
 from batchenv.core.row_calls import RowCall
@@ -22,12 +22,13 @@ from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import REAL_KIND, GymRows
 from batchenv.twins.base import HandedOverRows, Twin, name_read_by
 from batchenv.twins.real_envs import RealEnvs
-from batchenv.twins.wrappers.stage import Returned, Stage
+from batchenv.twins.wrappers.stage import EVERY_ROW, Returned, Stage
 
 # For each wrapper, innermost first: its kind of stage, and each row's real wrapper.
 Plan = list[tuple[type[Stage], list[Any]]]
 
-_EVERY_ROW = slice(None)
+# By whether the actions are cast.
+_WITHOUT_AUTORESET = plain_options(False, False), plain_options(False, True)
 _GETTERS = ("get_total_steps", "get_episode_rewards", "get_episode_lengths", "get_episode_times")
 
 
@@ -101,7 +102,7 @@ class LiftedTwin(Twin):
     def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
         inner, buffers, held = self.inner, self.buffers, options.held
         inner.progress = self.progress
-        index: Any = _EVERY_ROW if held is None else (~held).nonzero()[0]
+        index: Any = EVERY_ROW if held is None else (~held).nonzero()[0]
         rows = self._all_rows if held is None else index.tolist()
         casts_actions = options.casts_actions
         inner_actions = actions
@@ -114,33 +115,34 @@ class LiftedTwin(Twin):
                 self.progress.is_whole = False
                 successor.step(actions, options)
                 return
-        if held is not None and np.count_nonzero(buffers.waiting):
+        if held is not None and any_of(buffers.waiting):
             self._reset_rows(ResetRequest.unseeded(buffers.waiting.copy()))
         if not rows:
             return
         if held is None:
-            inner.step(inner_actions, plain_options(False, casts_actions))
+            inner.step(inner_actions, _WITHOUT_AUTORESET[casts_actions])
         else:
             inner.step(inner_actions, StepOptions(held, False, False, casts_actions))
 
         results = self._results_of(rows, index)
         inner_buffers = inner.buffers
         results.rewards = inner.real_rewards(inner_buffers.exact_rew[index])
-        if has_ended := np.count_nonzero(inner_buffers.first[index]):
-            results.terminated = (inner_buffers.first & ~inner_buffers.truncated)[index].tolist()
-            results.truncated = (inner_buffers.first & inner_buffers.exact_truncated)[
-                index
-            ].tolist()
+        ended = inner_buffers.first if held is None else inner_buffers.first > held
+        if has_ended := any_of(ended):
+            results.terminated = (ended > inner_buffers.truncated)[index].tolist()
+            results.truncated = (ended & inner_buffers.exact_truncated)[index].tolist()
         else:
             results.terminated, results.truncated = [False] * len(rows), [False] * len(rows)
         try:
             for stage in self._result_stages:
                 stage.step(results)
-            buffers.rew[index] = buffers.exact_rew[index] = results.rewards
+            buffers.exact_rew[index] = results.rewards
         except Exception as error:
             raise blame(error, rows[0], "a wrapper's step") from error
+        buffers.rew[...] = buffers.exact_rew
         self._show(results)
-        self._keep_infos(results, held)
+        if self._added_infos or (results.infos is not None and any(results.infos)):
+            self._keep_infos(results, held)
         buffers.first[index] = False
         if has_ended or any(results.truncated):
             self._end_episodes(results, options)
@@ -159,15 +161,20 @@ class LiftedTwin(Twin):
         return self._check_inner_actions(actions), actions.dtype == self._inner_ac_dtype
 
     def _results_of(self, rows: Sequence[int], index: Any) -> Returned:
+        if not self._changes_obs:  # no stage looks at the observations
+            return Returned(rows, index, None)
         leaves = self.inner.buffers.ob
-        if index is not _EVERY_ROW:
+        if index is not EVERY_ROW:
             leaves = [leaf[index] for leaf in leaves]
-        elif self._changes_obs:  # a wrapper may keep what it is given, or write into it
+        else:  # a wrapper may keep what it is given, or write into it
             leaves = list(map(copy_rows, leaves))
         return Returned(rows, index, self.inner.build_ob(leaves))
 
     def _show(self, results: Returned) -> None:
-        if results.index is _EVERY_ROW:
+        if not self._changes_obs:
+            self._write_ob(self.inner.build_ob(list(self.inner.buffers.ob)))
+            return
+        if results.index is EVERY_ROW:
             self._write_ob(results.batch())
             return
         layout = self.ob_layout
@@ -184,13 +191,15 @@ class LiftedTwin(Twin):
             self._added_infos.update({row: info for row, info in pairs if info})
 
     def _end_episodes(self, results: Returned, options: StepOptions) -> None:
-        buffers, index = self.buffers, results.index
+        buffers = self.buffers
         ended = np.zeros(self.num, bool)
-        ended[index] = buffers.first[index] = np.logical_or(results.terminated, results.truncated)
-        buffers.truncated[index] = np.logical_not(results.terminated)
-        buffers.exact_truncated[index] = results.truncated
-        for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
-            last[ended] = current[ended]
+        outcomes = zip(results.rows, results.terminated, results.truncated, strict=True)
+        for row, terminated, truncated in outcomes:
+            if terminated or truncated:
+                ended[row] = buffers.first[row] = True
+                buffers.truncated[row], buffers.exact_truncated[row] = not terminated, truncated
+                for last, current in zip(buffers.last_ob, buffers.ob, strict=True):
+                    last[row] = current[row]
         self.inner.note_endings(ended)
         if options.autoreset:
             for row in ended.nonzero()[0].tolist() if options.before_autoreset else ():
@@ -219,7 +228,7 @@ class LiftedTwin(Twin):
         inner.reset(request)
         inner.buffers.waiting[request.mask] = False
         inner.never_reset.difference_update(rows)
-        results = self._results_of(rows, _EVERY_ROW if len(rows) == self.num else np.array(rows))
+        results = self._results_of(rows, EVERY_ROW if len(rows) == self.num else np.array(rows))
         try:
             for stage in self._result_stages:
                 stage.reset(results, request.seeds, request.options)
@@ -232,6 +241,17 @@ class LiftedTwin(Twin):
 
     def info_columns(self) -> InfoColumns | None:
         return None if self._added_infos else self.inner.info_columns()
+
+    def info_parts(self) -> InfoParts | None:
+        parts = self.inner.info_parts()
+        if not self._added_infos:
+            return parts
+        if parts is None:
+            return InfoParts(None, self._added_infos, {})
+        own = None if parts.columns is None else parts.columns.of_step.keys()
+        if own is None or not all(map(own.isdisjoint, self._added_infos.values())):
+            return InfoParts.of(self.infos())
+        return InfoParts(parts.columns, self._added_infos, {})
 
     def infos(self) -> list[dict[str, Any]]:
         infos = self.inner.infos()

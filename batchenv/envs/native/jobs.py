@@ -61,6 +61,10 @@ class Team:
 
     def run(self, ob: list[np.ndarray] | None = None) -> None:
         """Do the tasks; with ``ob``, write the observation's leaves there."""
+        if ob is None and self.is_alone:
+            if self.jobs[0].run():
+                raise self.jobs[0].error()
+            return
         for word, leaf in enumerate(ob or (), self._memory.leaf_words.ob):
             address = leaf.__array_interface__["data"][0]
             for job in self.jobs:

@@ -78,7 +78,8 @@ class LoopWriter:
             count = WORD(1) if lanes == 1 else builder.select(is_whole, WORD(lanes), left)
             builder.store(WORD(0), ended)
             with self._if_asked(words.STEP):
-                self._step_block(block, base, count, ended)
+                with self._runs_not_held(base, count) as (first_lane, stop_lane):
+                    self._step_lanes(block, base, first_lane, stop_lane, ended)
                 with self._if_tallying(), self._lanes(base, count) as (lane, game):
                     self._add_to_tally(game)
             with self._if_asked(words.RESET), self._lanes(base, count) as (lane, game):
@@ -122,9 +123,34 @@ class LoopWriter:
         with builder.if_then(builder.not_(builder.load(is_fine)), likely=False):
             context.call_conv.return_value(builder, WORD(words.BAD_ACTION))
 
-    def _step_block(self, block: Any, base: Any, count: Any, ended: Any) -> None:
+    @contextlib.contextmanager
+    def _runs_not_held(self, base: Any, count: Any) -> Iterator[tuple[Any, Any]]:
+        """A loop that gives the start and stop of each run of lanes between the held ones. A test
+        in the loop over lanes would keep that from vectorizing."""
+        builder, agents = self._builder, self._blueprint.agents
+        held = cgutils.alloca_once(builder, WORD)  # a bit for each lane
+        start = cgutils.alloca_once(builder, WORD)
+        builder.store(WORD(0), held)
+        builder.store(WORD(0), start)
+        with self._if_asked(words.HOLD), self._lanes(base, count) as (lane, game):
+            flags = self._at(words.WAITING, game, agents)
+            self._note_ending(held, lane, builder.load(flags))
+            cgutils.memset(builder, flags, WORD(agents), 0)
+        body, done = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        bits = builder.load(held)
+        has_more = builder.icmp_unsigned("!=", bits, WORD(0))
+        stop = builder.select(has_more, builder.cttz(bits, cgutils.false_bit), count)
+        yield builder.load(start), stop
+        builder.store(builder.and_(bits, builder.sub(bits, WORD(1))), held)
+        builder.store(builder.add(stop, WORD(1)), start)
+        builder.cbranch(has_more, body, done)
+        builder.position_at_end(done)
+
+    def _step_lanes(self, block: Any, base: Any, start: Any, stop: Any, ended: Any) -> None:
         builder, blueprint = self._builder, self._blueprint
-        with self._lanes(base, count) as (lane, game):
+        with self._lanes(base, stop, start) as (lane, game):
             s = self._load(block, lane)
             addresses = self._addresses(blueprint.ac, self._leaf_words.ac, game)
             if blueprint.trail is not None:
@@ -423,9 +449,9 @@ class LoopWriter:
         cgutils.raw_memcpy(self._builder, *ends, WORD(size), 1)
 
     @contextlib.contextmanager
-    def _lanes(self, base: Any, count: Any) -> Iterator[tuple[Any, Any]]:
+    def _lanes(self, base: Any, stop: Any, start: Any = None) -> Iterator[tuple[Any, Any]]:
         """A loop that gives each lane, with its game."""
-        with cgutils.for_range(self._builder, count) as loop:
+        with cgutils.for_range(self._builder, stop, start) as loop:
             yield loop.index, self._builder.add(base, loop.index, flags=["nsw"])
 
 

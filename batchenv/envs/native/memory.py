@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -66,32 +64,6 @@ class Memory:
             column[np.divmod(games, lanes)] = values
         if len(self.trail):
             self.trail["count"][games] = 0  # its copy of the state no longer leads here
-
-    @functools.cached_property
-    def _bytes_by_lane(self) -> np.ndarray:
-        """For each lane, the places of its game's bytes within a block."""
-        lanes, block = self.blueprint.lanes, self.blocks.dtype
-        fields = [block.fields[key][:2] for key in self.blueprint.fields]  # type: ignore[index]
-        places = [start + np.arange(kind.itemsize).reshape(lanes, -1) for kind, start in fields]
-        return np.concatenate(places, axis=1)
-
-    def keep(self, games: np.ndarray) -> Callable[[], None]:
-        """Return a function that puts these games back as they are now."""
-        items, places = self.blocks, games
-        if self.blueprint.lanes > 1:  # one index of bytes is far quicker than one for each field
-            block, lane = np.divmod(games, self.blueprint.lanes)
-            places = self._bytes_by_lane[lane] + (block * items.itemsize)[:, None]
-            items = items.view(np.uint8)
-        kept = items[places]
-        has_last_info = self.has_last_info[games]
-
-        def put_back() -> None:
-            items[places] = kept
-            self.has_last_info[games] = has_last_info
-            if len(self.trail):
-                self.trail["count"][games] = 0
-
-        return put_back
 
     def read(self, game: int) -> np.ndarray:
         """A copy of one game's fields, as a record with no axes."""

@@ -54,6 +54,9 @@ class PlainEngine:
     def _run_game(self, game: int, tasks: int, max_steps: int) -> None:
         memory = self.memory
         buffers, rows = memory.buffers, memory.rows_of(game)
+        if tasks & words.HOLD and buffers.waiting[rows.start]:
+            buffers.waiting[rows] = False
+            return
         record = memory.read(game)
         if tasks & words.STEP:
             actions = [leaf[rows.start : rows.stop] for leaf in memory.acs]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.core.backend import Backend
-from batchenv.core.buffers import Buffers
+from batchenv.core.buffers import Buffers, any_of
 from batchenv.core.info import InfoColumns
 from batchenv.core.layout import ActionCheck, Layout, Reals
 from batchenv.core.per_row import PerRow
@@ -30,6 +30,7 @@ from batchenv.envs.native.plain import PlainEngine
 from batchenv.envs.native.slots import Text
 from batchenv.envs.native.words import (
     CHECK,
+    HOLD,
     INFORM,
     OBSERVE,
     RESET,
@@ -96,6 +97,7 @@ class CompiledRows(Backend):
                 f"multiple of that; got {num}. A pool needs agents={blueprint.agents}"
             )
         self._blueprint = blueprint
+        self._info_keys = list(blueprint.info_space.keys())
         self.max_steps = max_steps
         self._threads = None if threads is None else whole_number("threads", threads, 1)
         self._teams: list[Team] = []
@@ -236,7 +238,7 @@ class CompiledRows(Backend):
         if self._whole.run():
             self._raise_error_of_quick_step()
         words[TASKS] &= ~WAIT
-        if not np.count_nonzero(self.buffers.waiting):
+        if not any_of(self.buffers.waiting):
             self.has_pending_rows = False
             self.quick_step = quick_step
         return not words[STATUS]
@@ -254,11 +256,12 @@ class CompiledRows(Backend):
         for target, leaf in zip(self.memory.acs, actions, strict=True):
             target[...] = leaf
         waits = not options.autoreset or options.before_autoreset is not None
-        self._stepper.set_tasks(self._step_tasks | WAIT if waits else self._step_tasks)
-        if options.held is None:
-            self._stepper.run()
-        else:
-            self._step_holding(options.held)
+        tasks = self._step_tasks | WAIT if waits else self._step_tasks
+        if options.held is not None:
+            self._flag_as_held(options.held)
+            tasks |= HOLD
+        self._stepper.set_tasks(tasks)
+        self._stepper.run()
         if options.before_autoreset is not None:
             ended = self.buffers.waiting.copy()
             for row in ended.nonzero()[0].tolist():
@@ -272,20 +275,13 @@ class CompiledRows(Backend):
             self.progress.follow(self._whole)
             self.quick_step = self._quick_step
 
-    def _step_holding(self, held: np.ndarray) -> None:
-        buffers = self.buffers
-        if np.count_nonzero(buffers.waiting):
-            self._reset_games(buffers.waiting.copy())
-            buffers.waiting.fill(False)
-        # The kernel steps whole blocks, so the held games are stepped too, and then put back.
-        put_games_back = self.memory.keep(self._games_of(held))
-        rows = held.nonzero()[0]
-        arrays = [*buffers.arrays(), *self.memory.last_infos]
-        kept = [array[rows] for array in arrays]
-        self._stepper.run()
-        put_games_back()
-        for array, values in zip(arrays, kept, strict=True):
-            array[rows] = values
+    def _flag_as_held(self, held: np.ndarray) -> None:
+        waiting = self.buffers.waiting
+        if self._blueprint.agents > 1:
+            self._games_of(held)  # which checks that no game is split
+        if any_of(waiting):
+            self._reset_games(waiting.copy())
+        waiting[:] = held
 
     def _after_autoreset(self, held: np.ndarray | None) -> None:
         """A subclass may finish here the resets that the compiled step has made."""
@@ -314,9 +310,10 @@ class CompiledRows(Backend):
 
     def reset(self, request: ResetRequest) -> None:
         game_seeds = request.seeds[:: self._blueprint.agents]
-        games = self._games_of(request.mask).tolist()
-        if seeded := [game for game in games if game_seeds[game] is not None]:
-            self._seed(np.array(seeded, np.intp), [game_seeds[game] or 0 for game in seeded])
+        if game_seeds.count(None) < len(game_seeds):
+            games = self._games_of(request.mask).tolist()
+            if seeded := [game for game in games if game_seeds[game] is not None]:
+                self._seed(np.array(seeded, np.intp), [game_seeds[game] or 0 for game in seeded])
         self._reset_games(request.mask)
 
     def _seed(self, games: np.ndarray, seeds: Sequence[Any]) -> None:
@@ -325,7 +322,7 @@ class CompiledRows(Backend):
 
     def _reset_games(self, mask: np.ndarray) -> None:
         waiting = self.buffers.waiting
-        others = waiting & ~mask
+        others = waiting > mask
         waiting[:] = mask  # which is how the code is told of the games
         if self._resetter.run():
             raise self._resetter.error()
@@ -380,8 +377,10 @@ class CompiledRows(Backend):
         agents = self._blueprint.agents
         if memory.infos and self._informer.run():
             raise self._informer.error()
-        keys = self._blueprint.info_space.keys()
+        keys = self._info_keys
         current = {key: leaf.copy() for key, leaf in zip(keys, memory.infos, strict=True)}
+        if agents == 1 and not any_of(first):
+            return InfoColumns(current, ~first, {})
         of_step = {key: leaf.copy() for key, leaf in current.items()}
         rows = first.nonzero()[0]
         for leaf, last in zip(of_step.values(), memory.last_infos, strict=True):

@@ -22,6 +22,7 @@ TASKS, START, STOP, MAX_STEPS = range(6, 10)
 # The tasks, in the order in which they are done. RESET is for the games flagged as waiting.
 CHECK, STEP, RESET, OBSERVE, INFORM = 1, 2, 4, 8, 16
 WAIT = 32  # with STEP: flag the games that end as waiting, and do not reset them
+HOLD = 64  # with STEP: leave out the games that are flagged as waiting, and clear their flags
 BAD_ACTION = 1  # a status
 
 # The array at TALLY begins with the address of a table of these, or with 0 if nothing is counted.

@@ -83,7 +83,7 @@ class RowModels:
         for key, (rows, values) in changes.items():
             if key not in self.current:
                 name = f"opt.{key}" if key in _OPTIONS else key
-                self.current[key] = self._physics.own_copies(name, self._defaults[key])
+                self.current[key] = self._physics.model_field(name)
                 self.upcoming[key] = self.current[key].copy()
             self.upcoming[key][rows] = values
             self._is_due[rows] = True

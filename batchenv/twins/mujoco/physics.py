@@ -11,6 +11,7 @@ import functools
 import itertools
 import os
 import weakref
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -115,13 +116,12 @@ def _work() -> machine_code.Code:
 class Physics:
     """Its arrays are MuJoCo's own memory, and last for as long as any of them is in use."""
 
-    def __init__(
-        self, model: Any, num: int, threads: int, frame_skip: int, needs_forces: bool
-    ) -> None:
+    def __init__(self, env: Any, num: int, threads: int, needs_forces: bool) -> None:
         self._mujoco = mujoco = require("mujoco", "accelerating MuJoCo")
         self._library = lib = library()
-        self._num = num
-        self._template = mujoco.MjData(model)
+        self.num, self.env = num, env
+        self.model = model = env.model
+        self.data = mujoco.MjData(model)
         message = ctypes.create_string_buffer(1000)
         config = ctypes.byref(_Config(threads, False))
         self._batch = lib.mjb_makeBatch(model._address, num, config, message, len(message))
@@ -137,18 +137,19 @@ class Physics:
         self.qpos, self.qvel, self.ctrl = map(self._component, ("QPOS", "QVEL", "CTRL"))
         forces = _address(lib.mj_rnePostConstraint) if needs_forces else 0
         self._calls = [
-            [frame_skip, _address(lib.mj_step), forces],
+            [env.frame_skip, _address(lib.mj_step), forces],
             [1, _address(lib.mj_forward), 0],
         ]
-        self._outputs: dict[str, np.ndarray] = {}
+        self._outputs = {"qpos": self.qpos, "qvel": self.qvel, "ctrl": self.ctrl}
+        self._model_fields: dict[str, np.ndarray] = {}
         self._copies: list[int] = []
         self._make_plans()
         self._work = _work().address
 
     def _array(self, address: int, size: int, kind: Any = ctypes.c_double) -> np.ndarray:
-        memory = (kind * (self._num * size)).from_address(address or 0)
+        memory = (kind * (self.num * size)).from_address(address or 0)
         memory.owner = self._owner
-        return np.ctypeslib.as_array(memory).reshape(self._num, size)
+        return np.ctypeslib.as_array(memory).reshape(self.num, size)
 
     def _component(self, name: str) -> np.ndarray:
         size = _INT()
@@ -161,22 +162,30 @@ class Physics:
         self._plans = np.array([[*calls, *self._copies, 0] for calls in self._calls], np.int64)
         self._step_plan, self._forward_plan = (plan.ctypes.data for plan in self._plans)
 
-    def output(self, name: str) -> np.ndarray:
+    def data_field(self, name: str) -> np.ndarray:
         """A field of ``MjData``, which every later call refreshes in the rows that it works on."""
         if name not in self._outputs:
-            like = getattr(self._template, name)
-            self._outputs[name] = array = np.zeros((self._num, *like.shape), like.dtype)
+            like = getattr(self.data, name)
+            self._outputs[name] = array = np.zeros((self.num, *like.shape), like.dtype)
             if like.size:
-                self._copies += [_offset_of(like, self._template), array.ctypes.data, like.nbytes]
+                self._copies += [_offset_of(like, self.data), array.ctypes.data, like.nbytes]
                 self._make_plans()
         return self._outputs[name]
 
-    def own_copies(self, name: str, like: np.ndarray) -> np.ndarray:
-        """A field of ``MjModel``, of which each row has its own from now on."""
+    def model_field(self, name: str) -> np.ndarray:
+        """Return a field of ``MjModel``, of which each row has its own from now on."""
+        if name not in self._model_fields:
+            self._model_fields[name] = self._expand(name, np.array(attrgetter(name)(self.model)))
+        return self._model_fields[name]
+
+    def attribute(self, name: str) -> np.ndarray:
+        raise UsageError(f"these rows have no real envs, and so no {name}")
+
+    def _expand(self, name: str, like: np.ndarray) -> np.ndarray:
         address = self._library.mjb_expand(self._batch, name.encode(), None, None)
         if not address:
             raise UsageError(f"MuJoCo cannot give each row its own {name} in this model")
-        return self._array(address, like.size).reshape(self._num, *like.shape)
+        return self._array(address, like.size).reshape(self.num, *like.shape)
 
     def step(self, rows: np.ndarray | None = None) -> None:
         self._apply(self._step_plan, rows)
@@ -204,7 +213,7 @@ class Physics:
 
     def _failure(self, rows: np.ndarray | None) -> EnvError:
         statuses = self._array(self._library.mjb_status(self._batch), 1, _INT)[:, 0]
-        failed = [row for row in (range(self._num) if rows is None else rows) if statuses[row]]
+        failed = [row for row in (range(self.num) if rows is None else rows) if statuses[row]]
         message = self._library.mjb_error(self._batch, int(failed[0])).decode()
         return EnvError(f"MuJoCo raised: {message}", failed)
 

@@ -5,54 +5,67 @@ Every sum is taken in the real env's order and precision, so it rounds as that d
 
 from __future__ import annotations
 
-from types import SimpleNamespace
+import functools
 from typing import Any, ClassVar
 
 import numpy as np
 
-from batchenv.twins.mujoco.physics import Physics
-
-Columns = dict[str, np.ndarray]
-# The reward, whether it has terminated, and the terms of the reward that go into the info.
-Outcome = tuple[np.ndarray, "np.ndarray | bool", Columns]
+from batchenv.twins.mujoco.task import Columns, MujocoTask, Outcome, Simulations
 
 
 def weighted_squares(weight: Any, values: np.ndarray) -> np.ndarray:
     sums = np.add.reduce(np.square(values.reshape(len(values), -1)), axis=1)
     # The real env has a scalar here, which NumPy 1 widens beside a Python number.
-    return weight * sums.astype((weight * sums[0]).dtype, copy=False)  # type: ignore[no-any-return]
+    return weight * sums.astype((weight * sums.dtype.type(0)).dtype, copy=False)  # type: ignore[no-any-return]
 
 
 def lengths(vectors: np.ndarray) -> np.ndarray:
     """By the dot product that ``np.linalg.norm`` uses for one vector."""
-    vectors = np.ascontiguousarray(vectors)
+    vectors = vectors.copy()
     return np.sqrt(vectors[:, None] @ vectors[:, :, None])[:, 0, 0]  # type: ignore[no-any-return]
 
 
 def squares(values: np.ndarray) -> np.ndarray:
     """By the C library's ``pow``, as for one number."""
-    return np.array([value**2 for value in values])
+    return np.float_power(values, 2)  # type: ignore[no-any-return]
 
 
 def within(values: np.ndarray, bounds: tuple[float, float]) -> np.ndarray:
     return (bounds[0] < values) & (values < bounds[1])
 
 
-class MujocoTask:
-    """``given`` has the real env's arguments. A step is ``before_step``, the physics, and
-    ``outcome``."""
+class _Arguments:
+    """The real env's arguments, each of which it keeps under its name with an underscore."""
 
-    outputs: ClassVar[tuple[str, ...]] = ()  # the fields of `MjData` that it reads
+    def __init__(self, env: Any, fixed: dict[str, Any]) -> None:
+        self._env = env
+        vars(self).update(fixed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, f"_{name}")
+
+
+class GymnasiumTask(MujocoTask):
+    """One of Gymnasium's own tasks. It also knows how an episode starts, so that a batch of it
+    needs no real env for each row."""
+
+    is_compiled = True
+    outputs: ClassVar[tuple[str, ...]] = ()  # the derived fields of `MjData` that it reads
     has_normal_speeds: ClassVar[bool] = False
+    fixed: ClassVar[dict[str, Any]] = {}  # what this version of the env has no argument for
 
-    def __init__(self, core: Any, given: dict[str, Any], physics: Physics) -> None:
-        self.core = core
-        self.given = SimpleNamespace(**given)
-        self.qpos, self.qvel, self.ctrl = physics.qpos, physics.qvel, physics.ctrl
-        self.data = SimpleNamespace(**{name: physics.output(name) for name in self.outputs})
-        self.body_mass = np.tile(core.model.body_mass, (len(self.qpos), 1))
-        self.dt = core.dt
-        self.init_qpos, self.init_qvel = core.init_qpos.copy(), core.init_qvel.copy()
+    def __init__(self, simulations: Simulations) -> None:
+        super().__init__(simulations)
+        self.given = _Arguments(self.env, self.fixed)
+        self.qpos, self.qvel, self.ctrl = self.data.qpos, self.data.qvel, self.data.ctrl
+
+    @functools.cached_property
+    def init_qpos(self) -> np.ndarray:
+        return self.env.init_qpos.copy()  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def init_qvel(self) -> np.ndarray:
+        return self.env.init_qvel.copy()  # type: ignore[no-any-return]
 
     def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """One row's first positions and speeds."""
@@ -68,22 +81,11 @@ class MujocoTask:
     def load_start(self, core: Any, qpos: np.ndarray) -> None:
         """Fill in what ``write_start`` reads."""
 
-    def before_step(self) -> None:
-        pass
-
-    def outcome(self, ac: np.ndarray) -> Outcome:
-        raise NotImplementedError
-
     def observation(self) -> list[np.ndarray]:
-        """Its parts, each with an axis for the rows and one for its numbers."""
         return [self.qpos, self.qvel]
 
-    def position_info(self) -> Columns:
-        """The part of the info that depends on the state alone."""
-        return {}
 
-
-class _Traveller(MujocoTask):
+class _Traveller(GymnasiumTask):
     """A body that is paid for its speed along x."""
 
     hidden: ClassVar[int] = 1  # how many of its first positions say only where it is
@@ -96,7 +98,7 @@ class _Traveller(MujocoTask):
 
     def travel(self) -> tuple[np.ndarray, Columns]:
         """The reward for it, and the velocities for the info."""
-        velocity = (self.place() - self._before) / self.dt
+        velocity = (self.place() - self._before) / self.env.dt
         columns = {"x_velocity": velocity[:, 0]}
         if self.hidden == 2:
             columns["y_velocity"] = velocity[:, 1]
@@ -170,12 +172,8 @@ class Ant(_Traveller):
     hidden = 2
     has_normal_speeds = True
 
-    def __init__(self, core: Any, given: dict[str, Any], physics: Physics) -> None:
-        super().__init__(core, given, physics)
-        self._body = core.model.body(self.given.main_body).id
-
     def place(self) -> np.ndarray:
-        return self.data.xpos[:, self._body, :2].copy()  # type: ignore[no-any-return]
+        return self.data.body(self.given.main_body).xpos[:, :2].copy()  # type: ignore[no-any-return]
 
     def forces(self) -> np.ndarray:
         return self.data.cfrc_ext.clip(*self.given.contact_force_range)  # type: ignore[no-any-return]
@@ -197,7 +195,7 @@ class Ant(_Traveller):
     def observation(self) -> list[np.ndarray]:
         parts = super().observation()
         if self.given.include_cfrc_ext_in_observation:
-            parts.append(self.forces()[:, 1:].reshape(len(self.qpos), -1))
+            parts.append(self.forces()[:, 1:])
         return parts
 
 
@@ -215,8 +213,8 @@ class Humanoid(_Traveller):
 
     def place(self) -> np.ndarray:
         """Of its centre of mass."""
-        moments = np.einsum("nb,nbj->nj", self.body_mass, self.data.xipos)
-        return moments[:, :2] / self.body_mass.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+        moments = np.einsum("nb,nbj->nj", self.model.body_mass, self.data.xipos)
+        return moments[:, :2] / self.model.body_mass.sum(axis=1)[:, None]  # type: ignore[no-any-return]
 
     def outcome(self, ac: np.ndarray) -> Outcome:
         given = self.given
@@ -234,7 +232,7 @@ class Humanoid(_Traveller):
         # Left out are the world, which is body 0, and the six degrees of freedom of the root.
         for name, start in (("cinert", 1), ("cvel", 1), ("qfrc_actuator", 6), ("cfrc_ext", 1)):
             if getattr(self.given, f"include_{name}_in_observation") is True:
-                parts.append(getattr(self.data, name)[:, start:].reshape(len(self.qpos), -1))
+                parts.append(getattr(self.data, name)[:, start:])
         return parts
 
     def position_info(self) -> Columns:
@@ -251,7 +249,7 @@ class HumanoidStandup(Humanoid):
 
     def outcome(self, ac: np.ndarray) -> Outcome:
         given = self.given
-        rise = self.qpos[:, 2] / self.core.model.opt.timestep
+        rise = self.qpos[:, 2] / self.env.model.opt.timestep
         effort = weighted_squares(given.ctrl_cost_weight, self.ctrl)
         impact = weighted_squares(given.impact_cost_weight, self.data.cfrc_ext)
         impact = impact.clip(*given.impact_cost_range)
@@ -264,14 +262,14 @@ class HumanoidStandup(Humanoid):
         return {**columns, "z_distance_from_origin": self.qpos[:, 2] - self.init_qpos[2]}
 
 
-class InvertedPendulum(MujocoTask):
+class InvertedPendulum(GymnasiumTask):
     def outcome(self, ac: np.ndarray) -> Outcome:
         is_finite = np.isfinite(self.qpos).all(axis=1) & np.isfinite(self.qvel).all(axis=1)
         is_up = is_finite & (np.abs(self.qpos[:, 1]) <= 0.2)
         return is_up, ~is_up, {"reward_survive": is_up.astype(int)}
 
 
-class InvertedDoublePendulum(MujocoTask):
+class InvertedDoublePendulum(GymnasiumTask):
     outputs = ("site_xpos", "qfrc_constraint")
     has_normal_speeds = True
 
@@ -290,11 +288,11 @@ class InvertedDoublePendulum(MujocoTask):
         return [self.qpos[:, :1], np.sin(angles), np.cos(angles), speeds, force]
 
 
-class _Arm(MujocoTask):
+class _Arm(GymnasiumTask):
     outputs = ("xpos",)
 
     def at(self, body: str) -> np.ndarray:
-        return self.data.xpos[:, self.core.model.body(body).id]  # type: ignore[no-any-return]
+        return self.data.body(body).xpos  # type: ignore[no-any-return]
 
     def speeds(self, rng: np.random.Generator, still: int) -> np.ndarray:
         """The first ones, of which the last ``still`` are those of objects that lie still."""

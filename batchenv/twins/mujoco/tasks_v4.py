@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from batchenv.twins.mujoco import tasks
-from batchenv.twins.mujoco.physics import Physics
-from batchenv.twins.mujoco.tasks import Columns, MujocoTask, Outcome, lengths, weighted_squares
+from batchenv.twins.mujoco.task import Columns, Outcome
+from batchenv.twins.mujoco.tasks import GymnasiumTask, lengths, weighted_squares
 
 
-class _Version4(MujocoTask):
-    """A v4 reset has an empty info. ``fixed`` has the constants that v5 takes as arguments."""
-
-    fixed: dict[str, Any] = {}
-
-    def __init__(self, core: Any, given: dict[str, Any], physics: Physics) -> None:
-        super().__init__(core, {**given, **self.fixed}, physics)
+class _Version4(GymnasiumTask):
+    """A v4 reset has an empty info."""
 
     def position_info(self) -> Columns:
         return {}
@@ -80,7 +73,7 @@ class AntV4(_Version4, tasks.Ant):
     def observation(self) -> list[np.ndarray]:
         parts = [self.positions(), self.qvel]
         if self.given.use_contact_forces:
-            parts.append(self.forces().reshape(len(self.qpos), -1))
+            parts.append(self.forces())
         return parts
 
 
@@ -97,7 +90,7 @@ class HumanoidV4(_Version4, tasks.Humanoid):
 
     def observation(self) -> list[np.ndarray]:
         derived = [getattr(self.data, name) for name in self.outputs[1:]]
-        return [self.positions(), self.qvel, *(x.reshape(len(x), -1) for x in derived)]
+        return [self.positions(), self.qvel, *derived]
 
 
 class HumanoidStandupV4(HumanoidV4):
@@ -112,7 +105,7 @@ class HumanoidStandupV4(HumanoidV4):
         pass
 
     def outcome(self, ac: np.ndarray) -> Outcome:
-        rise = self.qpos[:, 2] / self.core.model.opt.timestep
+        rise = self.qpos[:, 2] / self.env.model.opt.timestep
         effort = weighted_squares(0.1, self.ctrl)
         impact = np.minimum(weighted_squares(5e-7, self.data.cfrc_ext), 10)
         columns = {"reward_linup": rise, "reward_quadctrl": -effort, "reward_impact": -impact}

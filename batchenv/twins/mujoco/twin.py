@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.core.buffers import Buffers, any_of
 from batchenv.core.info import InfoColumns
 from batchenv.core.per_row import PerRow
 from batchenv.core.reset import ResetRequest
@@ -22,7 +23,10 @@ from batchenv.system.extras import require
 from batchenv.twins.base import Twin
 from batchenv.twins.mujoco import physics, tasks, tasks_v4
 from batchenv.twins.mujoco.models import LEAST, RowModels
+from batchenv.twins.mujoco.task import Columns as Infos
+from batchenv.twins.mujoco.task_runner import TaskRunner
 from batchenv.twins.real_envs import RealEnvs
+from batchenv.twins.tracing import Compiled, traced
 
 
 class MujocoTwin(Twin):
@@ -50,20 +54,18 @@ class MujocoTwin(Twin):
         core, num = real.core, self.num
         self._threads = _thread_count(threads, num)
         self.uses_threads = self._threads > 1
+        self._steps = np.zeros(num, np.int64)
         self._build_physics()
         self._ac_dtype = self.ac_layout.leaves[0].dtype
-        self._time_limit = real.time_limit or np.inf
         self._rngs = [np.random.default_rng(seed) for seed in seeds]
-        self._steps = np.zeros(num, np.int64)
         self._first_qpos = np.zeros_like(self._physics.qpos)
-        self._previous = np.zeros_like(self._physics.state)
         self._has_previous = np.zeros(num, bool)
-        self._drawn: tasks.Columns = {}  # what a state of version 1 has in place of `_previous`
+        self._drawn: Infos = {}  # what a state of version 1 has in place of `_previous`
 
         # The last step's info: the terms of its reward, and where the rows were, if some have been
         # reset since. Otherwise that is worked out when it is asked for.
-        self._terms: tasks.Columns = {}
-        self._position_info: tasks.Columns | None = None
+        self._terms: Infos = {}
+        self._position_info: Infos | None = None
         self._has_step = np.zeros(num, bool)
         example = core.step(np.zeros(core.action_space.shape, self._ac_dtype))[4]
         self._info_keys = list(example)
@@ -79,16 +81,23 @@ class MujocoTwin(Twin):
     def _build_physics(self) -> None:
         """Make the simulations of the real env's model, as that is now."""
         core = self.real.core
-        name = type(core).__name__.removesuffix("Env")
-        is_v4 = type(core).__module__.endswith("_v4")
-        kind = getattr(tasks_v4, f"{name}V4") if is_v4 else getattr(tasks, name)
+        kind = task_of(type(core))
         needs_forces = "cfrc_ext" in kind.outputs
-        self._physics = physics.Physics(
-            core.model, self.num, self._threads, core.frame_skip, needs_forces
-        )
-        self._task: tasks.MujocoTask = kind(core, self.real.arguments(), self._physics)
-        self.params = RowModels(core.model, self._physics, self.num, lambda: self.progress)
+        self._physics = simulations = physics.Physics(core, self.num, self._threads, needs_forces)
+        self._derived = {name: simulations.data_field(name) for name in kind.outputs}
+        self._task = kind(simulations)
+        self._previous = np.zeros_like(simulations.state)
+        self._count_step = Compiled(self._note_step_of_every_row)
+        self.params = RowModels(core.model, simulations, self.num, lambda: self.progress)
         self._saved_model: dict[str, Any] | None = None
+        self.bind(self.buffers)
+
+    def bind(self, buffers: Buffers) -> None:
+        super().bind(buffers)
+        if "_task" in vars(self):
+            self._runner = TaskRunner(
+                self._task, buffers, self.ob_layout, self._steps, self.real.time_limit
+            )
 
     @classmethod
     def for_real_envs(cls, real: RealEnvs) -> Callable[..., Twin]:
@@ -107,79 +116,77 @@ class MujocoTwin(Twin):
 
     def release(self) -> None:
         # The threads end with the last view of the batch's memory.
-        for name in ("_physics", "_task", "params", "_terms"):
+        for name in ("_physics", "_task", "_runner", "_count_step", "params", "_terms"):
             vars(self).pop(name, None)
 
     # Steps and resets.
 
     def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
-        ac = np.ascontiguousarray(actions[0], self._ac_dtype if options.casts_actions else None)
+        ac = actions[0].astype(self._ac_dtype, copy=False) if options.casts_actions else actions[0]
         held = options.held
         if held is None:
             self._step_rows(ac, options)
             return
         buffers = self.buffers
-        if np.count_nonzero(buffers.waiting):
+        if any_of(buffers.waiting):
             self._begin_episodes(buffers.waiting.nonzero()[0])
+        if held.all():
+            return
         kept = [array[held] for array in buffers.arrays()]
         self._step_rows(ac, options)
         for array, values in zip(buffers.arrays(), kept, strict=True):
             array[held] = values
 
     def _step_rows(self, ac: np.ndarray, options: StepOptions) -> None:
-        task, buffers, steps, held = self._task, self.buffers, self._steps, options.held
-        simulation = self._physics
-        task.before_step()
+        simulation, buffers, held = self._physics, self.buffers, options.held
+        control = self._runner.before_step(ac)
         if held is None:
-            simulation.ctrl[...] = ac
-            self._previous[...] = simulation.state
+            simulation.ctrl[...] = control
+            self._count_step()
             simulation.step()
-            steps += 1
-            self._has_step.fill(True)
-            self._has_previous.fill(True)
         else:
             moving = ~held
-            simulation.ctrl[moving] = ac[moving]
+            simulation.ctrl[moving] = control[moving]
             self._previous[moving] = simulation.state[moving]
-            simulation.step(moving.nonzero()[0])
-            steps += moving
-            self._has_step = moving
+            self._steps += moving
+            self._has_step[...] = moving
             self._has_previous |= moving
-        reward, terminated, self._terms = task.outcome(ac)
+            simulation.step(moving.nonzero()[0])
+        self._terms = self._runner.after_step()
         self._position_info = None
-        buffers.rew[...] = buffers.exact_rew[...] = reward
-        np.greater_equal(steps, self._time_limit, out=buffers.exact_truncated)
-        np.logical_or(buffers.exact_truncated, terminated, out=buffers.first)
-        self._observe_all()
         if held is not None:
             buffers.first[held] = False
-        if np.count_nonzero(buffers.first):
-            np.logical_not(terminated, out=buffers.truncated)
+        if any_of(buffers.first):
             rows = buffers.first.nonzero()[0]
             buffers.last_ob[0][rows] = buffers.ob[0][rows]
-            self._position_info = task.position_info()
+            self._position_info = self._present_position_info()
             if options.before_autoreset is not None:
                 for row in rows.tolist():
                     options.before_autoreset(row)
             if options.autoreset:
                 self._begin_episodes(rows)
 
-    def _observe_all(self) -> None:
-        np.concatenate(self._task.observation(), axis=1, out=self.buffers.ob[0])
+    def _note_step_of_every_row(self) -> None:
+        traced(self._previous)[...] = self._physics.state
+        traced(self._steps)[...] += 1
+        traced(self._has_step)[...] = True
+        traced(self._has_previous)[...] = True
+
+    def _present_position_info(self) -> Infos:
+        return {key: values.copy() for key, values in self._runner.position_info().items()}
 
     def _begin_episodes(self, rows: np.ndarray) -> None:
-        simulation, task = self._physics, self._task
+        simulation = self._physics
         self.params.begin_episodes(rows)
-        task.body_mass = self.params.current.get("body_mass", task.body_mass)
         for row in rows.tolist():
             simulation.state[row] = simulation.blank_state
-            simulation.qpos[row], simulation.qvel[row] = task.start(self._rngs[row])
+            simulation.qpos[row], simulation.qvel[row] = self._task.start(self._rngs[row])
         self._first_qpos[rows] = simulation.qpos[rows]
         simulation.forward(rows)
-        if "cfrc_ext" in task.outputs:  # only a step works them out
-            task.data.cfrc_ext[rows] = 0
+        if "cfrc_ext" in self._derived:  # only a step works them out
+            self._derived["cfrc_ext"][rows] = 0
         self._steps[rows] = 0
-        self._observe_all()
+        self._runner.observe()
 
     def check_reset(self, request: ResetRequest) -> None:
         """The real env ignores the options."""
@@ -193,17 +200,19 @@ class MujocoTwin(Twin):
         for row in request.rows:
             if request.seeds[row] is not None:
                 self._rngs[row] = np.random.default_rng(request.seeds[row])
-        self._position_info = self._position_info or self._task.position_info()
+        self._position_info = self._position_info or self._present_position_info()
         self._begin_episodes(request.mask.nonzero()[0])
 
     def has_no_infos(self) -> bool:
         return False
 
     def info_columns(self) -> InfoColumns:
-        now = self._task.position_info()
+        now = self._runner.position_info()
         columns = {**(self._position_info or now), **self._terms}
         of_step = {key: columns[key].copy() for key in self._info_keys if key in columns}
-        return InfoColumns(of_step, self._has_step.copy(), now, self._numpy_keys)
+        is_at_boundary = any_of(self.buffers.first) or not all(self._has_step.tolist())
+        of_reset = {key: values.copy() for key, values in now.items()} if is_at_boundary else {}
+        return InfoColumns(of_step, self._has_step.copy(), of_reset, self._numpy_keys)
 
     def infos(self) -> list[dict[str, Any]]:
         return self.info_columns().as_dicts(self.buffers.first)
@@ -222,14 +231,14 @@ class MujocoTwin(Twin):
         else:
             mujoco.mj_setState(model, data, self._physics.state[row], _whole_state())
             mujoco.mj_forward(model, data)
-            lagging = {**self._drawn, **vars(self._task.data)} if self._steps[row] else {}
+            lagging = {**self._drawn, **self._derived} if self._steps[row] else {}
             for name, values in lagging.items():
                 getattr(data, name)[...] = values[row]
         mujoco.mj_setState(model, data, self._physics.state[row], _whole_state())
 
     def load_row(self, row: int, core: Any, steps: int, info: Mapping[str, Any]) -> None:
         _mujoco().mj_getState(core.model, core.data, self._physics.state[row], _whole_state())
-        for name, values in vars(self._task.data).items():
+        for name, values in self._derived.items():
             values[row] = getattr(core.data, name)
         self._task.load_start(core, self._first_qpos[row])
         self._steps[row] = steps
@@ -267,7 +276,7 @@ class MujocoTwin(Twin):
     def state_arrays(self) -> dict[str, np.ndarray]:
         return {
             **super().state_arrays(),
-            **vars(self._task.data),
+            **self._derived,
             "physics": self._physics.state,
             "previous physics": self._previous,
             "has previous physics": self._has_previous,
@@ -277,7 +286,7 @@ class MujocoTwin(Twin):
         }
 
     def save(self) -> Columns:
-        position_info = self._position_info or self._task.position_info()
+        position_info = self._position_info or self._present_position_info()
         return {
             **super().save(),
             **{f"drawn {name}": values.copy() for name, values in self._drawn.items()},
@@ -315,7 +324,7 @@ class MujocoTwin(Twin):
         return restore
 
     def plan_load(self, rows: Columns, trusted: bool) -> Restore:
-        def named(word: str) -> tasks.Columns:
+        def named(word: str) -> Infos:
             keys = [key for key in rows if key.startswith(word)]
             return {key.removeprefix(word): rows[key].copy() for key in keys}
 
@@ -336,7 +345,6 @@ class MujocoTwin(Twin):
                 self.plan_load(rows, trusted)()  # anew, for the new simulations
                 return
             restore_models()
-            self._task.body_mass = self.params.current.get("body_mass", self._task.body_mass)
             restore_arrays()
             self._drawn = named("drawn ")
             self._terms, self._position_info = named("term "), named("where ")
@@ -344,6 +352,13 @@ class MujocoTwin(Twin):
                 rng.bit_generator.state = state
 
         return restore
+
+
+def task_of(real_class: type) -> type[tasks.GymnasiumTask]:
+    """Return the task of one of Gymnasium's own classes."""
+    name = real_class.__name__.removesuffix("Env")
+    is_v4 = real_class.__module__.endswith("_v4")
+    return getattr(tasks_v4, f"{name}V4") if is_v4 else getattr(tasks, name)  # type: ignore[no-any-return]
 
 
 def _mujoco() -> Any:

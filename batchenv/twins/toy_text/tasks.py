@@ -98,7 +98,8 @@ class TabularTwin(CompiledTask):
         s["chance"] = info.get("prob", 1.0) if s["steps"] else 1.0
 
     def adjust_infos(self, columns: InfoColumns) -> None:
-        columns.of_reset["prob"] = np.ones(len(columns.has_step), int)
+        if columns.of_reset:
+            columns.of_reset["prob"] = np.ones(len(columns.has_step), int)
 
     @staticmethod
     def write_ob(s: Any, ob: np.ndarray) -> None:

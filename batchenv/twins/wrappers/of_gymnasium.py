@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from batchenv.twins.wrappers.stage import Checked, Observations, RealWrappers, Returned, Stage
+from batchenv.twins.tracing import Compiled, traced
+from batchenv.twins.wrappers.stage import (
+    EVERY_ROW,
+    Checked,
+    Observations,
+    RealWrappers,
+    Returned,
+    Stage,
+    items_of,
+)
 
 
 def _kind_of(space: Any) -> str:
@@ -97,6 +107,15 @@ class _Moments:
         self.count = np.array([moments.count for moments in each], float)
         self.count = self.count.reshape(-1, *[1] * (self.mean.ndim - 1))
 
+    def load(self, other: _Moments) -> None:
+        self.mean[...], self.var[...], self.count[...] = other.mean, other.var, other.count
+
+    def traced(self) -> _Moments:
+        """Return the same moments, for a compiled function."""
+        same = copy.copy(self)
+        same.mean, same.var, same.count = traced(self.mean), traced(self.var), traced(self.count)
+        return same
+
     def update(self, values: np.ndarray, index: Any) -> None:
         mean, dtype = self.mean[index], self.mean.dtype
         before = self.count[index]
@@ -116,7 +135,7 @@ class _Moments:
 
 
 class NormalizingObservations(Observations):
-    _input_dtype: np.dtype
+    _input: np.ndarray | None = None  # what the compiled form reads
 
     def can_be_batched(self) -> bool:
         space = self.wrappers[0].env.observation_space
@@ -125,23 +144,38 @@ class NormalizingObservations(Observations):
 
     def is_ready(self, results: Returned) -> bool:
         """The real statistics start as float32, and are widened by their first observation."""
-        each = [wrapper.obs_rms for wrapper in self.wrappers]
-        self._input_dtype = results.batch().dtype if not self.is_trusted else self._input_dtype
+        each, batch = [wrapper.obs_rms for wrapper in self.wrappers], results.batch()
         dtypes = {array.dtype for moments in each for array in (moments.mean, moments.var)}
-        self._moments = _Moments(each)
-        mean = np.mean(np.zeros(1, self._input_dtype))
-        return dtypes == {np.result_type(mean, self._moments.mean)}
+        moments = _Moments(each)
+        if dtypes != {np.result_type(np.mean(np.zeros(1, batch.dtype)), moments.mean)}:
+            return False
+        if self._input is None:
+            self._input = given = np.empty(moments.mean.shape, batch.dtype)
+            self._moments = moments
+            self._normalize_every_row = Compiled(
+                lambda: self._normalize(moments.traced(), traced(given), EVERY_ROW)
+            )
+        self.load()
+        return True
+
+    def load(self) -> None:
+        self._moments.load(_Moments([wrapper.obs_rms for wrapper in self.wrappers]))
 
     def step(self, results: Returned) -> None:
-        batch = results.batch()
-        if self.is_trusted and batch.dtype != self._input_dtype:
+        if self._input is not None and results.batch().dtype != self._input.dtype:
             for row in range(len(self.wrappers)):
                 self.write_row(row)
             self.is_trusted = self.has_batched_form = False
         super().step(results)
 
     def batched(self, batch: Any, index: Any) -> Any:
-        wrapper, moments = self.wrappers[0], self._moments
+        if index is not EVERY_ROW or self._input is None:
+            return self._normalize(self._moments, batch, index)
+        self._input[...] = batch
+        return self._normalize_every_row().copy()
+
+    def _normalize(self, moments: _Moments, batch: Any, index: Any) -> Any:
+        wrapper = self.wrappers[0]
         if wrapper._update_running_mean:
             moments.update(batch, index)
         deviation = np.sqrt(moments.var[index] + wrapper.epsilon)
@@ -156,17 +190,24 @@ class NormalizingRewards(Checked):
     def __init__(self, wrappers: list[Any], twin: Any) -> None:
         super().__init__(wrappers, twin)
         self._real = RealWrappers(wrappers, twin)
+        self._moments = _Moments([wrapper.return_rms for wrapper in wrappers])
+        self._returns, self._rewards = np.zeros((2, len(wrappers)))
+        self._terminated = np.zeros(len(wrappers), bool)
+        arrays = list(map(traced, (self._returns, self._rewards, self._terminated)))
+        self._normalize_every_row = Compiled(
+            lambda: self._normalize(self._moments.traced(), arrays, EVERY_ROW)
+        )
 
     def can_be_batched(self) -> bool:
         return self.are_alike("gamma", "epsilon", "_update_running_mean")
 
     def _load(self) -> None:
-        self._moments = _Moments([wrapper.return_rms for wrapper in self.wrappers])
-        self._returns = np.concatenate([wrapper.discounted_reward for wrapper in self.wrappers])
+        self._moments.load(_Moments([wrapper.return_rms for wrapper in self.wrappers]))
+        self._returns[...] = np.concatenate([x.discounted_reward for x in self.wrappers])
 
     def step(self, results: Returned) -> None:
         if self.is_trusted:
-            results.rewards = list(self._batched(results))
+            results.rewards = items_of(self._batched(results))
         elif self.has_batched_form:
             self._load()
             batched = self._batched(results)
@@ -176,16 +217,21 @@ class NormalizingRewards(Checked):
         else:
             self._real.step(results)
 
-    def _batched(self, results: Returned) -> np.ndarray:
-        wrapper, index = self.wrappers[0], results.index
-        rewards = np.array(results.rewards, float)
-        returns = self._returns[index] * wrapper.gamma
-        if any(results.terminated):
-            returns *= 1 - np.array(results.terminated, int)
-        self._returns[index] = returns = returns + rewards
+    def _batched(self, results: Returned) -> Any:
+        index = results.index
+        self._rewards[index], self._terminated[index] = results.rewards, results.terminated
+        if index is EVERY_ROW:
+            return self._normalize_every_row()
+        arrays = [self._returns, self._rewards, self._terminated]
+        return self._normalize(self._moments, arrays, index)
+
+    def _normalize(self, moments: _Moments, arrays: list[Any], index: Any) -> Any:
+        wrapper, (returns, rewards, terminated) = self.wrappers[0], arrays
+        goes_on = 1 - terminated[index].astype(int)
+        returns[index] = returns[index] * wrapper.gamma * goes_on + rewards[index]
         if wrapper._update_running_mean:
-            self._moments.update(returns, index)
-        return rewards / np.sqrt(self._moments.var[index] + wrapper.epsilon)  # type: ignore[no-any-return]
+            moments.update(returns[index], index)
+        return rewards[index] / np.sqrt(moments.var[index] + wrapper.epsilon)
 
     def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
         # Some releases of Gymnasium have a `reset` here, so the real one is always called.

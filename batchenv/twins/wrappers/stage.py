@@ -16,6 +16,7 @@ import numpy as np
 from batchenv.core.snapshot import same
 
 _TRIALS = 4
+EVERY_ROW = slice(None)
 
 
 class Returned:
@@ -68,8 +69,14 @@ def unstacked(batch: Any) -> list[Any]:
         return [dict(zip(batch, items, strict=True)) for items in zip(*columns, strict=True)]
     if isinstance(batch, tuple):
         return list(zip(*map(unstacked, batch), strict=True))
-    is_choice = batch.ndim == 1 and batch.dtype.kind == "i"  # which a real env gives as Python's
-    return batch.tolist() if is_choice else list(batch)  # type: ignore[no-any-return]
+    if batch.ndim == 1 and batch.dtype.kind == "i":  # a real env gives a choice as Python's int
+        return batch.tolist()  # type: ignore[no-any-return]
+    return items_of(batch)
+
+
+def items_of(array: np.ndarray) -> list[Any]:
+    """Return ``list(array)``, without the exception by which an array signals its end."""
+    return list(map(array.__getitem__, range(len(array))))
 
 
 def is_identical(a: Any, b: Any) -> bool:
@@ -208,6 +215,9 @@ class Observations(Checked):
         """Prepare for a trial of the batched form, and return whether it can be tried yet."""
         return True
 
+    def load(self) -> None:
+        """Take over the real wrappers' state, after a trial."""
+
     def step(self, results: Returned) -> None:
         if self.is_trusted:
             results.set_batch(self.batched(results.batch(), results.index))
@@ -215,7 +225,7 @@ class Observations(Checked):
             batched = self.batched(results.batch(), results.index)
             self.run_real_wrappers(results)
             self.note_trial(batched, results.batch())
-            self.is_ready(results)
+            self.load()
         else:
             self.run_real_wrappers(results)
 

@@ -1,0 +1,114 @@
+"""The base class of a MuJoCo env's task: its observation, reward and ending, for a whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from batchenv.twins.mujoco.fields import Fields
+from batchenv.twins.tracing import traced
+
+Columns = dict[str, Any]
+# The reward, whether the episode has terminated, and the info.
+Outcome = tuple[Any, Any, Columns]
+
+
+class Simulations(Protocol):
+    """What a task reads. Each array has an axis for the rows, and is kept up to date in place."""
+
+    num: int
+    env: Any  # a real env, for the settings that all rows share
+    model: Any  # an `MjModel` and an `MjData`, for their names and shapes
+    data: Any
+
+    def data_field(self, name: str) -> np.ndarray: ...
+
+    def model_field(self, name: str) -> np.ndarray: ...
+
+    def attribute(self, name: str) -> np.ndarray: ...
+
+
+class MujocoTask:
+    """The twin of a MuJoCo env. A subclass says in NumPy what the real ``step`` computes.
+
+    batchenv runs the physics of all rows on threads, and the real envs do the resets. A subclass
+    defines ``observation`` and ``reward``, and any of the other methods. Every array that it reads
+    or returns has one more axis than in the real env, at the front, for the rows.
+
+    Attributes:
+        data: Reads like ``MjData``: ``data.qpos``, ``data.body("tip").xpos``,
+            ``data.joint("hinge").qvel``, ``data.sensor("touch").data``.
+        model: Reads like ``MjModel``, with each row's own values: ``model.geom("goal").size``.
+        env: The real env, for the settings that all rows share, such as ``env.dt``.
+        num: The number of rows.
+        is_compiled: Set it to True to have the methods run only once, and their NumPy operations
+            repeated from then on in machine code. That pays with few rows. They may then use only
+            operators, ufuncs, indexing, ``concatenate`` and ``where``, and keep no Python state.
+    """
+
+    is_compiled: ClassVar[bool] = False
+
+    def __init__(self, simulations: Simulations) -> None:
+        self._simulations = simulations
+        self._wrap: Callable[[np.ndarray], Any] = traced if self.is_compiled else np.asarray
+        self.num = simulations.num
+        self.env = simulations.env
+        self.data = Fields(simulations.data, simulations.data_field, self._wrap)
+        self.model = Fields(simulations.model, simulations.model_field, self._wrap)
+
+    def attribute(self, name: str) -> Any:
+        """Return an attribute that each row's real env has its own of, such as a goal.
+
+        It is read again after every reset. If the real ``step`` changes the attribute, change this
+        array in place. The name may have dots in it.
+        """
+        return self._wrap(self._simulations.attribute(name))
+
+    def control(self, action: Any) -> Any:
+        """Return what the real env writes to ``data.ctrl``."""
+        return action
+
+    def before_step(self) -> None:
+        """Keep copies of what the reward needs from before the physics, such as a position."""
+
+    def observation(self) -> Any:
+        """Return an array; a list of arrays to put side by side; or a dict, for a dict space."""
+        raise NotImplementedError(f"{type(self).__name__} must define observation(self)")
+
+    def reward(self, action: Any) -> Any:
+        """Return each row's reward, after the physics."""
+        raise NotImplementedError(f"{type(self).__name__} must define reward(self, action)")
+
+    def terminated(self) -> Any:
+        """Return whether each row's episode has terminated."""
+        return False
+
+    def truncated(self) -> Any:
+        """Return whether the env itself cuts each episode short. A ``TimeLimit`` needs nothing."""
+        return False
+
+    def info(self, action: Any) -> Mapping[str, Any]:
+        """Return an array for each key of the real step's info."""
+        return {}
+
+    def outcome(self, action: Any) -> Outcome:
+        """Return ``reward``, ``terminated`` and ``info``. Define this instead if they share
+        work."""
+        return self.reward(action), self.terminated(), dict(self.info(action))
+
+    def position_info(self) -> Columns:
+        """Return any more of the info, which depends on the state alone. It is computed only if
+        somebody reads it."""
+        return {}
+
+    @staticmethod
+    def simulator(env: Any) -> tuple[Any, Any]:
+        """Return a real env's ``MjModel`` and ``MjData``."""
+        return env.model, env.data
+
+    def physics(self) -> Sequence[tuple[str, int]]:
+        """Return the MuJoCo functions that a step calls, each with a count. These are the ones of
+        ``do_simulation(ctrl, frame_skip)``."""
+        return [("mj_step", self.env.frame_skip), ("mj_rnePostConstraint", 1)]
