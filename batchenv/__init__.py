@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         profile as profile,
         remote as remote,
         testing as testing,
+        twins as twins,
         types_th as types_th,
         wrappers as wrappers,
     )
@@ -166,6 +167,7 @@ _LAZY = {
     "set_state": "checkpoints.state",
     "show": "recorders.show",
     "testing": "testing",
+    "twins": "twins",
     "types": "types",
     "types_np": "types_np",
     "types_th": "types_th",

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from batchenv.cli.terminal import chatter_to_stderr, table
 from batchenv.tools.compare import race
@@ -42,19 +43,33 @@ def run(name: str, rounds: int) -> tuple[str, bool]:
     return f"## {name} ({time.monotonic() - start:.0f} s)\n{text}\n", has_run
 
 
+def one_of_each_kind(names: list[str]) -> list[str]:
+    """Leave out the benchmarks that run the same code as an earlier one, with other arguments."""
+    kinds: dict[Any, str] = {}
+    for name in names:
+        function: Any = {**CASES, **MEASURES}[name]
+        given = getattr(function, "args", ())
+        kinds.setdefault((getattr(function, "func", function), *filter(callable, given)), name)
+    return list(kinds.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     names = [*CASES, *MEASURES]
     parser.add_argument("starts", nargs="*", help=f"how names begin, of: {', '.join(names)}")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument(
-        "--brief", action="store_true", help="run each for a moment, only to see that it works"
+        "--brief",
+        action="store_true",
+        help="run one of each kind for a moment, to see that it works",
     )
     args = parser.parse_args()
     if args.brief:
         os.environ[BRIEF_VARIABLE] = "1"
     chosen = [name for name in names if name.startswith(tuple(args.starts or [""]))]
     chosen = [name for name in chosen if args.starts or not name.startswith("soak")]
+    if args.brief and not args.starts:
+        chosen = one_of_each_kind(chosen)
     if not chosen:
         parser.error(f"no benchmark starts with that; there are: {', '.join(names)}")
     failed = []

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 
 from benchmarks.case import brief
-from benchmarks.training import ENVPOOL, OURS, PROGRAMS, STOCK, Figures, cleanrl
+from benchmarks.training import ENVPOOL, OURS, PROGRAMS, STOCK, Figures
 
 _ROUNDS = 3
 
@@ -24,9 +24,8 @@ def _run(name: str, way: str) -> Figures:
     return json.loads(done.stdout.splitlines()[-1])  # type: ignore[no-any-return]
 
 
-def race(name: str) -> str:
-    program, _, wanted = PROGRAMS[name]
-    ways = [STOCK, OURS, *([ENVPOOL] if program is cleanrl else [])]
+def race(program: Callable[..., Figures], name: str, wanted: float) -> str:
+    ways = [STOCK, OURS, ENVPOOL]
     rounds = [{way: _run(name, way) for way in ways} for _ in range(brief(_ROUNDS, 1))]
     if any(each[OURS]["digest"] != each[STOCK]["digest"] for each in rounds):
         raise RuntimeError(f"{name} ends with other results than on the stock class")
@@ -46,5 +45,6 @@ def race(name: str) -> str:
 
 
 RACES: dict[str, Callable[[], str]] = {
-    f"program-{name}": functools.partial(race, name) for name in PROGRAMS
+    f"program-{name}": functools.partial(race, program, name, wanted)
+    for name, (program, _, wanted) in PROGRAMS.items()
 }

@@ -32,7 +32,10 @@ def sb3(way: str, id: str, num: int, steps: int, batch: int, epochs: int, rounds
     kind: Any = DummyVecEnv if way == STOCK else batchenv.ToSB3VecEnv
     wrapper = ImgObsWrapper if id.startswith("MiniGrid") else None
     start = time.perf_counter()
-    envs = make_vec_env(id, num, 0, wrapper_class=wrapper, vec_env_cls=kind)
+    if way == ENVPOOL:
+        envs = _envpool_for_sb3(id, num)
+    else:
+        envs = make_vec_env(id, num, 0, wrapper_class=wrapper, vec_env_cls=kind)
     making = time.perf_counter() - start
     steps, rounds = brief(steps, 16), brief(rounds, 1)
     model = PPO(
@@ -45,6 +48,37 @@ def sb3(way: str, id: str, num: int, steps: int, batch: int, epochs: int, rounds
     envs.close()
     weights = b"".join(x.detach().numpy().tobytes() for x in model.policy.parameters())
     return {"rate": rate, "making": making, "digest": hashlib.sha256(weights).hexdigest()}
+
+
+def _envpool_for_sb3(id: str, num: int) -> Any:
+    """Return EnvPool's own env as a ``VecEnv``, which resets a row in the step that ends it."""
+    import envpool
+    from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+
+    pool = envpool.make(id, "gymnasium", num_envs=num)
+    is_grid = id.startswith("MiniGrid")
+    space = pool.observation_space["image"] if is_grid else pool.observation_space
+
+    def seen(ob: Any) -> Any:
+        return ob["image"] if is_grid else ob
+
+    def step_wait(envs: Any) -> Any:
+        ob, reward, terminated, truncated, _ = pool.recv()
+        ob, ended = seen(ob), terminated | truncated
+        infos = [{"TimeLimit.truncated": flag} for flag in (truncated > terminated).tolist()]
+        for row in ended.nonzero()[0]:
+            infos[row]["terminal_observation"] = ob[row].copy()
+            ob[row] = seen(pool.reset(np.array([row]))[0])[0]
+        return ob, reward, ended, infos
+
+    methods = {
+        **dict.fromkeys(VecEnv.__abstractmethods__, lambda *_: [None] * num),
+        "reset": lambda envs: seen(pool.reset()[0]),
+        "step_async": lambda envs, ac: pool.send(ac),
+        "step_wait": step_wait,
+        "env_is_wrapped": lambda *_: [False] * num,
+    }
+    return VecMonitor(type("EnvPoolVecEnv", (VecEnv,), methods)(num, space, pool.action_space))
 
 
 def _classic(id: str) -> Any:

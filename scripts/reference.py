@@ -23,7 +23,7 @@ PAGE, SURFACE = ROOT / "docs/api.md", ROOT / "tests/fixtures/surface.txt"
 MODULES = (
     *("", ".wrappers", ".types", ".types_np", ".types_th", ".testing"),
     *(".native", ".native.draw", ".libenv", ".computer", ".remote", ".profile", ".interop.gym3"),
-    ".gym_envs",
+    *(".gym_envs", ".twins"),
 )
 # What the guides name, but a class does not show: attributes of its objects, and methods for its
 # subclasses to define. `tests/test_package.py` looks for each on a real object.

@@ -1,13 +1,12 @@
 import gc
 import os
 import signal
-import tempfile
 from pathlib import Path
 
 import cloudpickle
 import psutil
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from batchenv.pool import group
 from batchenv.pool.pacer import Pacer
@@ -21,6 +20,7 @@ settings.register_profile(
     "quick",
     derandomize=True,
     database=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking a failure with real envs takes minutes
     deadline=None,
     max_examples=60,
     suppress_health_check=list(HealthCheck),
@@ -31,10 +31,8 @@ settings.load_profile("quick")
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the programs that the tests send it to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
-        cache = tempfile.TemporaryDirectory()
-        config.add_cleanup(cache.cleanup)
-        os.environ["XDG_CACHE_HOME"] = cache.name
+    # Compiled code is kept between runs, but apart from the user's own.
+    os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("xdg"))
 
 
 def pytest_collection_finish(session):

@@ -95,9 +95,18 @@ def _judge(report, error, config):
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped")
     parser.addoption("--quick", action="store_true", help=f"do without {', '.join(PACKAGES)}")
+    parser.addoption("--all", action="store_true", help="also run the sweeps and soaks")
+
+
+def pytest_collection_modifyitems(config, items):
+    sweeps = [] if config.option.all else [x for x in items if x.get_closest_marker("sweep")]
+    config.hook.pytest_deselected(items=sweeps)
+    left_out = set(sweeps)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "sweep: an exhaustive or long test, which only --all runs")
     if config.option.quick:
         sys.modules.update(dict.fromkeys(PACKAGES))  # `None` there makes an import fail
 

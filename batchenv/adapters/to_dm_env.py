@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,19 +10,26 @@ import numpy as np
 from batchenv import types_np
 from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.env import Env
+from batchenv.core.gym_spaces import from_gym_space
+from batchenv.core.row_calls import RowCall, call_real_envs
 from batchenv.core.stepper import SingleStepper
-from batchenv.errors import UsageError
+from batchenv.core.wrapper import unwrap
+from batchenv.errors import BatchEnvError, UsageError
 from batchenv.system.extras import require
-from batchenv.types import Discrete, ObjectType, TensorType, gym_kind, multimap
+from batchenv.types import Discrete, ObjectType, TensorType, ValType, gym_kind, multimap
 
 if TYPE_CHECKING:
     import dm_env
 else:
     dm_env = require("dm_env", "ToDmEnv")
 
+_SHIMMY = "shimmy.dm_control_compatibility", "DmControlCompatibilityV0"
+
 
 class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
     """An env of one row as a ``dm_env.Environment``. A truncated episode ends with discount 1.
+
+    Over an id of ``dm_control/``, it has the specs and the time steps that ``suite.load`` gives.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = ToDmEnv(CountingEnv(episode_len=1))
@@ -36,13 +44,18 @@ class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
         self._stepper = SingleStepper(env)
         self._adapt(env)
         self.env = env
-        self._specs = multimap(_spec, env.ob_space), multimap(_spec, env.ac_space)
+        source = unwrap(env)
+        self._own_observation_spec = _own_spec(source, "observation_spec", env.ob_space)
+        self._specs = (
+            self._own_observation_spec or multimap(_spec, env.ob_space),
+            _own_spec(source, "action_spec", env.ac_space) or multimap(_spec, env.ac_space),
+        )
         self._is_between_episodes = True
 
     def reset(self) -> Any:
         ob = self._stepper.reset_one(None, None)[0]
         self._is_between_episodes = False
-        return dm_env.restart(ob)
+        return dm_env.restart(self._in_order(ob))
 
     def step(self, action: Any) -> Any:
         if self._is_between_episodes:
@@ -51,8 +64,14 @@ class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
         self._is_between_episodes = terminated or truncated
         kind = dm_env.StepType.LAST if self._is_between_episodes else dm_env.StepType.MID
         discount = info.get("discount", 1.0)  # as FromDmEnv leaves it
-        step = dm_env.TimeStep(kind, np.float64(rew), np.float64(0 if terminated else discount), ob)
+        discount = np.float64(0 if terminated else discount)
+        step = dm_env.TimeStep(kind, np.float64(rew), discount, self._in_order(ob))
         return self._stepper.deliver(step)
+
+    def _in_order(self, ob: Any) -> Any:
+        """A Gymnasium space sorts its keys, and agents join the values in the suite's order."""
+        spec = self._own_observation_spec
+        return type(spec)((key, ob[key]) for key in spec) if isinstance(spec, dict) else ob
 
     def observation_spec(self) -> Any:
         return self._specs[0]
@@ -62,6 +81,19 @@ class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
 
     def close(self) -> None:
         self.env.close()
+
+
+def _own_spec(source: Env, method: str, space: ValType) -> Any:
+    """Return the spec of the dm_env that is behind a Gymnasium env, if it is that of ``space``."""
+    if space != (source.ob_space if method == "observation_spec" else source.ac_space):
+        return None
+    with contextlib.suppress(BatchEnvError):
+        if call_real_envs(source, RowCall("is_wrapped", _SHIMMY), [0])[0]:
+            (spec,) = call_real_envs(source, RowCall("call", (method, (), {})), [0])
+            # A Gymnasium wrapper may have changed the space.
+            convert = require("shimmy.utils.dm_env", "ToDmEnv").dm_spec2gym_space
+            return spec if from_gym_space(convert(spec)) == space else None
+    return None
 
 
 def _spec(leaf: TensorType | ObjectType) -> Any:

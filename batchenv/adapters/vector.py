@@ -18,13 +18,15 @@ from batchenv.checkpoints.adapters import Adapter
 from batchenv.core.batch import Batch
 from batchenv.core.env import Env, expect_env
 from batchenv.core.row_calls import RowCall, call_real_envs
+from batchenv.core.stepper import Stepper
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import UsageError
 from batchenv.interop.gym_rows import GymRows
 from batchenv.interop.isolation import is_immutable
 from batchenv.pool.env import PoolEnv
 from batchenv.registry.vectorize import GymFactory, check_accelerate, in_workers
-from batchenv.twins.base import DESCRIPTIONS, HandedOverRows, Twin
+from batchenv.twins.base import HandedOverRows, Twin
+from batchenv.twins.harmless_calls import DESCRIPTIONS
 
 EnvFunctions = Sequence[Callable[[], Any]]
 
@@ -134,7 +136,7 @@ class VectorAdapter(Adapter):
         if self._mover is not None and name not in DESCRIPTIONS and not is_immutable(values):
             self._mover.forbid(f"the program shares an object with the envs, by {name!r}")
 
-    def _before_step(self) -> Any:
+    def _before_step(self) -> Stepper:
         """Return the stepper, which is a new one if the envs have just moved."""
         mover = self._mover
         if self._has_moved:

@@ -197,11 +197,24 @@ class Batch(Saveable, Env, changes=()):
 
     def _check_and_step(self, ac: Any, options: StepOptions) -> None:
         actions = self._check(ac)
-        if self._backend.may_hang:
+        if options.on_repeated is not None:
+            self._step_repeatedly(actions, options)
+        elif self._backend.may_hang:
             self._step(actions, options)
         else:
             with Uninterrupted():
                 self._step(actions, options)
+
+    def _step_repeatedly(self, actions: list[np.ndarray], options: StepOptions) -> None:
+        assert options.on_repeated is not None
+        once = plain_options(options.autoreset, options.casts_actions)
+        count, total = 0, np.zeros(self.num)
+        while count < options.repeat and not (count and any_of(self._backend.buffers.first)):
+            self._step(actions, once)
+            buffers = self._backend.buffers
+            total += buffers.exact_rew if self._stack_traits.is_exact else buffers.rew
+            count += 1
+        options.on_repeated(count, total)
 
     def _step(self, actions: list[np.ndarray], options: StepOptions) -> None:
         """Take a step with checked actions. If it fails, only a reset of every row recovers."""

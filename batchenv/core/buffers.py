@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,11 @@ class Buffers:
             self.exact_truncated[rows],
             self.waiting[rows],
         )
+
+    def with_leaves(self, places: list[int]) -> Buffers:
+        """Return the same arrays, with only some leaves of the observation."""
+        ob, last_ob = ([leaves[place] for place in places] for leaves in (self.ob, self.last_ob))
+        return replace(self, ob=ob, last_ob=last_ob)
 
     def cut_short(self, rows: Any) -> None:
         """Mark a forced boundary in ``rows``, whose current observation becomes their last."""

@@ -23,6 +23,10 @@ class StepOptions(NamedTuple):
     casts_actions: bool = True
     # The backend calls this with each row whose episode has ended, just before its autoreset.
     before_autoreset: Callable[[int], None] | None = None
+    # A batch in this process takes the step up to this often, and stops once an episode has ended.
+    # It then calls `on_repeated` with the number of steps, and each row's sum of rewards.
+    repeat: int = 1
+    on_repeated: Callable[[int, np.ndarray], None] | None = None
 
     def of(self, rows: slice) -> StepOptions:
         """Return the options for some of the rows."""

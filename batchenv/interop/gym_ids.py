@@ -19,6 +19,9 @@ from batchenv.system.import_paths import find_func
 
 # Packages whose envs exist only after an import, by the start of their ids.
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+_PACKAGES["dm_control/"] = "shimmy"
+# These have ids with no common start.
+_OTHER_PACKAGES = ("gymnasium_robotics", "metaworld")
 
 _log = logging.getLogger("batchenv")
 
@@ -26,7 +29,7 @@ _log = logging.getLogger("batchenv")
 def registered_ids() -> list[str]:
     """Every Gymnasium id that can be made here."""
     registry = require("gymnasium", "making Gymnasium envs").registry
-    for package in sorted(set(_PACKAGES.values())):
+    for package in sorted({*_PACKAGES.values(), *_OTHER_PACKAGES}):
         with contextlib.suppress(ImportError):
             importlib.import_module(package)
     return list(registry)
@@ -43,6 +46,7 @@ def find_spec(id: str) -> Any | None:
             raise UsageError(f"cannot import {module!r}, which {id!r} names: {error}") from error
     for prefix, package in _PACKAGES.items():
         if name.startswith(prefix) and name not in registry:
+            require(prefix[:-1] if package == "shimmy" else package, f"making {id}")
             require(package, f"making {id}")
     if name in registry:
         return registry[name]

@@ -6,18 +6,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import random
 import time
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from batchenv.checkpoints.proof import digest
 from batchenv.checkpoints.settings import describe
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
+from batchenv.system.trial import keeping_global_generators
 
 _MAX_STEPS, _MAX_SECONDS = 500, 0.2
 _verdicts: dict[Any, bool] = {}
@@ -50,8 +48,7 @@ def _repeats_by_reset(spec: Any, kwargs: Mapping[str, Any]) -> bool:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # the rows themselves will give any warning
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(keeping_global_generators())
         for count in (2, 1):
             with contextlib.closing(gymnasium.make(spec, **quiet)) as env:
                 for _ in range(count):

@@ -182,6 +182,8 @@ def _join_column(column: dict[int, Any], num: int) -> Any:
             return array
         except OverflowError:
             return _objects(column, num)
+    if kinds == {int, float} and len(values) == num and max(map(abs, values)) < 2**53:
+        return np.array(values, float)
     if all(issubclass(kind, dict) for kind in kinds):
         return join_infos(column.items(), num)
     stacked = _stacked(values, kinds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import traceback
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, EnvError, SubprocError
 from batchenv.types import ValType
 
+_NUMPY_NUMBERS = frozenset({np.float64, np.float32, np.int64, np.int32, np.bool_})
 _NO_SCRIPT_IN_WORKERS = (
     "\nA worker does not run your script, so a process that it starts cannot import the script's "
     "functions and classes. Move them into a module of their own, or pass start_method='fork'."
@@ -71,10 +73,21 @@ class Reply(NamedTuple):
     lost: np.ndarray | None = None  # if the env is itself a pool: the `lost_rows` of this step
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Infos are full of NumPy's numbers, whose own way of pickling takes four times as long."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _NUMPY_NUMBERS:
+            return type(value), (value.item(),)
+        return super().reducer_override(value)
+
+
 def dump_rows(rows: list[Any], whole: Any, what: str) -> bytes:
     """Pickle ``whole``. If that fails, name which of ``rows`` is to blame."""
     try:
-        return cloudpickle.dumps(whole)  # type: ignore[no-any-return]
+        file = io.BytesIO()
+        _Pickler(file).dump(whole)
+        return file.getvalue()
     except Exception:
         for row, value in enumerate(rows):
             for key, item in value.items() if isinstance(value, dict) else [(None, value)]:

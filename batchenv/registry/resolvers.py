@@ -35,7 +35,7 @@ from batchenv.registry.vectorize import GymFactory
 from batchenv.remote.address import parse_remotes, without_password
 from batchenv.remote.computer import miniwob
 from batchenv.system.import_paths import find_func
-from batchenv.twins.table import twin_factory
+from batchenv.twins.making import twin_factory
 
 
 @dataclass(frozen=True)

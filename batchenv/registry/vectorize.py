@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from batchenv.core.batch import Batch
@@ -32,6 +32,7 @@ from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import check_limits
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
+from batchenv.twins import registered
 from batchenv.twins.lifting import lift
 from batchenv.twins.real_envs import NoTwinError
 
@@ -46,9 +47,11 @@ class GymFactory:
     seeds: list[int | None]
     copy: bool = True
     tells_first_seed: bool = False  # whether `env_fn` takes each row's seed as `first_seed`
-    accelerate: bool | str | None = (
-        None  # as for `make`, but `None` leaves the real envs as they are
-    )
+    # As for `make`, but `None` leaves the real envs as they are.
+    accelerate: bool | str | None = None
+
+    # A worker does not run the program that has registered these.
+    twins: dict[type, Any] = field(default_factory=lambda: dict(registered.TWINS))
 
     def _make(self, row: int) -> Any:
         env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
@@ -89,6 +92,7 @@ class GymFactory:
             for index in range(len(envs)):
                 GymRow(envs[index], self.render_mode)  # which checks it, and gives it that mode
             if self.accelerate:
+                registered.TWINS.update(self.twins)
                 try:
                     return Batch(lift(envs, seeds, make_again), self.copy)
                 except (NoTwinError, MissingExtraError) as error:

@@ -15,6 +15,8 @@ _PACKAGES = {
     "stable_baselines3": ("stable-baselines3", "sb3"),
     "torch": ("torch", "torch"),
     "dm_env": ("dm-env", "dm"),
+    "dm_control": ("dm_control shimmy", "dm-control"),
+    "shimmy": ("shimmy", "dm-control"),
     "gym3": ("--no-deps gym3", ""),
     "Crypto": ("pycryptodome", "vnc"),
     "websockets": ("websockets", "web"),

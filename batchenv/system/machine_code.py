@@ -33,6 +33,15 @@ class Code:
     owner: Any
 
 
+# By their names, our own functions that compiled code may call. Each is built when it is needed.
+OWN_SYMBOLS: dict[str, Callable[[], Code]] = {}
+
+
+def provide(symbol: str) -> None:
+    """Make one of ``OWN_SYMBOLS`` known to LLVM."""
+    _llvm().add_symbol(symbol, OWN_SYMBOLS[symbol]().address)
+
+
 def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "batchenv"
 
@@ -140,6 +149,9 @@ def _read(path: Path) -> Code | None:
         return None
     header, _, code = data.partition(b"\n")
     description, llvm = json.loads(header), _llvm()
+
+    for symbol in OWN_SYMBOLS.keys() & description["needs"]:
+        provide(symbol)
 
     def can_link() -> bool:  # LLVM would abort the process over a missing symbol
         process = ctypes.CDLL(None) if os.name == "posix" else None

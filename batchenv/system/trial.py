@@ -39,6 +39,17 @@ class EmptyInput(io.StringIO):
 
 
 @contextlib.contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    """Afterwards, the global generators of Python, NumPy and torch are as they were before."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
+
+
+@contextlib.contextmanager
 def leaving_no_trace(timeout: float | None) -> Iterator[EmptyInput]:
     """Hide standard input, and afterwards restore signal handlers and the global generators.
 
@@ -46,10 +57,7 @@ def leaving_no_trace(timeout: float | None) -> Iterator[EmptyInput]:
     wait or a loop in Python, but not a loop in C.
     """
     with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(keeping_global_generators())
         stdin = _hide_standard_input(stack)
         if threading.current_thread() is threading.main_thread():
             _keep_signal_handlers(stack)

@@ -1,1 +1,22 @@
-"""Twins: fast copies of Gymnasium envs that give the real envs' own results, to the bit."""
+"""Twins: fast copies of Gymnasium envs that give the real envs' own results, to the bit.
+
+These names are for giving an env of your own a twin.
+"""
+
+from typing import TYPE_CHECKING
+
+from batchenv.system.lazy import export as _export
+
+if TYPE_CHECKING:
+    from batchenv.twins.checking import check as check
+    from batchenv.twins.mujoco.task import MujocoTask as MujocoTask
+    from batchenv.twins.real_envs import NoTwinError as NoTwinError
+    from batchenv.twins.registered import register as register
+
+_LAZY = {
+    "MujocoTask": "mujoco.task",
+    "NoTwinError": "real_envs",
+    "check": "checking",
+    "register": "registered",
+}
+_export(globals(), _LAZY, {})

@@ -25,7 +25,7 @@ from batchenv.core.backend import Backend
 from batchenv.core.calls import SET_PARAMS, slice_arguments
 from batchenv.core.reset import ResetRequest
 from batchenv.core.row_calls import RowCall
-from batchenv.core.saved import Columns, Restore, in_turn
+from batchenv.core.saved import Columns, Restore, StateError, in_turn
 from batchenv.core.snapshot import IMMUTABLE, same, snapshot
 from batchenv.core.step_options import StepOptions
 from batchenv.core.traits import Traits
@@ -33,15 +33,15 @@ from batchenv.errors import BatchEnvError, UsageError, blame
 from batchenv.interop.foreign import refuse_stepping
 from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import REAL_KIND, TWIN_KIND, GymRows, call_row
+from batchenv.interop.isolation import is_immutable
+from batchenv.twins.harmless_calls import DESCRIPTIONS, changes_nothing, name_read_by
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
 
 _log = logging.getLogger("batchenv")
 
 PARAM_CALLS = ("get_params", "get_next_params", "set_params", "check_params")
-# No step reads or changes these attributes, so they may be handed out freely.
-DESCRIPTIONS = ("spec", "metadata", "render_mode", "observation_space", "action_space")
 # A twin need not compare these with the constructor's, when it loads from a real env.
-_NOT_RULES = (*DESCRIPTIONS, "_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
+NOT_RULES = (*DESCRIPTIONS, "_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
 _UNKNOWN_SEED = -1  # as Gymnasium marks it
 
 
@@ -55,6 +55,9 @@ class Twin(Backend):
     state_names: Sequence[str] = ()
     pure_methods: Sequence[str] = ()
     params: Any = None  # an object with the methods of `PARAM_CALLS`, if the rows have parameters
+
+    obstacle: str | None = None  # why it cannot take another step, if that is so
+    is_lifted = False  # if so, the `LiftedTwin` above it hands over in its place
 
     # What a family defines.
 
@@ -83,6 +86,10 @@ class Twin(Backend):
     def why_real_envs_cannot_follow(self) -> str | None:
         """Return the reason, if the rows have been given parameters that no real env can take."""
         return None
+
+    def why_not_to_step(self, casts_actions: bool) -> str | None:
+        """Return the reason, if the real envs must take the next step."""
+        return self.obstacle
 
     def make_like_new(self) -> Twin:
         """Return a new twin of the same real envs, with their own parameters."""
@@ -156,11 +163,11 @@ class Twin(Backend):
 
     def real_rewards(self, rewards: np.ndarray) -> list[Any]:
         """Return the rewards with the types that the real env gives them."""
-        kind = self.real.reward_type
+        kind = type(self.real.first_results.reward)
         if kind is int:
             return [int(x) if x.is_integer() else x for x in rewards.tolist()]
         values: list[Any] = rewards.tolist()
-        return list(map(np.float64, values)) if kind is np.float64 else values
+        return list(map(kind, values)) if issubclass(kind, np.floating) else values
 
     # The real envs.
 
@@ -174,7 +181,7 @@ class Twin(Backend):
             self.write_row(row, core)
             core.np_random.bit_generator.state = self.generator_state(row)
             core._np_random_seed = self._seeds[row]
-            for limit in _time_limits(gym_row):
+            for limit in time_limits_of(gym_row):
                 limit._elapsed_steps = self.steps_of(row)
             if self.progress.is_whole:  # or else the step that is under way may yet reset it
                 self._written_at[row] = self.progress.moves
@@ -234,7 +241,7 @@ class Twin(Backend):
         if name is None or name not in self.state_names:
             return False
         value = gym_row.peek(name)
-        return type(value) is np.ndarray or (type(value) is list and _is_immutable(tuple(value)))
+        return type(value) is np.ndarray or (type(value) is list and is_immutable(tuple(value)))
 
     def _answer(self, row: int, call: RowCall) -> Any:
         if self._is_about_the_class(row, call):
@@ -267,6 +274,15 @@ class Twin(Backend):
             self._make_way_for(rows)
         assert self._successor is not None
         return self._successor
+
+    def step_real_envs_instead(
+        self, why: str, actions: list[np.ndarray], options: StepOptions
+    ) -> None:
+        """Hand over at the start of a step, in which nothing has moved yet."""
+        self.progress.is_whole = True
+        successor = self.hand_over(why)
+        self.progress.is_whole = False
+        successor.step(actions, options)
 
     def _real_rows_up_to_date(self) -> HandedOverRows:
         self.progress.expect_whole()
@@ -307,7 +323,7 @@ class Twin(Backend):
             core = gym_row.env.unwrapped
             if not self._has_first_rules(row, gym_row):
                 return False
-            counts = [limit._elapsed_steps for limit in _time_limits(gym_row)]
+            counts = [limit._elapsed_steps for limit in time_limits_of(gym_row)]
             steps = counts[0] if counts else int(not has_just_begun[row])
             try:
                 self.load_row(row, core, steps, infos[row])
@@ -327,7 +343,7 @@ class Twin(Backend):
 
     def _has_first_rules(self, row: int, gym_row: GymRow) -> bool:
         """Return whether the env's settings, such as its gravity, are still its constructor's."""
-        limits = [limit._max_episode_steps for limit in _time_limits(gym_row)]
+        limits = [limit._max_episode_steps for limit in time_limits_of(gym_row)]
         if limits != ([] if self.real.time_limit is None else [self.real.time_limit]):
             return False
         if not self.real.varies:
@@ -339,7 +355,7 @@ class Twin(Backend):
         own, first = vars(core), vars(fresh)
         if any(callable(own[name]) for name in own.keys() - first.keys()):
             return False
-        names = first.keys() - {*self.state_names, *_NOT_RULES}
+        names = first.keys() - {*self.state_names, *NOT_RULES}
         # An attribute that starts as None, and comes to hold an object, is a window or a picture.
         rules = [name for name in names if first[name] is not None or _is_data(own.get(name))]
         return all(same(own.get(name), first[name]) for name in rules)
@@ -380,6 +396,32 @@ class Twin(Backend):
             self._make_way_for(rows)
 
         return restore
+
+
+class TwinSavedAsRealEnvs(Twin):
+    """A checkpoint of these rows is that of their real envs, once those have been written."""
+
+    def state_kind(self) -> str:
+        return REAL_KIND
+
+    def state_settings(self) -> Any:
+        return None
+
+    def save(self) -> Columns:
+        self.wait()
+        return self._real_rows_up_to_date().save()
+
+    def plan_load(self, rows: Columns, trusted: bool) -> Restore:
+        return self._plan_load_into_real_envs(lambda real: real.plan_load(rows, trusted))
+
+    def plan_load_of_other_kind(self, layer: Any, trusted: bool) -> Restore | None:
+        def plan(real: GymRows) -> Restore:
+            load = real.plan_load_of_other_kind(layer, trusted)
+            if load is None:
+                raise StateError(f"the state is of {layer.kind}, and this env is of {REAL_KIND}")
+            return load
+
+        return self._plan_load_into_real_envs(plan)
 
 
 class HandedOverRows(GymRows):
@@ -451,30 +493,8 @@ class HandedOverRows(GymRows):
     def close(self) -> None:
         self.keep_for_good()
         super().close()
-        self._real.sample.env.close()
-
-
-def changes_nothing(call: RowCall, gym_row: GymRow, pure_methods: Sequence[str]) -> bool:
-    """Return whether ``call`` neither changes the env, nor returns a way to change it."""
-    if call.method in ("has_attribute", "is_wrapped"):
-        return True
-    if (name := name_read_by(call)) is not None:
-        return name in DESCRIPTIONS or _is_immutable(gym_row.peek(name))
-    return call.method == "call" and call.args[0] in ("render", "has_wrapper_attr", *pure_methods)
-
-
-def name_read_by(call: RowCall) -> Any:
-    if call.method in ("attribute", "peek"):
-        return call.args[0]
-    if call.method == "call" and call.args[0] == "get_wrapper_attr" and len(call.args[1]) == 1:
-        return call.args[1][0]
-    return None
-
-
-def _is_immutable(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_immutable, value))
-    return type(value) in IMMUTABLE
+        if self._real.owns_sample:
+            self._real.sample.env.close()
 
 
 def _is_data(value: Any) -> bool:
@@ -483,5 +503,5 @@ def _is_data(value: Any) -> bool:
     return type(value) in IMMUTABLE or type(value) is np.ndarray or inspect.isroutine(value)
 
 
-def _time_limits(gym_row: GymRow) -> list[Any]:
+def time_limits_of(gym_row: GymRow) -> list[Any]:
     return [layer for layer in gym_row.layers() if type(layer).__name__ == "TimeLimit"]

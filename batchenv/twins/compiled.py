@@ -171,7 +171,7 @@ class CompiledTwin(Twin, CompiledRows):
         if ended.tobytes() == self.buffers.waiting.tobytes():
             return  # the compiled code has ended these episodes itself
         if any_of(by_wrappers := ended & ~self.buffers.first):
-            CompiledRows.info_columns(self)  # which brings the memory's infos up to date
+            self.present_infos()  # which brings the memory's infos up to date
             for last, current in zip(memory.last_infos, memory.infos, strict=True):
                 last[by_wrappers] = current[by_wrappers]
             memory.has_last_info[by_wrappers] = True

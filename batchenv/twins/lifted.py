@@ -14,13 +14,13 @@ from batchenv.core.info import InfoColumns, InfoParts
 from batchenv.core.layout import ActionCheck
 from batchenv.core.reset import ResetRequest
 from batchenv.core.row_calls import RowCall
-from batchenv.core.saved import Columns, Restore, StateError
 from batchenv.core.snapshot import copy_rows, snapshot
 from batchenv.core.step_options import StepOptions, plain_options
 from batchenv.errors import blame
 from batchenv.interop.gym_api import GymRow
-from batchenv.interop.gym_rows import REAL_KIND, GymRows
-from batchenv.twins.base import HandedOverRows, Twin, name_read_by
+from batchenv.interop.gym_rows import GymRows
+from batchenv.twins.base import HandedOverRows, Twin, TwinSavedAsRealEnvs
+from batchenv.twins.harmless_calls import name_read_by
 from batchenv.twins.real_envs import RealEnvs
 from batchenv.twins.wrappers.stage import EVERY_ROW, Returned, Stage
 
@@ -49,11 +49,9 @@ class WrappedEnvs(RealEnvs):
         return self.rows[row]
 
 
-class LiftedTwin(Twin):
+class LiftedTwin(TwinSavedAsRealEnvs):
     """``inner`` is the twin of the envs under the wrappers. It is always stepped without autoreset,
     since the wrappers must see an episode's last observation before its reset.
-
-    A checkpoint of these rows is that of their real envs, once those have been written.
     """
 
     def __init__(
@@ -61,6 +59,7 @@ class LiftedTwin(Twin):
     ) -> None:
         super().__init__(real.ob_space, real.ac_space, inner.num)
         self.inner = inner
+        inner.is_lifted = True
         self.progress = inner.progress
         self.may_hang = True  # a user's function may, and so may a video's encoder
         self.uses_threads = inner.uses_threads
@@ -110,11 +109,12 @@ class LiftedTwin(Twin):
             try:
                 inner_actions, casts_actions = self._inner_actions(actions[0], rows, casts_actions)
             except Exception as error:  # the real envs will raise it too, or else can take it
-                self.progress.is_whole = True
-                successor = self.hand_over(f"of an action that the twin cannot take ({error})")
-                self.progress.is_whole = False
-                successor.step(actions, options)
+                why = f"of an action that the twin cannot take ({error})"
+                self.step_real_envs_instead(why, actions, options)
                 return
+        if (obstacle := inner.why_not_to_step(casts_actions)) is not None:
+            self.step_real_envs_instead(obstacle, actions, options)
+            return
         if held is not None and any_of(buffers.waiting):
             self._reset_rows(ResetRequest.unseeded(buffers.waiting.copy()))
         if not rows:
@@ -296,27 +296,3 @@ class LiftedTwin(Twin):
         rows = self.hand_over("their wrappers' own rewards are to be read")
         undo.callback(setattr, rows, "next_twin", next_twin)
         return rows
-
-    # Checkpoints.
-
-    def state_kind(self) -> str:
-        return REAL_KIND
-
-    def state_settings(self) -> Any:
-        return None
-
-    def save(self) -> Columns:
-        self.wait()
-        return self._real_rows_up_to_date().save()
-
-    def plan_load(self, rows: Columns, trusted: bool) -> Restore:
-        return self._plan_load_into_real_envs(lambda real: real.plan_load(rows, trusted))
-
-    def plan_load_of_other_kind(self, layer: Any, trusted: bool) -> Restore | None:
-        def plan(real: GymRows) -> Restore:
-            load = real.plan_load_of_other_kind(layer, trusted)
-            if load is None:
-                raise StateError(f"the state is of {layer.kind}, and this env is of {REAL_KIND}")
-            return load
-
-        return self._plan_load_into_real_envs(plan)

@@ -18,11 +18,11 @@ from batchenv.core.snapshot import same
 from batchenv.interop.gym_api import CHECKERS, GymRow
 from batchenv.interop.isolation import part_held_elsewhere, why_function_is_tied
 from batchenv.system.import_paths import find_func
-from batchenv.twins import real_code
+from batchenv.twins import real_code, table
 from batchenv.twins.base import Twin
 from batchenv.twins.lifted import LiftedTwin, Plan, WrappedEnvs
+from batchenv.twins.making import twin_of_copies, twin_of_spec
 from batchenv.twins.real_envs import NoTwinError
-from batchenv.twins.table import checked_twin, has_twin
 from batchenv.twins.wrappers import of_gymnasium as ours, of_minigrid
 from batchenv.twins.wrappers.stage import Observations, RealWrappers, Stage
 
@@ -38,6 +38,7 @@ _STAGES: dict[tuple[str, str], type[Stage]] = {
     ("gymnasium", "ResizeObservation"): Observations,
     ("gymnasium", "GrayscaleObservation"): Observations,
     ("gymnasium", "TransformObservation"): Observations,
+    ("gymnasium", "AddRenderObservation"): ours.Rendering,
     ("gymnasium", "NormalizeObservation"): ours.NormalizingObservations,
     ("gymnasium", "FrameStackObservation"): ours.Stacking,
     ("gymnasium", "ClipAction"): ours.ElementwiseActions,
@@ -80,12 +81,14 @@ def lift(
     """
     expect_liftable(envs)
     stacks = list(map(_take_apart, envs))
-    spec = envs[0].unwrapped.spec
-    arguments = varying_arguments([env.unwrapped.spec for env in envs])
-    arguments["max_episode_steps"] = stacks[0].time_limit or -1
     # With no wrapper to run, the twin itself takes the envs' place.
     is_bare = not any(stack.wrappers or stack.video or stack.base.render_mode for stack in stacks)
-    inner = checked_twin(spec, arguments, seeds, copy=is_bare)
+    if (spec := _spec_of(envs[0].unwrapped)) is None:
+        inner = twin_of_copies(stacks[0].base, seeds, copy=is_bare)
+    else:
+        arguments = varying_arguments([env.unwrapped.spec for env in envs])
+        arguments["max_episode_steps"] = stacks[0].time_limit or -1
+        inner = twin_of_spec(spec, arguments, seeds, copy=is_bare)
     with contextlib.ExitStack() as undo:
         undo.callback(inner.real.sample.env.close)
         undo.callback(inner.release)
@@ -120,7 +123,7 @@ def _expect_known_layers(envs: list[Any]) -> None:
     stacks = list(map(_take_apart, envs))
     for env, stack in zip(envs, stacks, strict=True):
         is_alike = (
-            env.unwrapped.spec.id == envs[0].unwrapped.spec.id
+            _identity_of(env.unwrapped) == _identity_of(envs[0].unwrapped)
             and list(map(type, stack.wrappers)) == list(map(type, stacks[0].wrappers))
             and stack.time_limit == stacks[0].time_limit
             and env.observation_space == envs[0].observation_space
@@ -151,14 +154,24 @@ def _take_apart(env: Any) -> _EnvInParts:
     return _EnvInParts(base, time_limit, wrappers, videos[0] if videos else None)
 
 
-def _expect_twin(core: Any) -> None:
+def _spec_of(core: Any) -> Any:
+    """Return the ``EnvSpec`` by which the env was made, if it was made by one."""
     spec = getattr(core, "spec", None)
-    if spec is None or not hasattr(spec, "entry_point"):
-        raise NoTwinError(
-            f"{type(core).__name__} was not made by gymnasium.make, so it has no twin"
-        )
-    if not has_twin(spec) or type(core) is not find_func(spec.entry_point):
-        raise NoTwinError(f"{spec.id} has no twin")
+    return spec if getattr(spec, "entry_point", None) is not None else None
+
+
+def _identity_of(core: Any) -> tuple[Any, ...]:
+    return type(core), getattr(_spec_of(core), "id", None)
+
+
+def _expect_twin(core: Any) -> None:
+    spec = _spec_of(core)
+    if spec is not None:
+        table.expect_twin(spec)
+    if table.whole_twin_of(spec) is None:
+        table.twin_of_env(core)
+    elif type(core) is not find_func(spec.entry_point):
+        raise NoTwinError(f"{spec.id} has been given another class")
     if core.render_mode == "human" or str(core.render_mode).endswith("_list"):
         raise NoTwinError(f"a twin cannot render in the mode {core.render_mode!r}")
 

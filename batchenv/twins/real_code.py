@@ -17,10 +17,15 @@ from batchenv.checkpoints.kinds import package_of
 from batchenv.checkpoints.settings import describe
 
 # Besides those of its own classes, these modules have the rules of a family's envs.
-_RULES = ("minigrid.core.", "gymnasium.envs.toy_text.utils", "gymnasium.envs.classic_control.utils")
-_LIBRARIES = ("gymnasium.", "minigrid.", "stable_baselines3.")
+_RULES = (
+    "minigrid.core.",
+    "minigrid.envs.babyai.core.",
+    "gymnasium.envs.toy_text.utils",
+    "gymnasium.envs.classic_control.utils",
+)
+_LIBRARIES = ("gymnasium.", "minigrid.", "stable_baselines3.", "shimmy.", "dm_control.")
 # An env fills these in as it is made or drawn.
-_NOT_RULES = ("metadata", "tile_cache")
+_NOT_RULES = ("metadata", "tile_cache", "SUITE")
 _patches: dict[str, str | None] = {}
 
 
@@ -28,13 +33,17 @@ def code_of(env: Any) -> dict[str, dict[str, Any]]:
     """Return, by module and name, a description of the functions and constants that ``env``
     runs."""
     layers = [env]
-    while hasattr(layers[-1], "env"):
+    while "env" in vars(layers[-1]):
         layers.append(layers[-1].env)
-    names = {base.__module__ for layer in layers for base in type(layer).__mro__}
+    # Shimmy's env has its rules in these objects.
+    suite = vars(layers[-1]).get("_env")
+    parts = [suite, *(vars(suite).get(x) for x in ("_task", "_physics"))] if suite else []
+    names = {base.__module__ for layer in (*layers, *parts) for base in type(layer).__mro__}
     family = package_of(type(layers[-1]))
     names |= {
         name for name in list(sys.modules) if name.startswith(_RULES) and name.startswith(family)
     }
+    names |= {"dm_control.utils.rewards"} & sys.modules.keys() if parts else set()
     own = sorted(name for name in names if name.startswith(_LIBRARIES))
     return {name: dict(_members_of(sys.modules[name], name)) for name in own}
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from batchenv.core.gym_spaces import from_gym_space
+from batchenv.core.layout import Layout
 from batchenv.core.per_row import PerRow, of_row
+from batchenv.core.random_actions import random_actions
+from batchenv.core.snapshot import same, snapshot
 from batchenv.errors import UsageError, blame
 from batchenv.interop.gym_api import CHECKERS, GymRow
 
@@ -22,6 +24,15 @@ class NoTwinError(UsageError):
     """There is no twin that is known to give this env's results."""
 
 
+class FirstResults(NamedTuple):
+    """What a real env returns from a reset and from one step, which shows their types and keys."""
+
+    reset_info: dict[str, Any]
+    action: Any
+    reward: Any
+    info: dict[str, Any]
+
+
 class RealEnvs:
     """The envs that ``make_env(**kwargs)`` builds. A row's own env is made only if it is needed.
 
@@ -29,9 +40,13 @@ class RealEnvs:
     wrappers. It belongs to no row, so a twin may step it.
     """
 
+    owns_sample = True
+    # It refuses a real env whose twin would be of another kind than the sample's.
+    expect_same_twin: Callable[[Any], None]
+
     def __init__(self, make_env: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
         self._make_env = make_env
-        self._kwargs = kwargs
+        self.kwargs = kwargs
         self._change: Callable[[Any], None] = lambda core: None
         self.rows: dict[int, GymRow] = {}
         self.have_been_reset: set[int] = set()
@@ -45,17 +60,32 @@ class RealEnvs:
             if (name := type(layer).__name__) not in _ADDED_BY_MAKE:
                 self.env.close()
                 raise NoTwinError(f"gymnasium.make has put it under {name}")
-        self.env.reset(seed=0)
         self.core = self.env.unwrapped
-        self.name = self.env.spec.id
-        self.time_limit: int | None = self.env.spec.max_episode_steps
+        self.name: str = getattr(self.core.spec, "id", type(self.core).__name__)
+        try:
+            self._reset_info = self.sample.reset(0, None)[1]
+        except Exception as error:
+            raise self.refusal(f"its reset raised {type(error).__name__}: {error}") from error
+        limits = [vars(layer).get("_max_episode_steps") for layer in self.sample.layers()[:-1]]
+        self.time_limit: int | None = min(filter(None, limits), default=None)
         self.ob_space = from_gym_space(self.env.observation_space)
         self.ac_space = from_gym_space(self.env.action_space)
+
+    def with_arguments(self, kwargs: Mapping[str, Any]) -> RealEnvs:
+        """Return other envs of the same kind. If the arguments are the same, so is the sample."""
+        if self.varies or not same(dict(kwargs), dict(self.kwargs)):
+            others = RealEnvs(self._make_env, kwargs)
+            others.expect_same_twin = self.expect_same_twin
+            return others
+        others = copy.copy(self)
+        others.rows, others.have_been_reset, others.backend = {}, set(), None
+        others.make_again, others.owns_sample = others.make, False
+        return others
 
     def make(self, row: int) -> Any:
         """Return a new env with the arguments of ``row``."""
         try:
-            return self._make_env(**of_row(self._kwargs, row))
+            return self._make_env(**of_row(self.kwargs, row))
         except Exception as error:
             raise blame(error, row, "making the env") from error
 
@@ -70,10 +100,12 @@ class RealEnvs:
         return self.rows[row]
 
     @functools.cached_property
-    def reward_type(self) -> type:
-        space = self.env.action_space
-        self.env.reset(seed=0)
-        return type(self.env.step(np.zeros(space.shape, space.dtype) if space.shape else 0)[1])
+    def first_results(self) -> FirstResults:
+        """This steps the sample."""
+        layout = Layout(self.ac_space, "action")
+        action = layout.row(next(random_actions(self.ac_space, 1, 0)), 0)
+        _, reward, _, _, info = self.env.step(action)
+        return FirstResults(snapshot(self._reset_info), action, reward, snapshot(info))
 
     def change_every_env(self, change: Callable[[Any], None]) -> None:
         """Call ``change`` with each real env without its wrappers, those made later included."""
@@ -85,7 +117,7 @@ class RealEnvs:
         """Return the arguments of row 0's constructor, with its defaults."""
         parameters = inspect.signature(type(self.core)).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        return {**defaults, **self.core.spec.kwargs}
+        return {**defaults, **getattr(self.core.spec, "kwargs", {})}
 
     def settings(self) -> dict[str, Any]:
         """Return the time limit, and the arguments that the rows share with their class."""
@@ -99,5 +131,5 @@ class RealEnvs:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for gym_row in (self.sample, *self.rows.values()):
+            for gym_row in [*self.rows.values()] + [self.sample] * self.owns_sample:
                 stack.callback(gym_row.env.close)

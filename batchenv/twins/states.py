@@ -11,7 +11,8 @@ from batchenv.core.saved import Columns, StateError
 from batchenv.errors import UsageError
 from batchenv.twins.base import Twin
 from batchenv.twins.lifting import varying_arguments
-from batchenv.twins.table import has_twin, twin_factory
+from batchenv.twins.making import twin_factory
+from batchenv.twins.table import whole_twin_of
 
 
 def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
@@ -21,7 +22,7 @@ def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
     A spare twin loads the state, and hands over to real envs of its own. ``envs`` are not changed.
     """
     specs = [getattr(env, "spec", None) for env in envs]
-    if not all(spec is not None and has_twin(spec) for spec in specs):
+    if not all(map(whole_twin_of, specs)):
         raise StateError(
             f"the state is of {layer.kind}, and this env is {envs[0]}; make the env as it was made "
             "when the state was saved"

@@ -1,24 +1,18 @@
-"""Which envs have a twin, and how one is made."""
+"""Which envs have a twin, and of which kind."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from batchenv.core.batch import Batch
-from batchenv.core.env import Env
-from batchenv.core.per_row import of_row, of_rows
-from batchenv.interop.gym_ids import make_gym_env
-from batchenv.pool.registrations import portable
 from batchenv.system.import_paths import find_func
+from batchenv.twins import registered
 from batchenv.twins.base import Twin
+from batchenv.twins.mujoco.task import MujocoTask
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
-from batchenv.twins.self_check import expect_same
 
 _CLASSIC, _TOY_TEXT = "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"
 _MUJOCO = {
@@ -39,8 +33,8 @@ _OPEN_GRIDS = (
     *("GoToDoor", "LavaGap", "Memory", "RedBlueDoor"),
 )
 _ROOM_GRIDS = ("KeyCorridor", "MultiRoom", "Unlock", "UnlockPickup")
-# By the real env's entry point, where its twin is in this package.
-_TWINS = {
+# The twins that also do their resets, by the real env's entry point.
+_WHOLE_TWINS = {
     f"{_CLASSIC}.acrobot:AcrobotEnv": "classic.tasks:AcrobotTwin",
     f"{_CLASSIC}.cartpole:CartPoleEnv": "classic.tasks:CartPoleTwin",
     f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": (
@@ -61,78 +55,157 @@ _TWINS = {
     **{f"minigrid.envs:{name}Env": f"minigrid.open_tasks:{name}Twin" for name in _OPEN_GRIDS},
     **{f"minigrid.envs:{name}Env": f"minigrid.room_tasks:{name}Twin" for name in _ROOM_GRIDS},
 }
+_SHIMMY = "shimmy.dm_control_compatibility:DmControlCompatibilityV0"
+_MINIGRID = "minigrid.minigrid_env:MiniGridEnv"
+_BABYAI = "minigrid.envs.babyai.core.roomgrid_level:RoomGridLevel"
+_GO_TO_LOCAL = "minigrid.envs.babyai.goto:GoToLocal"
+# The methods that only say how an episode begins.
+_OF_MUJOCO = ("reset_model",)
+_OF_MINIGRID = ("_gen_grid", "_gen_mission", "gen_mission")
+_LIBRARIES = ("gymnasium.", "minigrid.", "shimmy.", "ale_py.")
+
+
+class TwinKind(NamedTuple):
+    """``prepare(*arguments, real)`` returns what makes a twin of a ``RealEnvs``, or refuses."""
+
+    prepare: Callable[..., Callable[..., Twin]]
+    arguments: tuple[Any, ...] = ()
+    own_arguments: tuple[str, ...] = ()  # of `make`, which the real env does not take
+
+
+def _own(path: str) -> Any:
+    return find_func(f"{__package__}.{path}")
+
+
+def _path_of(kind: type) -> str:
+    is_stock_grid = kind.__module__.rpartition(".")[0] == "minigrid.envs"
+    return f"{'minigrid.envs' if is_stock_grid else kind.__module__}:{kind.__qualname__}"
+
+
+def whole_twin_of(spec: Any) -> TwinKind | None:
+    """Return the twin of an ``EnvSpec``, if it has one of ours that also does its resets."""
+    entry_point = getattr(spec, "entry_point", None)
+    if not isinstance(entry_point, str) or entry_point not in _WHOLE_TWINS:
+        return None
+    if registered.TWINS and find_func(entry_point) in registered.TWINS:
+        return None
+    kind = _own(_WHOLE_TWINS[entry_point])
+    return TwinKind(kind.for_real_envs, (), getattr(kind, "own_arguments", ()))
+
+
+def twin_of_env(core: Any) -> TwinKind:
+    """Return the twin that takes the steps of a real env, which has no wrappers; or refuse."""
+    twin = _twin_of_class(type(core))
+    if inspect.isfunction(twin):
+        twin = twin(core)
+        registered.expect_twin_class(twin)
+    if isinstance(twin, TwinKind):
+        return twin
+    if issubclass(twin, MujocoTask):
+        return TwinKind(_own("mujoco.task_twin:twin_of_task"), (twin,))
+    return TwinKind(_compiled_steps, (_own("native_rules:NativeRules"), twin))
+
+
+def _compiled_steps(rules: Any, *arguments: Any) -> Callable[..., Twin]:
+    """The last of the arguments is the ``RealEnvs``."""
+    make_rules = functools.partial(rules, *arguments[:-1])
+    make_rules(arguments[-1])  # which may refuse
+    return functools.partial(_own("compiled_steps:CompiledStepTwin"), make_rules)
+
+
+def _twin_of_class(kind: type) -> Any:
+    """Return a ``TwinKind``, or anything that ``register`` takes."""
+    for base in kind.__mro__:
+        path = _path_of(base)
+        if base in registered.TWINS:
+            twin = registered.TWINS[base]
+            is_native = isinstance(twin, type) and not issubclass(twin, MujocoTask)
+            registered.expect_same_step(kind, base, () if is_native else _OF_MUJOCO)
+            return twin
+        if path == _SHIMMY:
+            registered.expect_same_step(kind, base, ())
+            return _own("dm_control.tasks:task_for")
+        if path in _WHOLE_TWINS and ".mujoco." in path:
+            registered.expect_same_step(kind, base, _OF_MUJOCO)
+            return _own("mujoco.twin:task_of")(base)
+        if base.__module__.startswith("minigrid."):
+            registered.expect_same_step(kind, base, _OF_MINIGRID)
+            return TwinKind(_compiled_steps, _rules_of_minigrid(kind))
+        if path in _WHOLE_TWINS:
+            raise NoTwinError(f"only the {base.__name__} that gymnasium.make gives has a twin")
+    raise NoTwinError(f"{kind.__name__} has no twin")
+
+
+def _rules_of_minigrid(kind: type) -> tuple[Any, ...]:
+    """The library's own subclasses differ in their levels and in ``step``, and in no other way."""
+    owner = next(base for base in kind.__mro__ if "step" in vars(base))
+    if _path_of(kind) == _GO_TO_LOCAL:
+        return (_own("minigrid.babyai:GoToLocalRules"),)
+    if _path_of(owner) == _BABYAI:
+        return (_own("minigrid.babyai:BabyAIRules"),)
+    if _path_of(owner) == _MINIGRID:
+        return (_own("minigrid.levels:LevelRules"),)
+    if _path_of(owner) in _WHOLE_TWINS:
+        return _own("minigrid.levels:TaskLevelRules"), _own(_WHOLE_TWINS[_path_of(owner)])
+    raise NoTwinError(f"the step of {owner.__name__} has no twin")
+
+
+def is_users(kind: Any) -> bool:
+    """Return whether a real env's class, or its twin, is code of a user's."""
+    is_registered = any(base in registered.TWINS for base in getattr(kind, "__mro__", ()))
+    return is_registered or not str(getattr(kind, "__module__", "")).startswith(_LIBRARIES)
+
+
+def creator_of(spec: Any) -> Any:
+    """Return the class or the function that makes the envs of an ``EnvSpec``."""
+    creator = find_func(spec.entry_point)
+    creator = getattr(creator, "__wrapped__", creator)
+    return getattr(creator, "func", creator)
+
+
+def expect_twin(spec: Any) -> None:
+    """Refuse an ``EnvSpec`` that is known to have no twin, without making an env."""
+    if getattr(spec, "additional_wrappers", ()):
+        raise NoTwinError(f"{spec.id} has wrappers of its own")
+    path = spec.entry_point if isinstance(spec.entry_point, str) else ""
+    if path in _WHOLE_TWINS:
+        return
+    # Finding a class imports its package, which is slow.
+    may_have_one = registered.TWINS or not path.startswith(("gymnasium.", "ale_py.", "shimmy."))
+    creator = None
+    with contextlib.suppress(Exception):  # making the env will say what is wrong with it
+        creator = creator_of(spec) if may_have_one else None
+    if getattr(creator, "__name__", "") == "_make_dm_control_suite_env":
+        if _own("dm_control.tasks:is_twinned")(spec.name):
+            return
+    elif isinstance(creator, type):
+        try:
+            _twin_of_class(creator)
+            return
+        except NoTwinError as error:
+            if not error.message.endswith(f"{creator.__name__} has no twin"):
+                raise NoTwinError(f"{spec.id} has no twin, since {error.message}") from None
+    elif creator is not None and registered.TWINS:
+        return  # only the env that this function makes can tell
+    raise NoTwinError(f"{spec.id} has no twin")
 
 
 def has_twin(spec: Any) -> bool:
-    """Whether an ``EnvSpec`` of Gymnasium's has one, at least for its usual arguments."""
-    is_known = isinstance(spec.entry_point, str) and spec.entry_point in _TWINS
-    return is_known and not getattr(spec, "additional_wrappers", ())
-
-
-def twin_factory(
-    spec: Any, kwargs: Mapping[str, Any], seeds: list[Any], copy: bool
-) -> Callable[[range], Env]:
-    """What builds any run of a batch's rows as a twin, in any process."""
-    if not has_twin(spec):
-        raise NoTwinError(
-            f"{spec.id} has no twin, so it cannot be accelerated; `batchenv list --accelerated` "
-            "shows the ids that have. With accelerate='auto', others run as usual"
-        )
-    if kwargs.get("render_mode") == "human":
-        raise NoTwinError(
-            "a twin has no window of its own; use render_mode='rgb_array' and a ViewerWrapper"
-        )
-    if str(kwargs.get("render_mode")).endswith("_list"):
-        raise NoTwinError("a twin draws only the present frame; use render_mode='rgb_array'")
-    return functools.partial(_make_rows, portable(spec), dict(kwargs), seeds, copy)
-
-
-def _make_rows(spec: Any, kwargs: dict[str, Any], seeds: list[int], copy: bool, rows: range) -> Env:
-    return Batch(
-        checked_twin(spec, of_rows(kwargs, rows), seeds[rows.start : rows.stop], copy), copy
-    )
-
-
-def checked_twin(
-    spec: Any, arguments: Mapping[str, Any], seeds: Sequence[int | None], copy: bool
-) -> Twin:
-    """Return a twin with a row for each seed, once it is known to give the real env's results."""
-    kind: Any = find_func(f"{__package__}.{_TWINS[spec.entry_point]}")
-    kwargs = dict(arguments)
-    threads = kwargs.pop("threads", None)
-    own = {key: kwargs.pop(key) for key in getattr(kind, "own_arguments", ()) if key in kwargs}
-    make_env = functools.partial(make_gym_env, spec)
-    real = RealEnvs(make_env, kwargs)
+    """Return whether an ``EnvSpec`` of Gymnasium's has one, at least for its usual arguments."""
     try:
-        make_twin = kind.for_real_envs(real)
-        for row in _rows_to_check(kwargs, real.varies, len(seeds)):
-            _check_row(make_twin, make_env, of_row(kwargs, row), real if row == 0 else None)
-        return make_twin(real, seeds, threads=threads, copy=copy, **own)  # type: ignore[no-any-return]
-    except BaseException:
-        real.close()
-        raise
+        expect_twin(spec)
+    except NoTwinError:
+        return False
+    return True
 
 
-def _check_row(
-    make_twin: Any, make_env: Any, arguments: dict[str, Any], real: RealEnvs | None
-) -> None:
-    def make_sample(seeds: list[int]) -> Batch:
-        return Batch(make_twin(RealEnvs(make_env, arguments), seeds, threads=1, copy=True), True)
+def prepare(real: RealEnvs, whole: TwinKind | None) -> Callable[..., Twin]:
+    """Return what makes twins of ``real``, or refuse."""
+    kind = whole or twin_of_env(real.core)
 
-    with contextlib.ExitStack() as stack:
-        if real is None:
-            real = stack.enter_context(contextlib.closing(RealEnvs(make_env, arguments)))
-        expect_same(real, make_sample)
+    def expect_same_twin(core: Any) -> None:
+        if twin_of_env(core) != kind:
+            raise NoTwinError("the rows have different tasks")
 
-
-def _rows_to_check(kwargs: dict[str, Any], varies: list[str], num: int) -> list[int]:
-    """One for each mix of types and signs among the arguments, which is what a real env may treat
-    in another way."""
-
-    def sort_of(value: Any) -> tuple[Any, ...]:
-        return type(value), np.sign(float(value)) if isinstance(value, numbers.Real) else None
-
-    rows: dict[tuple[Any, ...], int] = {}
-    for row in range(num if varies else 1):
-        rows.setdefault(tuple(sort_of(kwargs[name].values[row]) for name in varies), row)
-    return list(rows.values())
+    real.expect_same_twin = expect_same_twin
+    return kind.prepare(*kind.arguments, real)

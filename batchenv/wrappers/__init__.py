@@ -1,5 +1,6 @@
 """Wrappers that change or watch any env."""
 
+from batchenv.wrappers.action_repeat import ActionRepeat
 from batchenv.wrappers.actions import ClipAction, RescaleAction, TransformAction
 from batchenv.wrappers.asynchronous import AsynchronousWrapper
 from batchenv.wrappers.episode_id import EpisodeID
@@ -24,6 +25,7 @@ from batchenv.wrappers.timer import Timer
 from batchenv.wrappers.unvectorize import Unvectorize
 
 __all__ = [
+    "ActionRepeat",
     "AsynchronousWrapper",
     "ChannelsFirst",
     "ChannelsLast",

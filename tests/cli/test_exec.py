@@ -135,3 +135,23 @@ def test_rl_zoo_ends_with_the_same_weights_and_monitor_files(tmp_path):
         runs.append((weights, [line.rpartition(",")[0] for line in lines], scores))
     assert runs[0] == runs[1] and len(runs[0][1]) > 6
     assert done.stderr.count("the twin of Hopper-v4") == 2, done.stderr
+
+
+def test_moved_envs_that_are_never_closed_end_quietly(tmp_path):
+    program = """
+import time, gymnasium, numpy as np
+
+class Slow(gymnasium.Wrapper):
+    def step(self, action):
+        time.sleep(0.002)
+        return self.env.step(action)
+
+envs = gymnasium.vector.SyncVectorEnv([lambda: Slow(gymnasium.make("CartPole-v1"))] * 2)
+envs.reset(seed=0)
+print([envs.step(np.ones(2, int))[0].sum() for _ in range(30)])
+"""
+    (tmp_path / "train.py").write_text(program)
+    command = [sys.executable, "-m", "batchenv", "exec", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0
+    assert "2 workers" in done.stderr and "Traceback" not in done.stderr

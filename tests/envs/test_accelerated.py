@@ -19,13 +19,13 @@ from batchenv.core.snapshot import same
 from batchenv.recorders.replay import replay
 from batchenv.testing import check_conformance
 from batchenv.twins import self_check
-from batchenv.twins.table import has_twin
+from batchenv.twins.table import whole_twin_of
 from benchmarks import minigrid_solver
 from tests import scripts
 from tests.needs import need
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*WARN")
-IDS = [id for id, spec in gymnasium.registry.items() if has_twin(spec)]
+IDS = [id for id, spec in gymnasium.registry.items() if whole_twin_of(spec)]
 GRIDS = [id for id in IDS if id.startswith("MiniGrid")]
 
 
@@ -327,9 +327,9 @@ def test_a_twin_that_differs_is_refused_and_the_verdict_is_remembered(tmp_path, 
     monkeypatch.setattr(self_check.real_code, "code_of", lambda env: {})  # as if no code differed
     with monkeypatch.context() as patch:
         patch.setattr(cartpole.CartPoleEnv, "step", nudged)
-        with pytest.raises(BatchEnvError, match="states at step .* differ from the real env's"):
+        with pytest.raises(BatchEnvError, match="at step 1 of its self-check, the hidden state"):
             batchenv.make("CartPole-v1", accelerate=True)
-    with pytest.raises(BatchEnvError, match="differ"):
+    with pytest.raises(BatchEnvError, match="in the real env"):
         batchenv.make("CartPole-v1", accelerate=True)
     monkeypatch.setattr(self_check, "_surroundings", lambda: "a new release")
     assert batchenv.make("CartPole-v1", accelerate=True).observe()[2].all()
@@ -342,7 +342,8 @@ def test_the_commands_know_of_it(capsys):
         assert main([*words, "--json"]) == 0
         return json.loads(capsys.readouterr().out)
 
-    assert set(result("list", "--accelerated")) == set(IDS)
+    listed = set(result("list", "--accelerated"))
+    assert listed > {*IDS, "BabyAI-BossLevel-v0"} and "LunarLander-v3" not in listed
     run = ["run", "CartPole-v1", "--num", "3", "--steps", "99", "--seed", "0"]
     usual, fast = result(*run, "--workers", "0"), result(*run, "--accelerate")
     assert (

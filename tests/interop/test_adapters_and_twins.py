@@ -47,7 +47,7 @@ def as_numbers(value):
     all."""
     if isinstance(value, dict):
         return {key: as_numbers(item) for key, item in value.items()}
-    if isinstance(value, tuple) or getattr(value, "dtype", None) == np.dtype(object):
+    if isinstance(value, tuple | list) or getattr(value, "dtype", None) == np.dtype(object):
         return [as_numbers(item) for item in value]
     return np.asarray(value).tolist() if isinstance(value, int | np.integer) else value
 

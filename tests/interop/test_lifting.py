@@ -134,6 +134,32 @@ def test_random_stacks_equal_sync_vector_env(id, mode, data):
     assert ("the twin of" in summary) == (hand_over not in events.values())
 
 
+@pytest.mark.parametrize("id", [id for id in CHOICES if id != "Blackjack-v1"])
+@settings(max_examples=5)
+@given(data=st.data())
+def test_random_stacks_equal_dummy_vec_env(id, data):
+    choices = st.sampled_from([*CHOICES[id], monitor])
+    make = maker(id, data.draw(st.lists(choices, max_size=6, unique_by=repr)), max_episode_steps=7)
+    event = st.sampled_from(["restore", "hand over"])
+    events = data.draw(st.dictionaries(st.integers(0, 20), event, max_size=2))
+    ours, theirs = batchenv.ToSB3VecEnv([make] * NUM), sb3("vec_env").DummyVecEnv([make] * NUM)
+    seed = data.draw(st.integers(0, 99))
+    for seeded in (ours, theirs, theirs.action_space):
+        seeded.seed(seed)
+    expect_equal(ours.reset(), theirs.reset())
+    for step in range(25):
+        ac = np.array([theirs.action_space.sample() for _ in range(NUM)])
+        if events.get(step) == "hand over":
+            hand_over(ours, theirs)
+        elif step in events:
+            state = get_state(ours)
+            ours.step(ac)
+            set_state(ours, state)
+        expect_equal(ours.step(ac), theirs.step(ac))
+    assert ("the twin of" in explain(ours)) == ("hand over" not in events.values())
+    ours.close()
+
+
 CLEANRL = [
     gym.FlattenObservation,
     gym.RecordEpisodeStatistics,

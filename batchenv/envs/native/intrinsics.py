@@ -12,6 +12,7 @@ from numba.core.imputils import lower_builtin
 from numba.extending import type_callable
 
 from batchenv.envs.native import maths
+from batchenv.system import machine_code, numpy_random
 
 
 def _define(function: Any, signature: Any, generate: Callable[..., Any]) -> None:
@@ -20,7 +21,22 @@ def _define(function: Any, signature: Any, generate: Callable[..., Any]) -> None
 
 
 def _typer(signature: Any) -> Any:
-    return (lambda a, b: signature) if len(signature.args) == 2 else (lambda a, b, c: signature)
+    """Numba reads the number of arguments from the function that this returns."""
+    return {
+        2: lambda a, b: signature,
+        3: lambda a, b, c: signature,
+        5: lambda a, b, c, d, e: signature,
+    }[len(signature.args)]
+
+
+def _numpy_draw(builder: Any, kind: Any, generator: Any, word: Any, a: Any, b: Any) -> Any:
+    machine_code.provide(numpy_random.SYMBOL)
+    place = cgutils.alloca_once_value(builder, word)
+    arguments = [kind, generator, place, a, b]
+    signature = ir.FunctionType(a.type, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, numpy_random.SYMBOL)
+    value = builder.call(function, arguments)
+    return cgutils.make_anonymous_struct(builder, [value, builder.load(place)])
 
 
 def _high_product(builder: Any, a: Any, b: Any) -> Any:
@@ -44,6 +60,8 @@ _DOUBLE, _SINGLE, _WORD = types.float64, types.float32, types.uint64
 # Asked for by name, not left to fast-math, which might fuse a vector loop and its scalar remainder
 # differently, and so make a row's results depend on its place in the batch.
 _define(maths.fma, _DOUBLE(_DOUBLE, _DOUBLE, _DOUBLE), lambda builder, *args: builder.fma(*args))
+_DRAWN = types.Tuple([_DOUBLE, _WORD])
+_define(maths.numpy_draw, _DRAWN(types.int64, _WORD, _WORD, _DOUBLE, _DOUBLE), _numpy_draw)
 _define(maths.high_product, _WORD(_WORD, _WORD), _high_product)
 _define(maths.libm_pow, _DOUBLE(_DOUBLE, _DOUBLE), _call_libm("pow"))
 _define(maths.libm_powf, _SINGLE(_SINGLE, _SINGLE), _call_libm("powf"))

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from batchenv.system import numpy_random
+
 # SplitMix64, by Steele, Lea and Flood: one word of state, and no branches.
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _MIX_1, _MIX_2 = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -57,7 +59,7 @@ def normal(s: Any) -> float:
     return radius * cos(uniform(s, -math.pi, math.pi))
 
 
-# The next four have no Python that Numba could compile; `intrinsics` says what they become.
+# The next five have no Python that Numba could compile; `intrinsics` says what they become.
 
 
 def fma(a: float, b: float, c: float) -> float:
@@ -82,7 +84,13 @@ def libm_powf(base: Any, exponent: Any) -> Any:
     return np.float32(base) ** np.float32(exponent)
 
 
-INTRINSICS = (fma, high_product, libm_pow, libm_powf)
+def numpy_draw(kind: int, generator: Any, word: Any, a: float, b: float) -> tuple[float, Any]:
+    """Return a number from one of NumPy's distributions, and the stream's word afterwards."""
+    value, word = numpy_random.draw(int(kind), int(generator), int(word), a, b)
+    return value, np.uint64(word)
+
+
+INTRINSICS = (fma, high_product, libm_pow, libm_powf, numpy_draw)
 
 
 def _series(c: tuple[float, ...], q: float) -> float:

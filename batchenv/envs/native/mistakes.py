@@ -32,7 +32,7 @@ def _mistake_in(statement: Any, kinds: Any) -> str | None:
         if _is_global_random(function):
             return (
                 f"{function.__name__} draws from a global generator, which ignores the row's seed. "
-                "Use native.uniform(s, ...), native.integer(s, ...) or native.normal(s)"
+                "Use native.uniform(s, ...), or another of the distributions in batchenv.native"
             )
     if not isinstance(statement, ir.SetAttr | ir.SetItem | ir.StaticSetItem):
         return None

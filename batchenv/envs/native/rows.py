@@ -266,7 +266,7 @@ class CompiledRows(Backend):
             ended = self.buffers.waiting.copy()
             for row in ended.nonzero()[0].tolist():
                 options.before_autoreset(row)
-            self._reset_games(ended)
+            self.reset_games(ended)
             return
         if not waits:
             self._after_autoreset(options.held)
@@ -280,7 +280,7 @@ class CompiledRows(Backend):
         if self._blueprint.agents > 1:
             self._games_of(held)  # which checks that no game is split
         if any_of(waiting):
-            self._reset_games(waiting.copy())
+            self.reset_games(waiting.copy())
         waiting[:] = held
 
     def _after_autoreset(self, held: np.ndarray | None) -> None:
@@ -314,13 +314,13 @@ class CompiledRows(Backend):
             games = self._games_of(request.mask).tolist()
             if seeded := [game for game in games if game_seeds[game] is not None]:
                 self._seed(np.array(seeded, np.intp), [game_seeds[game] or 0 for game in seeded])
-        self._reset_games(request.mask)
+        self.reset_games(request.mask)
 
     def _seed(self, games: np.ndarray, seeds: Sequence[Any]) -> None:
         keys = np.array([int(seed) % 2**64 for seed in seeds], np.uint64)
         self.memory.put("rng", games, scramble(keys))
 
-    def _reset_games(self, mask: np.ndarray) -> None:
+    def reset_games(self, mask: np.ndarray) -> None:
         waiting = self.buffers.waiting
         others = waiting > mask
         waiting[:] = mask  # which is how the code is told of the games
@@ -372,13 +372,17 @@ class CompiledRows(Backend):
     def describe(self) -> str:
         return "a compiled env"
 
+    def present_infos(self) -> dict[str, np.ndarray]:
+        """Return new arrays with the info of each row's present state."""
+        infos = self.memory.infos
+        if infos and self._informer.run():
+            raise self._informer.error()
+        return {key: infos[index].copy() for index, key in enumerate(self._info_keys)}
+
     def info_columns(self) -> InfoColumns:
         memory, first = self.memory, self.buffers.first
         agents = self._blueprint.agents
-        if memory.infos and self._informer.run():
-            raise self._informer.error()
-        keys = self._info_keys
-        current = {key: leaf.copy() for key, leaf in zip(keys, memory.infos, strict=True)}
+        current = self.present_infos()
         if agents == 1 and not any_of(first):
             return InfoColumns(current, ~first, {})
         of_step = {key: leaf.copy() for key, leaf in current.items()}

@@ -73,6 +73,14 @@ class MiniGridTwin(CompiledTask):
         return cells[kind.__name__]
 
     def write(self, s: np.ndarray, core: Any) -> None:
+        self.write_level(s, core)
+        core.mission = self._missions[s["mission"]]
+
+    def load(self, s: np.ndarray, core: Any, info: Mapping[str, Any]) -> None:
+        self.load_level(s, core)
+        s["mission"] = self._missions.index(core.mission)
+
+    def write_level(self, s: np.ndarray, core: Any) -> None:
         cells = s["grid"][: s["width"], : s["height"]]
         changed = np.argwhere((core.grid.encode() != world.ENCODING[cells]).any(axis=2)).tolist()
         # The real env's own objects are moved, since its other attributes refer to them.
@@ -80,14 +88,10 @@ class MiniGridTwin(CompiledTask):
         for x, y in changed:
             core.grid.set(x, y, _object_for(int(cells[x, y]), loose, (x, y)))
         core.carrying = _object_for(int(s["carrying"]), loose, (-1, -1))
-        if tuple(core.agent_pos) != (s["x"], s["y"]):
-            core.agent_pos = int(s["x"]), int(s["y"])
-        core.agent_dir = int(s["direction"])
-        core.step_count = int(s["steps"])
-        core.mission = self._missions[s["mission"]]
+        write_agent(s, core)
         self.write_task(s, core)
 
-    def load(self, s: np.ndarray, core: Any, info: Mapping[str, Any]) -> None:
+    def load_level(self, s: np.ndarray, core: Any) -> None:
         if any(each is not None and each.contains for each in (*core.grid.grid, core.carrying)):
             raise ValueError("a twin's boxes are empty")
         for x, column in enumerate(core.grid.encode().tolist()):
@@ -96,7 +100,6 @@ class MiniGridTwin(CompiledTask):
         s["x"], s["y"] = core.agent_pos
         s["direction"] = core.agent_dir
         s["steps"] = core.step_count
-        s["mission"] = self._missions.index(core.mission)
         self.load_task(s, core)
 
     def write_task(self, s: np.ndarray, core: Any) -> None:
@@ -117,6 +120,13 @@ class MiniGridTwin(CompiledTask):
     def step(s: Any, ac: int) -> tuple[float, bool, bool]:
         reward, terminated = world.act(s, ac)
         return reward, terminated, world.is_last_step(s)
+
+
+def write_agent(s: np.ndarray, core: Any) -> None:
+    if tuple(core.agent_pos) != (s["x"], s["y"]):
+        core.agent_pos = int(s["x"]), int(s["y"])
+    core.agent_dir = int(s["direction"])
+    core.step_count = int(s["steps"])
 
 
 def position_of(thing: Any, core: Any) -> tuple[int, int]:

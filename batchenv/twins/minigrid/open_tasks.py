@@ -101,10 +101,10 @@ class DynamicObstaclesTwin(_GivenStart):
             old_x, old_y = np.int64(s.balls[ball, 0]), np.int64(s.balls[ball, 1])
             x, y = world.find_room(s, (old_x - 1, old_y - 1, 3, 3), 100, 1)  # type: ignore[arg-type]
             if x >= 0:
-                s.grid[x, y], s.grid[old_x, old_y] = BALL + world.BLUE, EMPTY
+                s.grid[x, y], s.grid[old_x, old_y] = s.grid[old_x, old_y], EMPTY
                 s.balls[ball, 0], s.balls[ball, 1] = x, y
         reward, terminated = act(s, ac)
-        if ac == world.FORWARD and front != EMPTY and front != GREEN_GOAL:
+        if ac == world.FORWARD and front != EMPTY and front & KIND != world.GOAL:
             return -1.0, True, is_last_step(s)
         return reward, terminated, is_last_step(s)
 
@@ -249,8 +249,10 @@ class FetchTwin(MiniGridTwin):
 
     @staticmethod
     def step(s: Any, ac: int) -> Outcome:
-        act(s, ac)
-        return prize(s) if s.carrying == s.target else 0.0, s.carrying != EMPTY, is_last_step(s)
+        reward, terminated = act(s, ac)
+        if s.carrying != EMPTY:
+            reward, terminated = prize(s) if s.carrying == s.target else 0.0, True
+        return reward, terminated, is_last_step(s)
 
 
 class GoToDoorTwin(MiniGridTwin):
@@ -261,7 +263,7 @@ class GoToDoorTwin(MiniGridTwin):
 
     def write_task(self, s: np.ndarray, core: Any) -> None:
         core.target_pos = int(s["door_x"]), int(s["door_y"])
-        core.target_color = world.COLOURS[s["mission"]]
+        core.target_color = world.COLOURS[s["grid"][core.target_pos] & world.COLOUR]
 
     def load_task(self, s: np.ndarray, core: Any) -> None:
         s["door_x"], s["door_y"] = core.target_pos
@@ -286,9 +288,9 @@ class GoToDoorTwin(MiniGridTwin):
 
     @staticmethod
     def step(s: Any, ac: int) -> Outcome:
-        act(s, ac)
+        reward, terminated = act(s, ac)
         has_won = ac == world.DONE and abs(s.x - s.door_x) + abs(s.y - s.door_y) == 1
-        return prize(s) if has_won else 0.0, ac >= world.TOGGLE, is_last_step(s)
+        return prize(s) if has_won else reward, terminated or ac >= world.TOGGLE, is_last_step(s)
 
 
 class MemoryTwin(MiniGridTwin):
@@ -324,9 +326,11 @@ class MemoryTwin(MiniGridTwin):
 
     @staticmethod
     def step(s: Any, ac: int) -> Outcome:
-        act(s, world.TOGGLE if ac == world.PICK_UP else ac)
-        way = s.y - s.height // 2 if s.x == s.end_x else 0
-        return prize(s) if way == s.right_way else 0.0, abs(way) == 1, is_last_step(s)
+        reward, terminated = act(s, world.TOGGLE if ac == world.PICK_UP else ac)
+        way = s.y - s.height // 2
+        if s.x == s.end_x and abs(way) == abs(s.right_way):
+            reward, terminated = 0.0 if way == -s.right_way else prize(s), True
+        return reward, terminated, is_last_step(s)
 
 
 class RedBlueDoorTwin(MiniGridTwin):
@@ -355,6 +359,11 @@ class RedBlueDoorTwin(MiniGridTwin):
     def step(s: Any, ac: int) -> Outcome:
         left = s.height // 2
         red_was_open = s.grid[left, s.red_y] & KIND == OPEN
-        act(s, ac)
-        blue_is_open = s.grid[left + s.height - 1, s.blue_y] & KIND == OPEN
-        return prize(s) if red_was_open and blue_is_open else 0.0, blue_is_open, is_last_step(s)
+        blue = left + s.height - 1, s.blue_y
+        blue_was_open = s.grid[blue] & KIND == OPEN
+        reward, terminated = act(s, ac)
+        if s.grid[blue] & KIND == OPEN:
+            reward, terminated = prize(s) if red_was_open else 0.0, True
+        elif blue_was_open and s.grid[left, s.red_y] & KIND == OPEN:
+            reward, terminated = 0.0, True
+        return reward, terminated, is_last_step(s)

@@ -125,9 +125,9 @@ def join_all(s: Any, locked_room: tuple[int, int]) -> None:
 
 
 def fetch_target(s: Any, ac: int) -> Outcome:
-    act(s, ac)
-    has_won = s.carrying >= WANTED
-    return prize(s) if has_won else 0.0, has_won, is_last_step(s)
+    reward, terminated = act(s, ac)
+    has_won = ac == world.PICK_UP and s.carrying >= WANTED
+    return prize(s) if has_won else reward, terminated or has_won, is_last_step(s)
 
 
 class _RoomGrid(MiniGridTwin):
@@ -150,9 +150,9 @@ class UnlockTwin(_RoomGrid):
 
     @staticmethod
     def step(s: Any, ac: int) -> Outcome:
-        act(s, ac)
-        has_won = s.grid[doorway(s, 0, 0, EAST)] & KIND == world.OPEN
-        return prize(s) if has_won else 0.0, has_won, is_last_step(s)
+        reward, terminated = act(s, ac)
+        has_won = ac == world.TOGGLE and s.grid[doorway(s, 0, 0, EAST)] & KIND == world.OPEN
+        return prize(s) if has_won else reward, terminated or has_won, is_last_step(s)
 
 
 class _PickUp(_RoomGrid):

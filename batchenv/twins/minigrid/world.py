@@ -15,7 +15,7 @@ STATE = {
 }
 
 # A cell is one byte: its kind, plus its colour, plus WANTED on the very object that a task names.
-EMPTY, WALL, OPEN, CLOSED, LOCKED, KEY, BALL, BOX, GOAL, LAVA = range(0, 80, 8)
+EMPTY, WALL, OPEN, CLOSED, LOCKED, KEY, BALL, BOX, GOAL, LAVA, FLOOR = range(0, 88, 8)
 KIND, COLOUR, WANTED = 0x78, 0x07, 0x80
 COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 RED, GREEN, BLUE, PURPLE, YELLOW, GREY = range(6)
@@ -27,7 +27,7 @@ DX, DY = (1, 0, -1, 0), (0, 1, 0, -1)
 NO_LIMIT = 10**7  # of tries, where the real env would go on for ever
 
 # For each kind, MiniGrid's number for its type and for its state.
-_TYPES = np.array([1, 2, 4, 4, 4, 5, 6, 7, 8, 9, *[0] * 6])
+_TYPES = np.array([1, 2, 4, 4, 4, 5, 6, 7, 8, 9, 3, *[0] * 5])
 _STATES = np.array([0, 0, 0, 1, 2, *[0] * 11])
 _CELLS = np.arange(256)
 ENCODING = np.stack(
@@ -106,9 +106,9 @@ def act(s: Any, ac: int) -> tuple[float, bool]:
     elif ac == RIGHT:
         s.direction = (s.direction + 1) & 3
     elif ac == FORWARD:
-        if kind in (EMPTY, OPEN, GOAL, LAVA):
+        if kind in (EMPTY, OPEN, GOAL, LAVA, FLOOR):
             s.x, s.y = x, y
-            return prize(s) if kind == GOAL else 0.0, bool(kind >= GOAL)
+            return prize(s) if kind == GOAL else 0.0, kind in (GOAL, LAVA)
     elif ac == PICK_UP:
         if KEY <= kind <= BOX and not s.carrying:
             s.carrying, s.grid[x, y] = cell, EMPTY
@@ -145,9 +145,13 @@ def spread(seen: int, clear: int, side: int) -> tuple[int, int]:
 
 
 def write_ob(s: Any, ob: Any) -> None:
+    ob.mission = s.mission
+    write_view(s, ob)
+
+
+def write_view(s: Any, ob: Any) -> None:
     """The agent is in the middle of the view's last line, and looks up it."""
     ob.direction = s.direction
-    ob.mission = s.mission
     side = ob.image.shape[0]
     dx, dy = DX[s.direction], DY[s.direction]
     reached = 1 << side // 2

@@ -17,9 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.errors import ClosedError, EnvError, UsageError
+from batchenv.errors import ClosedError, EnvError, UsageError, whole_number
+from batchenv.pool.cores import usable_cores
 from batchenv.system import machine_code
 from batchenv.system.extras import require
+from batchenv.twins.real_envs import RealEnvs
 
 _POINTER, _INT, _TEXT = ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -113,15 +115,31 @@ def _work() -> machine_code.Code:
     return machine_code.assemble(_WORK, "work")
 
 
-class Physics:
-    """Its arrays are MuJoCo's own memory, and last for as long as any of them is in use."""
+def function_address(name: str) -> int:
+    return ctypes.cast(getattr(library(), name), _POINTER).value or 0
 
-    def __init__(self, env: Any, num: int, threads: int, needs_forces: bool) -> None:
-        self._mujoco = mujoco = require("mujoco", "accelerating MuJoCo")
+
+def expect_batches(real: RealEnvs) -> None:
+    """Refuse releases that cannot step a batch of simulations."""
+    if library() is None:
+        raise real.refusal("it needs MuJoCo 3.17 or newer: run `pip install -U mujoco`")
+    if require("numba", "accelerating MuJoCo").version_info.short < (0, 62):
+        raise real.refusal("it needs Numba 0.62 or newer: run `pip install -U numba`")
+
+
+def thread_count(threads: int | None, num: int) -> int:
+    if threads is None:
+        limit = os.environ.get("NUMBA_NUM_THREADS", "")  # as a pool sets it for its workers
+        threads = max(int(limit), 1) if limit.isdigit() else usable_cores()
+    return min(whole_number("threads", threads, 1, 4096), num)
+
+
+class MujocoThreads:
+    """One of MuJoCo's batches. Its threads end with the last view of its memory."""
+
+    def __init__(self, model: Any, num: int, threads: int) -> None:
         self._library = lib = library()
-        self.num, self.env = num, env
-        self.model = model = env.model
-        self.data = mujoco.MjData(model)
+        self.num = num
         message = ctypes.create_string_buffer(1000)
         config = ctypes.byref(_Config(threads, False))
         self._batch = lib.mjb_makeBatch(model._address, num, config, message, len(message))
@@ -132,24 +150,51 @@ class Physics:
         self._owner = _Owner()
         weakref.finalize(self._owner, _delete, lib, self._batch, self._pid)
 
+    def apply(self, work: int, plan: int, rows: np.ndarray | None) -> None:
+        """Call the C function ``work(model, data, row, plan)`` for each of ``rows``, or for all."""
+        self._expect_threads()
+        ids = None if rows is None else rows.astype(np.int32)
+        where = (None, 0) if ids is None else (ids.ctypes.data, len(ids))
+        if self._library.mjb_apply(self._batch, *where, work, plan, 1):
+            raise self._failure(rows)
+
+    def _array(self, address: int, size: int, kind: Any = ctypes.c_double) -> np.ndarray:
+        memory = (kind * (self.num * size)).from_address(address or 0)
+        memory.owner = self._owner
+        return np.ctypeslib.as_array(memory).reshape(self.num, size)
+
+    def _expect_threads(self) -> None:
+        if self._has_threads and os.getpid() != self._pid:
+            raise ClosedError("a fork does not copy this env's threads; make it in the new process")
+
+    def _failure(self, rows: np.ndarray | None) -> EnvError:
+        statuses = self._array(self._library.mjb_status(self._batch), 1, _INT)[:, 0]
+        failed = [row for row in (range(self.num) if rows is None else rows) if statuses[row]]
+        message = self._library.mjb_error(self._batch, int(failed[0])).decode()
+        return EnvError(f"MuJoCo raised: {message}", failed)
+
+
+class Physics(MujocoThreads):
+    """Simulations of the model of ``env``. The arrays of their states are MuJoCo's own memory."""
+
+    def __init__(self, env: Any, num: int, threads: int, needs_forces: bool) -> None:
+        super().__init__(env.model, num, threads)
+        self._mujoco = mujoco = require("mujoco", "accelerating MuJoCo")
+        self.env, self.model, self.data = env, env.model, mujoco.MjData(env.model)
+        lib = self._library
         self.state = self._array(lib.mjb_state(self._batch), lib.mjb_nstate(self._batch))
         self.blank_state = self.state[0].copy()  # as after `mj_resetData`
         self.qpos, self.qvel, self.ctrl = map(self._component, ("QPOS", "QVEL", "CTRL"))
-        forces = _address(lib.mj_rnePostConstraint) if needs_forces else 0
+        forces = function_address("mj_rnePostConstraint") if needs_forces else 0
         self._calls = [
-            [env.frame_skip, _address(lib.mj_step), forces],
-            [1, _address(lib.mj_forward), 0],
+            [env.frame_skip, function_address("mj_step"), forces],
+            [1, function_address("mj_forward"), 0],
         ]
         self._outputs = {"qpos": self.qpos, "qvel": self.qvel, "ctrl": self.ctrl}
         self._model_fields: dict[str, np.ndarray] = {}
         self._copies: list[int] = []
         self._make_plans()
         self._work = _work().address
-
-    def _array(self, address: int, size: int, kind: Any = ctypes.c_double) -> np.ndarray:
-        memory = (kind * (self.num * size)).from_address(address or 0)
-        memory.owner = self._owner
-        return np.ctypeslib.as_array(memory).reshape(self.num, size)
 
     def _component(self, name: str) -> np.ndarray:
         size = _INT()
@@ -178,7 +223,7 @@ class Physics:
             self._model_fields[name] = self._expand(name, np.array(attrgetter(name)(self.model)))
         return self._model_fields[name]
 
-    def attribute(self, name: str) -> np.ndarray:
+    def attribute(self, name: str, dtype: Any) -> np.ndarray:
         raise UsageError(f"these rows have no real envs, and so no {name}")
 
     def _expand(self, name: str, like: np.ndarray) -> np.ndarray:
@@ -188,17 +233,10 @@ class Physics:
         return self._array(address, like.size).reshape(self.num, *like.shape)
 
     def step(self, rows: np.ndarray | None = None) -> None:
-        self._apply(self._step_plan, rows)
+        self.apply(self._work, self._step_plan, rows)
 
     def forward(self, rows: np.ndarray) -> None:
-        self._apply(self._forward_plan, rows)
-
-    def _apply(self, plan: int, rows: np.ndarray | None) -> None:
-        self._expect_threads()
-        ids = None if rows is None else rows.astype(np.int32)
-        where = (None, 0) if ids is None else (ids.ctypes.data, len(ids))
-        if self._library.mjb_apply(self._batch, *where, self._work, plan, 1):
-            raise self._failure(rows)
+        self.apply(self._work, self._forward_plan, rows)
 
     def derive_constants(self, rows: np.ndarray) -> None:
         """After a change to their models, as by ``mj_setConst``."""
@@ -207,26 +245,12 @@ class Physics:
         if self._library.mjb_setConst(self._batch, ids.ctypes.data, len(ids)):
             raise self._failure(rows)
 
-    def _expect_threads(self) -> None:
-        if self._has_threads and os.getpid() != self._pid:
-            raise ClosedError("a fork does not copy this env's threads; make it in the new process")
-
-    def _failure(self, rows: np.ndarray | None) -> EnvError:
-        statuses = self._array(self._library.mjb_status(self._batch), 1, _INT)[:, 0]
-        failed = [row for row in (range(self.num) if rows is None else rows) if statuses[row]]
-        message = self._library.mjb_error(self._batch, int(failed[0])).decode()
-        return EnvError(f"MuJoCo raised: {message}", failed)
-
 
 def _offset_of(field: np.ndarray, data: Any) -> int:
     """Where in the C struct of ``data`` the address of one of its fields stands. Looking for it
     spares us a copy of that struct's layout for each release."""
     words, address = ctypes.cast(data._address, ctypes.POINTER(ctypes.c_int64)), field.ctypes.data
     return 8 * next(index for index in itertools.count() if words[index] == address)
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, _POINTER).value or 0
 
 
 def _delete(lib: Any, batch: int, pid: int) -> None:

@@ -27,7 +27,7 @@ class Simulations(Protocol):
 
     def model_field(self, name: str) -> np.ndarray: ...
 
-    def attribute(self, name: str) -> np.ndarray: ...
+    def attribute(self, name: str, dtype: Any) -> np.ndarray: ...
 
 
 class MujocoTask:
@@ -46,9 +46,16 @@ class MujocoTask:
         is_compiled: Set it to True to have the methods run only once, and their NumPy operations
             repeated from then on in machine code. That pays with few rows. They may then use only
             operators, ufuncs, indexing, ``concatenate`` and ``where``, and keep no Python state.
+        raises_on_warnings: Set it to True if the real env raises when MuJoCo warns of an invalid
+            state, as dm_control does.
+        pure_methods: The real env's methods that change nothing. A call of any other one makes the
+            real envs take over.
     """
 
     is_compiled: ClassVar[bool] = False
+    raises_on_warnings: ClassVar[bool] = False
+    pure_methods: ClassVar[tuple[str, ...]] = ("state_vector",)
+    has_spare_infos: ClassVar[bool] = False  # whether keys that the real env lacks are left out
 
     def __init__(self, simulations: Simulations) -> None:
         self._simulations = simulations
@@ -58,13 +65,14 @@ class MujocoTask:
         self.data = Fields(simulations.data, simulations.data_field, self._wrap)
         self.model = Fields(simulations.model, simulations.model_field, self._wrap)
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str, dtype: Any = None) -> Any:
         """Return an attribute that each row's real env has its own of, such as a goal.
 
         It is read again after every reset. If the real ``step`` changes the attribute, change this
-        array in place. The name may have dots in it.
+        array in place. The name may have dots in it. Give a ``dtype`` if the attribute starts as an
+        int, and comes to hold floats.
         """
-        return self._wrap(self._simulations.attribute(name))
+        return self._wrap(self._simulations.attribute(name, dtype))
 
     def control(self, action: Any) -> Any:
         """Return what the real env writes to ``data.ctrl``."""
@@ -102,6 +110,13 @@ class MujocoTask:
         """Return any more of the info, which depends on the state alone. It is computed only if
         somebody reads it."""
         return {}
+
+    @staticmethod
+    def lengths(vectors: Any) -> Any:
+        """Return the length of each row's vector, rounded as ``np.linalg.norm`` rounds it for one
+        vector. With ``axis=1``, that function adds in another order."""
+        vectors = vectors.copy()
+        return np.sqrt(vectors[:, None] @ vectors[:, :, None])[:, 0, 0]
 
     @staticmethod
     def simulator(env: Any) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchenv.core.buffers import Buffers
 from batchenv.core.layout import Layout
+from batchenv.errors import UsageError
 from batchenv.twins.mujoco.task import Columns, MujocoTask
 from batchenv.twins.tracing import Compiled, traced
 
@@ -68,8 +69,13 @@ class TaskRunner:
 
     def _observe(self) -> None:
         ob = self._task.observation()
-        for target, value in zip(self._buffers.ob, self._ob_layout.flatten(ob), strict=True):
+        layout = self._ob_layout
+        for leaf, target, value in zip(
+            layout.leaves, self._buffers.ob, layout.flatten(ob), strict=True
+        ):
             if isinstance(value, list):
                 parts = [part.reshape(len(target), -1) for part in value]
                 value = np.concatenate(parts, axis=1)
+            if value.shape != target.shape:
+                raise UsageError(f"{leaf.name} must have shape {target.shape}; got {value.shape}")
             self._wrap(target)[...] = value

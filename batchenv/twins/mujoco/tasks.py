@@ -12,17 +12,13 @@ import numpy as np
 
 from batchenv.twins.mujoco.task import Columns, MujocoTask, Outcome, Simulations
 
+lengths = MujocoTask.lengths
+
 
 def weighted_squares(weight: Any, values: np.ndarray) -> np.ndarray:
     sums = np.add.reduce(np.square(values.reshape(len(values), -1)), axis=1)
     # The real env has a scalar here, which NumPy 1 widens beside a Python number.
     return weight * sums.astype((weight * sums.dtype.type(0)).dtype, copy=False)  # type: ignore[no-any-return]
-
-
-def lengths(vectors: np.ndarray) -> np.ndarray:
-    """By the dot product that ``np.linalg.norm`` uses for one vector."""
-    vectors = vectors.copy()
-    return np.sqrt(vectors[:, None] @ vectors[:, :, None])[:, 0, 0]  # type: ignore[no-any-return]
 
 
 def squares(values: np.ndarray) -> np.ndarray:
@@ -49,7 +45,7 @@ class GymnasiumTask(MujocoTask):
     """One of Gymnasium's own tasks. It also knows how an episode starts, so that a batch of it
     needs no real env for each row."""
 
-    is_compiled = True
+    is_compiled = has_spare_infos = True
     outputs: ClassVar[tuple[str, ...]] = ()  # the derived fields of `MjData` that it reads
     has_normal_speeds: ClassVar[bool] = False
     fixed: ClassVar[dict[str, Any]] = {}  # what this version of the env has no argument for
@@ -57,7 +53,9 @@ class GymnasiumTask(MujocoTask):
     def __init__(self, simulations: Simulations) -> None:
         super().__init__(simulations)
         self.given = _Arguments(self.env, self.fixed)
-        self.qpos, self.qvel, self.ctrl = self.data.qpos, self.data.qvel, self.data.ctrl
+        self.qpos: np.ndarray = self.data.qpos
+        self.qvel: np.ndarray = self.data.qvel
+        self.ctrl: np.ndarray = self.data.ctrl
 
     @functools.cached_property
     def init_qpos(self) -> np.ndarray:

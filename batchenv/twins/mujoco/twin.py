@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +15,7 @@ from batchenv.core.per_row import PerRow
 from batchenv.core.reset import ResetRequest
 from batchenv.core.saved import Columns, Restore, StateError
 from batchenv.core.step_options import StepOptions
-from batchenv.errors import whole_number
 from batchenv.interop.mujoco_state import Model
-from batchenv.pool.cores import usable_cores
 from batchenv.system.extras import require
 from batchenv.twins.base import Twin
 from batchenv.twins.mujoco import physics, tasks, tasks_v4
@@ -51,8 +48,8 @@ class MujocoTwin(Twin):
     ) -> None:
         super().__init__(real.ob_space, real.ac_space, len(seeds))
         self.real = real
-        core, num = real.core, self.num
-        self._threads = _thread_count(threads, num)
+        num = self.num
+        self._threads = physics.thread_count(threads, num)
         self.uses_threads = self._threads > 1
         self._steps = np.zeros(num, np.int64)
         self._build_physics()
@@ -67,7 +64,7 @@ class MujocoTwin(Twin):
         self._terms: Infos = {}
         self._position_info: Infos | None = None
         self._has_step = np.zeros(num, bool)
-        example = core.step(np.zeros(core.action_space.shape, self._ac_dtype))[4]
+        example = real.first_results.info
         self._info_keys = list(example)
         self._numpy_keys = [key for key, value in example.items() if isinstance(value, np.generic)]
 
@@ -101,10 +98,7 @@ class MujocoTwin(Twin):
 
     @classmethod
     def for_real_envs(cls, real: RealEnvs) -> Callable[..., Twin]:
-        if physics.library() is None:
-            raise real.refusal("it needs MuJoCo 3.17 or newer: run `pip install -U mujoco`")
-        if require("numba", "accelerating MuJoCo").version_info.short < (0, 62):
-            raise real.refusal("it needs Numba 0.62 or newer: run `pip install -U numba`")
+        physics.expect_batches(real)
         if real.varies:
             raise real.refusal(f"its rows cannot each have their own {real.varies}")
         if real.core.model.nplugin:
@@ -368,10 +362,3 @@ def _mujoco() -> Any:
 @functools.cache
 def _whole_state() -> Any:
     return _mujoco().mjtState.mjSTATE_INTEGRATION
-
-
-def _thread_count(threads: int | None, num: int) -> int:
-    if threads is None:
-        limit = os.environ.get("NUMBA_NUM_THREADS", "")  # as a pool sets it for its workers
-        threads = max(int(limit), 1) if limit.isdigit() else usable_cores()
-    return min(whole_number("threads", threads, 1, 4096), num)

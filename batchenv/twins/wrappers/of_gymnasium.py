@@ -37,6 +37,12 @@ class Elementwise(Observations):
         return self.wrappers[0].func(batch)
 
 
+class Rendering(Observations):
+    """Each row's real env draws its own frame."""
+
+    reads_env = True
+
+
 class Flattening(Observations):
     def can_be_batched(self) -> bool:
         self._space = self.wrappers[0].env.observation_space

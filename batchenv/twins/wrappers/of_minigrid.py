@@ -12,6 +12,7 @@ from batchenv.twins.wrappers.stage import Observations
 
 _AGENT = 10  # its type in MiniGrid's encoding; its colour there is red, which is 0
 _TYPES, _COLOURS, _STATES = 11, 6, 3
+_MAX_MISSIONS = 4096  # whose codes are kept, of the millions that BabyAI has
 _NO_AGENT = 4  # in place of the direction in which it faces
 
 
@@ -55,6 +56,8 @@ class ImageAndMission(_OfMiniGrid):
 
     def batched(self, batch: Any, index: Any) -> Any:
         missions, image = batch["mission"].tolist(), batch["image"]
+        if len(self._codes) > _MAX_MISSIONS:
+            self._codes.clear()
         for mission in set(missions) - self._codes.keys():
             without_image = {"image": np.zeros(0, np.uint8), "mission": mission}
             self._codes[mission] = self.wrappers[0].observation(without_image)

@@ -219,7 +219,9 @@ class Observations(Checked):
         """Take over the real wrappers' state, after a trial."""
 
     def step(self, results: Returned) -> None:
-        if self.is_trusted:
+        if self.reads_env and self.twin.obstacle is not None:  # the twin lacks a row's state
+            self.run_real_wrappers(results)
+        elif self.is_trusted:
             results.set_batch(self.batched(results.batch(), results.index))
         elif self.has_batched_form and self.is_ready(results):
             batched = self.batched(results.batch(), results.index)

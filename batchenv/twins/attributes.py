@@ -1,0 +1,60 @@
+"""Moves the attributes of a real env into a twin's arrays, and back."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.snapshot import IMMUTABLE
+from batchenv.twins.real_envs import NoTwinError
+
+MISSING = "missing"  # what `read_attribute` returns for an attribute that is not there
+
+
+def is_plain_data(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(is_plain_data, value))
+    if type(value) is dict:
+        return all(map(is_plain_data, value.values()))
+    return type(value) in IMMUTABLE or (type(value) is np.ndarray and not value.dtype.hasobject)
+
+
+def read_attribute(core: Any, path: str) -> Any:
+    """Return an attribute, whose name may have dots in it."""
+    try:
+        return functools.reduce(getattr, path.split("."), core)
+    except AttributeError:
+        return MISSING
+
+
+def load_attribute(core: Any, path: str, target: np.ndarray) -> None:
+    """Copy an attribute into ``target``, or refuse if that cannot hold it exactly."""
+    value = read_attribute(core, path)
+    given = np.asarray(value if is_plain_data(value) else None)
+    if given.dtype.kind in "biuf" and given.shape == target.shape:
+        with np.errstate(invalid="ignore"):
+            target[...] = given
+        if np.array_equal(target, given, equal_nan=given.dtype.kind == "f"):
+            return
+    shape = f" of shape {target.shape}" if target.shape else ""
+    raise NoTwinError(
+        f"its {path} is {value!r:.80}, and the twin keeps it as {target.dtype}{shape}"
+    )
+
+
+def write_attribute(core: Any, path: str, source: np.ndarray) -> None:
+    """Set an attribute to the value of ``source``, with the type that the attribute has now."""
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, core)
+    present = getattr(owner, name)
+    if np.array_equal(present, source):
+        return
+    if isinstance(present, np.ndarray):
+        value: Any = source.copy()
+    elif isinstance(present, np.generic):
+        value = source.copy()[()]
+    else:
+        value = tuple(source.tolist()) if isinstance(present, tuple) else source.tolist()
+    setattr(owner, name, value)

@@ -1,0 +1,163 @@
+"""Makes a twin, once it is known to give the real env's results."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.batch import Batch
+from batchenv.core.env import Env
+from batchenv.core.per_row import of_row, of_rows
+from batchenv.interop.gym_ids import make_gym_env
+from batchenv.pool.registrations import portable
+from batchenv.system.sandbox import SandboxError, run_in_sandbox
+from batchenv.system.trial import keeping_global_generators
+from batchenv.twins import registered, self_check, table
+from batchenv.twins.base import Twin
+from batchenv.twins.real_envs import NoTwinError, RealEnvs
+
+MakeEnv = Callable[..., Any]
+
+
+def twin_factory(
+    spec: Any, kwargs: Mapping[str, Any], seeds: list[Any], copy: bool
+) -> Callable[[range], Env]:
+    """Return what builds any run of a batch's rows as a twin, in any process."""
+    try:
+        table.expect_twin(spec)
+    except NoTwinError as error:
+        raise NoTwinError(
+            f"{error.message}, so it cannot be accelerated; `batchenv list --accelerated` shows "
+            "the ids that have. With accelerate='auto', others run as usual"
+        ) from None
+    if kwargs.get("render_mode") == "human":
+        raise NoTwinError(
+            "a twin has no window of its own; use render_mode='rgb_array' and a ViewerWrapper"
+        )
+    if str(kwargs.get("render_mode")).endswith("_list"):
+        raise NoTwinError("a twin draws only the present frame; use render_mode='rgb_array'")
+    twins = dict(registered.TWINS)
+    return functools.partial(_make_rows, portable(spec), dict(kwargs), seeds, copy, twins)
+
+
+def _make_rows(
+    spec: Any, kwargs: dict[str, Any], seeds: list[int], copy: bool, twins: Any, rows: range
+) -> Env:
+    registered.TWINS.update(twins)  # since a worker does not run the program that registered them
+    twin = twin_of_spec(spec, of_rows(kwargs, rows), seeds[rows.start : rows.stop], copy)
+    return Batch(twin, copy)
+
+
+def twin_of_spec(
+    spec: Any, arguments: Mapping[str, Any], seeds: Sequence[int | None], copy: bool
+) -> Twin:
+    """Return a twin with a row for each seed, of the envs that ``gymnasium.make`` would give."""
+    whole = table.whole_twin_of(spec)
+    is_users = whole is None and table.is_users(table.creator_of(spec))
+    make_env = functools.partial(make_gym_env, spec)
+    return _checked_twin(make_env, arguments, seeds, copy, whole, is_users)
+
+
+def twin_of_copies(env: Any, seeds: Sequence[int | None], copy: bool) -> Twin:
+    """Return a twin of envs like ``env``, which the user has made without ``gymnasium.make``."""
+    make_env = functools.partial(copy_of, copy_of(env))
+    return _checked_twin(make_env, {}, seeds, copy, None, table.is_users(type(env.unwrapped)))
+
+
+def copy_of(env: Any) -> Any:
+    """Return a deep copy. ``EzPickle`` would call the constructor, with its base's arguments."""
+    core = env.unwrapped
+    new = object.__new__(type(core))
+    memo = {id(core): new}
+    try:
+        vars(new).update(copy.deepcopy(vars(core), memo))
+        return copy.deepcopy(env, memo)
+    except Exception as error:
+        raise NoTwinError(
+            f"{type(core).__name__} cannot be copied for the self-check ({error}). Register it "
+            "with Gymnasium, and make it by gymnasium.make"
+        ) from error
+
+
+def _checked_twin(
+    make_env: MakeEnv,
+    arguments: Mapping[str, Any],
+    seeds: Sequence[int | None],
+    copy: bool,
+    whole: table.TwinKind | None,
+    is_users: bool,
+) -> Twin:
+    kwargs = dict(arguments)
+    threads = kwargs.pop("threads", None)
+    own = {key: kwargs.pop(key) for key in whole.own_arguments if key in kwargs} if whole else {}
+    with keeping_global_generators():
+        if is_users:
+            _check_out_of_sight(make_env, kwargs, len(seeds))
+        real = RealEnvs(make_env, kwargs)
+        try:
+            make_twin = table.prepare(real, whole)
+            if not is_users:
+                _check_rows(make_twin, real, kwargs, len(seeds), self_check.expect_same_as_before)
+            return make_twin(real, seeds, threads=threads, copy=copy, **own)
+        except BaseException:
+            real.close()
+            raise
+
+
+def _check_out_of_sight(make_env: MakeEnv, kwargs: dict[str, Any], num: int) -> None:
+    """Check a user's env in a fork, since its resets may touch what its program holds.
+
+    No verdict is kept, as there is no telling what the user's code depends on.
+    """
+
+    def check(report_progress: Callable[[], None]) -> tuple[str | None, bool]:
+        is_registered = False
+        try:
+            with contextlib.closing(RealEnvs(make_env, kwargs)) as real:
+                is_registered = not registered.TWINS.keys().isdisjoint(type(real.core).__mro__)
+                make_twin = table.prepare(real, None)
+                compare = functools.partial(self_check.expect_same, on_step=report_progress)
+                _check_rows(make_twin, real, kwargs, num, compare)
+        except NoTwinError as error:
+            return error.message, is_registered
+        return None, is_registered
+
+    try:
+        refusal, is_registered = (
+            run_in_sandbox(check) if hasattr(os, "fork") else check(lambda: None)
+        )
+    except SandboxError as error:
+        raise NoTwinError(f"its self-check could not be run: {error}") from None
+    if refusal is not None:
+        if is_registered:
+            warnings.warn(f"a registered twin is not used. {refusal}", stacklevel=1)
+        raise NoTwinError(refusal)
+
+
+def _check_rows(
+    make_twin: Any, real: RealEnvs, kwargs: dict[str, Any], num: int, compare: Any
+) -> None:
+    for row in _rows_to_check(kwargs, real.varies, num):
+        with contextlib.closing(real.with_arguments(of_row(kwargs, row))) as alike:
+            compare(alike, make_twin)
+
+
+def _rows_to_check(kwargs: dict[str, Any], varies: list[str], num: int) -> list[int]:
+    """Return a row for each mix of types and signs among the arguments, since those are what a
+    real env may treat in another way."""
+
+    def sort_of(value: Any) -> tuple[Any, ...]:
+        return type(value), np.sign(float(value)) if isinstance(value, numbers.Real) else None
+
+    rows: dict[tuple[Any, ...], int] = {}
+    for row in range(num if varies else 1):
+        rows.setdefault(tuple(sort_of(kwargs[name].values[row]) for name in varies), row)
+    return list(rows.values())

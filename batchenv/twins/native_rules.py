@@ -1,0 +1,101 @@
+"""Runs a user's ``NativeEnv`` as the twin of their Gymnasium env.
+
+Each field of the ``NativeEnv`` stands for the real env's attribute of the same name. Its random
+numbers come from the real env's own ``np_random``.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from batchenv.core.snapshot import same, snapshot
+from batchenv.envs.native import distributions
+from batchenv.envs.native.base import NativeEnv
+from batchenv.envs.native.blueprint import Blueprint, Param
+from batchenv.envs.native.cloning import Cloner
+from batchenv.twins.attributes import is_plain_data, load_attribute, write_attribute
+from batchenv.twins.base import NOT_RULES, Twin
+from batchenv.twins.compiled_steps import CompiledStepTwin, StepRules
+from batchenv.twins.real_envs import NoTwinError, RealEnvs
+
+
+class NativeRules(StepRules):
+    can_reset = True
+
+    def __init__(self, kind: type[NativeEnv], real: RealEnvs) -> None:
+        super().__init__(real)
+        if kind.agents != 1:
+            raise real.refusal(f"{kind.__name__} has several agents")
+        self.blueprint = _blueprint_of(kind, real)
+        self.max_steps = kind.max_episode_steps
+        attributes = vars(real.core)
+        # By the name of a field, that of its attribute, which may have an underscore before it.
+        self._names = {
+            field: name
+            for field in (*kind.state, *kind.params, "steps")
+            for name in (f"_{field}", field)
+            if hasattr(real.core, name)
+        }
+        for field in {*kind.state, *kind.params} - self._names.keys():
+            raise real.refusal(
+                f"{kind.__name__} has the field {field!r}, but the real env has no attribute of "
+                "that name after a reset. Name each field after the attribute that it stands for"
+            )
+        self._params = set(kind.params)
+        others = attributes.keys() - {*self._names.values(), *NOT_RULES}
+        self._settings = {
+            x: snapshot(attributes[x]) for x in others if is_plain_data(attributes[x])
+        }
+        self._generators: dict[int, Any] = {}  # kept alive, since the records have their addresses
+
+    def load(self, s: np.ndarray, core: Any) -> None:
+        for name, value in self._settings.items():
+            if not same(getattr(core, name, None), value):
+                raise NoTwinError(
+                    f"its {name} is not the same in every row and episode, and is no field"
+                )
+        for field, name in self._names.items():
+            load_attribute(core, name, s[field])
+        self._generators[id(core)] = generator = core.np_random.bit_generator
+        s[distributions.GENERATOR] = generator.ctypes.bit_generator.value
+
+    def write(self, s: np.ndarray, core: Any) -> None:
+        for field in self._names.keys() - self._params:
+            write_attribute(core, self._names[field], s[field])
+
+    def finish_resets(self, twin: CompiledStepTwin, rows: np.ndarray) -> None:
+        if example := self.real.first_results.reset_info:
+            infos = twin.games.present_infos()
+            for row in rows.tolist():
+                values = {key: infos[key][row] for key in example if key in infos}
+                twin.reset_infos[row] = {key: _like(example[key], x) for key, x in values.items()}
+
+
+def _like(example: Any, value: Any) -> Any:
+    return value.copy() if isinstance(example, np.ndarray | np.generic) else value.tolist()
+
+
+def _blueprint_of(kind: type[NativeEnv], real: RealEnvs) -> Blueprint:
+    """Return the class's blueprint, with the real env's spaces and generator.
+
+    Its parameters become fields that a reset keeps, since each row has them from its real env.
+    """
+    declarations: Any = object.__new__(kind)
+    vars(declarations).update(ob_space=real.ob_space, ac_space=real.ac_space, params={})
+    defaults = {
+        key: np.asarray(value.default if isinstance(value, Param) else value)
+        for key, value in kind.params.items()
+    }
+    kept = {key: (value.dtype, value.shape) for key, value in defaults.items()}
+    blueprint = Blueprint.of(
+        declarations, {**kept, distributions.GENERATOR: np.uint64}, Twin.traits
+    )
+    clone = Cloner(
+        lambda function, scope: function.__code__,
+        lambda original, copy: distributions.AS_IN_NUMPY.get(original, copy),
+    )
+    functions = {key: clone(function) for key, function in blueprint.functions.items()}
+    return dataclasses.replace(blueprint, functions=functions)

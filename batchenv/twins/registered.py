@@ -1,0 +1,57 @@
+"""The twins that users have written, and the rule by which a subclass keeps its base's twin."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+from batchenv.envs.native.base import NativeEnv
+from batchenv.errors import UsageError
+from batchenv.twins.mujoco.task import MujocoTask
+from batchenv.twins.real_envs import NoTwinError
+
+TWINS: dict[type, Any] = {}  # by the real env's class
+
+# What a subclass may define again without changing any step. Python adds the last three lines.
+_HARMLESS = frozenset(
+    {"__init__", "metadata", "__repr__", "__str__", "__del__", "__getstate__", "__setstate__"}
+    | {"__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__annotations__"}
+    | {"__parameters__", "__orig_bases__", "__abstractmethods__", "_abc_impl", "__slotnames__"}
+    | {"__firstlineno__", "__static_attributes__", "__annotate_func__", "__annotations_cache__"}
+)
+
+
+def register(real_env: type, twin: Any) -> None:
+    """Have ``twin`` run in the place of every env of the class ``real_env``.
+
+    ``make``, ``vectorize_gym``, the adapters and ``batchenv exec`` then use it, once it has given
+    the real env's results in a self-check.
+
+    Args:
+        real_env: A subclass of ``gymnasium.Env``.
+        twin: A subclass of ``MujocoTask`` or of ``NativeEnv``. If the class has several tasks, pass
+            a function that takes a real env and returns such a class, or raises ``NoTwinError``.
+    """
+    if not (isinstance(real_env, type) and hasattr(real_env, "unwrapped")):
+        raise UsageError(f"real_env must be a subclass of gymnasium.Env; got {real_env!r:.100}")
+    if not inspect.isfunction(twin):
+        expect_twin_class(twin)
+    TWINS[real_env] = twin
+
+
+def expect_twin_class(twin: Any) -> None:
+    if not (isinstance(twin, type) and issubclass(twin, MujocoTask | NativeEnv)):
+        raise UsageError(f"a twin must be a subclass of MujocoTask or NativeEnv; got {twin!r:.100}")
+
+
+def expect_same_step(kind: type, base: type, may_override: Collection[str]) -> None:
+    """Refuse a subclass of ``base`` that overrides any member but those of ``may_override``."""
+    for own in (each for each in kind.__mro__ if each not in base.__mro__):
+        for name, member in vars(own).items():
+            if name in _HARMLESS or name in may_override:
+                continue
+            # A property with a setter can stand in for an attribute that the base class assigns.
+            is_a_hook = name.startswith("__") or getattr(member, "fset", None) is not None
+            if is_a_hook or hasattr(base, name):
+                raise NoTwinError(f"{own.__name__} overrides {name} of {base.__name__}")
