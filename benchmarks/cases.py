@@ -13,12 +13,14 @@ from benchmarks import (
     remote,
     service,
     stepping,
+    suites,
     windows,
 )
 
 CASES = {
     **stepping.CASES,
     **accelerated.CASES,
+    **suites.CASES,
     **cluster.CASES,
     **adapters.CASES,
     **compiled.CASES,

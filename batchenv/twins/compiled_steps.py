@@ -40,6 +40,10 @@ class StepRules:
     def write(self, s: np.ndarray, core: Any) -> None:
         raise NotImplementedError
 
+    def unchanging_leaves(self, core: Any) -> list[Any]:
+        """Return the leaves of the present observation that the blueprint lacks."""
+        return []
+
     def finish_resets(self, twin: CompiledStepTwin, rows: np.ndarray) -> None:
         """Do the rest of the compiled resets of ``rows``."""
 
@@ -116,6 +120,10 @@ class CompiledStepTwin(RealResetTwin):
         record["steps"] = steps
         self._rules.load(record, core)
         self.memory.write(row, record)
+        for place, leaf in zip(
+            self._other_leaves, self._rules.unchanging_leaves(core), strict=True
+        ):
+            self.buffers.ob[place][row] = leaf
 
     def write_row(self, row: int, core: Any) -> None:
         self._rules.write(self.memory.read(row), core)

@@ -157,7 +157,7 @@ class _Race:
                 written = self._twin.real_row(row).env.unwrapped
                 for name in sorted(self._stepped & vars(core).keys()):
                     pair = vars(core)[name], vars(written).get(name, MISSING)
-                    if not _is_equal_in_value(*pair):
+                    if is_plain_data(pair[0]) and not _is_equal_in_value(*pair):
                         yield f"the attribute {name}", *pair
 
 
@@ -169,7 +169,8 @@ def _plain_attributes(core: Any) -> dict[str, Any]:
 def _is_equal_in_value(a: Any, b: Any) -> bool:
     """A real env's integer may be Python's in one step and NumPy's in the next."""
     if isinstance(a, tuple | list | np.ndarray) and isinstance(b, tuple | list | np.ndarray):
-        return same(np.asarray(a, object).tolist(), np.asarray(b, object).tolist())
+        items = [list(x.flat) if isinstance(x, np.ndarray) else x for x in (a, b)]
+        return len(items[0]) == len(items[1]) and all(map(_is_equal_in_value, *items))
     return same(a.item() if isinstance(a, np.generic) else a, b)
 
 

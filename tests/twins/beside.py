@@ -18,6 +18,7 @@ def play(make, steps, policy=None, *, num=2, mode="SameStep", events=(), runs="t
     rewards = []
     for step in range(steps):
         if step in events:
+            assert runs in explain(ours), explain(ours)
             events[step](ours, theirs)
         ac = theirs.action_space.sample()
         for row, env in enumerate(theirs.envs if policy else ()):

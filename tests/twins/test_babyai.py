@@ -51,6 +51,11 @@ def bot(mistakes):
     return policy
 
 
+def can_be_solved(level):
+    """The bot neither opens boxes, nor starts with a full hand."""
+    return "KeyInBox" not in level and "Carrying" not in level
+
+
 def test_every_level_has_a_twin():
     assert len(LEVELS) > 90 and all(has_twin(gymnasium.spec(id)) for id in LEVELS)
 
@@ -58,15 +63,15 @@ def test_every_level_has_a_twin():
 @pytest.mark.parametrize("level", SAMPLE)
 def test_an_agent_that_carries_out_its_instruction(level):
     events = {40: save_wander_and_restore, 41: save_wander_and_restore, 135: hand_over}
-    policy = bot(0.1) if level != "KeyInBox" else None
-    _, rewards = play(maker(f"BabyAI-{level}-v0", []), 150, policy, mode="NextStep", events=events)
+    policy = bot(0.1) if can_be_solved(level) else None
+    _, rewards = play(maker(f"BabyAI-{level}", []), 150, policy, mode="NextStep", events=events)
     assert policy is None or (rewards > 0).any()
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("id", LEVELS)
 def test_every_level(id):
-    policy = None if "KeyInBox" in id else bot(0.1)
+    policy = bot(0.1) if can_be_solved(id) else None
     assert "the twin of" in play(maker(id, [], max_episode_steps=150), 300, policy)[0]
 
 

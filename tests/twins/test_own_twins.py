@@ -236,7 +236,7 @@ def test_a_registered_subclass_keeps_it_in_make():
     for ac in np.random.default_rng(0).uniform(-1, 1, (30, 2, 3)):
         for env in (real, twin):
             env.act(ac)
-        expect_equal(*((env.observe(), env.ending(), env.get_info()) for env in (twin, real)))
+        expect_equal(*((env.observe(), [*env.ending()], env.get_info()) for env in (twin, real)))
     assert "the twin of" in explain(twin)
 
 

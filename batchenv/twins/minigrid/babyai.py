@@ -283,7 +283,7 @@ class GoToLocalRules(BabyAIRules):
         things.number_things(s)
         matches = 0
         for thing in range(1, s.num_dists + 1):
-            s.thing_fits[thing] = s.cell_of[thing] == target
+            s.thing_fits[thing] = s.thing_cells[thing] == target
             matches += s.thing_fits[thing]
         s.clauses[0] = GO_TO
         mark_objects(s)

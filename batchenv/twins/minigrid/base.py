@@ -124,7 +124,7 @@ class MiniGridTwin(CompiledTask):
 
 def write_agent(s: np.ndarray, core: Any) -> None:
     if tuple(core.agent_pos) != (s["x"], s["y"]):
-        core.agent_pos = int(s["x"]), int(s["y"])
+        core.agent_pos = np.int64(s["x"]), np.int64(s["y"])
     core.agent_dir = int(s["direction"])
     core.step_count = int(s["steps"])
 

@@ -74,6 +74,9 @@ class LevelRules(StepRules):
         s["x"], s["y"] = core.agent_pos
         s["direction"], s["steps"] = core.agent_dir, core.step_count
 
+    def unchanging_leaves(self, core: Any) -> list[Any]:
+        return [core.mission]
+
     def _load_settings(self, s: np.ndarray, core: Any) -> None:
         sample = self.real.core
         if max(core.grid.width, core.grid.height, core.agent_view_size) > world.LARGEST:

@@ -23,7 +23,7 @@ STATE = {
     "things": (np.uint8, (LARGEST, LARGEST)),
     "held": int,
     # For each thing: its cell, the thing inside it, and where it was last put, or -1 while held.
-    "cell_of": (np.uint8, MAX_THINGS + 1),
+    "thing_cells": (np.uint8, MAX_THINGS + 1),
     "contents": (np.uint8, MAX_THINGS + 1),
     "places": (np.int8, (MAX_THINGS + 1, 2)),
 }
@@ -47,7 +47,7 @@ def act(s: Any, ac: int) -> tuple[float, bool]:
         s.things[x, y], s.held = s.held, 0
     elif ac == TOGGLE and faces_box:
         s.things[x, y] = s.contents[s.things[x, y]]
-        s.grid[x, y] = s.cell_of[s.things[x, y]]
+        s.grid[x, y] = s.thing_cells[s.things[x, y]]
     return result
 
 
@@ -58,7 +58,7 @@ def number_things(s: Any) -> None:
         for x in range(s.width):
             if KEY <= s.grid[x, y] & KIND <= BOX:
                 count += 1
-                s.things[x, y], s.cell_of[count] = count, s.grid[x, y]
+                s.things[x, y], s.thing_cells[count] = count, s.grid[x, y]
                 s.places[count, 0], s.places[count, 1] = x, y
 
 
@@ -112,11 +112,11 @@ def load(s: np.ndarray, core: Any, things: list[Any]) -> None:
     if len(set(doors)) < len(doors):
         raise NoTwinError("its level has one door in two places")
     for number, thing in enumerate(things[1:], 1):
-        s["cell_of"][number] = cell_of(thing)
+        s["thing_cells"][number] = cell_of(thing)
         s["contents"][number] = numbers[id(thing.contains)] if thing.type == "box" else 0
         s["places"][number] = NOWHERE if thing.cur_pos is None else thing.cur_pos
     s["held"] = numbers[id(core.carrying)]
-    s["carrying"] = s["cell_of"][s["held"]]
+    s["carrying"] = s["thing_cells"][s["held"]]
 
 
 def write(s: np.ndarray, core: Any, things: list[Any]) -> None:
