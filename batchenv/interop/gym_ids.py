@@ -8,6 +8,7 @@ import inspect
 import logging
 import re
 import sys
+import warnings
 from typing import Any
 
 from batchenv.errors import MissingExtraError, UsageError
@@ -18,10 +19,15 @@ from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
 
 # Packages whose envs exist only after an import, by the start of their ids.
-_PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
-_PACKAGES["dm_control/"] = "shimmy"
-# These have ids with no common start.
-_OTHER_PACKAGES = ("gymnasium_robotics", "metaworld")
+_PACKAGES = {
+    "ALE/": ["ale_py"],
+    "MiniGrid-": ["minigrid"],
+    "BabyAI-": ["minigrid"],
+    "dm_control/": ["dm_control", "shimmy"],
+    "Meta-World/": ["metaworld"],
+}
+# Any other id is looked for in these, in turn. Atari's older ids have no start to go by.
+_SEARCHED = ("ale_py", "minigrid", "gymnasium_robotics", "shimmy", "metaworld")
 
 _log = logging.getLogger("batchenv")
 
@@ -29,10 +35,18 @@ _log = logging.getLogger("batchenv")
 def registered_ids() -> list[str]:
     """Every Gymnasium id that can be made here."""
     registry = require("gymnasium", "making Gymnasium envs").registry
-    for package in sorted({*_PACKAGES.values(), *_OTHER_PACKAGES}):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(package)
+    for package in _SEARCHED:
+        _import_if_possible(package)
     return list(registry)
+
+
+def _import_if_possible(package: str) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # nobody has asked for this package yet
+            importlib.import_module(package)
+    except Exception as error:
+        _log.info("the envs of %s are left out: %s", package, error)
 
 
 def find_spec(id: str) -> Any | None:
@@ -44,16 +58,17 @@ def find_spec(id: str) -> Any | None:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
             raise UsageError(f"cannot import {module!r}, which {id!r} names: {error}") from error
-    for prefix, package in _PACKAGES.items():
-        if name.startswith(prefix) and name not in registry:
-            require(prefix[:-1] if package == "shimmy" else package, f"making {id}")
+    for prefix, packages in _PACKAGES.items():
+        for package in packages if name.startswith(prefix) and name not in registry else ():
             require(package, f"making {id}")
-    if name in registry:
-        return registry[name]
-    known = registered_ids()  # Atari's older ids have no prefix to go by
-    versions = [other for other in known if re.fullmatch(re.escape(name) + r"(-v\d+)?", other)]
-    newest = max((registry[v] for v in versions), key=lambda spec: spec.version or 0, default=None)
-    return newest or _spec_in_old_gym(name)
+    for package in ("gymnasium", *_SEARCHED):
+        _import_if_possible(package)
+        if name in registry:
+            return registry[name]
+        versions = [x for x in registry if re.fullmatch(re.escape(name) + r"-v\d+", x)]
+        if versions:
+            return max((registry[x] for x in versions), key=lambda spec: spec.version)
+    return _spec_in_old_gym(name)
 
 
 def _spec_in_old_gym(name: str) -> Any | None:

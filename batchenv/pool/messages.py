@@ -73,7 +73,7 @@ class Reply(NamedTuple):
     lost: np.ndarray | None = None  # if the env is itself a pool: the `lost_rows` of this step
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _InfoPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Infos are full of NumPy's numbers, whose own way of pickling takes four times as long."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -86,7 +86,7 @@ def dump_rows(rows: list[Any], whole: Any, what: str) -> bytes:
     """Pickle ``whole``. If that fails, name which of ``rows`` is to blame."""
     try:
         file = io.BytesIO()
-        _Pickler(file).dump(whole)
+        _InfoPickler(file).dump(whole)
         return file.getvalue()
     except Exception:
         for row, value in enumerate(rows):

@@ -25,7 +25,7 @@ from batchenv.interop import gym_wrappers
 from batchenv.recorders.loading import Trajectories, load_some
 from batchenv.recorders.show import StoredPictures, stored_pictures
 from batchenv.recorders.video import VideoRecorderWrapper, film_options
-from batchenv.registry.ids import agents_of, is_gymnasium, render_mode_of
+from batchenv.registry.ids import is_gymnasium, render_mode_of
 from batchenv.registry.make import make
 from batchenv.types import discrete_scalar, tensor_of
 
@@ -181,7 +181,7 @@ def make_again(origin: dict[str, Any], renders: bool, accelerate: bool | None = 
     observes_frames = any("Render" in each["name"] for each in origin.get("wrappers", ()))
     best = render_mode_of(origin["id"]) if renders or observes_frames else None
     render_mode = origin.get("render_mode", best)
-    num = agents_of(origin["id"])
+    num = origin.get("agents", 1)
     as_recorded: Any = "auto" if origin.get("accelerated") else False
     return make(
         origin["id"],

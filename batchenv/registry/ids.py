@@ -13,14 +13,15 @@ from batchenv.core.env import Env
 from batchenv.envs import games, procgen
 from batchenv.envs.native.blueprint import can_render
 from batchenv.errors import MissingExtraError, UsageError
-from batchenv.interop import gym_ids
+from batchenv.interop import gym_ids, pettingzoo_ids
 from batchenv.pool.registrations import portable
 from batchenv.remote.computer import miniwob
+from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
 from batchenv.twins.table import has_twin
 
 NATIVE, PROCGEN, ENVPOOL = "native/", "procgen/", "envpool/"
-MINIWOB, COMPUTER = "miniwob/", "computer/"
+MINIWOB, COMPUTER, PETTINGZOO = "miniwob/", "computer/", "pettingzoo/"
 
 
 def is_remote(id: object) -> bool:
@@ -34,8 +35,10 @@ def is_computer(id: str) -> bool:
     return is_ours or (id.startswith(COMPUTER) and ":" in id)
 
 
-def agents_of(id: str) -> int:
-    """How many rows one game has."""
+def agents_of(id: str, kwargs: dict[str, Any] | None = None) -> int:
+    """Return how many rows one game has, if it is made with these arguments."""
+    if id.startswith(PETTINGZOO):
+        return pettingzoo_ids.count_agents(_pettingzoo_name(id), kwargs or {})
     count = getattr(native_class(id), "agents", 1) if id.startswith(NATIVE) else 1
     return count if isinstance(count, int) and count > 0 else 1
 
@@ -44,14 +47,22 @@ def render_mode_of(id: str) -> str | None:
     """The best way in which the env can be shown: as pixels, as text, or not at all."""
     if is_gymnasium(id):
         return gym_ids.best_render_mode(gym_ids.find_spec(id))
-    if is_computer(id):
+    if is_computer(id) or id.startswith(PETTINGZOO):
         return None
     has_frames = is_remote(id) or id.startswith((PROCGEN, ENVPOOL)) or can_render(native_class(id))
     return "rgb_array" if has_frames else None
 
 
 def is_gymnasium(id: str) -> bool:
-    return not id.startswith((NATIVE, PROCGEN, ENVPOOL)) and not (is_remote(id) or is_computer(id))
+    is_a_batch = id.startswith((NATIVE, PROCGEN, ENVPOOL, PETTINGZOO))
+    return not is_a_batch and not (is_remote(id) or is_computer(id))
+
+
+def _pettingzoo_name(id: str) -> str:
+    require("pettingzoo", f"making {id}")
+    if id.removeprefix(PETTINGZOO) not in pettingzoo_ids.game_names():
+        raise unknown_id(id)
+    return id.removeprefix(PETTINGZOO)
 
 
 def native_class(id: str) -> Callable[..., Env]:
@@ -73,6 +84,7 @@ def known_ids() -> list[str]:
     """The ids of our own envs, and of those whose packages are installed."""
     ids = [NATIVE + name for name in games.CLASSES]
     ids += [PROCGEN + name for name in procgen.GAMES if procgen.is_installed()]
+    ids += [PETTINGZOO + name for name in pettingzoo_ids.game_names()]
     ids += [MINIWOB + name for name in miniwob.tasks()]
     with contextlib.suppress(MissingExtraError):
         ids += gym_ids.registered_ids()

@@ -57,6 +57,7 @@ def make(
         id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``;
             a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; a
             procgen game, such as ``"procgen/coinrun"``; EnvPool's, as ``"envpool/Pong-v5"``;
+            PettingZoo's, as ``"pettingzoo/classic/rps-v2"``, with a row for each agent;
             a computer task, as ``"miniwob/click-button"`` or ``"computer/module:function"``;
             or remotes, as ``"vnc://host:5900+15900"``, with the options of ``VNCEnv``. A list of
             ids gives each an equal run of the rows, and one row if ``num`` is left out.
@@ -114,7 +115,7 @@ def make(
 
 def _make_rows(rows: RowsToMake, placement: Placement, accelerate: bool | str | None) -> Env:
     id, num = rows.ids[0], len(rows.seeds)
-    agents = _agents_in_each_game(rows.ids, num)
+    agents = _agents_in_each_game(rows.ids, num, rows.kwargs)
     may_have_twin = accelerate and all(map(is_gymnasium, rows.ids))
     env = None
     # Atari needs no twin, since its preprocessing is compiled in any case.
@@ -210,11 +211,11 @@ def _seeds_of(seed: Seed, num: int) -> list[int | None]:
     return [fresh if given is None else given for given, fresh in pairs]
 
 
-def _agents_in_each_game(ids: list[str], num: int) -> int:
-    agents = agents_of(ids[0])
+def _agents_in_each_game(ids: list[str], num: int, kwargs: dict[str, Any]) -> int:
+    agents = agents_of(ids[0], kwargs)
     if num % agents:
         raise UsageError(f"a game of {ids[0]} has {agents} rows, so num must be a multiple of that")
-    if num % (len(ids) * agents) or any(agents_of(each) != agents for each in ids):
+    if num % (len(ids) * agents) or any(agents_of(each, kwargs) != agents for each in ids[1:]):
         raise UsageError(
             f"{len(ids)} ids cannot have equal shares of {num} rows. Each must have the same "
             f"number of agents, and num must be a multiple of {len(ids) * agents}"

@@ -16,13 +16,14 @@ from batchenv.core.per_row import PerRow, of_rows
 from batchenv.core.snapshot import same
 from batchenv.envs import procgen
 from batchenv.errors import UsageError
-from batchenv.interop import from_envpool
+from batchenv.interop import from_envpool, pettingzoo_ids
 from batchenv.interop.gym_wrappers import WRAPPERS, make_wrapped
 from batchenv.registry.ids import (
     COMPUTER,
     ENVPOOL,
     MINIWOB,
     NATIVE,
+    PETTINGZOO,
     PROCGEN,
     gym_maker,
     is_gymnasium,
@@ -134,8 +135,13 @@ def _procgen(id: str, rows: RowsToMake) -> tuple[Callable[..., Env], dict[str, A
     return functools.partial(procgen.make_procgen, id.removeprefix(PROCGEN)), {}
 
 
+def _pettingzoo(id: str, rows: RowsToMake) -> tuple[Callable[..., Env], dict[str, Any]]:
+    build = functools.partial(pettingzoo_ids.make_games, id.removeprefix(PETTINGZOO))
+    return build, {"copy": rows.copy}
+
+
 # By the start of an id: what returns the function that builds a batch, and its extra arguments.
-_BUILDERS = {NATIVE: _native, ENVPOOL: _envpool, PROCGEN: _procgen}
+_BUILDERS = {NATIVE: _native, ENVPOOL: _envpool, PROCGEN: _procgen, PETTINGZOO: _pettingzoo}
 
 
 def _whole_batch(id: str, wanted: RowsToMake) -> Factory:

@@ -24,10 +24,9 @@ from batchenv.errors import (
     whole_number,
 )
 from batchenv.interop import atari_shortcuts
-from batchenv.interop.from_pettingzoo import FromPettingZooEnv
 from batchenv.interop.gym_api import GymRow, takes
 from batchenv.interop.gym_rows import GymRows, close_all
-from batchenv.interop.turns import Turns
+from batchenv.interop.pettingzoo_ids import batch_of_game
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import check_limits
 from batchenv.system.extras import require
@@ -219,8 +218,7 @@ def vectorize_pettingzoo(
 
 
 def _make_game(function: Callable[[], Any], seed: int | None, copy: bool) -> Env:
-    game = function()
-    return FromPettingZooEnv(Turns(game) if hasattr(game, "agent_iter") else game, seed, copy=copy)
+    return batch_of_game(function(), seed, copy)
 
 
 def _make_games(function: Any, seeds: list[Any], agents: int, copy: bool, rows: range) -> Env:

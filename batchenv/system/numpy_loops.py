@@ -1,8 +1,8 @@
 """Runs a fixed list of NumPy operations on fixed arrays, with no Python between them.
 
 On a few numbers, a NumPy call spends a microsecond on its arguments and ten nanoseconds on its
-loop. A ``Program`` looks each loop up once, and then calls NumPy's own machine code directly. The
-results are therefore NumPy's, to the bit.
+loop. A ``LoopProgram`` looks each loop up once, and then calls NumPy's own machine code directly.
+The results are therefore NumPy's, to the bit.
 
 This is the only module that uses NumPy's private ``_get_strided_loop``, which was tested on NumPy
 2.0 to 2.4. With a release that lays its result out differently, ``is_available`` returns False.
@@ -146,7 +146,7 @@ def _own_code() -> machine_code.Code:
     return machine_code.assemble("".join([_RUN, *copies]), "run")
 
 
-class Program:
+class LoopProgram:
     """Operations are added in their order. Each of them is also done at once, by NumPy itself.
 
     What has no loop of its own here, such as a matrix product, stays a call of NumPy.

@@ -22,6 +22,7 @@ _PLAIN = {
     ),
     ("collections", "OrderedDict"),
     ("collections", "deque"),
+    ("dm_env._environment", "StepType"),  # an enum, which is in every info of dm_control
     ("gymnasium.spaces.graph", "GraphInstance"),
     ("numpy", "dtype"),
 }

@@ -28,7 +28,7 @@ from batchenv.errors import UsageError
 from batchenv.system import numpy_loops
 
 _T = TypeVar("_T")
-_program: contextvars.ContextVar[numpy_loops.Program] = contextvars.ContextVar("program")
+_program: contextvars.ContextVar[numpy_loops.LoopProgram] = contextvars.ContextVar("program")
 # Each of these returns a new array, whose shape does not depend on any value.
 _PURE_FUNCTIONS = (np.where, np.einsum, np.stack, np.mean, np.min, np.max, np.cross, np.linalg.norm)
 
@@ -51,7 +51,7 @@ class Compiled(Generic[_T]):
         return self._result
 
     def _trace(self) -> _T:
-        self._program = numpy_loops.Program()
+        self._program = numpy_loops.LoopProgram()
         token = _program.set(self._program)
         try:
             self._result: _T = _plain(self._function())

@@ -9,6 +9,7 @@ from pettingzoo.test import parallel_api_test
 import batchenv
 from batchenv import BatchEnvError, FromPettingZooEnv
 from batchenv.core.random_actions import random_actions
+from batchenv.recorders.replay import replay
 from batchenv.wrappers import EpisodeStatistics
 
 
@@ -100,3 +101,14 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(BatchEnvError, match=words):
             use()
+
+
+@pytest.mark.parametrize("name", ["classic/rps-v2", "classic/tictactoe-v3"])
+def test_a_game_by_its_id_can_be_replayed(name, workers, tmp_path):
+    source = batchenv.make(f"pettingzoo/{name}", 4, 0, workers)
+    with batchenv.TrajectoryRecorderWrapper(source, tmp_path) as env:
+        for step in range(20):
+            env.act(np.full(4, step % 3))
+    assert replay(tmp_path).episodes >= 4
+    with pytest.raises(ValueError, match="multiple of that"):
+        batchenv.make(f"pettingzoo/{name}", 3)

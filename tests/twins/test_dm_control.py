@@ -9,8 +9,15 @@ import pytest
 
 import batchenv
 from batchenv import EnvError, explain
+from batchenv.recorders.replay import replay
 from tests import scripts
-from tests.interop.test_lifting import CLEANRL, hand_over, maker, save_wander_and_restore
+from tests.interop.test_lifting import (
+    CLEANRL,
+    expect_equal,
+    hand_over,
+    maker,
+    save_wander_and_restore,
+)
 from tests.twins.beside import play
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*WARN", "ignore::DeprecationWarning")
@@ -186,3 +193,22 @@ def test_the_ids_need_no_import_and_cameras_give_the_real_pixels(tmp_path):
     """
     output = scripts.run(source, tmp_path, env={**os.environ, "MUJOCO_GL": "egl"})
     assert output.count("(2, 48, 64, 3) True True") == 2
+
+
+@pytest.mark.parametrize("accelerate", [True, False])
+def test_a_twin_and_the_real_env_read_each_others_files(accelerate, tmp_path):
+    one, other = (
+        batchenv.make(id_of("finger-turn_easy"), 2, 0, 0, accelerate=flag)
+        for flag in (accelerate, not accelerate)
+    )
+    actions = np.random.default_rng(0).uniform(-1, 1, (20, 2, 2))
+    with batchenv.TrajectoryRecorderWrapper(one, tmp_path / "episodes") as recorder:
+        for ac in actions[:10]:
+            recorder.act(ac)
+        batchenv.get_state(one).save(tmp_path / "state")
+        batchenv.set_state(other, batchenv.load_state(tmp_path / "state"))
+        for ac in actions[10:]:
+            recorder.act(ac)
+            other.act(ac)
+        expect_equal(other.observe(), recorder.observe())
+    assert replay(tmp_path / "episodes", accelerate=not accelerate).steps == 40

@@ -13,7 +13,7 @@ from batchenv.errors import UsageError
 _PREFIXES = {"joint": "jnt", "camera": "cam", "tendon": "ten", "equality": "eq"}
 
 
-class Fields:
+class BatchedFields:
     """Reads like ``template``, which is an ``MjData`` or an ``MjModel``, but with an axis for rows.
 
     ``field(name)`` returns the batch's array of a field, and ``wrap`` is applied to each result.
@@ -53,7 +53,7 @@ class Fields:
 class _Named:
     """One body, joint, sensor or the like."""
 
-    def __init__(self, fields: Fields, kind: str, own: Any) -> None:
+    def __init__(self, fields: BatchedFields, kind: str, own: Any) -> None:
         self._fields, self._kind, self._own = fields, kind, own
 
     def __getattr__(self, name: str) -> Any:

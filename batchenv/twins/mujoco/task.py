@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from batchenv.twins.mujoco.fields import Fields
+from batchenv.twins.mujoco.fields import BatchedFields
 from batchenv.twins.tracing import traced
 
 Columns = dict[str, Any]
@@ -62,8 +62,8 @@ class MujocoTask:
         self._wrap: Callable[[np.ndarray], Any] = traced if self.is_compiled else np.asarray
         self.num = simulations.num
         self.env = simulations.env
-        self.data = Fields(simulations.data, simulations.data_field, self._wrap)
-        self.model = Fields(simulations.model, simulations.model_field, self._wrap)
+        self.data = BatchedFields(simulations.data, simulations.data_field, self._wrap)
+        self.model = BatchedFields(simulations.model, simulations.model_field, self._wrap)
 
     def attribute(self, name: str, dtype: Any = None) -> Any:
         """Return an attribute that each row's real env has its own of, such as a goal.
