@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         types_th as types_th,
         wrappers as wrappers,
     )
+    from batchenv.adapters.jax.to_jax import JaxStep as JaxStep, ToJaxEnv as ToJaxEnv
     from batchenv.adapters.to_baselines import ToBaselinesVecEnv as ToBaselinesVecEnv
     from batchenv.adapters.to_dm_env import ToDmEnv as ToDmEnv
     from batchenv.adapters.to_envpool import ToEnvPool as ToEnvPool
@@ -127,6 +128,7 @@ _LAZY = {
     "FromPettingZooEnv": "interop.from_pettingzoo",
     "HttpEnv": "service.http.client",
     "Interactive": "interactive.player",
+    "JaxStep": "adapters.jax.to_jax",
     "MapOb": "wrappers",
     "MeterLogger": "recorders.dashboards.meters",
     "Monitor": "recorders.monitor.monitor",
@@ -140,6 +142,7 @@ _LAZY = {
     "ToGymEnv": "adapters.to_gym",
     "ToGymnasiumEnv": "adapters.to_gymnasium",
     "ToGymnasiumVectorEnv": "adapters.to_gymnasium",
+    "ToJaxEnv": "adapters.jax.to_jax",
     "ToSB3VecEnv": "adapters.to_sb3",
     "TorchWrapper": "adapters.to_torch",
     "TrajectoryRecorderWrapper": "recorders.trajectory",
@@ -176,6 +179,7 @@ _LAZY = {
     "wrappers": "wrappers",
 }
 _NEEDS = {
+    "adapters.jax.to_jax": "jax",
     "adapters.to_dm_env": "dm_env",
     "adapters.to_gym3": "gym3",
     "adapters.to_gymnasium": "gymnasium",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from batchenv.errors import BatchEnvError, UsageError, name_rows, whole_number
 from batchenv.pool.env import PoolEnv
 from batchenv.pool.readiness import ready
 from batchenv.system.extras import require
+from batchenv.system.import_paths import find_func
 from batchenv.system.interrupts import Uninterrupted
 
 _Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -104,6 +105,7 @@ class ToEnvPool(Adapter):
         self._received: list[_PartState] = []
         self._taken: _Batch | None = None  # kept until it is handed over, in case of Ctrl-C
         self._has_started = False
+        self._wait_for_jax: Callable[[], None] = lambda: None
         self._checks: dict[int, ActionCheck] = {}
         self._reals = max(part._stack_traits.reals for part in parts)
         self._adapt(self._owned[0] if len(self._owned) == 1 else ConcatEnv(self._owned))
@@ -120,6 +122,7 @@ class ToEnvPool(Adapter):
 
     def async_reset(self) -> None:
         """Have every row start an episode, which ``recv`` then gives."""
+        self._wait_for_jax()
         for state in self._states:
             state.is_fresh = True
             state.result = None
@@ -220,6 +223,12 @@ class ToEnvPool(Adapter):
         ob, *_, info = self.recv()
         return ob, info
 
+    def xla(self) -> tuple[Any, Any, Any, Any]:
+        """Return ``(handle, recv, send, step)`` for use inside JAX, as EnvPool's ``xla`` does."""
+        functions = find_func("batchenv.adapters.jax.envpool_xla:XlaFunctions")
+        self._wait_for_jax = find_func("batchenv.adapters.jax.host:wait_for_running_calls")
+        return functions(self).as_envpool_has_them()  # type: ignore[no-any-return]
+
     def _is_between_steps(self) -> bool:
         return self._taken is None
 
@@ -256,6 +265,7 @@ class ToEnvPool(Adapter):
         return in_turn([*(state.stepper.plan_load(part[0]) for state, part in pairs), restore])
 
     def close(self) -> None:
+        self._wait_for_jax()
         with contextlib.ExitStack() as stack:
             for env in self._owned:
                 stack.callback(env.close)

@@ -179,6 +179,11 @@ class Stepper:
             )
         self.undelivered = None
 
+    def reads_buffers(self) -> bool:
+        """Return whether a bare batch's buffers have all of a step's results, once it returns."""
+        is_bare = isinstance(self.env, ManualReset) and not self.env._batch._backend.is_remote
+        return is_bare and not self._is_blind
+
     def note_change(self) -> None:
         """The env has been changed, so the first reset must not hand out an older episode."""
         if not self.has_started:

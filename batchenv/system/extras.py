@@ -17,6 +17,7 @@ _PACKAGES = {
     "dm_env": ("dm-env", "dm"),
     "dm_control": ("dm_control shimmy", "dm-control"),
     "shimmy": ("shimmy", "dm-control"),
+    "jax": ("jax", "jax"),
     "gym3": ("--no-deps gym3", ""),
     "Crypto": ("pycryptodome", "vnc"),
     "websockets": ("websockets", "web"),
