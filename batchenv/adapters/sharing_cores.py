@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import statistics
 import sys
 from collections.abc import Callable
@@ -61,8 +62,8 @@ class ThreadPauser:
         self._last_start = now
         block = (self._steps - 1) // _BLOCK_STEPS
         if block < _TRIAL_BLOCKS:
-            self.pauses = bool(block % 2)
+            self.pauses = self._pause is not None and bool(block % 2)
         else:
             # Medians, since some of the periods have a whole round of learning in them.
-            without, paused = map(statistics.median, self._periods)
-            self.pauses = self._pause is not None and paused < without
+            without, paused = (statistics.median(each or [math.inf]) for each in self._periods)
+            self.pauses = paused < without

@@ -31,9 +31,9 @@ from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
 from batchenv.pool.group import check_limits
 from batchenv.system.extras import require
 from batchenv.system.import_paths import find_func
-from batchenv.twins import registered
 from batchenv.twins.lifting import lift
 from batchenv.twins.real_envs import NoTwinError
+from batchenv.twins.registered import TwinsForWorkers
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,7 @@ class GymFactory:
     # As for `make`, but `None` leaves the real envs as they are.
     accelerate: bool | str | None = None
 
-    # A worker does not run the program that has registered these.
-    twins: dict[type, Any] = field(default_factory=lambda: dict(registered.TWINS))
+    twins: TwinsForWorkers = field(default_factory=TwinsForWorkers)
 
     def _make(self, row: int) -> Any:
         env_fn = self.env_fn[row] if isinstance(self.env_fn, list) else self.env_fn
@@ -91,7 +90,6 @@ class GymFactory:
             for index in range(len(envs)):
                 GymRow(envs[index], self.render_mode)  # which checks it, and gives it that mode
             if self.accelerate:
-                registered.TWINS.update(self.twins)
                 try:
                     return Batch(lift(envs, seeds, make_again), self.copy)
                 except (NoTwinError, MissingExtraError) as error:

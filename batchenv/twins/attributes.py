@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.snapshot import IMMUTABLE
+from batchenv.checkpoints.settings import describe
+from batchenv.core.snapshot import IMMUTABLE, same, snapshot
 from batchenv.twins.real_envs import NoTwinError
 
 MISSING = "missing"  # what `read_attribute` returns for an attribute that is not there
@@ -29,6 +30,16 @@ def read_attribute(core: Any, path: str) -> Any:
         return MISSING
 
 
+def setting_of(value: Any) -> Any:
+    """Return a copy of plain data, or a description of a function, to compare others with."""
+    return snapshot(value) if is_plain_data(value) else describe(value)
+
+
+def has_setting(core: Any, path: str, setting: Any) -> bool:
+    value = read_attribute(core, path)
+    return same(value if is_plain_data(value) else describe(value), setting)
+
+
 def load_attribute(core: Any, path: str, target: np.ndarray) -> None:
     """Copy an attribute into ``target``, or refuse if that cannot hold it exactly."""
     value = read_attribute(core, path)
@@ -44,17 +55,19 @@ def load_attribute(core: Any, path: str, target: np.ndarray) -> None:
     )
 
 
-def write_attribute(core: Any, path: str, source: np.ndarray) -> None:
-    """Set an attribute to the value of ``source``, with the type that the attribute has now."""
+def write_attribute(core: Any, path: str, source: np.ndarray, like: Any) -> None:
+    """Set an attribute to the value of ``source``, with the type of ``like``.
+
+    The type matters, since a float32 beside a Python float rounds unlike one beside NumPy's.
+    """
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, core)
-    present = getattr(owner, name)
-    if np.array_equal(present, source):
+    if np.array_equal(getattr(owner, name), source):
         return
-    if isinstance(present, np.ndarray):
-        value: Any = source.copy()
-    elif isinstance(present, np.generic):
-        value = source.copy()[()]
+    if isinstance(like, np.ndarray | np.generic):
+        is_exact = np.array_equal(source.astype(like.dtype), source)
+        value: Any = source.astype(like.dtype if is_exact else source.dtype)
+        value = value if isinstance(like, np.ndarray) else value[()]
     else:
-        value = tuple(source.tolist()) if isinstance(present, tuple) else source.tolist()
+        value = tuple(source.tolist()) if isinstance(like, tuple) else source.tolist()
     setattr(owner, name, value)

@@ -25,7 +25,7 @@ class StepRules:
     """
 
     blueprint: Blueprint
-    max_steps: int | None = None  # after which the env itself truncates an episode
+    settings: Mapping[str, Any] = {}  # as in `RealResetTwin`
     pure_methods: Sequence[str] = ()
     # If so, the compiled `reset` starts those episodes that get neither a seed nor options.
     can_reset = False
@@ -61,7 +61,7 @@ class CompiledStepTwin(RealResetTwin):
         self._rules = rules = make_rules(real)
         self.pure_methods = rules.pure_methods
         blueprint = rules.blueprint
-        limit = min(filter(None, (real.time_limit, rules.max_steps)), default=None)
+        limit = real.time_limit
         self.games = CompiledRows(
             blueprint, blueprint.ob_space, len(seeds), limit, {}, threads, True
         )
@@ -88,7 +88,10 @@ class CompiledStepTwin(RealResetTwin):
             return (
                 "the actions have another dtype than their space, which compiled code cannot take"
             )
-        return self.obstacle
+        return super().why_not_to_step(casts_actions)
+
+    def settings(self) -> Mapping[str, Any]:
+        return self._rules.settings
 
     def step_rows(self, actions: list[np.ndarray], options: StepOptions) -> None:
         buffers = self.buffers

@@ -21,7 +21,7 @@ from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import GymRows
 from batchenv.twins.base import HandedOverRows, Twin, TwinSavedAsRealEnvs
 from batchenv.twins.harmless_calls import name_read_by
-from batchenv.twins.real_envs import RealEnvs
+from batchenv.twins.real_envs import NoTwinError, RealEnvs
 from batchenv.twins.wrappers.stage import EVERY_ROW, Returned, Stage
 
 # For each wrapper, innermost first: its kind of stage, and each row's real wrapper.
@@ -67,6 +67,11 @@ class LiftedTwin(TwinSavedAsRealEnvs):
         self.pure_methods = (*inner.pure_methods, *_GETTERS)
         self._plan = plan
         self._make_stages()
+        if self._changes_obs and not inner.real.first_results.has_dtypes_of_space:
+            raise NoTwinError(
+                "the env's observations have another dtype than its observation_space, so its "
+                "wrappers would round them in another way over a twin"
+            )
         self._ac_dtype = self.ac_layout.leaves[0].dtype
         self._inner_ac_dtype = inner.ac_layout.leaves[0].dtype
         self._check_inner_actions = ActionCheck(inner.ac_space, self.num)

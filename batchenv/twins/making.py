@@ -16,6 +16,7 @@ import numpy as np
 from batchenv.core.batch import Batch
 from batchenv.core.env import Env
 from batchenv.core.per_row import of_row, of_rows
+from batchenv.errors import BatchEnvError
 from batchenv.interop.gym_ids import make_gym_env
 from batchenv.pool.registrations import portable
 from batchenv.system.sandbox import SandboxError, run_in_sandbox
@@ -23,6 +24,7 @@ from batchenv.system.trial import keeping_global_generators
 from batchenv.twins import registered, self_check, table
 from batchenv.twins.base import Twin
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
+from batchenv.twins.shared_state import SharedState
 
 MakeEnv = Callable[..., Any]
 
@@ -44,14 +46,14 @@ def twin_factory(
         )
     if str(kwargs.get("render_mode")).endswith("_list"):
         raise NoTwinError("a twin draws only the present frame; use render_mode='rgb_array'")
-    twins = dict(registered.TWINS)
+    twins = registered.TwinsForWorkers()
     return functools.partial(_make_rows, portable(spec), dict(kwargs), seeds, copy, twins)
 
 
 def _make_rows(
     spec: Any, kwargs: dict[str, Any], seeds: list[int], copy: bool, twins: Any, rows: range
 ) -> Env:
-    registered.TWINS.update(twins)  # since a worker does not run the program that registered them
+    """``twins`` has done its work by being pickled."""
     twin = twin_of_spec(spec, of_rows(kwargs, rows), seeds[rows.start : rows.stop], copy)
     return Batch(twin, copy)
 
@@ -61,15 +63,17 @@ def twin_of_spec(
 ) -> Twin:
     """Return a twin with a row for each seed, of the envs that ``gymnasium.make`` would give."""
     whole = table.whole_twin_of(spec)
-    is_users = whole is None and table.is_users(table.creator_of(spec))
+    creator = table.creator_of(spec)
+    users_code = creator if whole is None and table.is_users(creator) else None
     make_env = functools.partial(make_gym_env, spec)
-    return _checked_twin(make_env, arguments, seeds, copy, whole, is_users)
+    return _checked_twin(make_env, arguments, seeds, copy, whole, users_code)
 
 
 def twin_of_copies(env: Any, seeds: Sequence[int | None], copy: bool) -> Twin:
     """Return a twin of envs like ``env``, which the user has made without ``gymnasium.make``."""
     make_env = functools.partial(copy_of, copy_of(env))
-    return _checked_twin(make_env, {}, seeds, copy, None, table.is_users(type(env.unwrapped)))
+    kind = type(env.unwrapped)
+    return _checked_twin(make_env, {}, seeds, copy, None, kind if table.is_users(kind) else None)
 
 
 def copy_of(env: Any) -> Any:
@@ -93,18 +97,19 @@ def _checked_twin(
     seeds: Sequence[int | None],
     copy: bool,
     whole: table.TwinKind | None,
-    is_users: bool,
+    users_code: Any,
 ) -> Twin:
+    """``users_code`` is the class or the function that makes the env, unless it is a library's."""
     kwargs = dict(arguments)
     threads = kwargs.pop("threads", None)
     own = {key: kwargs.pop(key) for key in whole.own_arguments if key in kwargs} if whole else {}
     with keeping_global_generators():
-        if is_users:
-            _check_out_of_sight(make_env, kwargs, len(seeds))
+        if users_code is not None:
+            _check_out_of_sight(make_env, users_code, kwargs, len(seeds))
         real = RealEnvs(make_env, kwargs)
         try:
             make_twin = table.prepare(real, whole)
-            if not is_users:
+            if users_code is None:
                 _check_rows(make_twin, real, kwargs, len(seeds), self_check.expect_same_as_before)
             return make_twin(real, seeds, threads=threads, copy=copy, **own)
         except BaseException:
@@ -112,23 +117,29 @@ def _checked_twin(
             raise
 
 
-def _check_out_of_sight(make_env: MakeEnv, kwargs: dict[str, Any], num: int) -> None:
+def _check_out_of_sight(make_env: MakeEnv, creator: Any, kwargs: dict[str, Any], num: int) -> None:
     """Check a user's env in a fork, since its resets may touch what its program holds.
 
     No verdict is kept, as there is no telling what the user's code depends on.
     """
 
     def check(report_progress: Callable[[], None]) -> tuple[str | None, bool]:
-        is_registered = False
+        is_registered, refusal = False, None
+        shared = SharedState([creator, *kwargs.values()])
         try:
             with contextlib.closing(RealEnvs(make_env, kwargs)) as real:
-                is_registered = not registered.TWINS.keys().isdisjoint(type(real.core).__mro__)
+                is_registered = registered.has_a_users_twin(type(real.core))
                 make_twin = table.prepare(real, None)
                 compare = functools.partial(self_check.expect_same, on_step=report_progress)
                 _check_rows(make_twin, real, kwargs, num, compare)
-        except NoTwinError as error:
-            return error.message, is_registered
-        return None, is_registered
+        except BatchEnvError as error:
+            refusal = error.message
+        if (name := shared.first_change()) is not None:
+            refusal = (
+                f"the env changes {name}, which it shares with the rest of the program, so the "
+                "spare env that a twin needs would be noticed"
+            )
+        return refusal, is_registered
 
     try:
         refusal, is_registered = (

@@ -11,27 +11,34 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.core.snapshot import same, snapshot
 from batchenv.envs.native import distributions
 from batchenv.envs.native.base import NativeEnv
 from batchenv.envs.native.blueprint import Blueprint, Param
 from batchenv.envs.native.cloning import Cloner
-from batchenv.twins.attributes import is_plain_data, load_attribute, write_attribute
+from batchenv.envs.native.fingerprint import names_in
+from batchenv.twins.attributes import has_setting, is_plain_data, load_attribute, write_attribute
 from batchenv.twins.base import NOT_RULES, Twin
 from batchenv.twins.compiled_steps import CompiledStepTwin, StepRules
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
 
 
 class NativeRules(StepRules):
-    can_reset = True
-
     def __init__(self, kind: type[NativeEnv], real: RealEnvs) -> None:
         super().__init__(real)
         if kind.agents != 1:
             raise real.refusal(f"{kind.__name__} has several agents")
-        self.blueprint = _blueprint_of(kind, real)
-        self.max_steps = kind.max_episode_steps
-        attributes = vars(real.core)
+        self.can_reset = hasattr(kind, "reset")
+        self.blueprint, names_read = _blueprint_of(kind, real)
+        self._types = real.attributes_after_reset, vars(real.core)  # which takes one step
+        attributes = real.attributes_after_reset
+        has_no_count = real.time_limit is None and not {"steps", "_steps"} & attributes.keys()
+        is_limited = (kind.max_episode_steps or np.inf) < (real.time_limit or np.inf)
+        if is_limited or (has_no_count and "steps" in names_read):
+            raise real.refusal(
+                f"the real env does not count steps as {kind.__name__} does. In place of "
+                "max_episode_steps and s.steps, count them in a field that is named after the real "
+                "env's attribute, and return (reward, terminated, truncated) from step"
+            )
         # By the name of a field, that of its attribute, which may have an underscore before it.
         self._names = {
             field: name
@@ -46,16 +53,15 @@ class NativeRules(StepRules):
             )
         self._params = set(kind.params)
         others = attributes.keys() - {*self._names.values(), *NOT_RULES}
-        self._settings = {
-            x: snapshot(attributes[x]) for x in others if is_plain_data(attributes[x])
-        }
+        self.settings = {x: attributes[x] for x in others if is_plain_data(attributes[x])}
         self._generators: dict[int, Any] = {}  # kept alive, since the records have their addresses
 
     def load(self, s: np.ndarray, core: Any) -> None:
-        for name, value in self._settings.items():
-            if not same(getattr(core, name, None), value):
+        for name, value in self.settings.items():
+            if not has_setting(core, name, value):
                 raise NoTwinError(
-                    f"its {name} is not the same in every row and episode, and is no field"
+                    f"its {name} is not the same in every row and episode. Declare it in params; "
+                    "and if the real reset sets it, leave out the twin's own reset"
                 )
         for field, name in self._names.items():
             load_attribute(core, name, s[field])
@@ -64,7 +70,9 @@ class NativeRules(StepRules):
 
     def write(self, s: np.ndarray, core: Any) -> None:
         for field in self._names.keys() - self._params:
-            write_attribute(core, self._names[field], s[field])
+            name = self._names[field]
+            like = self._types[bool(s["steps"])].get(name)
+            write_attribute(core, name, s[field], like)
 
     def finish_resets(self, twin: CompiledStepTwin, rows: np.ndarray) -> None:
         if example := self.real.first_results.reset_info:
@@ -78,12 +86,14 @@ def _like(example: Any, value: Any) -> Any:
     return value.copy() if isinstance(example, np.ndarray | np.generic) else value.tolist()
 
 
-def _blueprint_of(kind: type[NativeEnv], real: RealEnvs) -> Blueprint:
-    """Return the class's blueprint, with the real env's spaces and generator.
+def _blueprint_of(kind: type[NativeEnv], real: RealEnvs) -> tuple[Blueprint, set[str]]:
+    """Return the class's blueprint, with the real env's spaces and generator; and the names that
+    its code reads.
 
     Its parameters become fields that a reset keeps, since each row has them from its real env.
     """
-    declarations: Any = object.__new__(kind)
+    without_reset = type(kind.__name__, (kind,), {"reset": lambda s: None})
+    declarations: Any = object.__new__(kind if hasattr(kind, "reset") else without_reset)
     vars(declarations).update(ob_space=real.ob_space, ac_space=real.ac_space, params={})
     defaults = {
         key: np.asarray(value.default if isinstance(value, Param) else value)
@@ -98,4 +108,6 @@ def _blueprint_of(kind: type[NativeEnv], real: RealEnvs) -> Blueprint:
         lambda original, copy: distributions.AS_IN_NUMPY.get(original, copy),
     )
     functions = {key: clone(function) for key, function in blueprint.functions.items()}
-    return dataclasses.replace(blueprint, functions=functions)
+    originals = [getattr(original, "py_func", original) for original, _ in clone.pairs]
+    names = {name for original in originals for name in names_in(original.__code__)}
+    return dataclasses.replace(blueprint, functions=functions), names

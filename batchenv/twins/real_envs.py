@@ -9,6 +9,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from batchenv.core.gym_spaces import from_gym_space
 from batchenv.core.layout import Layout
 from batchenv.core.per_row import PerRow, of_row
@@ -18,6 +20,7 @@ from batchenv.errors import UsageError, blame
 from batchenv.interop.gym_api import CHECKERS, GymRow
 
 _ADDED_BY_MAKE = ("TimeLimit", *CHECKERS)
+_CONTAINERS = (np.ndarray, list, dict)
 
 
 class NoTwinError(UsageError):
@@ -31,6 +34,7 @@ class FirstResults(NamedTuple):
     action: Any
     reward: Any
     info: dict[str, Any]
+    has_dtypes_of_space: bool  # whether the arrays of both observations have
 
 
 class RealEnvs:
@@ -41,6 +45,7 @@ class RealEnvs:
     """
 
     owns_sample = True
+    has_a_users_twin = False
     # It refuses a real env whose twin would be of another kind than the sample's.
     expect_same_twin: Callable[[Any], None]
 
@@ -59,13 +64,19 @@ class RealEnvs:
         for layer in self.sample.layers()[:-1]:
             if (name := type(layer).__name__) not in _ADDED_BY_MAKE:
                 self.env.close()
-                raise NoTwinError(f"gymnasium.make has put it under {name}")
+                raise NoTwinError(
+                    f"it is made under the wrapper {name}, and only a TimeLimit may be"
+                )
         self.core = self.env.unwrapped
         self.name: str = getattr(self.core.spec, "id", type(self.core).__name__)
         try:
-            self._reset_info = self.sample.reset(0, None)[1]
+            self._first_ob, self._reset_info = snapshot(self.sample.reset(0, None))
         except Exception as error:
             raise self.refusal(f"its reset raised {type(error).__name__}: {error}") from error
+        own = vars(self.core)
+        self.attributes_after_reset = own | {
+            name: snapshot(value) for name, value in own.items() if type(value) in _CONTAINERS
+        }
         limits = [vars(layer).get("_max_episode_steps") for layer in self.sample.layers()[:-1]]
         self.time_limit: int | None = min(filter(None, limits), default=None)
         self.ob_space = from_gym_space(self.env.observation_space)
@@ -76,6 +87,7 @@ class RealEnvs:
         if self.varies or not same(dict(kwargs), dict(self.kwargs)):
             others = RealEnvs(self._make_env, kwargs)
             others.expect_same_twin = self.expect_same_twin
+            others.has_a_users_twin = self.has_a_users_twin
             return others
         others = copy.copy(self)
         others.rows, others.have_been_reset, others.backend = {}, set(), None
@@ -104,8 +116,15 @@ class RealEnvs:
         """This steps the sample."""
         layout = Layout(self.ac_space, "action")
         action = layout.row(next(random_actions(self.ac_space, 1, 0)), 0)
-        _, reward, _, _, info = self.env.step(action)
-        return FirstResults(snapshot(self._reset_info), action, reward, snapshot(info))
+        ob, reward, _, _, info = self.env.step(action)
+        layout = Layout(self.ob_space, "observation")
+        has_dtypes_of_space = all(
+            value.dtype == leaf.dtype
+            for each in (self._first_ob, ob)
+            for leaf, value in zip(layout.leaves, layout.flatten(each), strict=True)
+            if isinstance(value, np.ndarray) and value.ndim
+        )
+        return FirstResults(self._reset_info, action, reward, snapshot(info), has_dtypes_of_space)
 
     def change_every_env(self, change: Callable[[Any], None]) -> None:
         """Call ``change`` with each real env without its wrappers, those made later included."""

@@ -11,6 +11,7 @@ If it cannot load what a reset has made, the real envs take over before the next
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,8 +25,11 @@ from batchenv.core.step_options import StepOptions
 from batchenv.errors import blame
 from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import GymRows
+from batchenv.interop.isolation import is_immutable
+from batchenv.twins.attributes import has_setting
 from batchenv.twins.base import TwinSavedAsRealEnvs, time_limits_of
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
+from batchenv.twins.shared_state import SharedState
 
 
 class RealResetTwin(TwinSavedAsRealEnvs):
@@ -48,6 +52,10 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         """Reset those of the requested rows that the twin can by itself, and return the others."""
         return request.rows
 
+    def settings(self) -> Mapping[str, Any]:
+        """Return the attributes that the twin takes to be the same in all rows, by their paths."""
+        return {}
+
     def __init__(self, real: RealEnvs, seeds: Sequence[int | None]) -> None:
         super().__init__(real.ob_space, real.ac_space, len(seeds))
         example = real.first_results.info
@@ -56,6 +64,10 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         self._kept_infos: Mapping[str, np.ndarray] | None = None  # from before a reset
         self.reset_infos: dict[int, dict[str, Any]] = {}  # by row, those that are not empty
         self.is_loaded = np.zeros(self.num, bool)  # if not, the row's real env has its state
+        # What the program could change behind the twin's back: in modules and classes; and, by the
+        # id of an object that others hold too, a real env with the settings that it has from that.
+        self._shared = SharedState([type(real.core)] if real.has_a_users_twin else [])
+        self._shared_settings: dict[tuple[int, str], Any] = {}
         self._begin(real, seeds)
 
     def bind(self, buffers: Buffers) -> None:
@@ -68,6 +80,14 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         self.real.rows = bases
 
     # Steps and resets.
+
+    def why_not_to_step(self, casts_actions: bool) -> str | None:
+        if self.obstacle is not None or not self.real.has_a_users_twin:
+            return self.obstacle
+        changed = self._shared.first_change()
+        for (_, path), core in self._shared_settings.items():
+            changed = changed if has_setting(core, path, self.settings()[path]) else path
+        return changed and f"the program has changed {changed}, which the twin takes as fixed"
 
     def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
         if not self.is_lifted and (reason := self.why_not_to_step(options.casts_actions)):
@@ -130,11 +150,15 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         core = gym_row.env.unwrapped
         try:
             _expect_own_methods(core)
+            self.real.expect_same_twin(core)
             limits = [limit._max_episode_steps for limit in time_limits_of(gym_row)]
             if limits != ([] if self.real.time_limit is None else [self.real.time_limit]):
                 raise NoTwinError("its time limit has been changed")
             self.load_row(row, core, steps, {})
             self.is_loaded[row] = True
+            for path in self.settings() if self.real.has_a_users_twin else ():
+                if (key := _id_if_shared(core, path.partition(".")[0])) is not None:
+                    self._shared_settings[key, path] = core
         except NoTwinError as error:
             self.obstacle = f"its twin cannot follow row {row}: {error.message}"
 
@@ -175,14 +199,23 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         if rows.never_reset or rows.unknown_rows():
             return False
         for row, gym_row in self.real.rows.items():
-            try:
-                self.real.expect_same_twin(gym_row.env.unwrapped)
-            except NoTwinError:
-                return False
             counts = [limit._elapsed_steps for limit in time_limits_of(gym_row)]
             self._load(row, gym_row, counts[0] if counts else 0)
         self.never_reset.clear()
         return self.obstacle is None
+
+
+def _id_if_shared(core: Any, name: str) -> int | None:
+    """Return the id of an attribute that can change, if anything but its env refers to it."""
+    own = vars(core)
+    if name not in own or name == "model" or is_immutable(own[name]):
+        return None
+    return id(own[name]) if sys.getrefcount(own[name]) > _references_of_the_unshared() else None
+
+
+def _references_of_the_unshared() -> int:
+    own = {"name": object()}
+    return sys.getrefcount(own["name"])
 
 
 def _expect_own_methods(core: Any) -> None:

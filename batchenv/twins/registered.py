@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import pickle
 from collections.abc import Collection
 from typing import Any
+
+import cloudpickle
 
 from batchenv.envs.native.base import NativeEnv
 from batchenv.errors import UsageError
@@ -38,6 +42,29 @@ def register(real_env: type, twin: Any) -> None:
     if not inspect.isfunction(twin):
         expect_twin_class(twin)
     TWINS[real_env] = twin
+
+
+def has_a_users_twin(kind: Any) -> bool:
+    return not TWINS.keys().isdisjoint(getattr(kind, "__mro__", ()))
+
+
+class TwinsForWorkers:
+    """Pickle this with whatever builds envs in a worker, which does not run the user's program.
+    Unpickling it registers the twins there. One that cannot be pickled is left behind."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        packed = []
+        for pair in TWINS.items():
+            with contextlib.suppress(Exception):
+                packed.append(cloudpickle.dumps(pair))
+        return _register_all, (packed,)
+
+
+def _register_all(packed: list[bytes]) -> TwinsForWorkers:
+    for data in packed:
+        with contextlib.suppress(Exception):
+            TWINS.setdefault(*pickle.loads(data))
+    return TwinsForWorkers()
 
 
 def expect_twin_class(twin: Any) -> None:

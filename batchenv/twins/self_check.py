@@ -9,7 +9,7 @@ import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -17,18 +17,20 @@ from batchenv.core.batch import Batch
 from batchenv.core.info import without_unread_frame
 from batchenv.core.random_actions import random_actions
 from batchenv.core.reset import reset
-from batchenv.core.snapshot import same, snapshot
+from batchenv.core.snapshot import same
+from batchenv.core.step_options import plain_options
 from batchenv.errors import BatchEnvError
 from batchenv.interop.gym_rows import GymRows
 from batchenv.system import machine_code
 from batchenv.system.trial import keeping_global_generators
 from batchenv.twins import real_code
-from batchenv.twins.attributes import MISSING, is_plain_data
+from batchenv.twins.attributes import MISSING
 from batchenv.twins.base import NOT_RULES, Twin
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
 from batchenv.twins.real_resets import RealResetTwin
+from batchenv.twins.shared_state import data_in
 
-_STEPS_OF_OURS, _STEPS_OF_A_USERS = 120, 300
+_STEPS_OF_OURS, _STEPS_OF_A_USERS, _EXTRA_STEPS = 120, 300, 10
 # Row 0 is reset this often, and row 1 plays whole episodes.
 _ROWS, _RESET_EVERY = 2, 40
 _LIBRARIES = ("numpy", "gymnasium", "mujoco", "minigrid", "dm_control", "shimmy")
@@ -102,22 +104,16 @@ def _first_difference(
     envs = [real.make(0) for _ in seeds]
     with contextlib.ExitStack() as stack:
         plain = stack.enter_context(Batch(GymRows(envs, None, list(seeds)), copy=True))
-        twin = make_twin(real.with_arguments(real.kwargs), seeds, threads=1, copy=True)
-        race = _Race(plain, stack.enter_context(Batch(twin, copy=True)), twin, envs)
-        actions = random_actions(plain.ac_space, _ROWS, seed)
         try:
-            race.do_in_both(lambda env: env.observe())
-            for step in range(steps):
-                on_step()
-                for field, theirs, ours in race.differences():
-                    return (
-                        f"at step {step} of its self-check, {field} is {_shown(theirs)} in the "
-                        f"real env and {_shown(ours)} in the twin"
-                    )
-                if step % _RESET_EVERY == _RESET_EVERY - 1:
-                    race.do_in_both(functools.partial(reset, mask=[True, False]))
-                else:
-                    race.act(next(actions) if policy is None else policy(plain.observe()[1]))
+            twin = make_twin(real.with_arguments(real.kwargs), seeds, threads=1, copy=True)
+            race = _Race(plain, stack.enter_context(Batch(twin, copy=True)), twin, on_step)
+            actions = random_actions(plain.ac_space, _ROWS, seed)
+            race.play(
+                steps, lambda: next(actions) if policy is None else policy(plain.observe()[1])
+            )
+            if isinstance(twin, RealResetTwin):
+                race.play_out_of_bounds(lambda: next(actions))
+                race.play_after_a_hand_over(lambda: next(actions))
         except NoTwinError as error:
             return error.message
         except BatchEnvError as error:  # as for a feature that MuJoCo's batches lack
@@ -126,48 +122,105 @@ def _first_difference(
 
 
 class _Race:
-    def __init__(self, plain: Batch, fast: Batch, twin: Twin, envs: list[Any]) -> None:
-        self._plain, self._fast, self._twin = plain, fast, twin
-        self._cores = [env.unwrapped for env in envs]
-        self._stepped: set[str] = set()  # the attributes that the real env's steps have changed
+    """It raises ``NoTwinError`` at the first difference."""
 
-    def do_in_both(self, move: Callable[[Batch], Any]) -> None:
+    def __init__(self, plain: Batch, fast: Batch, twin: Twin, on_step: Callable[[], None]) -> None:
+        self._plain, self._fast, self._twin, self._on_step = plain, fast, twin, on_step
+        self._cores = [row.env.unwrapped for row in cast(GymRows, plain._backend).rows]
+        self._step, self._circumstance = 0, ""
+        self._changed: set[str] = set()  # the attributes that the twin must keep up to date
+        self._compares_attributes = isinstance(twin, RealResetTwin)
+        self._do_in_both(Batch.observe, are_changes_ours=False)
+        self._compare()
+
+    def play(self, steps: int, choose: Callable[[], Any]) -> None:
+        for _ in range(steps):
+            if self._step % _RESET_EVERY == _RESET_EVERY - 1:
+                self._step += 1
+                self._reset(functools.partial(reset, mask=[True, False]))
+            else:
+                self._act(choose(), casts_actions=True)
+
+    def play_out_of_bounds(self, choose: Callable[[], Any]) -> None:
+        """A Gaussian policy leaves the action space, and may give float64."""
+        if not self._plain._backend.ac_layout.is_leaf or choose().dtype.kind != "f":
+            return
+        self._circumstance = ", with an action outside its space"
+        takes_float64 = self._twin.why_not_to_step(casts_actions=False) is None
+        for step in range(_EXTRA_STEPS):
+            ac, is_wide = choose(), takes_float64 and bool(step % 2)
+            try:
+                self._act(ac.astype(float) * 2.1 if is_wide else ac * 3, casts_actions=not is_wide)
+            except BatchEnvError:
+                if self._plain._stack_progress.is_whole:
+                    raise
+                self._reset(functools.partial(reset, seed=0))  # the real env refuses such actions
+                return
+
+    def play_after_a_hand_over(self, choose: Callable[[], Any]) -> None:
+        self._circumstance = ", after the real env has taken over from the twin"
+        self._twin.hand_over("the self-check asks for it")
+        self._compares_attributes = False
+        self.play(_EXTRA_STEPS, choose)
+
+    def _act(self, ac: Any, casts_actions: bool) -> None:
+        self._step += 1
+        # Without autoreset, what an episode's last step has done can still be seen.
+        options = plain_options(not self._compares_attributes, casts_actions)
+        self._do_in_both(lambda env: env._act(ac, options), are_changes_ours=True)
+        self._compare_attributes()
+        self._reset(Batch.observe)
+
+    def _reset(self, move: Callable[[Batch], Any]) -> None:
+        self._do_in_both(move, are_changes_ours=self._twin.real.has_a_users_twin)
+        self._compare()
+
+    def _do_in_both(self, move: Callable[[Batch], Any], *, are_changes_ours: bool) -> None:
+        self._on_step()
+        watches = are_changes_ours and self._compares_attributes
+        before = list(map(_attributes_of, self._cores)) if watches else []
         with keeping_global_generators():  # a reset may draw from them, and then both must alike
             move(self._plain)
         move(self._fast)
         if self._twin.obstacle is not None:
             raise NoTwinError(self._twin.obstacle)
+        for old, core in zip(before, self._cores, strict=False):
+            new = _attributes_of(core)
+            self._changed |= {name for name in new if not same(new[name], old.get(name, MISSING))}
 
-    def act(self, ac: Any) -> None:
-        before = list(map(_plain_attributes, self._cores))
-        self.do_in_both(lambda env: env.act(ac))
-        for row in (~self._plain.observe()[2]).nonzero()[0].tolist():
-            after = _plain_attributes(self._cores[row])
-            self._stepped |= {x for x in after if not same(after[x], before[row].get(x, MISSING))}
-
-    def differences(self) -> Iterator[tuple[str, Any, Any]]:
-        """Yield the name of each field that differs, with the real value and the twin's."""
+    def _compare(self) -> None:
         theirs, ours = _shown_by(self._plain), _shown_by(self._fast)
         for row, core in enumerate(self._cores):
             for name in theirs[row]:
-                yield from _differences(name, theirs[row][name], ours[row][name])
+                for difference in _differences(name, theirs[row][name], ours[row][name]):
+                    self._report(*difference)
             if not self._twin.has_state_of(core, row):
-                yield "the hidden state", "one", "another"
-            if isinstance(self._twin, RealResetTwin):
-                written = self._twin.real_row(row).env.unwrapped
-                for name in sorted(self._stepped & vars(core).keys()):
-                    pair = vars(core)[name], vars(written).get(name, MISSING)
-                    if is_plain_data(pair[0]) and not _is_equal_in_value(*pair):
-                        yield f"the attribute {name}", *pair
+                self._report("the hidden state", "one", "another")
+        self._compare_attributes()
+
+    def _compare_attributes(self) -> None:
+        for row, core in enumerate(self._cores if self._compares_attributes else ()):
+            written = self._twin.real_row(row).env.unwrapped
+            for name in sorted(self._changed & vars(core).keys()):
+                pair = data_in(vars(core)[name]), data_in(vars(written).get(name, MISSING))
+                if not _is_equal_in_value(*pair):
+                    self._report(f"the attribute {name}", *pair)
+
+    def _report(self, field: str, theirs: Any, ours: Any) -> NoReturn:
+        raise NoTwinError(
+            f"at step {self._step} of its self-check{self._circumstance}, {field} is "
+            f"{_shown(theirs)} in the real env and {_shown(ours)} in the twin"
+        )
 
 
-def _plain_attributes(core: Any) -> dict[str, Any]:
-    items = vars(core).items()
-    return {key: snapshot(x) for key, x in items if key not in NOT_RULES and is_plain_data(x)}
+def _attributes_of(core: Any) -> dict[str, Any]:
+    return {name: data_in(value) for name, value in vars(core).items() if name not in NOT_RULES}
 
 
 def _is_equal_in_value(a: Any, b: Any) -> bool:
     """A real env's integer may be Python's in one step and NumPy's in the next."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_is_equal_in_value(a[key], b[key]) for key in a)
     if isinstance(a, tuple | list | np.ndarray) and isinstance(b, tuple | list | np.ndarray):
         items = [list(x.flat) if isinstance(x, np.ndarray) else x for x in (a, b)]
         return len(items[0]) == len(items[1]) and all(map(_is_equal_in_value, *items))

@@ -152,8 +152,8 @@ def _rules_of_minigrid(kind: type) -> tuple[Any, ...]:
 
 def is_users(kind: Any) -> bool:
     """Return whether a real env's class, or its twin, is code of a user's."""
-    is_registered = any(base in registered.TWINS for base in getattr(kind, "__mro__", ()))
-    return is_registered or not str(getattr(kind, "__module__", "")).startswith(_LIBRARIES)
+    is_a_librarys = str(getattr(kind, "__module__", "")).startswith(_LIBRARIES)
+    return registered.has_a_users_twin(kind) or not is_a_librarys
 
 
 def creator_of(spec: Any) -> Any:
@@ -205,7 +205,8 @@ def prepare(real: RealEnvs, whole: TwinKind | None) -> Callable[..., Twin]:
 
     def expect_same_twin(core: Any) -> None:
         if twin_of_env(core) != kind:
-            raise NoTwinError("the rows have different tasks")
+            raise NoTwinError("its task is not the same in every row and episode")
 
     real.expect_same_twin = expect_same_twin
+    real.has_a_users_twin = registered.has_a_users_twin(type(real.core))
     return kind.prepare(*kind.arguments, real)

@@ -73,7 +73,9 @@ def _plain(value: Any) -> Any:
 
 
 def _refuse(what: str) -> NoReturn:
-    raise UsageError(f"{what} cannot be compiled; write it with NumPy's operators and ufuncs")
+    raise UsageError(
+        f"{what} cannot be compiled; write it with NumPy's operators, ufuncs and where"
+    )
 
 
 def _result_of(function: Callable[[], Any]) -> Traced:
@@ -117,7 +119,10 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.concatenate and "out" not in kwargs:
             return _concatenate(*_plain(args), **kwargs)
-        if function in (np.clip, np.sum, np.all, np.any):
+        if function is np.clip and len(args) == 3 and not kwargs:
+            first = args[0] if isinstance(args[0], Traced) else Traced(np.asarray(args[0]))
+            return first.clip(*args[1:])
+        if function in (np.sum, np.all, np.any) and args and args[0] is self:
             return getattr(self, function.__name__)(*args[1:], **kwargs)
         if function not in _PURE_FUNCTIONS or "out" in kwargs:
             _refuse(f"np.{function.__name__}")
@@ -131,6 +136,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         return np.power(self, exponent)
 
     def __getitem__(self, key: Any) -> Traced:
+        keys = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(each, Traced) and each.dtype == bool for each in keys):
+            _refuse("a selection by a mask, whose size varies,")
         key = _plain(key)
         part = self.array[key]
         if isinstance(part, np.ndarray) and (
@@ -163,6 +171,8 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         return Traced(result) if is_view else self.copy().reshape(*shape)
 
     def clip(self, low: Any, high: Any) -> Any:
+        if low is None or high is None:
+            return np.minimum(self, high) if low is None else np.maximum(self, low)
         return numpy_loops.clip_ufunc()(self, low, high)
 
     def sum(self, axis: int) -> Any:

@@ -3,6 +3,8 @@
 import functools
 import os
 import runpy
+import threading
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -182,6 +184,97 @@ def test_register_refuses_what_is_no_twin():
         twins.register("Hopper-v5", CountedTask)
 
 
+class Wins(Counted):
+    wins = 0
+
+    def step(self, action):
+        results = super().step(action)
+        self.wins += results[3]
+        return results
+
+
+class Tallied(Counted):
+    def reset_model(self):
+        self.tally = SimpleNamespace(steps=0)
+        return super().reset_model()
+
+    def step(self, action):
+        self.tally.steps += 1
+        return super().step(action)
+
+
+class Clipped(Counted):
+    def step(self, action):
+        return super().step(np.clip(action, -1, 1))
+
+
+class Pushing(CountedTask):
+    def before_step(self):
+        self.data.xfrc_applied[self.attribute("count") > 1000] = 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "words"),
+    [
+        (Wins, CountedTask, "the attribute wins is 0 in the real env and missing"),
+        (Tallied, CountedTask, "the attribute tally is {'steps': 1}"),
+        (Clipped, CountedTask, "with an action outside its space"),
+        (Counted, Pushing, r"test_own_twins.py:\d+. A task can only read"),
+    ],
+)
+def test_what_a_few_steps_would_hide(kind, task, words):
+    twins.register(kind, task)
+    with pytest.raises(NoTwinError, match=words):
+        twins.check(kind, 20)
+
+
+class Weighted(Counted):
+    factor = 1.0
+
+    def __init__(self, config=None, shape=abs, task="plain"):
+        super().__init__()
+        self.config, self.shape, self.task = config or {"weight": 1.0}, shape, task
+
+    def step(self, action):
+        ob, reward, *rest = super().step(action)
+        return ob, self.shape(reward) * self.factor * self.config["weight"], *rest
+
+
+class WeightedTask(CountedTask):
+    def reward(self, action):
+        return self.env.shape(super().reward(action)) * self.env.factor * self.env.config["weight"]
+
+
+def test_a_shared_setting_that_changes_in_mid_episode(monkeypatch):
+    twins.register(Weighted, WeightedTask)
+    config = {"weight": 1.0}
+    events = {3: lambda *_: config.update(weight=0.5)}
+    assert "has changed config" in play(lambda: Weighted(config), 6, events=events)[0]
+    events = {3: lambda *_: monkeypatch.setattr(Weighted, "factor", 0.5)}
+    assert "has changed Weighted.factor" in play(Weighted, 6, events=events)[0]
+
+
+@pytest.mark.parametrize("argument", ["shape", "task"])
+def test_rows_with_other_functions_or_tasks(argument):
+    other_task = type("Other", (WeightedTask,), {})
+    twins.register(Weighted, lambda env: WeightedTask if env.task == "plain" else other_task)
+    gymnasium.register("Weighted-v0", Weighted)
+    values = {"shape": [lambda x: x, lambda x: -x], "task": ["plain", "other"]}[argument]
+    kwargs = {argument: batchenv.per_row(values)}
+    ours, real = (
+        batchenv.make("Weighted-v0", 2, 0, 0, accelerate=x, **kwargs) for x in ("auto", False)
+    )
+    for env in (ours, real):
+        env.act(np.ones((2, 3)))
+    expect_equal(ours.observe(), real.observe())
+    assert "the real" in explain(ours)
+
+
+def test_a_twin_that_cannot_be_pickled_leaves_other_pools_alone():
+    twins.register(type("Locked", (Counted,), {"lock": threading.Lock()}), CountedTask)
+    batchenv.make("CartPole-v1", 2, workers=1).close()
+
+
 # Subclasses of MuJoCo's envs.
 
 RESETS = []
@@ -265,6 +358,30 @@ def test_a_reset_that_changes_a_rule_hands_over(mode, wrappers):
 
 def test_any_other_override_takes_the_plain_path():
     assert "LazyHopper overrides control_cost" in play(LazyHopper, 3, runs="the real")[0]
+
+
+class NarrowHopper(HopperEnv):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (11,), np.float32)
+
+
+def test_observations_that_are_wider_than_their_space():
+    make = limited(NarrowHopper, wrappers=[gymnasium.wrappers.NormalizeObservation])
+    assert "another dtype" in play(make, 3, runs="the real")[0]
+
+
+class CountsEpisodes(HopperEnv):
+    episodes = 0
+
+    def reset_model(self):
+        CountsEpisodes.episodes += 1
+        return super().reset_model()
+
+
+def test_a_count_in_a_class_is_not_disturbed():
+    envs = batchenv.ToGymnasiumVectorEnv([CountsEpisodes] * 2)
+    assert CountsEpisodes.episodes == 0 and "changes CountsEpisodes.episodes" in explain(envs)
 
 
 def test_a_reset_that_shares_state_is_not_disturbed():
@@ -414,6 +531,51 @@ def test_a_native_env_draws_numpys_own_numbers(mode):
     make = limited(functools.partial(Shop, 4.0), 15, [RecordEpisodeStatistics])
     events = {50: save_wander_and_restore, 100: reset_with_options, 190: hand_over}
     play(make, 200, mode=mode, events=events)
+
+
+class Drift(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float32)
+    action_space = gymnasium.spaces.Box(-1, 1, (1,), np.float32)
+    episode = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.speed, self.time, self.episode = 0.0, 0, self.episode + 1
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.speed, self.time = self.speed * 0.9 + action[0], self.time + 1
+        return np.array([self.speed]), float(self.episode), False, self.time >= 9, {}
+
+
+class DriftTwin(native.NativeEnv):
+    state = {"speed": np.float32, "time": int}
+    params = {"episode": 0}
+
+    def step(s, ac):
+        s.speed, s.time = s.speed * np.float32(0.9) + ac[0], s.time + 1
+        return float(s.episode), False, s.time >= 9
+
+    def write_ob(s, ob):
+        ob[0] = s.speed
+
+
+def test_a_twin_that_leaves_its_resets_to_the_real_env():
+    twins.register(Drift, DriftTwin)
+    assert play(Drift, 60, events=EVENTS)[1].max() == 7
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"reset": lambda s: None}, "the attribute episode is 2 in the real env and 1"),
+        ({"max_episode_steps": 9}, "does not count steps"),
+    ],
+)
+def test_what_a_compiled_twin_would_lose(members, words):
+    twins.register(Drift, type("Lossy", (DriftTwin,), members))
+    with pytest.raises(NoTwinError, match=words):
+        twins.check(Drift, 20)
 
 
 def test_a_field_must_stand_for_an_attribute():

@@ -13,6 +13,7 @@ OPERATIONS = [
     lambda a, b: np.square(a).sum(axis=1)[:, None] * b,
     lambda a, b: a.clip(-0.5, 0.25),
     lambda a, b: np.exp(-(a**2)) + np.tanh(b) + np.abs(a) ** 0.5,
+    lambda a, b: np.clip(0.3, a - 1, a + np.abs(b)) + b.clip(None, 0.5),
     lambda a, b: (a > b) * a,
     lambda a, b: (a > -1).all(axis=1)[:, None] * b,
     lambda a, b: np.where(a < 0, b, np.sin(a)),
@@ -60,7 +61,9 @@ def test_a_write_is_done_once_in_each_call():
     assert counts.tolist() == [[4, 4, 4]] * 2
 
 
-@pytest.mark.parametrize("use", [bool, np.asarray, np.nonzero, lambda x: np.add.accumulate(x)])
+@pytest.mark.parametrize(
+    "use", [bool, np.asarray, np.nonzero, np.add.accumulate, lambda x: x[x > 0]]
+)
 def test_what_cannot_be_repeated_is_refused(use):
     with pytest.raises(BatchEnvError, match="cannot be compiled"):
         Compiled(lambda: use(traced(np.ones(1))))()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.adapters.jax.host import Host, Observations, Output, action_leaves, jax
+from batchenv.adapters.jax.host import Host, ObservationTree, Output, action_leaves, jax
 from batchenv.core.layout import Layout
 from batchenv.errors import UsageError
 
@@ -20,7 +20,7 @@ class XlaFunctions:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
         self._host = Host()
-        self._observations = Observations(pool.ob_space)
+        self._observations = ObservationTree(pool.ob_space)
         self._ac_layout = Layout(pool.ac_space, "action")
         self._handle = np.zeros(_HANDLE[1], _HANDLE[2])
 
@@ -48,7 +48,7 @@ class XlaFunctions:
 
     def _results(self, function: Any, inputs: list[Any]) -> tuple[Any, Any]:
         num = self._pool.batch_size
-        kinds = {"reward": np.float32, "terminated": bool, "truncated": bool}
+        kinds: dict[str, Any] = {"reward": np.float32, "terminated": bool, "truncated": bool}
         kinds |= {"env_id": np.int32, "elapsed_step": np.int32}
         columns = [(name, (num,), kind) for name, kind in kinds.items()]
         outputs = [_HANDLE, *columns, *self._observations.outputs(num)]

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,7 @@ from batchenv.errors import SpaceError, UsageError
 from batchenv.system.extras import require
 from batchenv.types import DictType, ObjectType, TupleType, ValType
 
-if TYPE_CHECKING:
-    import jax
-else:
-    jax = require("jax", "ToJaxEnv")
+jax = require("jax", "ToJaxEnv")
 
 # It gets the inputs, and returns a value for each output. It must not keep the arrays.
 HostFunction = Callable[[Sequence[np.ndarray]], Sequence[Any]]
@@ -96,7 +93,7 @@ class Host:
         return functools.partial(io_callback, callback, shapes)
 
 
-class Observations:
+class ObservationTree:
     """Turns the leaves of a batch of observations into a pytree, which has no text in it."""
 
     def __init__(self, space: ValType) -> None:

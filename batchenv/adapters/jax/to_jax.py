@@ -10,7 +10,7 @@ import numpy as np
 
 from batchenv.adapters.jax.host import (
     Host,
-    Observations,
+    ObservationTree,
     action_leaves,
     jax,
     wait_for_running_calls,
@@ -78,7 +78,7 @@ class ToJaxEnv(Adapter):
         if env.num % (self.groups or 1):
             raise UsageError(f"{groups} groups cannot have equal shares of {env.num} rows")
         self.num = env.num // (self.groups or 1)  # the rows of each group
-        self._observations = Observations(env.ob_space)
+        self._observations = ObservationTree(env.ob_space)
         self._ac_layout = Layout(env.ac_space, "action")
         self._info = InfoKeys(env, info)
         self._batch = direct_batch(env)

@@ -14,7 +14,7 @@ from batchenv.envs.native import maths
 from batchenv.envs.native.maths import numpy_draw
 from batchenv.system.numpy_random import KINDS
 
-GENERATOR = "np_random"  # the field of a twin's record with the address of its real env's generator
+GENERATOR = "generator_address"  # the field by which a twin's record finds its real env's generator
 _UNIFORM, _NORMAL, _LOGNORMAL = map(KINDS.index, ("uniform", "normal", "lognormal"))
 _EXPONENTIAL, _GAMMA, _BETA = map(KINDS.index, ("exponential", "gamma", "beta"))
 _POISSON, _GEOMETRIC, _BINOMIAL = map(KINDS.index, ("poisson", "geometric", "binomial"))
@@ -119,7 +119,7 @@ def shuffle(s: Any, items: Any) -> None:
 
 def _draw_from_real_env(s: Any, kind: int, a: float, b: float) -> float:
     s.rng += _ONE  # by which the loops tell that a function has drawn
-    return numpy_draw(kind, s.np_random, s.rng, a, b)[0]
+    return numpy_draw(kind, s.generator_address, s.rng, a, b)[0]
 
 
 def _uniform_from_real_env(s: Any, low: float, high: float) -> float:

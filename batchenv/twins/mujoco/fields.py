@@ -22,7 +22,13 @@ class BatchedFields:
     def __init__(
         self, template: Any, field: Callable[[str], np.ndarray], wrap: Callable[[np.ndarray], Any]
     ) -> None:
-        self._template, self._field, self._wrap = template, field, wrap
+        self._template, self._any_field, self._wrap = template, field, wrap
+
+    def _field(self, name: str) -> np.ndarray:
+        """The arrays are copies, so a write to one would never reach the simulation."""
+        view = self._any_field(name).view()
+        view.flags.writeable = False
+        return view
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -33,7 +39,10 @@ class BatchedFields:
         elif isinstance(own, np.ndarray) or name == "time":
             value = self._wrap(self._field(name))
         else:
-            raise UsageError(f"{name} is not an array; read it from self.env, if all rows share it")
+            raise UsageError(
+                f"{name} is not an array, so a twin lacks it. Read a constant from self.env, and "
+                "contacts through a touch sensor or cfrc_ext"
+            )
         setattr(self, name, value)  # so the next read is a plain one
         return value
 

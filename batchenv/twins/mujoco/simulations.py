@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchenv.core.snapshot import same, snapshot
 from batchenv.errors import EnvError, UsageError
 from batchenv.system import machine_code
 from batchenv.system.extras import require
 from batchenv.twins.attributes import (
     MISSING,
+    has_setting,
     is_plain_data,
     load_attribute,
     read_attribute,
+    setting_of,
     write_attribute,
 )
 from batchenv.twins.mujoco.physics import MujocoThreads, function_address
@@ -84,19 +87,26 @@ class _Settings:
     def __getattr__(self, name: str) -> Any:
         owner, path, report = vars(self)["<parts>"]
         value = getattr(owner, name)
-        if is_plain_data(value):
+        if inspect.ismethod(value) and value.__self__ is owner:
+            value = types.MethodType(value.__func__, self)  # so what it reads is reported too
+        elif is_plain_data(value) or inspect.isfunction(value) or type(value) is functools.partial:
             report(path + name, value)
-        elif not callable(value):
+        elif not inspect.isroutine(value):
             value = _Settings(value, f"{path}{name}.", report)
         vars(self)[name] = value  # so the next read is a plain one
         return value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner, path, report = vars(self)["<parts>"]
+        report(path[:-1], owner)
+        return owner(*args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         raise UsageError(f"self.env.{vars(self)['<parts>'][1][:-1]} is not plain data")
 
 
 class RealSimulations:
-    """``num`` rows, which ``load`` fills. ``sample`` is a spare real env that has been reset.
+    """``num`` rows, which ``load`` fills. ``sample`` is a spare real env that has taken a step.
 
     ``settings`` has what the task is known to read from it, which every row must have too.
     """
@@ -160,9 +170,9 @@ class RealSimulations:
 
     def _note_setting(self, path: str, value: Any) -> None:
         if path not in self.settings:
-            self.settings[path] = snapshot(value)
+            self.settings[path] = setting_of(value)
             for row, (core, _, _) in self._rows.items():
-                if not same(read_attribute(core, path), value):
+                if not has_setting(core, path, self.settings[path]):
                     message = f"the rows differ in {path}; read it by self.attribute({path!r})"
                     raise EnvError(message, [row])
 
@@ -170,7 +180,7 @@ class RealSimulations:
 
     def load(self, row: int, core: Any) -> None:
         for path, value in self.settings.items():
-            if not same(read_attribute(core, path), value):
+            if not has_setting(core, path, value):
                 raise NoTwinError(f"its {path} is not the same in every row and episode")
         model, data = self._simulator(core)
         if row in self._rows and self._rows[row][1:] != (model, data):
@@ -191,7 +201,7 @@ class RealSimulations:
 
     def write(self, row: int, core: Any) -> None:
         for name, array in self.attributes.items():
-            write_attribute(core, name, array[row, ...])
+            write_attribute(core, name, array[row, ...], read_attribute(self._sample, name))
 
     # The physics.
 

@@ -45,7 +45,7 @@ class MujocoTask:
         num: The number of rows.
         is_compiled: Set it to True to have the methods run only once, and their NumPy operations
             repeated from then on in machine code. That pays with few rows. They may then use only
-            operators, ufuncs, indexing, ``concatenate`` and ``where``, and keep no Python state.
+            operators, ufuncs, slices, ``concatenate`` and ``where``, and keep no Python state.
         raises_on_warnings: Set it to True if the real env raises when MuJoCo warns of an invalid
             state, as dm_control does.
         pure_methods: The real env's methods that change nothing. A call of any other one makes the
@@ -55,9 +55,10 @@ class MujocoTask:
     is_compiled: ClassVar[bool] = False
     raises_on_warnings: ClassVar[bool] = False
     pure_methods: ClassVar[tuple[str, ...]] = ("state_vector",)
-    has_spare_infos: ClassVar[bool] = False  # whether keys that the real env lacks are left out
+    _has_spare_infos: ClassVar[bool] = False  # whether keys that the real env lacks are left out
 
     def __init__(self, simulations: Simulations) -> None:
+        """batchenv makes the task. A subclass need not define this."""
         self._simulations = simulations
         self._wrap: Callable[[np.ndarray], Any] = traced if self.is_compiled else np.asarray
         self.num = simulations.num

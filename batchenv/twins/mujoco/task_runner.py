@@ -58,6 +58,11 @@ class TaskRunner:
     def _after_step(self, action: Any) -> Columns:
         buffers, wrap = self._buffers, self._wrap
         reward, terminated, info = self._task.outcome(action)
+        for name, value in (("reward", reward), ("terminated", terminated)):
+            if getattr(value, "shape", ()) not in ((), buffers.rew.shape):
+                raise UsageError(
+                    f"{name} must have one value for each row; got shape {value.shape}"
+                )
         truncated = (self._steps >= self._time_limit) | self._task.truncated()
         wrap(buffers.exact_rew)[...] = reward
         wrap(buffers.rew)[...] = wrap(buffers.exact_rew)
@@ -73,7 +78,7 @@ class TaskRunner:
         for leaf, target, value in zip(
             layout.leaves, self._buffers.ob, layout.flatten(ob), strict=True
         ):
-            if isinstance(value, list):
+            if isinstance(value, list | tuple):
                 parts = [part.reshape(len(target), -1) for part in value]
                 value = np.concatenate(parts, axis=1)
             if value.shape != target.shape:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from batchenv.core.buffers import Buffers, aligned_zeros, any_of
 from batchenv.core.layout import Layout
 from batchenv.core.step_options import StepOptions
-from batchenv.errors import BatchEnvError, EnvError, raised_at
+from batchenv.errors import BatchEnvError, EnvError
 from batchenv.system.extras import require
 from batchenv.twins.base import Twin
 from batchenv.twins.mujoco import physics
@@ -28,9 +30,18 @@ def twin_of_task(kind: type[MujocoTask], real: RealEnvs) -> Callable[..., Twin]:
     try:
         settings = _settings_read_by(kind, real)
     except Exception as error:
-        what = f"{kind.__name__} raised {type(error).__name__}: {error}"
-        raise real.refusal(f"{what}, at {raised_at(error)}") from error
+        raise real.refusal(_failure_of(kind, error)) from error
     return functools.partial(TaskTwin, kind, settings)
+
+
+def _failure_of(kind: type[MujocoTask], error: Exception) -> str:
+    """Describe an exception, with the last line of the task's own that it passed through."""
+    methods = (member for base in kind.__mro__[:-2] for member in vars(base).values())
+    files = {method.__code__.co_filename for method in methods if inspect.isfunction(method)}
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename in files]
+    place = f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    advice = ". A task can only read data and model" if "read-only" in str(error) else ""
+    return f"{kind.__name__} raised {type(error).__name__}: {error}{place}{advice}"
 
 
 def _settings_read_by(kind: type[MujocoTask], real: RealEnvs) -> dict[str, Any]:
@@ -115,8 +126,7 @@ class TaskTwin(RealResetTwin):
         except BatchEnvError:
             raise
         except Exception as error:
-            name = type(self._task).__name__
-            raise EnvError(f"{name} raised {type(error).__name__}: {error}") from error
+            raise EnvError(_failure_of(type(self._task), error)) from error
         if self._task.raises_on_warnings and simulations.warnings.tobytes() != warnings_before:
             before = np.frombuffer(warnings_before, np.int32).reshape(self.num, -1)
             failed, kinds = (simulations.warnings > before).nonzero()
@@ -126,8 +136,11 @@ class TaskTwin(RealResetTwin):
     def step_infos(self) -> Mapping[str, np.ndarray]:
         infos = {**self._runner.position_info(), **self._infos}
         known = self.real.first_results.info
-        keys = known if self._task.has_spare_infos else {**known, **infos}
+        keys = known if self._task._has_spare_infos else {**known, **infos}
         return {key: _for_each_row(infos[key], self.num) for key in keys if key in infos}
+
+    def settings(self) -> Mapping[str, Any]:
+        return self._simulations.settings
 
     def load_row(self, row: int, core: Any, steps: int, info: Mapping[str, Any]) -> None:
         self._simulations.load(row, core)

@@ -45,7 +45,7 @@ class GymnasiumTask(MujocoTask):
     """One of Gymnasium's own tasks. It also knows how an episode starts, so that a batch of it
     needs no real env for each row."""
 
-    is_compiled = has_spare_infos = True
+    is_compiled = _has_spare_infos = True
     outputs: ClassVar[tuple[str, ...]] = ()  # the derived fields of `MjData` that it reads
     has_normal_speeds: ClassVar[bool] = False
     fixed: ClassVar[dict[str, Any]] = {}  # what this version of the env has no argument for
