@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from batchenv.pool import group
 from batchenv.pool.pacer import Pacer
+from tests.scripts import IS_WINDOWS
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -59,7 +60,7 @@ def _holdings():
     me, maps = psutil.Process(), Path("/proc/self/maps")  # which only Linux has
     return {
         "children": {child.pid for child in me.children(recursive=True)},
-        "descriptors": me.num_fds(),
+        "descriptors": me.num_handles() if IS_WINDOWS else me.num_fds(),
         "mappings": maps.read_text().count("batchenv (deleted)") if maps.exists() else 0,
     }
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from batchenv.errors import MissingExtraError
+from tests.scripts import IS_WINDOWS
 
 OLD_GYM = Path(sys.prefix) / "old-gym"
 # What pip cannot install, with its Debian package.
@@ -99,14 +100,22 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    sweeps = [] if config.option.all else [x for x in items if x.get_closest_marker("sweep")]
-    config.hook.pytest_deselected(items=sweeps)
-    left_out = set(sweeps)
+    marks = {"sweep": config.option.all, "posix": not IS_WINDOWS, "windows": IS_WINDOWS}
+    unwanted = [mark for mark, is_wanted in marks.items() if not is_wanted]
+    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_ignore_collect(collection_path):
+    other_system = "posix.py" if IS_WINDOWS else "windows.py"
+    return collection_path.name == other_system or None
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sweep: an exhaustive or long test, which only --all runs")
+    config.addinivalue_line("markers", "posix: it needs fork, signals or the like")
+    config.addinivalue_line("markers", "windows: it is about Windows alone")
     if config.option.quick:
         sys.modules.update(dict.fromkeys(PACKAGES))  # `None` there makes an import fail
 

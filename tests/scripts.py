@@ -9,18 +9,26 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parent.parent
+IS_WINDOWS = sys.platform == "win32"
+START_METHODS = ["spawn"] if IS_WINDOWS else ["spawn", "fork"]
+# `os.kill` takes this number everywhere. An error then describes the death in these words.
+SIGKILL, KILLED = 9, "status 9" if IS_WINDOWS else "SIGKILL"
+# The program gets a terminal of its own, so that a Ctrl-C reaches only it and its children.
+_APART = {"creationflags": 0x08000000} if IS_WINDOWS else {"start_new_session": True}
 
 
 def start(source, directory, **options):
     script = directory / "script.py"
-    script.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n" + textwrap.dedent(source))
+    script.write_text(
+        f"import sys; sys.path.append({str(ROOT)!r})\n" + textwrap.dedent(source), "utf-8"
+    )
     return subprocess.Popen(
         [sys.executable, "-u", str(script)],
         cwd=directory,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        **_APART,
         **options,
     )
 

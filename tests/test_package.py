@@ -79,9 +79,26 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_no_two_classes_share_a_name():
-    trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")]
+    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "system" / "windows.py"}
+    trees = [ast.parse(path.read_text()) for path in paths]
     names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
     assert not [name for name, count in Counter(names).items() if count > 1]
+
+
+def public_names(system):
+    def names_in(body, prefix):
+        for node in body:
+            targets = [x.id for x in getattr(node, "targets", ()) if isinstance(x, ast.Name)]
+            for name in filter(None, [getattr(node, "name", None), *targets]):
+                if not name.startswith("_"):
+                    yield prefix + name
+                    yield from names_in(node.body, f"{name}.") if name.istitle() else ()
+
+    return set(names_in(ast.parse((PACKAGE / "system" / f"{system}.py").read_text()).body, ""))
+
+
+def test_windows_has_all_that_posix_has_but_forks():
+    assert public_names("posix") - public_names("windows") == {"Child.fork", "Child.disown"}
 
 
 def test_the_http_service_imports_nothing_of_vnc():

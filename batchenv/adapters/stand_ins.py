@@ -95,12 +95,13 @@ def _choose(stock: Any, is_parallel: bool, args: Any, kwargs: Any) -> Any:
     functions = given.pop("env_fns")
     others = {key: value for key, value in given.items() if key not in ("self", *_HARMLESS)}
     unusual = [key for key, value in others.items() if key != "autoreset_mode" and value != "same"]
+    name = stock.__name__
     envs: list[Any] = []
     if unusual or not isinstance(functions, list | tuple) or not functions:
         reason: str | None = f"it was given an unusual {(unusual or ['env_fns'])[0]}"
-    elif not is_parallel or (reason := _why_stock_in_a_fork(stock, functions[0])) is None:
+    elif not is_parallel or (reason := _why_stock_in_isolation(name, functions[0])) is None:
         envs = [function() for function in functions]
-        reason = _why_stock(stock, envs)
+        reason = _why_stock(name, envs)
     if reason is not None and is_parallel:
         for env in envs:
             env.close()
@@ -112,26 +113,26 @@ def _choose(stock: Any, is_parallel: bool, args: Any, kwargs: Any) -> Any:
     return made
 
 
-def _why_stock(stock: type, envs: list[Any]) -> str | None:
+def _why_stock(name: str, envs: list[Any]) -> str | None:
     if not all(isinstance(env, sys.modules["gymnasium"].Env) for env in envs):
         return "its envs are not Gymnasium's"
     try:
         expect_liftable(envs)
         return None
     except NoTwinError as error:
-        if stock.__name__ == "SubprocVecEnv":  # it keeps whatever dtypes the envs return
+        if name == "SubprocVecEnv":  # it keeps whatever dtypes the envs return
             return error.message
     return why_tied(envs)[0]
 
 
-def _why_stock_in_a_fork(stock: type, function: Callable[[], Any]) -> str | None:
+def _why_stock_in_isolation(name: str, function: Callable[[], Any]) -> str | None:
     """The stock class would never make an env in this process, so the first is tried elsewhere."""
     try:
-        return run_in_sandbox(lambda report_progress: _why_stock(stock, [function()]))
+        return run_in_sandbox(lambda report_progress: _why_stock(name, [function()]))
     except SandboxError as error:
         if "mujoco" not in sys.modules and importlib.util.find_spec("mujoco"):
             importlib.import_module("mujoco")  # which starts a process, and so cannot be isolated
-            return _why_stock_in_a_fork(stock, function)
+            return _why_stock_in_isolation(name, function)
         return f"its env cannot be tried in isolation ({error})"
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from batchenv import types_np
@@ -30,6 +32,16 @@ class LayerSubject(ProofSubject):
         self._stand_in = _StandIn(env.env) if isinstance(env, Wrapper) else None
         # A wrapper may need more of its env than the stand-in has.
         self.is_declared = saves_itself or self._stand_in is not None
+
+    def recipe(self) -> Callable[[], ProofSubject]:
+        beneath = getattr(self._env, "env", None)
+        self.prepare()
+        try:
+            pickled = cloudpickle.dumps(self)
+        finally:
+            if self._stand_in is not None:
+                self._env.env = beneath  # type: ignore[attr-defined]
+        return lambda: pickle.loads(pickled)
 
     def prepare(self) -> None:
         if self._stand_in is not None:

@@ -4,6 +4,8 @@ Attributes are not always all of an env's state. A simulator may be reached by a
 generator may be global. So the first save makes an experiment, in sandboxes that the real env never
 feels. One sandbox steps on from the saved moment. Another first moves far away from that moment,
 restores the state, and takes the same steps. The results must be the same, byte for byte.
+
+Where a sandbox is no fork, as on Windows, each has a spare instance that has loaded the state.
 """
 
 from __future__ import annotations
@@ -16,14 +18,16 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from batchenv.checkpoints.kinds import is_known_class
 from batchenv.checkpoints.settings import describe
 from batchenv.core.saved import StateError
-from batchenv.system.sandbox import SandboxError, run_in_sandbox
+from batchenv.system.sandbox import CAN_FORK, SandboxError, run_in_sandbox
+
+_T = TypeVar("_T")
 
 _MAX_STEPS, _MAX_SECONDS = 300, 1.0
 _RESET_EVERY, _STEPS_AFTER_LAST_RESET = 120, 5
@@ -43,6 +47,10 @@ class ProofSubject:
     objects: Sequence[Any]  # the instances whose attributes are saved
     # Whether a subject that cannot run in a sandbox is taken at its author's word.
     is_declared = False
+
+    def recipe(self) -> Callable[[], ProofSubject]:
+        """Return a function that can be pickled, and that builds a spare at the saved moment."""
+        raise NotImplementedError
 
     def prepare(self) -> None:
         """Make this copy fit to run in a sandbox."""
@@ -82,18 +90,27 @@ def prove(subject: ProofSubject) -> frozenset[str]:
     """Raise ``StateError`` unless ``subject`` resumes exactly. Return the keys of those of its
     ``watched()`` values that its steps have changed."""
     try:
-        truth = run_in_sandbox(lambda report: _go_on(subject, report, None, 0))
+        truth = _on_a_copy(subject, _go_on, None, 0)
     except SandboxError as error:
         if subject.is_declared:
             return frozenset()
         raise _refusal(subject, f"a copy of it could not be stepped on its own ({error})") from None
     try:
-        replays = run_in_sandbox(lambda report: _replay(subject, report, truth.steps))
+        replays = _on_a_copy(subject, _replay, truth.steps)
         for replay in replays:
             _compare(subject, truth, replay)
     except SandboxError as error:
         raise _refusal(subject, f"a copy of it could not be restored ({error})") from None
     return truth.changed
+
+
+def _on_a_copy(subject: ProofSubject, function: Callable[..., _T], *arguments: Any) -> _T:
+    """Return ``function(copy, report_progress, *arguments)``, computed in a sandbox."""
+    try:
+        get_copy = (lambda: subject) if CAN_FORK else subject.recipe()
+    except Exception as error:
+        raise SandboxError(f"it cannot be sent to another process: {error}") from None
+    return run_in_sandbox(lambda report: function(get_copy(), report, *arguments))
 
 
 def _compare(subject: ProofSubject, truth: _Run, replay: _Run) -> None:
@@ -112,7 +129,7 @@ def _compare(subject: ProofSubject, truth: _Run, replay: _Run) -> None:
     keys = [key for key in truth.infos if truth.infos[key] != replay.infos.get(key)]
     if keys:
         # A value that also differs without any restore, as a clock does, is no part of the state.
-        again = run_in_sandbox(lambda report: _go_on(subject, report, truth.steps, _PAUSE_SECONDS))
+        again = _on_a_copy(subject, _go_on, truth.steps, _PAUSE_SECONDS)
         for key in keys:
             if truth.infos[key] == again.infos.get(key):
                 raise _refusal(subject, _differs(f"another info{key}"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -90,6 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if args.command == "exec":  # the program's errors and signals are its own
         return execute.main(args)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.path.append(os.getcwd())  # for ids like my_module:MyEnv-v0, as under `python -m`
     try:
         if "video" in args:

@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import re
 import struct
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,11 +24,12 @@ import numpy as np
 
 from batchenv.core.saved import Restore, StateError
 from batchenv.system.extras import require
+from batchenv.system.host import host
 
 _WORD = 8
 _LAST_ACTIONS = struct.Struct("iiff")  # of both players, and how hard each turned its paddle
 _SPRITES = 6
-_CHIP = b"N3ale6stella3TIAE\0"
+_CHIP, _CHIP_IN_MSVC = b"N3ale6stella3TIAE\0", b".?AVTIA@stella@ale@@\0"
 _PROBE = (13, 18, 0.8125, 0.0)  # player B only ever has action 18, which does nothing
 _LARGEST_OBJECT = 1 << 21
 # The video chip begins with four addresses, of which the last leads to the sound. Then come its
@@ -196,8 +196,8 @@ def _address_of(ale: Any) -> int:
 def _places() -> _Places:
     ale_py = require("ale_py", "saving a game")
     try:
-        with open("/proc/self/mem", "rb", buffering=0) as memory:
-            return _MemorySearch(ale_py, memory.fileno()).run()
+        with host.reading_own_memory() as read:
+            return _MemorySearch(ale_py, read).run()
     except (OSError, StopIteration, ValueError, IndexError) as error:
         raise StateError(
             f"a game of ale-py {ale_py.__version__} on {sys.platform} cannot be saved exactly, "
@@ -206,9 +206,9 @@ def _places() -> _Places:
 
 
 class _MemorySearch:
-    def __init__(self, ale_py: Any, memory: int) -> None:
+    def __init__(self, ale_py: Any, read: Callable[[int, int], bytes]) -> None:
         self._ale_py = ale_py
-        self._memory = memory
+        self._read = read
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self._ale = ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", 0.0)
@@ -217,21 +217,20 @@ class _MemorySearch:
         for _ in range(20):
             ale.act(ale_py.Action(_PROBE[0]), _PROBE[2])
 
-    def _read(self, address: int, size: int) -> bytes:
-        try:
-            return os.pread(self._memory, size, address)
-        except (OSError, OverflowError):
-            return b""
-
     def _words(self, address: int, count: int) -> list[int]:
         data = self._read(address, count * _WORD)
         return np.frombuffer(data, np.int64, len(data) // _WORD).tolist()  # type: ignore[no-any-return]
 
     def _is_chip(self, address: int) -> bool:
         """By the name that C++ keeps of the class of an object that has virtual methods."""
-        for offset in (0, -_WORD, _WORD):
+        for offset in (0, -_WORD):
             address = (self._words(address + offset, 1) or [0])[0]
-        return self._read(address, len(_CHIP)) == _CHIP
+        if sys.platform == "win32":
+            # This record has its own offset in the library, and that of the class's description.
+            description, own = struct.unpack("12xI4xI", self._read(address, 24).ljust(24))
+            name_at = address - own + description + 2 * _WORD
+            return self._read(name_at, len(_CHIP_IN_MSVC)) == _CHIP_IN_MSVC
+        return self._read((self._words(address + _WORD, 1) or [0])[0], len(_CHIP)) == _CHIP
 
     def _paths_to_chip(self, start: int) -> Iterator[tuple[int, ...]]:
         """From the system to its console, and on to the chip. Stale memory may lead there too, but

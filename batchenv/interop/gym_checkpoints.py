@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
+import pickle
 import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from batchenv import types_np
@@ -20,6 +23,7 @@ from batchenv.core.saved import Restore, StateError, in_turn
 from batchenv.errors import BatchEnvError, blame
 from batchenv.interop.gym_api import GymRow, from_four_values
 from batchenv.interop.gym_state import RECORDERS, GymState
+from batchenv.pool import registrations
 
 
 class GymCheckpoints:
@@ -81,7 +85,7 @@ class GymCheckpoints:
             state.changed_by_steps = frozenset({"space 0"})  # until the proof says otherwise
             saved = state.save(Visit(), collections.Counter())
             make_again = self._make_again
-            make = None if make_again is None else lambda: make_again(row)
+            make = None if make_again is None else functools.partial(make_again, row)
             try:
                 self._proved[recipe] = prove(_GymSubject(self._rows[row], state, saved, make))
             except StateError as error:
@@ -131,6 +135,15 @@ class _GymSubject(ProofSubject):
         unknown = [layer for layer in state.layers if not kinds.is_known_class(type(layer))]
         self.is_declared = bool(unknown) and all(layer in state.by_methods for layer in unknown)
 
+    def recipe(self) -> Callable[[], ProofSubject]:
+        try:
+            make = self._make_again
+            cloudpickle.dumps(make)
+        except Exception:  # it refers to the batch, or to something else that cannot travel
+            make = None
+        make = make or functools.partial(pickle.loads, cloudpickle.dumps(self._row.env))
+        return functools.partial(_spare, registrations.pack(), make, self._saved)
+
     def prepare(self) -> None:
         for layer in reversed(self._state.all_layers):
             if kinds.names_of_bases(type(layer)) & RECORDERS:
@@ -154,11 +167,24 @@ class _GymSubject(ProofSubject):
     def make_another(self) -> ProofSubject | None:
         if self._make_again is None:
             return None
-        row = GymRow(self._make_again(), None)
-        return _GymSubject(row, GymState(row.layers(), {}), self._saved, None)
+        return _subject_of(self._make_again, self._saved)
 
     def watched(self) -> dict[str, Any]:
         return self._state.watched()
+
+
+def _subject_of(make: Callable[[], Any], saved: Any) -> _GymSubject:
+    row = GymRow(make(), None)
+    return _GymSubject(row, GymState(row.layers(), {}), saved, make)
+
+
+def _spare(registered: registrations.Registrations, make: Callable[[], Any], saved: Any) -> Any:
+    registrations.install(registered)
+    spare = _subject_of(make, saved)
+    spare.prepare()
+    spare.reset(0)
+    spare.restore()
+    return spare
 
 
 def _draw_without_opengl() -> None:

@@ -1,21 +1,19 @@
 """The line between the caller and one worker: one request at a time, then its reply.
 
 What is true lives in a small shared file: each side's latest word (a ticket number and flags), and
-the message that goes with it. A pipe in each direction is only a doorbell for a side that has gone
-to sleep, and its end-of-file tells that the other process is gone. Posting and reading can
-therefore be repeated, which is what makes a Ctrl-C at any instant harmless.
+the message that goes with it. A bell only wakes a side that has gone to sleep, or tells it that the
+other process is gone. Posting and reading can therefore be repeated, which is what makes a Ctrl-C
+at any instant harmless.
 """
 
 from __future__ import annotations
 
-import contextlib
-import os
-import select
 import threading
 import time
 from collections.abc import Sequence
 
 from batchenv.pool import memory
+from batchenv.system.host import host
 
 # A worker's stages, by which the caller knows how long to wait for its exit.
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)
@@ -32,8 +30,8 @@ _HEADER_BYTES = 4096
 # enough; other processors also reorder loads, and stores among themselves. Each barrier is a new
 # lock, since a Ctrl-C could leave a shared one held for ever.
 _new_lock = threading.Lock
-_WEAKLY_ORDERED = not hasattr(os, "uname") or os.uname().machine not in ("x86_64", "amd64")
-_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+_WEAKLY_ORDERED = not host.IS_X86
+_give_way = host.give_way
 
 
 def _fence() -> None:
@@ -44,36 +42,17 @@ def _fence() -> None:
     lock.acquire()
 
 
-def open_ends() -> tuple[list[int], list[int]]:
-    """The descriptors for the caller and for the worker: a ``Channel``'s, and then the log's."""
-    with contextlib.ExitStack() as undo:
-
-        def own(*fds: int) -> tuple[int, ...]:
-            for fd in fds:
-                undo.callback(os.close, fd)
-            return fds
-
-        (file,) = own(memory.open_file())
-        memory.reserve(file, _HEADER_BYTES)
-        (twin,) = own(os.dup(file))
-        down, up, lifeline, log = (own(*os.pipe()) for _ in range(4))
-        undo.pop_all()
-    return [file, up[0], down[1], lifeline[1], log[0]], [twin, down[0], up[1], lifeline[0], log[1]]
-
-
 class Channel:
-    """One end of the line. It owns its descriptors."""
+    """One end of the line. Its maker closes the file and the bell."""
 
-    def __init__(self, fds: Sequence[int], *, is_worker: bool) -> None:
-        self._open = list(fds)
-        self._file, self._bell_in, self._bell_out, self.lifeline = fds
-        os.set_blocking(self._bell_out, False)
-        words = memory.map_file(self._file, _HEADER_BYTES).data.cast("q")
+    def __init__(self, file: int, bell: host.Bell, *, is_worker: bool) -> None:
+        self._file = file
+        self._bell = bell
+        self.ring = bell.ring
+        words = memory.map_file(file, _HEADER_BYTES, create=not is_worker).data.cast("q")
         sides = words[:_SIDE_WORDS], words[_SIDE_WORDS:]
         self._mine = sides[is_worker]
         self._theirs = sides[not is_worker]
-        self._poll = select.poll()
-        self._poll.register(self._bell_in, select.POLLIN)
         self.hung_up = False
 
     def post(self, word: int) -> None:
@@ -85,13 +64,6 @@ class Channel:
             _fence()
         if self._theirs[_ASLEEP]:
             self.ring()
-
-    def ring(self) -> None:
-        """Wake the other side, or cut its next sleep short."""
-        try:  # noqa: SIM105 (suppress() would double the cost)
-            os.write(self._bell_out, b"\0")
-        except OSError:
-            pass  # it has rung plenty already, or they are gone, which a wait will find
 
     def peek(self) -> int:
         """The other side's latest word."""
@@ -117,8 +89,8 @@ class Channel:
                 while theirs[_WORD] == seen and time.perf_counter() < deadline:
                     _give_way()
         if theirs[_WORD] == seen:
-            if self._doze(seen) and (seconds is None or self._poll.poll(seconds * 1000)):
-                self.hung_up = not os.read(self._bell_in, 256)
+            if self._doze(seen) and self._bell.sleep(seconds):
+                self.hung_up = True
             self._mine[_ASLEEP] = 0
         return self.peek() if _WEAKLY_ORDERED else theirs[_WORD]
 
@@ -131,11 +103,11 @@ class Channel:
         return self._theirs[_WORD] == seen
 
     def write_message(self, data: bytes) -> None:
-        memory.write_at(self._file, data, _HEADER_BYTES)
+        host.write_at(self._file, data, _HEADER_BYTES)
         self._mine[_LENGTH] = len(data)
 
     def read_message(self) -> bytes:
-        return memory.read_at(self._file, self._theirs[_LENGTH], _HEADER_BYTES)
+        return host.read_at(self._file, self._theirs[_LENGTH], _HEADER_BYTES)
 
     def set_stage(self, stage: int) -> None:
         self._mine[_STAGE] = stage
@@ -145,14 +117,10 @@ class Channel:
 
     def hang_up(self) -> None:
         """Tell the other side to finish. Its last message can still be read."""
-        if self._bell_out in self._open:
-            self._open.remove(self._bell_out)
-            os.close(self._bell_out)
+        self._bell.hang_up()
 
-    def close(self) -> None:
+    def unmap(self) -> None:
         self._mine = self._theirs = memoryview(bytearray(8 * _SIDE_WORDS)).cast("q")
-        while self._open:
-            os.close(self._open.pop())
 
     @staticmethod
     def refresh(channels: Sequence[Channel]) -> None:
@@ -161,11 +129,10 @@ class Channel:
     @staticmethod
     def wait_for_any(waits: Sequence[tuple[Channel, int]], seconds: float) -> None:
         """Sleep until a channel has a word other than the one given with it, or a while."""
-        poll = select.poll()
-        for channel, _ in waits:
-            poll.register(channel._bell_in, select.POLLIN)
-        rung = dict(poll.poll(seconds * 1000)) if all(c._doze(seen) for c, seen in waits) else {}
+        bells = [channel._bell for channel, _ in waits]
+        may_sleep = all(channel._doze(seen) for channel, seen in waits)
+        hung_up = host.Bell.sleep_on_any(bells, seconds) if may_sleep else []
         for channel, _ in waits:
             channel._mine[_ASLEEP] = 0
-            if channel._bell_in in rung:
-                channel.hung_up = not os.read(channel._bell_in, 256)
+            if channel._bell in hung_up:
+                channel.hung_up = True

@@ -13,6 +13,7 @@ from batchenv.pool.cores import allowed_cores, split_rows, usable_cores
 from batchenv.pool.launcher import Launcher
 from batchenv.pool.process import Process, stop
 from batchenv.pool.surroundings import Surroundings
+from batchenv.system.host import host
 
 MOST_WORKERS = 4096
 
@@ -29,8 +30,8 @@ class LocalLauncher(Launcher):
         fork: Callable[[range], Env] | None,
         agents: int,
     ) -> None:
-        if os.name != "posix":
-            raise UsageError("worker processes need Linux or macOS; use workers=0 here")
+        if fork is not None and not hasattr(os, "fork"):
+            raise UsageError("start_method='fork' needs Linux or macOS; leave it out on Windows")
         cores = usable_cores()
         count = cores if workers is None else whole_number("workers", workers, 1)
         if min(count, num) > MOST_WORKERS:
@@ -42,7 +43,7 @@ class LocalLauncher(Launcher):
         self._cores = {rows.start: ids[i] if pin else -1 for i, rows in enumerate(self.shares)}
         self._surroundings = surroundings
         self._fork = fork
-        self._file = memory.open_file()
+        self._file = host.open_nameless_file()
 
     def start(self, rows: range) -> Process:
         try:
@@ -66,4 +67,4 @@ class LocalLauncher(Launcher):
         try:
             self.stop(self.workers)
         finally:
-            os.close(self._file)
+            host.close(self._file)

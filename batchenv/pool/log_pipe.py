@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import os
 import sys
 from collections.abc import Callable
 
 from batchenv.pool.settings import loggers
+from batchenv.system.host import host
 from batchenv.system.interrupts import Uninterrupted
 
 # The loggers that have handlers in the caller, each with whether it propagates.
@@ -28,8 +28,8 @@ class LogWriter:
     """The worker's end. ``has_written`` is set by each record, and ``wake`` is called before it, so
     that a caller who is asleep comes to empty the pipe."""
 
-    def __init__(self, fd: int, wake: Callable[[], None]) -> None:
-        self._pipe = open(fd, "w", closefd=False)  # noqa: SIM115 (it is for the process's life)
+    def __init__(self, pipe: int, wake: Callable[[], None]) -> None:
+        self._pipe = host.open_for_writing(pipe)
         self._wake = wake
         self.has_written = False
 
@@ -41,9 +41,9 @@ class LogWriter:
 
     def write(self, line: str) -> None:
         self.has_written = True
-        with contextlib.suppress(BrokenPipeError):  # the caller is gone
+        with contextlib.suppress(OSError):  # the caller is gone
             self._wake()
-            self._pipe.write(line + "\n")
+            self._pipe.write(line.encode() + b"\n")
             self._pipe.flush()
 
 
@@ -75,19 +75,18 @@ def _identity(handler: logging.Handler) -> str:
 
 
 class LogReader:
-    """The caller's end, which owns ``fd``."""
+    """The caller's end, which owns ``pipe``."""
 
-    def __init__(self, fd: int) -> None:
-        os.set_blocking(fd, False)
-        self._pipe = open(fd, "rb", buffering=0)  # noqa: SIM115 (`close` closes it)
+    def __init__(self, pipe: int) -> None:
+        self._pipe: int | None = pipe
         self._unfinished = b""
 
     def relay(self) -> None:
         """Hand the records that have arrived to this process's handlers."""
-        if self._pipe.closed:
+        if self._pipe is None:
             return
         with Uninterrupted():
-            data = self._unfinished + (self._pipe.read(1 << 20) or b"")
+            data = self._unfinished + host.read_available(self._pipe)
             *lines, self._unfinished = data.split(b"\n")
         for line in lines:
             try:
@@ -102,4 +101,6 @@ class LogReader:
                     handler.handle(record)
 
     def close(self) -> None:
-        self._pipe.close()
+        if self._pipe is not None:
+            host.close(self._pipe)
+            self._pipe = None

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-import mmap
-import os
-import tempfile
 import weakref
 from dataclasses import dataclass
 
@@ -16,65 +12,27 @@ from batchenv.core.buffers import Allocator, Buffers, allocate_leaves
 from batchenv.core.layout import Layout
 from batchenv.errors import BatchEnvError
 from batchenv.pool.flags import AS_FLOAT32, AS_FLOAT64
+from batchenv.system.host import host
 
 _ALIGNMENT = 128  # no two arrays on one cache line
 
 
-def open_file() -> int:
-    """The descriptor of a new, empty, nameless file."""
-    if hasattr(os, "memfd_create"):  # not subject to the size of /dev/shm
-        try:
-            return os.memfd_create("batchenv")
-        except OSError:
-            pass  # a sandbox may forbid it
-    with tempfile.TemporaryFile(prefix="batchenv") as file:
-        return os.dup(file.fileno())
+def map_file(descriptor: int, size: int, *, create: bool) -> np.ndarray:
+    """Return the file's first bytes as an array. They stay mapped while any view of it lives.
 
-
-def reserve(fd: int, size: int) -> None:
-    """Back the file with real space now. A page found missing in mid-run would be a bus error."""
+    With ``create``, the file is first given that much space.
+    """
     try:
-        if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
-            raise OSError("that is more than this machine has")
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(fd, 0, size)
-        else:
-            for offset in range(0, size, 1 << 20):
-                write_at(fd, bytes(min(1 << 20, size - offset)), offset)
+        if create:
+            host.reserve(descriptor, size)
+        address, unmap = host.map_file(descriptor, size)
     except OSError as error:
         raise BatchEnvError(
             f"cannot reserve {size / 1e6:,.0f} MB of shared memory: {error}. "
             "Use fewer rows or smaller observations"
         ) from error
-
-
-def write_at(fd: int, data: bytes, offset: int) -> None:
-    rest = memoryview(data)
-    while rest:
-        written = os.pwrite(fd, rest, offset)
-        rest = rest[written:]
-        offset = offset + written
-
-
-def read_at(fd: int, size: int, offset: int) -> bytes:
-    data = os.pread(fd, size, offset)
-    while len(data) < size and (more := os.pread(fd, size - len(data), offset + len(data))):
-        data += more
-    return data
-
-
-def map_file(fd: int, size: int) -> np.ndarray:
-    """The file's first bytes as an array. They stay mapped for as long as any view of it lives."""
-    # Not mmap.mmap, which keeps a duplicate of the descriptor open behind every such view.
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
-    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-    if address == -1:
-        raise BatchEnvError(f"cannot map shared memory: {os.strerror(ctypes.get_errno())}")
     region = _Region(address, size)
-    weakref.finalize(region, libc.munmap, address, size).atexit = False
+    weakref.finalize(region, unmap).atexit = False
     return np.asarray(region)
 
 
@@ -123,9 +81,7 @@ class Shared:
             return np.empty(0)
 
         cls.allocate(ob, ac, num, measure)
-        if create:
-            reserve(fd, offsets[-1])
-        memory = map_file(fd, offsets[-1])
+        memory = map_file(fd, offsets[-1], create=create)
         starts = iter(offsets)
         return cls.allocate(
             ob, ac, num, lambda shape, dtype: np.ndarray(shape, dtype, memory, next(starts))

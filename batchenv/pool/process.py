@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
-import secrets
-import signal
-import subprocess
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Sequence
 
 from batchenv.core.env import Env
 from batchenv.pool import worker
-from batchenv.pool.channel import CLOSE_FAILED, CLOSED, CLOSING, SERVING, Channel, open_ends
+from batchenv.pool.channel import CLOSE_FAILED, CLOSED, CLOSING, SERVING, Channel
 from batchenv.pool.log_pipe import LogReader
 from batchenv.pool.messages import Failure
 from batchenv.pool.surroundings import Surroundings
-from batchenv.system.guard import WORKER_MARK, end_processes
+from batchenv.system.host import host
 
 _BOOTSTRAP = (
-    "import sys; core, *fds = map(int, sys.argv[1].split()); sys.path[:] = sys.argv[2:]; "
-    "del sys.argv[1:]; from batchenv.pool.worker import run; run(fds, core)"
+    "import sys; core, *descriptors = map(int, sys.argv[1].split()); sys.path[:] = sys.argv[2:]; "
+    "del sys.argv[1:]; from batchenv.pool.worker import run; run(descriptors, core)"
 )
 _EXIT_SECONDS = 2.0
 
@@ -38,110 +35,67 @@ class Process:
         fork: Callable[[range], Env] | None,
     ) -> None:
         """Start a fresh interpreter; or, given ``fork``, a copy of this one that builds with it."""
-        self.pid = 0
-        self.status: int | None = None
         self.close_failure: Failure | None = None
         self.last_reply = 0, b""  # its word and message, once it has stopped
-        self._popen: subprocess.Popen[bytes] | None = None
-        # It starts with the mark of the worker that this process may be, and so ends with that one.
-        self._mark = f"{os.environ.get(WORKER_MARK, '')}{secrets.token_hex(8)}/"
-        mine, theirs = open_ends()
-        self.channel = Channel(mine[:-1], is_worker=False)
-        self._logs = LogReader(mine[-1])
-        self.relay_logs = self._logs.relay
-        _live.add(self)
-        # The worker inherits the mask, so that a Ctrl-C cannot hit it before it can ignore one.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
-            try:
-                fds = [*theirs, shared_file]
-                if fork is None:
-                    self.pid = self._spawn(fds, core, surroundings)
-                else:
-                    self.pid = _fork(fds, core, surroundings, self._mark, fork)
-            finally:
-                for fd in theirs:
-                    os.close(fd)
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        except BaseException:
-            self.kill()
-            raise
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as after_the_start:
+            self._held = contextlib.ExitStack()
+            on_failure.callback(self._held.close)
+            file = host.open_nameless_file()
+            self._held.callback(host.close, file)
+            workers_file = host.duplicate(file)
+            after_the_start.callback(host.close, workers_file)
+            log_reader, log_writer = host.open_pipe()
+            after_the_start.callback(host.close, log_writer)
+            logs = self._held.enter_context(contextlib.closing(LogReader(log_reader)))
+            self.relay_logs = logs.relay
+            self.child = self._held.enter_context(contextlib.closing(host.Child()))
+            self.has_exited = self.child.has_exited
+            self.channel = Channel(file, self.child.bell, is_worker=False)
+            self._held.callback(self.channel.unmap)
+            _live.add(self)
+            on_failure.callback(self.kill)
+            self._start([workers_file, log_writer, shared_file], core, surroundings, fork)
+            on_failure.pop_all()
 
-    def _spawn(self, fds: list[int], core: int, surroundings: Surroundings) -> int:
-        numbers = " ".join(map(str, [core, *fds]))
-        self._popen = subprocess.Popen(
-            [*surroundings.interpreter, "-c", _BOOTSTRAP, numbers, *surroundings.path],
-            stdin=subprocess.DEVNULL,
-            cwd=surroundings.directory_to_enter(),
-            env={**surroundings.environ_to_spawn_with(), WORKER_MARK: self._mark},
-            pass_fds=[*fds, *surroundings.fds],
-        )
-        return self._popen.pid
+    def _start(
+        self,
+        files: list[int],
+        core: int,
+        surroundings: Surroundings,
+        fork: Callable[[range], Env] | None,
+    ) -> None:
+        descriptors = [*files, *self.child.descriptors]
+        if fork is None:
+            numbers = " ".join(map(str, [core, *descriptors]))
+            self.child.spawn(
+                [*surroundings.interpreter, "-c", _BOOTSTRAP, numbers, *surroundings.path],
+                surroundings.directory_to_enter(),
+                surroundings.environ_to_spawn_with(),
+                [*files, *surroundings.fds],
+            )
+        else:
+            worker.flush_streams()
+            self.child.fork(surroundings.enter_forked, lambda: worker.run(descriptors, core, fork))
 
-    def has_exited(self) -> bool:
-        """Reap the process if it has exited, and end what it left running."""
-        if self.status is None and self.pid:
-            if self._popen is not None:
-                self.status = self._popen.poll()
-            else:
-                try:
-                    pid, status = os.waitpid(self.pid, os.WNOHANG)
-                    self.status = os.waitstatus_to_exitcode(status) if pid else None
-                except ChildProcessError:  # the program reaps its children itself
-                    self.status = 0
-            if self.status is not None:
-                end_processes([self.pid], WORKER_MARK, self._mark)
-        return self.status is not None or not self.pid
+    @property
+    def pid(self) -> int:
+        return self.child.pid
 
-    def send(self, signum: int) -> None:
-        if not self.has_exited():
-            os.kill(self.pid, signum)
-
-    def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+    def _wait_for_exit(self) -> None:
+        deadline = time.monotonic() + _EXIT_SECONDS
         while not self.has_exited() and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def kill(self) -> None:
-        try:
-            self.send(signal.SIGKILL)
-            self.wait(_EXIT_SECONDS)
+        with self._held:
+            self.child.kill()
+            self._wait_for_exit()
             self.relay_logs()
-        finally:
-            self.channel.close()
-            self._logs.close()
 
     def fate(self) -> str:
         """How the process ended, in words."""
-        self.wait(_EXIT_SECONDS)
-        if self.status is None:
-            return "closed its pipes"
-        if self.status >= 0:
-            return f"exited with status {self.status}"
-        names = {member.value: member.name for member in signal.Signals}
-        hint = " (out of memory?)" if self.status == -signal.SIGKILL else ""
-        return f"was killed by {names.get(-self.status, f'signal {-self.status}')}{hint}"
-
-
-def _fork(
-    fds: list[int], core: int, surroundings: Surroundings, mark: str, make: Callable[[range], Env]
-) -> int:
-    worker.flush_streams()
-    pid = os.fork()
-    if pid:
-        return pid
-    status = 1
-    try:
-        surroundings.enter_forked()
-        os.environ[WORKER_MARK] = mark
-        worker.run(fds, core, make)
-        status = 0
-    except SystemExit as error:
-        status = error.code if isinstance(error.code, int) else 1
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
+        self._wait_for_exit()
+        return self.child.fate()
 
 
 def close_seconds(timeout: float | None) -> float:
@@ -168,7 +122,7 @@ def stop(processes: Sequence[Process], timeout: float | None) -> None:
                 warned = True
                 for process in stages:
                     if process.channel.their_stage() == SERVING:
-                        process.send(signal.SIGTERM)
+                        process.child.interrupt()
             for process, (stage, since) in list(stages.items()):
                 process.relay_logs()
                 if process.channel.their_stage() != stage:
@@ -185,7 +139,7 @@ def stop(processes: Sequence[Process], timeout: float | None) -> None:
                 process.close_failure = Failure.of(TimeoutError("it did not finish"), "close")
     finally:
         for process in running:
-            process.send(signal.SIGKILL)
+            process.child.kill()
         for process in running:
             process.kill()
 
@@ -197,11 +151,8 @@ def _disown_all() -> None:
     # In a forked child, such as a data loader. Its copies of the pipes would hide the caller's
     # death from the workers, and its exit must not stop them.
     for process in _live:
-        process.pid = 0
-        process.channel.close()
-        process._logs.close()
-        if process._popen is not None:
-            process._popen.returncode = 0
+        process.child.disown()
+        process._held.close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -20,6 +20,7 @@ import cloudpickle
 
 from batchenv.pool.log_pipe import LogWriter, Routes, find_routes
 from batchenv.pool.settings import InterpreterSettings
+from batchenv.system.host import host
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -29,10 +30,6 @@ _THREAD_VARIABLES = (
 )
 # An MPI launcher's variables would make a worker that imports mpi4py pose as its parent's rank.
 _MPI_PREFIXES = ("OMPI_", "PMI_")
-# The modules of `multiprocessing` whose objects hold a descriptor, which a child must inherit.
-_SHARED_BY_DESCRIPTOR = tuple(
-    f"multiprocessing.{name}" for name in ("connection", "heap", "sharedctypes")
-)
 _kept_alive: dict[int, object] = {}
 
 
@@ -87,7 +84,7 @@ class Surroundings:
         self.settings.apply()
         logs.follow(self.log_routes)
         for fd in self.fds:
-            os.set_inheritable(fd, False)
+            host.keep_from_children(fd)
         if self.multiprocessing:
             from multiprocessing import resource_tracker, spawn
 
@@ -112,13 +109,9 @@ class Surroundings:
         """Pickle ``make``, with any queues, locks, pipes and values of ``multiprocessing``."""
         if not self.multiprocessing:
             return cloudpickle.dumps(make)  # type: ignore[no-any-return]
-        from multiprocessing import context, reduction
+        from multiprocessing import context
 
-        reducers = {
-            kind: reduce
-            for kind, reduce in reduction.ForkingPickler._extra_reducers.items()  # type: ignore[attr-defined]
-            if getattr(reduce, "__module__", "") in _SHARED_BY_DESCRIPTOR
-        }
+        reducers = host.reducers_for_children()
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
@@ -141,7 +134,7 @@ class Surroundings:
 
 def _close_all(fds: list[int]) -> None:
     for fd in fds:
-        os.close(fd)
+        host.close(fd)
 
 
 def _multiprocessing_data() -> dict[str, Any]:
@@ -171,5 +164,5 @@ class _Spawning:
 
     def duplicate_for_child(self, fd: int) -> int:
         # The caller may close its own, and by a restart that number could be another file's.
-        self.fds.append(os.dup(fd))
+        self.fds.append(host.duplicate(fd))
         return self.fds[-1]

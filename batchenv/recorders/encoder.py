@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import select
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ import numpy as np
 from batchenv.errors import RecordingError, UsageError, per_second
 from batchenv.pictures.compose import pad
 from batchenv.system.extras import require
+from batchenv.system.host import host
 
 # Each format's codec and pixel format.
 FORMATS = {"mp4": ("libx264", "yuv420p"), "webm": ("libvpx-vp9", "yuv420p"), "gif": ("gif", "pal8")}
@@ -119,6 +121,29 @@ def _can_defragment(program: str) -> bool:
     return b"hybrid_fragmented" in result.stdout
 
 
+class _Watchdog:
+    """Kills ffmpeg if a write to it takes too long, which makes that write fail."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.writing_since: float | None = None
+        self.has_killed = False
+        self._process = process
+        self._is_stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="batchenv-ffmpeg", daemon=True)
+        self._thread.start()
+
+    def _watch(self) -> None:
+        while not self._is_stopped.wait(1):
+            since = self.writing_since
+            if since is not None and time.monotonic() - since > _STALL_SECONDS:
+                self.has_killed = True
+                self._process.kill()
+
+    def stop(self) -> None:
+        self._is_stopped.set()
+        self._thread.join(1)
+
+
 class Encoder:
     """One video. Its size is that of ``first``, padded; later pictures may be smaller."""
 
@@ -133,8 +158,7 @@ class Encoder:
             *(*settings.after, f"file:{path}"),
         ]
         try:
-            # In a session of its own, it outlives a Ctrl-C or a kill of ours by just long enough to
-            # finish the file.
+            # It outlives a Ctrl-C or a kill of ours by just long enough to finish the file.
             self._process = subprocess.Popen(
                 command,
                 0,
@@ -142,7 +166,7 @@ class Encoder:
                 subprocess.PIPE,
                 subprocess.DEVNULL,
                 self._messages,
-                start_new_session=True,
+                **host.APART_FROM_CTRL_C,
             )
         except OSError as error:
             self._messages.close()
@@ -155,8 +179,7 @@ class Encoder:
 
             with contextlib.suppress(OSError):  # room for a frame, so that it encodes while we step
                 fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
-        if os.name == "posix":
-            os.set_blocking(self._pipe.fileno(), False)
+        self._watchdog = _Watchdog(self._process)
 
     def write(self, picture: np.ndarray) -> None:
         if picture.shape[0] > self._height or picture.shape[1] > self._width:
@@ -165,22 +188,22 @@ class Encoder:
                 f"began at {self._width}x{self._height}. Frames must not grow within an episode"
             )
         rest = np.ascontiguousarray(pad(picture, self._height, self._width)).data.cast("B")
+        self._watchdog.writing_since = time.monotonic()
         try:
-            while rest := rest[self._pipe.write(rest) or 0 :]:
-                poll = select.poll()
-                poll.register(self._pipe, select.POLLOUT)
-                if not poll.poll(_STALL_SECONDS * 1000):
-                    self._process.kill()
-                    raise TimeoutError
-        except OSError as error:
-            stalled = isinstance(error, TimeoutError)
-            self.close(f"took nothing for {_STALL_SECONDS:g} s" if stalled else "exited early")
+            while rest:
+                rest = rest[self._pipe.write(rest) :]
+        except OSError:
+            has_stalled = self._watchdog.has_killed
+            self.close(f"took nothing for {_STALL_SECONDS:g} s" if has_stalled else "exited early")
+        finally:
+            self._watchdog.writing_since = None
 
     def close(self, trouble: str | None = None) -> None:
         """Wait until the file is finished, and raise if it is not."""
         if self._messages.closed:
             return
         with self._messages:
+            self._watchdog.stop()
             self._pipe.close()
             try:
                 status = self._process.wait(_STALL_SECONDS)

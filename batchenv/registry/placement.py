@@ -7,7 +7,6 @@ import functools
 import itertools
 import logging
 import math
-import os
 import time
 import zlib
 from collections.abc import Callable
@@ -108,7 +107,7 @@ class Placement:
             return make(range(num)) if self.workers == 0 else pool(make, self.workers)
         if self.restarts:
             return pool(make, None)
-        if stays_here or os.name != "posix":
+        if stays_here:
             if self.timeout not in (DEFAULT_TIMEOUT, None):
                 _log.warning(
                     "%s steps in this process, so its timeout needs workers=1 or more", name

@@ -8,16 +8,24 @@ import errno
 import os
 import re
 import secrets
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 from batchenv.errors import RecordingError, UsageError
+from batchenv.system.host import host
 
 _T = TypeVar("_T")
 _MAX_SYNCED_APART = 2000  # for more files, one sync of everything is quicker
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.ENOENT)
+_NO_LINKS: tuple[int, ...] = (
+    errno.EPERM,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.ENOSYS,
+    errno.EXDEV,
+    errno.ENOENT,
+)
+_NO_LINKS += (errno.EINVAL,)  # from FAT under Windows
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
 
@@ -62,15 +70,12 @@ def replace_file(path: Path, data: bytes, durable: bool = False) -> None:
             _remove_abandoned(path.parent)
         try:
             with hidden.open("wb") as file:
-                _try_to_lock(file)
+                host.hold_while_writing(file)
                 file.write(data)
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
-                if os.name == "posix":  # while it is locked; Windows cannot rename an open file
-                    os.replace(hidden, path)
-            if os.name != "posix":
-                os.replace(hidden, path)
+                host.rename_over(file, path)
         finally:
             hidden.unlink(missing_ok=True)
         if durable:
@@ -87,25 +92,10 @@ def sync_directory(directory: Path) -> None:
             os.close(fd)
 
 
-def _try_to_lock(file: BinaryIO) -> bool:
-    """Return whether this process has got the file's lock, which ends when its holder does."""
-    try:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (ImportError, OSError):
-        return False
-    return True
-
-
 def _remove_abandoned(directory: Path) -> None:
     """Delete what writers that were killed have left of ``replace_file``'s work."""
     for path in directory.glob(f".{'[0-9a-f]' * 16}.tmp"):
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            # A writer takes its lock before it writes, so a new and empty file may be in use.
-            status = os.fstat(file.fileno())
-            if (status.st_size or time.time() - status.st_mtime > 60) and _try_to_lock(file):
-                path.unlink()
+        host.remove_unless_held(path)
 
 
 def _hidden_name(directory: Path) -> Path:

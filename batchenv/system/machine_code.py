@@ -11,7 +11,6 @@ import json
 import os
 import re
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from batchenv.system.extras import require
+from batchenv.system.files import replace_file
+from batchenv.system.host import host
 
 _PURPOSE = "compiling an env"
 _loaded: dict[str, Code] = {}
@@ -130,9 +131,7 @@ def _compile(name: str, compile: Callable[[], Any], path: Path | None) -> Code:
 def write_cached(path: Path, body: bytes) -> None:
     with contextlib.suppress(OSError):  # without a cache, the next process does it again
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(body).digest() + body)
-        os.replace(file.name, path)
+        replace_file(path, hashlib.sha256(body).digest() + body)
 
 
 def read_cached(path: Path) -> bytes | None:
@@ -154,8 +153,7 @@ def _read(path: Path) -> Code | None:
         provide(symbol)
 
     def can_link() -> bool:  # LLVM would abort the process over a missing symbol
-        process = ctypes.CDLL(None) if os.name == "posix" else None
-        return all(llvm.address_of_symbol(n) or hasattr(process, n) for n in description["needs"])
+        return all(llvm.address_of_symbol(n) or host.has_symbol(n) for n in description["needs"])
 
     if not can_link():  # it uses Numba's run-time library, as allocating an array does
         require("numba.core.registry", _PURPOSE).cpu_target.target_context.refresh()

@@ -4,6 +4,9 @@ The fork starts with a copy of every object, so it can step an env that the call
 It is cut off from the caller's files, sockets and shared memory. What it prints, and what it does
 to files, is discarded. Any other attempt to change something outside raises ``BlockedError``.
 
+Windows cannot fork. There the function is pickled, and runs under the same rules in a new
+interpreter, so it has only what it brings along.
+
 This guards against the side effects of ordinary code. It is no defence against hostile code.
 """
 
@@ -22,15 +25,24 @@ import random
 import select
 import signal
 import stat
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import cloudpickle
+
 _T = TypeVar("_T")
 
+CAN_FORK = hasattr(os, "fork")
 STALL_SECONDS = 30
+_MAX_SECONDS_IN_NEW_INTERPRETER = 600
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[1:]; "
+    "from batchenv.system.sandbox import serve_as_new_interpreter; serve_as_new_interpreter()"
+)
 _ALIVE, _RESULT = b".", b"="
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _BLOCKED_EVENTS = frozenset(
@@ -39,6 +51,7 @@ _BLOCKED_EVENTS = frozenset(
         *("os.symlink", "os.truncate", "os.utime", "shutil.rmtree", "sqlite3.connect"),
         *("os.exec", "os.fork", "os.kill", "os.killpg", "os.posix_spawn", "os.system"),
         *("subprocess.Popen", "socket.bind", "socket.connect", "socket.sendto"),
+        *("os.spawn", "os.startfile", "_winapi.CreateProcess", "winreg.SetValue"),
     }
 )
 _MAX_COPIED_BYTES = 1 << 28
@@ -58,8 +71,8 @@ def run_in_sandbox(function: Callable[[Callable[[], None]], _T]) -> _T:
 
     The fork is ended if ``STALL_SECONDS`` pass without a call of ``report_progress``.
     """
-    if not hasattr(os, "fork"):
-        raise SandboxError("this system cannot fork a process")
+    if not CAN_FORK:
+        return _run_in_new_interpreter(function)  # type: ignore[no-any-return]
     reader, writer = os.pipe()
     random_state = random.getstate()  # Python reseeds this generator in a fork
     # No handler of the caller's may run in the fork.
@@ -91,6 +104,10 @@ def _read_result(reader: int) -> Any:
     data = bytearray()
     while poller.poll(2000 * STALL_SECONDS) and (more := os.read(reader, 1 << 16)):
         data += more
+    return _result_in(bytes(data))
+
+
+def _result_in(data: bytes) -> Any:
     _, has_result, result = data.partition(_RESULT)
     if not has_result:
         raise SandboxError(f"it crashed, or was stuck for {STALL_SECONDS} s")
@@ -105,6 +122,10 @@ def _serve(function: Callable[[Callable[[], None]], Any], writer: int) -> NoRetu
         signal.alarm(STALL_SECONDS)
         os.write(writer, _ALIVE)
 
+    def isolate_and_call(report: Callable[[], None]) -> Any:
+        _isolate(writer)
+        return function(report)
+
     try:
         # The alarm ends this process even if it is stuck in C, or its parent is gone.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -112,16 +133,55 @@ def _serve(function: Callable[[Callable[[], None]], Any], writer: int) -> NoRetu
         report_progress()
         gc.disable()  # the finalizers of the caller's garbage are the caller's to run
         faulthandler.disable()
-        try:
-            _isolate(writer)
-            outcome = True, function(report_progress)
-        except BaseException as error:
-            outcome = False, f"{type(error).__name__}: {error}"
-        data = memoryview(_RESULT + pickle.dumps(outcome))
+        data = memoryview(_outcome_of(isolate_and_call, report_progress))
         while data:
             data = data[os.write(writer, data) :]
     finally:
         os._exit(0)
+
+
+def _run_in_new_interpreter(function: Callable[[Callable[[], None]], Any]) -> Any:
+    try:
+        pickled = cloudpickle.dumps(function)
+    except Exception as error:
+        raise SandboxError(f"it cannot be sent to another process: {error}") from None
+    try:
+        finished = subprocess.run(
+            [sys.executable, "-B", "-c", _BOOTSTRAP, *map(str, sys.path)],
+            input=pickled,
+            capture_output=True,
+            timeout=_MAX_SECONDS_IN_NEW_INTERPRETER,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SandboxError(f"its process failed: {type(error).__name__}") from None
+    return _result_in(finished.stdout)
+
+
+def serve_as_new_interpreter() -> NoReturn:
+    """Read a pickled function from standard input, and write its result to standard output."""
+    with open(os.dup(1), "wb") as answer, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+
+        def report_progress() -> None:
+            # This timer is written in C, so it ends the process even if the GIL is held.
+            faulthandler.dump_traceback_later(STALL_SECONDS, file=nowhere, exit=True)
+
+        def load_and_call(report: Callable[[], None]) -> Any:
+            function = pickle.loads(sys.stdin.buffer.read())  # which imports the libraries
+            report()
+            _restrict_python()
+            return function(report)
+
+        answer.write(_outcome_of(load_and_call, report_progress))
+    os._exit(0)
+
+
+def _outcome_of(function: Callable[[Callable[[], None]], Any], report: Callable[[], None]) -> bytes:
+    try:
+        outcome = True, function(report)
+    except BaseException as error:
+        outcome = False, f"{type(error).__name__}: {error}"
+    return _RESULT + pickle.dumps(outcome)
 
 
 def _isolate(writer: int) -> None:
@@ -134,6 +194,10 @@ def _isolate(writer: int) -> None:
         sys.modules["torch"].set_num_threads(1)  # its other threads are not in the fork
     _detach_descriptors(writer)
     _unshare_memory()
+    _restrict_python()
+
+
+def _restrict_python() -> None:
     _discard_written_files()
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115 (a notebook's are no files)
     sys.addaudithook(_block_outside_effects)
@@ -180,9 +244,10 @@ def _unshare_memory() -> None:
 def _discard_written_files() -> None:
     real_open, real_os_open = io.open, os.open
     written: set[str] = set()
+    nowhere = os.path.abspath(os.devnull)
 
     def open_in_sandbox(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(file, int) and (path := os.path.abspath(file)) != os.devnull:
+        if not isinstance(file, int) and (path := os.path.abspath(file)) != nowhere:
             if set(mode) & set("wax"):
                 written.add(path)
                 file, mode = os.devnull, mode.replace("x", "w")
@@ -191,7 +256,7 @@ def _discard_written_files() -> None:
         return real_open(file, mode, *args, **kwargs)
 
     def os_open_in_sandbox(path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
-        if flags & os.O_ACCMODE == os.O_WRONLY:
+        if flags & (os.O_WRONLY | os.O_RDWR) == os.O_WRONLY:
             written.add(os.path.abspath(path))
             return real_os_open(os.devnull, os.O_WRONLY)
         return real_os_open(path, flags, *args, **kwargs)

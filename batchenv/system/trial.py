@@ -4,19 +4,20 @@ for."""
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import io
 import os
 import random
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-_SIGACTION_BYTES = 512  # more than the struct takes on any system
+from batchenv.system.host import host
+
+_KEPT_SIGNALS = ("INT", "TERM", "BREAK", "HUP", "QUIT", "ALRM", "USR1", "USR2", "URG")
 
 
 class TrialTimeout(BaseException):
@@ -79,42 +80,37 @@ def _hide_standard_input(stack: contextlib.ExitStack) -> EmptyInput:
 
 def _keep_signal_handlers(stack: contextlib.ExitStack) -> None:
     """Python has a table of its own handlers, and the system has another, which C code can set."""
-    sigaction = ctypes.CDLL(None).sigaction
 
-    def restore(number: int, handler: Any, action: Any) -> None:
+    def restore(number: int, handler: Any, restore_in_c: Callable[[], object]) -> None:
         if signal.getsignal(number) is not handler and handler is not None:
             signal.signal(number, handler)
-        sigaction(number, action, None)
+        restore_in_c()
 
-    for name in (
-        "SIGINT",
-        "SIGTERM",
-        "SIGHUP",
-        "SIGQUIT",
-        "SIGALRM",
-        "SIGUSR1",
-        "SIGUSR2",
-        "SIGURG",
-    ):
-        number, action = int(signal.Signals[name]), ctypes.create_string_buffer(_SIGACTION_BYTES)
-        sigaction(number, None, action)
-        stack.callback(restore, number, signal.getsignal(number), action)
+    for name in _KEPT_SIGNALS:
+        if number := int(getattr(signal, f"SIG{name}", 0)):
+            stack.callback(
+                restore, number, signal.getsignal(number), host.note_handler_in_c(number)
+            )
 
 
 def _start_alarm(stack: contextlib.ExitStack, seconds: float) -> None:
-    """SIGURG is ignored by default, and the program's own alarm is left alone."""
-    is_over = threading.Event()
-    main = threading.get_ident()
+    """The program's own alarm is left alone."""
+    is_due, is_over = threading.Event(), threading.Event()
+    earlier = signal.getsignal(host.WAKING_SIGNAL)
 
-    def give_up(*_: Any) -> None:
-        if not is_over.is_set():
+    def give_up(*arguments: Any) -> None:
+        if not is_due.is_set():
+            if callable(earlier):  # on Windows, this is a Ctrl-C
+                earlier(*arguments)
+        elif not is_over.is_set():
             raise TrialTimeout
 
     def watch() -> None:
         while not is_over.wait(seconds):  # again and again, since the env's `close` may hang too
-            signal.pthread_kill(main, signal.SIGURG)
+            is_due.set()
+            host.wake_main_thread()
 
-    signal.signal(signal.SIGURG, give_up)
+    signal.signal(host.WAKING_SIGNAL, give_up)
     watcher = threading.Thread(target=watch, name="batchenv-trial", daemon=True)
     stack.callback(watcher.join, 1)
     stack.callback(is_over.set)

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import numbers
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from batchenv.core.per_row import of_row, of_rows
 from batchenv.errors import BatchEnvError
 from batchenv.interop.gym_ids import make_gym_env
 from batchenv.pool.registrations import portable
-from batchenv.system.sandbox import SandboxError, run_in_sandbox
+from batchenv.system.sandbox import CAN_FORK, SandboxError, run_in_sandbox
 from batchenv.system.trial import keeping_global_generators
 from batchenv.twins import registered, self_check, table
 from batchenv.twins.base import Twin
@@ -142,9 +141,7 @@ def _check_out_of_sight(make_env: MakeEnv, creator: Any, kwargs: dict[str, Any],
         return refusal, is_registered
 
     try:
-        refusal, is_registered = (
-            run_in_sandbox(check) if hasattr(os, "fork") else check(lambda: None)
-        )
+        refusal, is_registered = run_in_sandbox(check) if CAN_FORK else check(lambda: None)
     except SandboxError as error:
         raise NoTwinError(f"its self-check could not be run: {error}") from None
     if refusal is not None:

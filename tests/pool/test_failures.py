@@ -1,3 +1,4 @@
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,7 @@ import batchenv
 from batchenv import ClosedError, PoolEnv, SubprocError, WorkerTimeoutError, Wrapper, vectorize_gym
 from tests import scripts
 from tests.gym_envs import Counter, Faulty, raise_error, send, sleep_for_an_hour
+from tests.scripts import IS_WINDOWS, KILLED, SIGKILL, START_METHODS
 from tests.test_conformance import counting
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -39,21 +41,25 @@ def test_an_exception_comes_with_row_type_message_and_traceback(tmp_path):
     env.close()
 
 
+def crash():
+    faulthandler._sigsegv() if os.name == "posix" else faulthandler._raise_exception(0xC0000005)
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (send(signal.SIGKILL), "SIGKILL"),
-        (send(signal.SIGSEGV), "SIGSEGV"),
-        (send(signal.SIGTERM), "SIGTERM"),
+        (send(SIGKILL), KILLED),
+        (crash, "an access violation" if IS_WINDOWS else "SIGSEGV"),
+        pytest.param(send(signal.SIGTERM), "SIGTERM", marks=pytest.mark.posix),
         (lambda: os._exit(3), "status 3"),
         (lambda: exit(4), "status 4"),
-        (
-            lambda: (os.fork() or time.sleep(600), os._exit(5)),
-            "status 5",
-        ),  # the child has the pipes
+        # The child has the pipes.
+        pytest.param(
+            lambda: (os.fork() or time.sleep(600), os._exit(5)), "status 5", marks=pytest.mark.posix
+        ),
     ],
 )
-@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+@pytest.mark.parametrize("start_method", START_METHODS)
 def test_a_death_names_rows_and_cause(fault, words, start_method):
     env = vectorize_gym(
         4, lambda: Faulty(fault), seed=0, workers=2, timeout=None, start_method=start_method
@@ -66,10 +72,10 @@ def test_a_death_names_rows_and_cause(fault, words, start_method):
 
 def test_a_death_is_not_hidden_behind_another_workers_long_step():
     def make(rows):
-        fault = send(signal.SIGKILL) if rows.start else sleep_for_an_hour
+        fault = send(SIGKILL) if rows.start else sleep_for_an_hour
         return batchenv.FromGymEnv(Faulty(fault, row=None, at=1))
 
-    with pytest.raises(SubprocError, match="row 1: .*SIGKILL"):
+    with pytest.raises(SubprocError, match=f"row 1: .*{KILLED}"):
         step(PoolEnv(make, 2, 2, timeout=None), 1)
 
 
@@ -117,7 +123,7 @@ def test_a_failure_to_close_is_reported():
     env.close()
 
 
-@pytest.mark.parametrize("fault", [send(signal.SIGKILL), raise_error, sleep_for_an_hour])
+@pytest.mark.parametrize("fault", [send(SIGKILL), raise_error, sleep_for_an_hour])
 def test_a_restart_cuts_the_lost_episodes_short_and_goes_on(fault, tmp_path):
     def make():
         return Faulty(fault, row=3, at=100, marker=tmp_path / "crashed")
@@ -137,9 +143,9 @@ def test_a_restart_cuts_the_lost_episodes_short_and_goes_on(fault, tmp_path):
 def test_a_worker_killed_between_steps_shows_its_boundary_with_the_next_step():
     with PoolEnv(lambda rows: Wrapper(counting(range(8, 9))), 2, 2, restarts=1) as env:
         before = step(env, 2)
-        worker_of(env, 1).kill()
-        assert "SIGKILL" in env.get_info()[1]["worker_error"]
-        with pytest.raises(SubprocError, match="SIGKILL"):
+        os.kill(worker_of(env, 1).pid, SIGKILL)
+        assert KILLED in env.get_info()[1]["worker_error"]
+        with pytest.raises(SubprocError, match=KILLED):
             env.callmethod("observe")
         np.testing.assert_equal(env.observe(), before)
         assert step(env, 1)[1].tolist() == [3, 0]
@@ -169,21 +175,26 @@ def test_restarts_run_out():
 def test_interrupts_at_any_instant_keep_the_rows_in_step(tmp_path):
     scripts.run(
         """
-        import random, signal, batchenv
+        import random, signal, threading, batchenv
         armed = False
         def interrupt(*_):
             global armed
             if armed:
                 armed = False
                 raise KeyboardInterrupt
-        signal.signal(signal.SIGALRM, interrupt)
+        def interrupt_after(seconds):
+            if hasattr(signal, "setitimer"):
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+            else:
+                threading.Timer(seconds, signal.raise_signal, [signal.SIGINT]).start()
+        signal.signal(getattr(signal, "SIGALRM", signal.SIGINT), interrupt)
         random.seed(0)
         make = lambda rows: batchenv.testing.CountingEnv(len(rows), 10**9)
         env = batchenv.PoolEnv(make, 3, 3, timeout=20)
         for _ in range(1000):
             try:
                 armed = True
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+                interrupt_after(random.uniform(1e-5, 1e-3))
                 while True:
                     env.act([0, 0, 0])
                     env.observe(), env.ending(), env.get_info()
@@ -197,7 +208,7 @@ def test_interrupts_at_any_instant_keep_the_rows_in_step(tmp_path):
 
 
 STUCK = """
-    import pathlib, batchenv
+    import pathlib, signal, threading, batchenv
     from tests.gym_envs import *
     here = pathlib.Path.cwd()
     def fault():
@@ -205,6 +216,11 @@ STUCK = """
         {hang}
     make = lambda: Faulty(fault, row=None, at=1, closed_dir=here)
     env = batchenv.vectorize_gym({num}, make, seed=0, workers={num})
+    def press_ctrl_c_when_told():  # on Windows, only a process of the same console can
+        while not (here / "ctrl-c").exists():
+            time.sleep(0.02)
+        os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))
+    threading.Thread(target=press_ctrl_c_when_told, daemon=True).start()
     env.act([0] * {num})
     env.observe()
 """
@@ -217,11 +233,11 @@ def start_stuck(directory, num, hang="time.sleep(3600)"):
 
 
 def test_ctrl_c_gives_one_interrupt_and_closes_every_env(tmp_path):
-    script, workers = start_stuck(tmp_path, 8)
-    os.killpg(script.pid, signal.SIGINT)
+    script, workers = start_stuck(tmp_path, 3)
+    (tmp_path / "ctrl-c").touch()
     _, err = script.communicate(timeout=20)
     assert err.count("KeyboardInterrupt") == err.count("Traceback") == 1
-    assert len(list(tmp_path.glob("closed-*"))) == 8
+    assert len(list(tmp_path.glob("closed-*"))) == 3
     assert all(map(scripts.is_gone, workers))
 
 
@@ -238,6 +254,8 @@ def test_a_worker_stuck_in_c_with_the_gil_does_not_outlive_its_caller(tmp_path):
         "import ctypes; lock = ctypes.PyDLL(None).pthread_mutex_lock; "
         "mutex = ctypes.create_string_buffer(64); lock(mutex); lock(mutex)"
     )
+    if IS_WINDOWS:
+        hang = "import ctypes; ctypes.PyDLL('kernel32').Sleep(3_600_000)"
     script, workers = start_stuck(tmp_path, 1, hang)
     script.kill()
     script.communicate(timeout=60)
@@ -256,6 +274,7 @@ def test_a_script_that_raises_without_closing_leaves_nothing(tmp_path):
     assert not any(psutil.pid_exists(int(pid)) for pid in out.split())
 
 
+@pytest.mark.posix
 def test_a_forked_child_can_neither_use_nor_stop_its_parents_pool(tmp_path):
     scripts.run(
         """
@@ -321,8 +340,9 @@ def test_a_failed_step_that_was_never_observed_is_logged_at_close(caplog):
 def test_what_an_idle_worker_started_ends_when_the_caller_is_killed(tmp_path):
     source = """
         import os, subprocess, batchenv
+        sleep = [sys.executable, "-c", "import time; time.sleep(600)"]
         def make():
-            print(subprocess.Popen(["sleep", "600"]).pid, flush=True)
+            print(subprocess.Popen(sleep, stdout=sys.stdout).pid, flush=True)
             return batchenv.testing.TimingEnv()
         env = batchenv.SubprocEnv(make)
         os.kill(os.getpid(), 9)
@@ -331,6 +351,7 @@ def test_what_an_idle_worker_started_ends_when_the_caller_is_killed(tmp_path):
     assert int(out) > 0
 
 
+@pytest.mark.posix
 def test_a_process_that_an_env_forks_can_be_terminated():
     class Forking(batchenv.testing.CountingEnv):
         def end_a_child(self):

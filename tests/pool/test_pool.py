@@ -16,6 +16,7 @@ from batchenv.pool import channel, cores
 from batchenv.pool.pacer import Pacer
 from batchenv.testing import CountingEnv, TimingEnv, check_conformance
 from tests import scripts
+from tests.scripts import START_METHODS
 from tests.test_conformance import counting
 from tests.test_env import Gym3Style, Shifted
 
@@ -176,7 +177,7 @@ def test_the_portable_path_conforms(monkeypatch):
     for name in ("memfd_create", "posix_fallocate", "sched_getaffinity", "sched_setaffinity"):
         monkeypatch.delattr(os, name, raising=False)
     monkeypatch.setattr(channel, "_WEAKLY_ORDERED", True)
-    for method in ("spawn", "fork"):
+    for method in START_METHODS:
         check_conformance(lambda: PoolEnv(counting, 3, 2, start_method=method))  # noqa: B023
 
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import batchenv
+from batchenv.system.host import host
 from batchenv.testing import CountingEnv
 from tests import scripts
 
@@ -32,7 +33,7 @@ def run(source, directory):
     return scripts.run(PROBE + textwrap.dedent(source), directory)
 
 
-@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+@pytest.mark.parametrize("start_method", scripts.START_METHODS)
 def test_a_restarted_worker_has_what_the_first_had(start_method, tmp_path):
     source = f"""
         def look():
@@ -62,7 +63,7 @@ def test_a_restarted_worker_has_what_the_first_had(start_method, tmp_path):
 
 def test_the_interpreters_flags_are_passed_on():
     source = PROBE + "print(ask(batchenv.SubprocEnv(Probe), lambda: sys.flags.optimize))"
-    assert subprocess.check_output([sys.executable, "-O", "-c", source], timeout=60) == b"1\n"
+    assert subprocess.check_output([sys.executable, "-O", "-c", source], timeout=60).strip() == b"1"
 
 
 def test_the_objects_of_multiprocessing_are_shared(tmp_path):
@@ -144,17 +145,20 @@ def test_a_handler_that_a_library_adds_on_both_sides_gets_a_record_once(tmp_path
     assert run(source, tmp_path) == "once\n"
 
 
-@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+@pytest.mark.parametrize("start_method", scripts.START_METHODS)
 def test_a_child_in_its_own_session_ends_with_the_pool(start_method):
+    sleep = [sys.executable, "-c", "import time; time.sleep(600)"]
+
     class Parent(CountingEnv):
         def start(self):
-            return [subprocess.Popen(["sleep", "600"], start_new_session=True).pid]
+            return [subprocess.Popen(sleep, **host.APART_FROM_CTRL_C).pid]
 
     with batchenv.SubprocEnv(Parent, start_method=start_method) as env:
         child = psutil.Process(env.callmethod("start")[0])
     scripts.eventually(lambda: scripts.is_gone(child))
 
 
+@pytest.mark.posix  # Windows does not delete a directory that a process is in
 def test_a_restarted_worker_has_the_callers_pipe_and_survives_its_directory(tmp_path, monkeypatch):
     ours, theirs = multiprocessing.get_context("spawn").Pipe()
 

@@ -39,7 +39,7 @@ def get_header_dir() -> str:
 def declare(extra: tuple[str, ...]) -> Any:
     """An FFI that knows the header, and the declarations in ``extra``."""
     cffi = require("cffi", "CEnv")
-    header = (Path(get_header_dir()) / "libenv.h").read_text()
+    header = (Path(get_header_dir()) / "libenv.h").read_text("utf-8")
     text = header[header.index("/* DECLARATIONS") : header.rindex("/* DECLARATIONS")]
     ffi = cffi.FFI()
     ffi.cdef(re.sub(r"#ifndef.*|#endif|LIBENV_API", "", text))

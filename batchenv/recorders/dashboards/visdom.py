@@ -37,7 +37,7 @@ def visdom_sinks(
         path = prepare_directory(Path(log_file).parent) / Path(log_file).name
 
         def append(endpoint: str, message: dict[str, Any]) -> bool:
-            with writing(path), path.open("a") as file:
+            with writing(path), path.open("a", encoding="utf-8") as file:
                 print(json.dumps([endpoint, message]), file=file)
             return True
 

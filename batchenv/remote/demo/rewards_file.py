@@ -22,7 +22,7 @@ class RewardsWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         with writing(path):
-            self._file = path.open("x")
+            self._file = path.open("x", encoding="utf-8")
         self._put({"version": _VERSION, "_debug_version": "0.0.1"})
 
     def _put(self, line: dict[str, Any]) -> None:

@@ -30,6 +30,8 @@ _NOT_INHERITED = ("XDG_", "WAYLAND_", "DBUS_", "SESSION_MANAGER", "BATCHENV_PASS
 
 
 def find_xvnc() -> str:
+    if sys.platform != "linux":
+        raise UsageError("a desktop runs in Xvnc, which needs Linux (on Windows, use WSL)")
     path = shutil.which("Xtigervnc") or shutil.which("Xvnc")
     if path is None:
         raise MissingExtraError(
