@@ -153,7 +153,7 @@ def test_a_file_that_stays_open_is_named_and_kept(folder, monkeypatch):
 @pytest.mark.windows
 def test_a_desktop_says_that_it_needs_linux():
     with pytest.raises(batchenv.UsageError, match="needs Linux"):
-        batchenv.remote.DesktopServer(["xterm"])
+        batchenv.remote.DesktopEnv(["xterm"])
 
 
 def test_a_trial_that_sleeps_is_given_up():
