@@ -35,6 +35,7 @@ _DEBIAN = {
     "x11vnc xterm xfonts-base x11-utils",
     "/usr/share/fonts/truetype/dejavu/DejaVuSans.ttf": "fonts-dejavu-core",
     "libEGL": "libegl1",
+    "curl": "curl",
     "chromium chromedriver": "chromium chromium-driver",
 }
 

@@ -12,16 +12,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from environment import ROOT, VENV, apt_install, fingerprint, install_pinned, run, say
+from environment import ROOT, VENV, apt_install, fingerprint, install_pinned, pip_install, run, say
 
 _PYTHON_VERSION = "3.11"
+_ONLY_WHEELS = "--python-version", _PYTHON_VERSION, "--only-binary", ":all:"
 _FOR_TWINS = [
     *("numpy", "cloudpickle", "gymnasium", "numba", "mujoco", "imageio", "minigrid"),
     *("hypothesis", "packaging", "psutil", "pytest", "pytest-timeout", "pytest-xdist"),
 ]
 _FOR_WINDOWS = [
     *("ale-py", "opencv-python-headless", "box2d", "dm-env", "pettingzoo", "imageio-ffmpeg"),
-    *("zstandard", "fastapi", "uvicorn", "httptools", "websockets", "requests", "tqdm"),
+    *("zstandard", "uvicorn", "httptools", "websockets", "requests", "tqdm"),
     *("matplotlib", "colorama"),
 ]
 
@@ -39,8 +40,7 @@ def _install(
     shutil.rmtree(folder, ignore_errors=True)
     where = "--prefix", folder, "--platform", platform, "--channel", "conda-forge"
     run(conda_program, "create", "--quiet", "--yes", *where, f"python={_PYTHON_VERSION}", *conda)
-    only_wheels = "--python-version", _PYTHON_VERSION, "--only-binary", ":all:"
-    install_pinned(*only_wheels, "--target", folder / site_packages, *pip)
+    install_pinned(*_ONLY_WHEELS, "--target", folder / site_packages, *pip)
     stamp.touch()
 
 
@@ -64,6 +64,10 @@ def windows_python(*arguments: str) -> int:
     folder = VENV / "windows"
     wheels = ["--platform", "win_amd64", *_FOR_TWINS, *_FOR_WINDOWS]
     _install(folder, "win-64", ["vc14_runtime", "ucrt"], "Lib/site-packages", wheels)
+    if not (folder / "Lib/site-packages/fastapi").exists():
+        # A newer pydantic needs bcryptprimitives.dll, which Debian 12's Wine lacks.
+        older = "--upgrade", "--platform", "win_amd64", "fastapi==0.115.0", "pydantic==2.7.1"
+        pip_install(*_ONLY_WHEELS, "--target", folder / "Lib/site-packages", *older)
     variables = {
         "WINEPREFIX": str(VENV / "wine"),
         "WINEDEBUG": "-all",

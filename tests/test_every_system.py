@@ -152,7 +152,7 @@ def test_a_file_that_stays_open_is_named_and_kept(folder, monkeypatch):
 
 @pytest.mark.windows
 def test_a_desktop_says_that_it_needs_linux():
-    with pytest.raises(batchenv.UsageError, match="needs Linux"):
+    with pytest.raises(batchenv.BatchEnvError, match="needs Linux"):
         batchenv.remote.DesktopEnv(["xterm"])
 
 

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
 from typing import Any
 
 from batchenv.core.env import Env
@@ -18,7 +22,7 @@ from batchenv.system.import_paths import find_func
 
 def add_policy(parser: argparse.ArgumentParser, default: str) -> None:
     help = f"a function from a batch of observations to actions, or a class of such {default}"
-    parser.add_argument("--policy", metavar="MODULE:NAME", help=help)
+    parser.add_argument("--policy", metavar="FILE.py:NAME", help=help)
 
 
 def add_wrappers(parser: argparse.ArgumentParser) -> None:
@@ -26,16 +30,34 @@ def add_wrappers(parser: argparse.ArgumentParser) -> None:
         "--wrapper",
         action="append",
         default=[],
-        metavar="MODULE:NAME",
-        help="Gymnasium's or batchenv's, such as 'FrameStackObservation(4)'; may be repeated",
+        metavar="NAME",
+        help="Gymnasium's, MiniGrid's, batchenv's or FILE.py:NAME, "
+        "such as 'FrameStackObservation(4)'; may be repeated",
     )
+
+
+def _as_import_path(text: str) -> str:
+    """Turn ``folder/agent.py:act`` into ``agent:act``, and let Python find that module."""
+    match = re.fullmatch(r"(.+?\.py)(:.*)?", text, re.S)
+    if match is None or ("(" in match[1] and not Path(match[1]).is_file()):
+        return text
+    file = Path(match[1]).expanduser().resolve()
+    if not file.is_file():
+        raise UsageError(f"there is no file {match[1]}")
+    if match[2] is None:
+        raise UsageError(f"say what to take from the file, as in {match[1]}:NAME")
+    sys.path.insert(0, str(file.parent))  # as for a script, so that it finds its neighbours
+    spec = None if "." in file.stem else importlib.util.find_spec(file.stem)
+    if spec is None or Path(spec.origin or "").resolve() != file:
+        raise UsageError(f"Python cannot import {match[1]} as {file.stem!r}; rename the file")
+    return file.stem + match[2]
 
 
 def open_env(
     args: argparse.Namespace, stack: contextlib.ExitStack, num: int, **options: Any
 ) -> Env:
     """Gymnasium's wrappers go on each row, and batchenv's around the batch."""
-    wrappers = [find_wrapper(text) for text in args.wrapper]
+    wrappers = [find_wrapper(_as_import_path(text)) for text in args.wrapper]
     is_outer = [is_for_batches(each) or not is_gymnasium(args.id) for each in wrappers]
     if is_outer != sorted(is_outer):
         raise UsageError("Gymnasium's wrappers go beneath batchenv's, so name them first")
@@ -61,7 +83,7 @@ def load_policy(path: str | None, env: Env, seed: int | None) -> Policy:
         actions = random_actions(env.ac_space, env.num, seed)
         return lambda ob, first: next(actions)
     try:
-        found = find_func(path)
+        found = find_func(_as_import_path(path))
         choose = told_of_first(found() if isinstance(found, type) else found)
     except Exception as error:
         raise UsageError(f"--policy {path}: {type(error).__name__}: {error}") from error

@@ -81,9 +81,9 @@ def _open(
         tps = None
     env = recorders.wrap(parts.timed(monitor.wrap(env), "the monitor"), args, stack, parts.timed)
     if args.watch:
-        env = stack.enter_context(
-            ViewerWrapper(env, tps=tps, grid=range(min(env.num, 16)), web=args.web)
-        )
+        viewer = ViewerWrapper(env, tps=tps, grid=range(min(env.num, 16)), web=args.web)
+        env = stack.enter_context(viewer)
+        viewer._wait_for_a_browser()
     return parts.timed(env, "the viewer")
 
 

@@ -36,8 +36,9 @@ _WHEEL, _WHEEL_DOWN = 24, 16
 _CLICK_PIXELS = 3  # by which a hand may slip
 
 
-def _code(name: str, is_shifted: bool) -> int:
+def _code(name: str, is_shifted: bool, has_caps_lock: bool = False) -> int:
     key = _NAMES[name]
+    is_shifted ^= has_caps_lock and key.isalpha()
     return keysym(_SHIFTED.get(key, key.upper()) if is_shifted and len(key) == 1 else key)
 
 
@@ -59,6 +60,7 @@ class DesktopControls:
     """A key map for a ``VNCEnv``'s own actions. The player also tells it of the mouse."""
 
     help = ["keys and the mouse go to the remote", "F4: its Escape"]
+    has_caps_lock = False
 
     def __init__(self, space: DictType, codes: Sequence[int]) -> None:
         self._space, self._places = space, {code: index for index, code in enumerate(codes)}
@@ -79,7 +81,9 @@ class DesktopControls:
     def __call__(self, keys: Iterable[str]) -> Any:
         ac, keys = types_np.zeros(self._space, (1,)), [key for key in keys if key in _NAMES]
         is_shifted = bool(_SHIFTS & set(keys))
-        self._codes = {key: self._codes.get(key) or _code(key, is_shifted) for key in keys}
+        self._codes = {
+            key: self._codes.get(key) or _code(key, is_shifted, self.has_caps_lock) for key in keys
+        }
         for key, code in self._codes.items():
             if (place := self._places.get(code, self._places.get(_code(key, False)))) is not None:
                 ac["keys"][0, place] = 1
@@ -97,7 +101,9 @@ class ComputerControls:
     """A key map for a ``ComputerEnv``: each key, click, drag or turn of the wheel is one action."""
 
     help = ["keys, mouse: go to the task", "F10: done", "F4: its Escape"]
-    uses = frozenset(_NAMES)
+    # F5 would reload a page, and so fail its task, for a person who only meant to save.
+    uses = frozenset(_NAMES) - {"F5"}
+    has_caps_lock = False
 
     def __init__(self, size: tuple[int, int]) -> None:
         self._size = size
@@ -135,7 +141,7 @@ class ComputerControls:
         if keys[-1] == "F10":
             return [Done()]
         held = [code for key in keys if is_modifier(code := _code(key, False))]
-        code = _code(keys[-1], bool(_SHIFTS & set(keys)))
+        code = _code(keys[-1], bool(_SHIFTS & set(keys)), self.has_caps_lock)
         if code < 127 and len(held) == len(_SHIFTS & set(keys)):
             return [Type(chr(code))]
         return [Key("+".join(map(name_of, [*held, _code(keys[-1], False)])))]

@@ -2,11 +2,12 @@
 
 A map is called with those keys, oldest first, and gives a batch of one action, or ``None`` if none
 of them means anything. Its ``help`` has a line for each control, and ``uses`` has all its keys.
+Its ``labels``, if it has them, say in a word what single keys do.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _PAIRS = [
     *map(tuple, ["AD", "SW", "JL", "KI", "FH", "GT", "ZX", "CV", "BN", "QE", "RY", "UM"]),
 ]
 _SINGLES = "1234567890"
+_STICKS, _TRIGGERS = (0, 1, 2, 3), (5, 4)  # places in `sticks`; the right trigger comes first
 
 
 def idle_action(space: ValType) -> list[np.ndarray]:
@@ -45,11 +47,14 @@ class Chords:
         self._check = ActionCheck(space, 1)
         self._actions: dict[frozenset[str], list[np.ndarray]] = {}
         meanings: dict[str, list[str]] = {}
+        self.labels: dict[str, str] = {}
         for keys, action in table.items():
             names = [key_name(key) for key in _as_keys(keys)]
             if chord := [name for name in names if name] if None not in names else None:
                 label = (labels or {}).get(action) if isinstance(action, int) else None
                 meanings.setdefault(label or str(action), []).append("+".join(chord))
+                if label and len(chord) == 1:
+                    self.labels[chord[0]] = label
             if chord is not None:
                 self._actions[frozenset(chord)] = self._check(
                     self._check.layout.batch_of_one(action)
@@ -91,6 +96,9 @@ class Elements:
 
     A real, or an integer with many values, gets a pair for its two ends, which cancel when both
     are held. An integer with few gets a key for each.
+
+    The first reals also follow ``sticks``, which are a gamepad's. One that rests at its lowest
+    value, as a car's throttle does, gets a trigger. The others get the sticks' axes in turn.
     """
 
     def __init__(self, space: ValType) -> None:
@@ -99,6 +107,9 @@ class Elements:
         self._opposites: dict[str, str] = {}
         self.help: list[str] = []
         self.uses = self._settings.keys()
+        self.sticks: Sequence[float] = ()
+        # By the index in `sticks`: the leaf, the place in it, and its lowest and highest values.
+        self.axes: dict[int, tuple[int, tuple[int, ...], float, float]] = {}
         free = [*_SINGLES, *(key for pair in _PAIRS for key in pair)]
         for number, leaf in enumerate(self._layout.leaves):
             lows, highs = leaf.bounds()
@@ -114,6 +125,8 @@ class Elements:
                 if tuple(keys) in _PAIRS:
                     self._opposites |= dict(zip(keys, reversed(keys), strict=True))
                 values = list(keys.values())
+                if leaf.dtype.kind == "f":
+                    self._give_axis(number, (0, *index), *values)
                 shown = (
                     f"{values[0]} to {values[-1]}"
                     if len(keys) > 2
@@ -122,14 +135,28 @@ class Elements:
                 names = "/".join(keys) if len(keys) <= 10 else "1 to 0, the arrows and the letters"
                 self.help.append(f"{names}: {name} {shown}")
 
+    def _give_axis(self, number: int, index: tuple[int, ...], low: float, high: float) -> None:
+        wanted = [*_TRIGGERS] * int(self._idle[number][index] == low) + [*_STICKS]
+        if (axis := next((x for x in wanted if x not in self.axes), None)) is not None:
+            self.axes[axis] = number, index, low, high
+
+    @property
+    def is_tilted(self) -> bool:
+        return any(tilt and axis in self.axes for axis, tilt in enumerate(self.sticks))
+
     def fires(self, keys: list[str]) -> bool:
         return keys[-1] in self._settings
 
     def __call__(self, keys: Iterable[str]) -> Any:
         known = [key for key in keys if key in self._settings]
-        if not known:
+        if not known and not self.is_tilted:
             return None
         leaves = [array.copy() for array in self._idle]
+        for axis, tilt in enumerate(self.sticks):
+            if axis in self.axes:
+                number, index, low, high = self.axes[axis]
+                rest = float(self._idle[number][index])
+                leaves[number][index] = np.interp(tilt, (-1, 0, 1), (low, rest, high))
         for key in known:
             if self._opposites.get(key) not in known:
                 number, index, value = self._settings[key]

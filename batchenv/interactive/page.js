@@ -1,5 +1,5 @@
 "use strict";
-// Shows what web_screen.py sends, and sends back keys and the mouse. Text is only ever set as text.
+// Shows what web_screen.py sends. Text is only ever set as text.
 
 const canvas = document.querySelector("canvas");
 const room = document.querySelector("main");
@@ -17,6 +17,7 @@ function send(...message) {
 }
 
 function fit() {
+  document.body.style.setProperty("--shape", canvas.height / canvas.width);
   const scale = Math.min(room.clientWidth / canvas.width, room.clientHeight / canvas.height);
   canvas.style.width = `${canvas.width * scale}px`;
   canvas.style.height = `${canvas.height * scale}px`;
@@ -38,9 +39,10 @@ function rowOf(line) {
 
 let shownLines = [];
 
-function showTexts([title, body, notice]) {
+function showTexts([title, body, notice, buttons]) {
+  if (buttons) offer(buttons);
   document.title = title;
-  panel.hidden = !body && !notice;
+  panel.classList.toggle("empty", !body && !notice);
   if (banner.textContent !== notice) banner.textContent = notice;
   const lines = body.split("\n");
   if (lines.length !== shownLines.length) {
@@ -69,41 +71,12 @@ async function draw(data) {
 }
 
 // Frames are drawn one after another, although each is decoded apart.
-let drawing = Promise.resolve();
+// The first waits for the other script, which lays out the keys.
+let drawing = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
 socket.onmessage = (event) => (drawing = drawing.then(() => draw(event.data)));
 socket.onclose = () =>
   drawing.then(() => {
-    panel.hidden = false;
+    panel.classList.remove("empty");
+    document.body.classList.add("ended");
     banner.textContent = "The program has ended, or the connection is lost. Reload to try again.";
   });
-
-function onKey(kind) {
-  return (event) => {
-    if (event.metaKey) return send("blur"); // macOS sends no release for a key held with Command
-    event.preventDefault();
-    if (!event.repeat) send(kind, event.code);
-  };
-}
-addEventListener("keydown", onKey("press"));
-addEventListener("keyup", onKey("release"));
-addEventListener("blur", () => send("blur"));
-document.addEventListener("visibilitychange", () => send("blur"));
-
-// The buttons go as VNC numbers them, which swaps a browser's middle and right.
-function point(event, wheel = 0) {
-  const box = canvas.getBoundingClientRect();
-  const buttons = (event.buttons & 1) | ((event.buttons & 4) >> 1) | ((event.buttons & 2) << 1);
-  const across = (event.clientX - box.left) / box.width;
-  send("pointer", across, (event.clientY - box.top) / box.height, buttons | wheel);
-}
-canvas.onpointerdown = (event) => {
-  canvas.setPointerCapture(event.pointerId);
-  point(event);
-};
-canvas.onpointermove = canvas.onpointerup = (event) => point(event);
-canvas.oncontextmenu = (event) => event.preventDefault();
-canvas.onwheel = (event) => {
-  event.preventDefault();
-  if (event.deltaY) point(event, event.deltaY < 0 ? 8 : 16);
-  point(event);
-};

@@ -19,10 +19,12 @@ from batchenv.core.policy import Policy
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError, per_second
+from batchenv.interactive.controls import COMMON_BUTTONS, PAUSED, modifiers_in
 from batchenv.interactive.defaults import default_keys, human_tps, is_turn_based
-from batchenv.interactive.keymaps import Chords, idle_action
+from batchenv.interactive.key_names import NAMES
+from batchenv.interactive.keymaps import Chords, Elements, idle_action
 from batchenv.interactive.opening import open_screen
-from batchenv.interactive.screen import Web, check_size, title_for
+from batchenv.interactive.screen import Buttons, Screen, Web, check_size, title_for
 from batchenv.interactive.status import RateMeter, Score, texts_in
 from batchenv.interactive.takeover import Autopilot, History
 from batchenv.pictures.camera import Camera
@@ -102,7 +104,7 @@ class Interactive:
         self._tps = usual_tps if tps is None else per_second("tps", tps)
         self._web = web
         self._autopilot = None if policy is None else Autopilot(env, policy)
-        self._history = History(env)
+        self._history = History(env, synchronous)
         self._camera = Camera(env, ob_key, info_key, or_text=True)
         self._camera.keep_last([0])
         # A cart is pushed one way or the other, so the nearest to doing nothing is to take turns.
@@ -128,21 +130,23 @@ class Interactive:
         self._is_remote = env._stack_traits.is_real_time  # which runs on regardless
         self._last_keys: Sequence[str] = ()
         self._shows_panel = True
+        self._times_left = 0
 
     def run(self) -> None:
         """Play until the window or the page is closed, or Escape is pressed."""
         with contextlib.closing(
             open_screen(title_for(self._env), *self._size, self._web)
         ) as screen:
+            if self._web:
+                screen.offer(self._buttons())
             screen.show(*self._scene())
-            self._history.before_step(0, self._score)  # the first save is the slowest
+            self._history.save_if_due(self._score)  # the first save is the slowest
             previous = next_frame = time.monotonic()
             shown: Any = None
             while screen.is_open and not self._has_quit:
                 idle = self._idle_seconds() if screen.is_watched else _FRAME_SECONDS
                 keys = screen.poll(min(idle, _FRAME_SECONDS) - (time.monotonic() - previous))
-                for position in screen.take_pointer():
-                    getattr(self._keys_to_act, "point", lambda *_: None)(*position)
+                self._read_other_input(screen)
                 now = time.monotonic()
                 # With nobody at the page, the game stands still.
                 self._update(now - previous if screen.is_watched or self._is_remote else 0, *keys)
@@ -152,6 +156,35 @@ class Interactive:
                     if shown is None or scene[0] is not shown[0] or scene[1:] != shown[1:]:
                         screen.show(*scene)
                         shown, next_frame = scene, max(next_frame + _FRAME_SECONDS, now)
+
+    def _buttons(self) -> Buttons:
+        labels = getattr(self._keys_to_act, "labels", {})
+        game = [key for key in sorted(NAMES - {"ESCAPE"}) if self._means_something([key])]
+        controls = [*COMMON_BUTTONS, ("BACKSPACE", "rewind"), ("F2", "restart")]
+        controls += [(_TAKE_OVER, "take over")] * (self._autopilot is not None)
+        return Buttons(
+            [(key, labels.get(key, "")) for key in game],
+            [(key, label) for key, label in controls if key not in game],
+            bool(getattr(self._keys_to_act, "axes", None)) and not self._synchronous,
+        )
+
+    def _read_other_input(self, screen: Screen) -> None:
+        """Take in the mouse, the sticks and Caps Lock, and whether the person has turned away."""
+        keys: Any = self._keys_to_act
+        for across, down, buttons in screen.take_pointer():
+            if hasattr(keys, "point"):
+                keys.point(across, down, 0 if self._is_paused or self._shows_help else buttons)
+        if hasattr(keys, "has_caps_lock"):
+            keys.has_caps_lock = screen.has_caps_lock
+        if isinstance(keys, Elements):
+            was_tilted = keys.is_tilted
+            keys.sticks = screen.sticks
+            is_in_play = not (self._is_paused or self._shows_help or self._is_between_episodes)
+            if keys.is_tilted and not was_tilted and is_in_play:
+                self._awaits_start = False
+        if screen.times_left != self._times_left:
+            self._times_left = screen.times_left
+            self._awaits_start |= self._waits_for_keys and not self._synchronous
 
     @property
     def _is_between_episodes(self) -> bool:
@@ -177,27 +210,34 @@ class Interactive:
         """Let ``dt`` seconds pass, in which some keys went down, and after which some are held."""
         self._notice_left -= dt
         self._held, taps = _in_order(keys_pressed), []
+        if any(not self._means_something([key]) for key in modifiers_in(self._held)):
+            self._held, keys_clicked = [], []  # it is a shortcut of the system's
         for key in _in_order(keys_clicked):
-            if key in _CONTROLS and (key == "ESCAPE" or not self._means_something([key])):
-                getattr(self, _CONTROLS[key][1])()
-            else:
+            if key not in _CONTROLS or (key != "ESCAPE" and self._means_something([key])):
                 taps.append(key)
-        if self._shows_help or self._is_paused or self._is_between_episodes:
-            getattr(self._keys_to_act, "waiting", []).clear()  # those clicks are not for the task
-        if self._shows_help and self._is_remote:  # it goes on, with nothing held
-            self._held, taps = [], []
-        elif self._shows_help or self._has_quit:
-            return
+            elif key in ("F1", "ESCAPE") or not self._shows_help:
+                getattr(self, _CONTROLS[key][1])()
+        clicks = getattr(self._keys_to_act, "waiting", [])
+        if self._shows_help or self._is_paused or self._has_quit:
+            taps = []
+            clicks.clear()
+            self._taps.clear()
+            if self._is_paused or self._has_quit or not self._is_remote:
+                return
+            self._held = []  # a remote goes on behind the help
         if self._is_between_episodes:
             # A key so soon after the end was meant for the game.
-            if taps and self._end_left < _END_SECONDS - _SKIP_AFTER:
+            if (taps or clicks) and self._end_left < _END_SECONDS - _SKIP_AFTER:
                 self._go_on()
+            clicks.clear()
             self._end_left = max(self._end_left - dt, 0)
             return
         if taps:
             self._note(taps)
-            self._awaits_start = False
-        if self._is_paused or (self._awaits_start and not self._synchronous):
+            # Shift alone starts no game, since it may be the start of a shortcut.
+            if self._means_something(taps) or not all(key.endswith("_SHIFT") for key in taps):
+                self._awaits_start = False
+        if self._awaits_start and not self._synchronous:
             return
         self._clock += dt
         if self._synchronous:
@@ -222,7 +262,8 @@ class Interactive:
         waiting.clear()
 
     def _wants_control(self) -> bool:
-        return _TAKE_OVER in self._held or self._means_something(self._held)
+        is_tilted = getattr(self._keys_to_act, "is_tilted", False)
+        return is_tilted or _TAKE_OVER in self._held or self._means_something(self._held)
 
     def _note(self, taps: list[str]) -> None:
         """Queue the keys that were down at a tap, for a step of their own."""
@@ -336,7 +377,8 @@ class Interactive:
             ]
             return picture, "\n".join([*controls, "", *keys]), "F1 goes back to the game"
         if not self._shows_panel:
-            return picture, "", ""
+            notices = [self._banner(), self._notice if self._notice_left > 0 else ""]
+            return picture, "", "\n".join(filter(None, notices))
         score = self._final_score if self._is_between_episodes else self._score
         sections = [
             self._texts,
@@ -358,10 +400,10 @@ class Interactive:
         return lines
 
     def _banner(self) -> str:
+        if self._is_paused:
+            return PAUSED
         if self._is_between_episodes:
             return self._end_text
-        if self._is_paused:
-            return "paused (P)"
         return "press a key to start" if self._awaits_start else ""
 
     def _tell(self, notice: str) -> None:
@@ -371,10 +413,17 @@ class Interactive:
         self._is_paused = not self._is_paused
 
     def _single_step(self) -> None:
-        self._is_paused = not self._synchronous
-        self._go_on()
+        if self._synchronous and self._autopilot is None:
+            self._tell("in a turn-based game, each of its keys takes one step")
+            return
+        self._is_paused = True
         self._awaits_start = False
-        if not hasattr(self._keys_to_act, "waiting"):  # a computer has no idle action
+        self._taps.clear()
+        if self._is_between_episodes:  # the person sees the new episode before it takes a step
+            self._go_on()
+        elif self._synchronous:
+            self._act(None)
+        else:
             self._step()
 
     def _slower(self) -> None:
@@ -406,6 +455,7 @@ class Interactive:
         except NoMethodError:
             self._tell("this env cannot restart")
         else:
+            self._history.forget()
             self._jump(Score())
 
     def _save_state(self) -> None:
@@ -421,12 +471,13 @@ class Interactive:
             self._tell("no state is saved; F5 saves one")
             return
         set_state(self._env, self._saved[0])
+        self._history.forget()
         self._jump(self._saved[1])
         self._tell("state loaded")
 
     def _rewind(self) -> None:
         if (earlier := self._history.back()) is None:
-            self._tell(f"cannot rewind: {self._history.refusal or 'nothing has happened yet'}")
+            self._tell(f"cannot rewind: {self._history.refusal or 'there is nothing earlier'}")
             return
         set_state(self._env, earlier[0])
         self._jump(earlier[1])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import queue
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,12 +31,22 @@ def title_for(env: Env) -> str:
     return f"batchenv: {origin.id}" if origin else "batchenv"
 
 
+class Buttons(NamedTuple):
+    """The keys that a page offers to tap, and to press from a gamepad. Each has its label."""
+
+    game: Sequence[tuple[str, str]] = ()
+    controls: Sequence[tuple[str, str]] = ()
+    has_sticks: bool = False  # whether a gamepad's sticks are wanted as numbers, and not as arrows
+
+
 class Input:
     """What the person has done, on its way from another thread."""
 
     def __init__(self) -> None:
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._buttons = 0
+        # A gamepad's two sticks, each to the right and up from -1 to 1; then its two triggers.
+        self.sticks: Sequence[float] = ()
 
     def add(self, *event: Any) -> None:
         """Keys and the mouse share one queue, so that a click cannot overtake what was typed."""
@@ -60,11 +70,14 @@ class Screen:
     close: Callable[[], Any]
     url: str | None = None
     is_watched = True  # a page may have nobody looking at it,
-    was_watched = True  # and may never have had
+    was_watched = True  # may never have had,
+    is_abandoned = False  # or may have had nobody for longer than a reload takes
 
     def __init__(self) -> None:
         self._input = Input()
         self._held: list[str] = []
+        self.has_caps_lock = False
+        self.times_left = 0  # how often the person has turned to another window or tab
         self._pointer: collections.deque[list[Any]] = collections.deque(maxlen=_MOST_EVENTS)
 
     @property
@@ -86,6 +99,13 @@ class Screen:
         picture; with neither, there is no panel."""
         raise NotImplementedError
 
+    def offer(self, buttons: Buttons) -> None:
+        """Call this before the first ``show``. A window has the keyboard alone."""
+
+    @property
+    def sticks(self) -> Sequence[float]:
+        return self._input.sticks
+
     def poll(self, seconds: float = 0) -> tuple[list[str], list[str]]:
         """Wait up to that long for a key to go down. Give it, and those held, oldest first.
 
@@ -95,8 +115,13 @@ class Screen:
             kind, *keys = self._input.next_event(seconds)
             if kind == "pointer":
                 self._pointer.append(keys)
-            if kind in ("press", "release", "blur"):
-                self._held = [] if kind == "blur" else [k for k in self._held if k not in keys]
+            if kind == "caps":
+                self.has_caps_lock = keys[0]
+            if kind == "blur":
+                self._held = []
+                self.times_left += 1
+            if kind in ("press", "release"):
+                self._held = [key for key in self._held if key not in keys]
             if kind == "press":
                 self._held += keys
                 return keys, list(self._held)

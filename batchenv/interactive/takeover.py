@@ -16,7 +16,7 @@ from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError
 from batchenv.interactive.status import Score
 
-_REWIND_SECONDS, _SAVE_SECONDS, _MOST_STATES = 3.0, 0.5, 60
+_REWIND_SECONDS, _SAVE_SECONDS, _MAX_STATES = 3.0, 0.5, 60
 
 
 class Autopilot:
@@ -50,31 +50,41 @@ class Autopilot:
 
 
 class History:
-    """States of the last half minute of play. Its times are seconds of the game."""
+    """States of the last half minute of play, or of the last moves of a turn-based game."""
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, is_turn_based: bool) -> None:
         self._env = env
+        self._is_turn_based = is_turn_based
+        # Time is counted in moves, or else in seconds of the game.
+        self._save_every = 1 if is_turn_based else _SAVE_SECONDS
+        self._rewind_by = 1 if is_turn_based else _REWIND_SECONDS
         self._states: collections.deque[tuple[float, EnvState, Score]] = collections.deque(
-            maxlen=_MOST_STATES
+            maxlen=_MAX_STATES
         )
         self._now = 0.0
         self.refusal = ""  # why the env cannot be saved, once that is known
 
-    def before_step(self, seconds: float, score: Score) -> None:
-        if not self.refusal and (
-            not self._states or self._now - self._states[-1][0] >= _SAVE_SECONDS
-        ):
+    def save_if_due(self, score: Score) -> None:
+        is_due = not self._states or self._now - self._states[-1][0] >= self._save_every
+        if is_due and not self.refusal:
             try:
                 self._states.append((self._now, get_state(self._env), score))
             except BatchEnvError as error:
                 self.refusal = error.message
-        self._now += seconds
+
+    def before_step(self, seconds: float, score: Score) -> None:
+        self.save_if_due(score)
+        self._now += 1 if self._is_turn_based else seconds
+
+    def forget(self) -> None:
+        """The game so far has been abandoned, so a rewind must not lead back into it."""
+        self._states.clear()
 
     def back(self) -> tuple[EnvState, Score] | None:
-        """The state of a few seconds ago, or the oldest. The later ones are forgotten."""
-        while len(self._states) > 1 and self._now - self._states[-1][0] < _REWIND_SECONDS:
+        """Return the state of a move or a few seconds ago, or the oldest. Forget the later ones."""
+        while len(self._states) > 1 and self._now - self._states[-1][0] < self._rewind_by:
             self._states.pop()
-        if not self._states:
+        if not self._states or self._states[-1][0] == self._now:
             return None
         self._now, state, score = self._states[-1]
         return state, score

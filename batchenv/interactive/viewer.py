@@ -9,8 +9,9 @@ from typing import Any
 from batchenv.core.env import Env
 from batchenv.core.wrapper import Wrapper
 from batchenv.errors import per_second
+from batchenv.interactive.controls import COMMON_BUTTONS, COMMON_HELP, PAUSED, SAME_AS, modifiers_in
 from batchenv.interactive.opening import open_screen
-from batchenv.interactive.screen import Web, title_for
+from batchenv.interactive.screen import Buttons, Web, title_for
 from batchenv.interactive.status import texts_in
 from batchenv.pictures import compose
 from batchenv.pictures.camera import Camera, choose_view
@@ -19,13 +20,7 @@ from batchenv.pictures.camera import Camera, choose_view
 _PICTURE_SHARE, _DRAW_SHARE = 0.01, 0.03
 _FRAME_SECONDS = 1 / 30
 _KEY_SECONDS = 0.1
-_HELP = (
-    "P: pause",
-    "S: one step",
-    "F: switch the pace",
-    "O: hide this panel",
-    "ESCAPE: stop watching",
-)
+_HELP = (*COMMON_HELP, "F: switch the pace", "ESCAPE: stop watching")
 
 
 class ViewerWrapper(Wrapper, changes=()):
@@ -38,7 +33,8 @@ class ViewerWrapper(Wrapper, changes=()):
         grid: The rows to show side by side, or ``True`` for all.
         web: Serve a page instead, at ``url``: ``True``, a port, or ``"host:port"``.
 
-    In the window, P pauses, S takes a single step, F switches the pace, and O hides the panel.
+    P pauses, the period takes a single step, minus and equals change the pace, F switches between
+    that pace and full speed, and O hides the panel.
     """
 
     _can_be_copied = False
@@ -66,7 +62,13 @@ class ViewerWrapper(Wrapper, changes=()):
         self._steps = 0
         self._next_look = self._next_frame = self._next_tick = 0.0
         self._screen = open_screen(title_for(env), width, height, web, ends_when_left=False)
+        self._screen.offer(Buttons(controls=[*COMMON_BUTTONS, ("F", "full speed")]))
         self.url = self._screen.url
+
+    def _wait_for_a_browser(self) -> None:
+        while self._screen.is_open and not self._screen.was_watched:
+            time.sleep(_KEY_SECONDS)
+        self._next_tick = time.monotonic() + self._tick
 
     def act(self, ac: Any) -> None:
         # Before the step, when the state is at hand, so that a pool's act still returns at once.
@@ -77,23 +79,24 @@ class ViewerWrapper(Wrapper, changes=()):
 
     def _look(self) -> None:
         screen = self._screen
-        if screen.was_watched and not screen.is_watched:  # until the page is opened again
+        if screen.is_abandoned:  # until the page is opened again
+            self._is_paused = False
             self._next_look = time.monotonic() + _KEY_SECONDS
             return
-        if self._is_paced or time.monotonic() >= self._next_frame:
+        if self._is_paced or self._is_paused or time.monotonic() >= self._next_frame:
             self._draw()
-        while screen.is_open and (screen.is_watched or not screen.was_watched):
-            now = time.monotonic()
-            wait = 1.0 if self._is_paused else self._next_tick - now if self._is_paced else 0
-            clicked, _ = screen.poll(wait)
-            if "ESCAPE" in clicked:
-                screen.close()
-            elif "S" in clicked and self._is_paused:
+        while screen.is_open and not screen.is_abandoned:
+            is_reloading = screen.was_watched and not screen.is_watched
+            if self._is_paused or (is_reloading and self._is_paced):
+                wait = _KEY_SECONDS
+            else:
+                wait = self._next_tick - time.monotonic() if self._is_paced else 0
+            clicked, held = screen.poll(min(wait, _KEY_SECONDS))
+            key = SAME_AS.get(clicked[0], clicked[0]) if clicked and not modifiers_in(held) else ""
+            if key == "PERIOD" and self._is_paused:
                 break
-            elif clicked:
-                self._is_paused ^= "P" in clicked
-                self._is_paced ^= "F" in clicked
-                self._shows_panel ^= "O" in clicked
+            if key:
+                self._press(key)
                 self._draw()
             elif wait <= 0:
                 break
@@ -109,17 +112,31 @@ class ViewerWrapper(Wrapper, changes=()):
             if screen.is_watched:
                 self._next_look = min(self._next_look, self._next_frame)
 
+    def _press(self, key: str) -> None:
+        if key == "ESCAPE":
+            self._screen.close()
+        elif key in ("P", "PERIOD"):
+            self._is_paused = not self._is_paused
+        elif key in ("MINUS", "EQUAL"):
+            self._tick = min(self._tick * 1.5, 10) if key == "MINUS" else self._tick / 1.5
+            self._next_tick = min(self._next_tick, time.monotonic() + self._tick)
+            self._is_paced = True
+        elif key == "F":
+            self._is_paced = not self._is_paced
+        elif key in ("O", "F1"):
+            self._shows_panel = key == "F1" or not self._shows_panel
+
     def _draw(self) -> None:
-        is_seen = self._screen.is_open and self._screen.is_watched
+        is_seen = self._screen.is_open and (self._screen.is_watched or self._is_paused)
         if not (is_seen and self._camera.has_picture(self._rows[0])):
             return
         start = time.monotonic()
-        pace = f"{1 / self._tick:g} steps/s" if self._is_paced else "full speed"
-        state = "paused" if self._is_paused else pace
+        pace = f"{1 / self._tick:.3g} steps/s" if self._is_paced else "full speed"
         texts = texts_in(self.env.observe()[1], self._rows[0])
-        lines = [*texts, f"step: {self._steps:,}", f"pace: {state}", "", *_HELP]
+        lines = [*texts, f"step: {self._steps:,}", f"pace: {pace}", "", *_HELP]
         picture = compose.tile(self._camera.pictures(self._rows))
-        self._screen.show(picture, "\n".join(lines) if self._shows_panel else "")
+        text = "\n".join(lines) if self._shows_panel else ""
+        self._screen.show(picture, text, PAUSED if self._is_paused else "")
         now = time.monotonic()
         waits = (now - start) / _PICTURE_SHARE, self._screen.draw_seconds / _DRAW_SHARE
         # The first frame, which loads the env's renderer, says nothing of the rest.

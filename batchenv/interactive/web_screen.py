@@ -24,7 +24,7 @@ import numpy as np
 
 from batchenv.errors import UsageError
 from batchenv.interactive.key_names import key_name
-from batchenv.interactive.screen import Input, Screen, Web
+from batchenv.interactive.screen import Buttons, Input, Screen, Web
 from batchenv.pictures.convert import png
 from batchenv.remote.io_thread import IoThread, call_soon
 from batchenv.system.extras import require
@@ -34,9 +34,11 @@ from batchenv.system.web_guard import PAGE_HEADERS, TOKEN_VARIABLE, expect_token
 _FILES = {
     "/": ("page.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
+    "/page.input.js": ("page.input.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
 _MOST_BROWSERS, _MOST_BEHIND, _LARGEST_MESSAGE = 8, 2, 1024
+_STICK_AXES = 6
 _RETURN_SECONDS = 10.0  # for which a page that was closed may come back, as it does when reloaded
 # Where the names of a browser's keys are not among our spellings.
 _BROWSER_KEYS = {
@@ -72,8 +74,11 @@ class WebScreen(Screen):
 
     @property
     def is_open(self) -> bool:
-        is_left = not self.is_watched and time.monotonic() - self._server.left_at > _RETURN_SECONDS
-        return self._io.close.alive and not (is_left and self._ends_when_left)
+        return self._io.close.alive and not (self.is_abandoned and self._ends_when_left)
+
+    @property
+    def is_abandoned(self) -> bool:  # type: ignore[override]
+        return not self.is_watched and time.monotonic() - self._server.left_at > _RETURN_SECONDS
 
     @property
     def is_watched(self) -> bool:  # type: ignore[override]
@@ -90,6 +95,9 @@ class WebScreen(Screen):
     @property
     def draw_seconds(self) -> float:
         return self._server.encode_seconds
+
+    def offer(self, buttons: Buttons) -> None:
+        self._server.buttons = buttons
 
     def show(self, picture: np.ndarray, text: str = "", banner: str = "") -> None:
         self._server.scene = picture.copy(), text, banner
@@ -114,16 +122,19 @@ class _Browser:
         self.has_news = asyncio.Event()
         self.behind = 0  # frames that it has been sent, and has not drawn
         self.pointer = (0.0, 0.0, 0)
+        self.held: set[str] = set()
 
 
 class _PageServer:
-    """All of it runs on the I/O thread, but for setting ``scene``."""
+    """All of it runs on the I/O thread, but for setting ``scene`` and ``buttons``."""
 
     def __init__(self, title: str, token: str | None, input: Input) -> None:
         self._title = title
         self._token = token
         self._input = input
         self.scene: tuple[np.ndarray, str, str] | None = None
+        self.buttons = Buttons()
+        self._player: _Browser | None = None  # the one that has sent input last
         self.browsers: set[_Browser] = set()
         self.left_at = math.inf
         self.frames = self.bytes_sent = 0
@@ -191,7 +202,20 @@ class _PageServer:
         elif kind in ("press", "release"):
             code = str(details[0])
             if name := key_name(_BROWSER_KEYS.get(code) or re.sub("^(Key|Digit)", "", code)):
-                self._input.add(kind, name)
+                if kind == "press":
+                    self._take_over(browser)
+                    browser.held.add(name)
+                    self._input.add("caps", details[1:] == (True,))
+                if name in browser.held:
+                    self._input.add(kind, name)
+                if kind == "release":
+                    browser.held.discard(name)
+        elif kind == "sticks":
+            sticks = [min(max(float(x), -1.0), 1.0) for x in details[:_STICK_AXES]]
+            if any(sticks):
+                self._take_over(browser)
+            if browser is self._player and not math.isnan(sum(sticks)):
+                self._input.sticks = sticks
         elif kind == "pointer":
             across, down = (min(max(float(x), -1.0), 2.0) for x in details[:2])
             if not math.isnan(across + down):
@@ -200,8 +224,21 @@ class _PageServer:
         elif kind == "blur":
             self._let_go(browser)
 
+    def _take_over(self, browser: _Browser) -> None:
+        """One tab plays at a time. The others only watch, and may come and go unnoticed."""
+        if self._player is not None and self._player is not browser:
+            self._release_keys(self._player)
+        self._player = browser
+
+    def _release_keys(self, browser: _Browser) -> None:
+        while browser.held:
+            self._input.add("release", browser.held.pop())
+        self._input.sticks = ()
+
     def _let_go(self, browser: _Browser) -> None:
-        self._input.add("blur")
+        if browser is self._player:
+            self._release_keys(browser)
+            self._input.add("blur")
         if browser.pointer[2]:
             browser.pointer = (*browser.pointer[:2], 0)
             self._input.add("pointer", *browser.pointer)
@@ -218,9 +255,8 @@ class _PageServer:
                     continue
                 start = time.thread_time()
                 is_new = sent is None or not np.array_equal(scene[0], sent[0])
-                texts = json.dumps(
-                    [self._title, *scene[1:]] if sent is None or scene[1:] != sent[1:] else None
-                ).encode()
+                news = [self._title, *scene[1:], self.buttons._asdict() if sent is None else None]
+                texts = json.dumps(news if sent is None or scene[1:] != sent[1:] else None).encode()
                 message = len(texts).to_bytes(4, "big") + texts + (png(scene[0]) if is_new else b"")
                 self.encode_seconds = time.thread_time() - start
                 self.bytes_sent += len(message)

@@ -87,7 +87,7 @@ class _Window:
         self.is_open, self.is_stale = True, True
         self._buttons = 0
         self.window.push_handlers(
-            on_key_press=lambda symbol, _: self._key("press", symbol),
+            on_key_press=self._press,
             on_key_release=lambda symbol, _: self._key("release", symbol),
             on_deactivate=lambda: send("blur"),
             on_mouse_motion=lambda x, y, *_: self._point(x, y, self._buttons),
@@ -99,6 +99,10 @@ class _Window:
             on_resize=self._invalidate,
             on_close=self._close,
         )
+
+    def _press(self, symbol: int, modifiers: int) -> bool:
+        self._send("caps", bool(modifiers & self._pyglet.window.key.MOD_CAPSLOCK))
+        return self._key("press", symbol)
 
     def _key(self, kind: str, symbol: int) -> bool:
         if name := key_name(self._pyglet.window.key.symbol_string(symbol)):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import difflib
 import functools
+import importlib.util
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,19 +24,34 @@ _WITH_SIDE_EFFECTS = ("RecordVideo", "HumanRendering")
 
 
 def find_wrapper(text: str) -> GymWrapper:
-    """From ``"module:name"``, or the name of one of Gymnasium's. Arguments may follow, as in
-    ``"FrameStackObservation(stack_size=4)"``."""
+    """From ``"module:name"``, or the name of a wrapper of Gymnasium, MiniGrid or batchenv.
+
+    Arguments may follow, as in ``"FrameStackObservation(stack_size=4)"``.
+    """
     name, bracket, rest = text.partition("(")
     try:
         call: Any = ast.parse(f"f({rest}" if bracket else "f()", mode="eval").body
         args = [ast.literal_eval(node) for node in call.args]
         kwargs = {item.arg: ast.literal_eval(item.value) for item in call.keywords}
-        function = find_func(name if ":" in name else f"gymnasium.wrappers:{name}")
+        function = find_func(name) if ":" in name else _wrapper_called(name)
     except (SyntaxError, ValueError, AttributeError, ImportError) as error:
         raise UsageError(
             f"cannot read the wrapper {text!r} ({error}); write one like 'module:Name(size=4)'"
         ) from error
     return functools.partial(_wrap, function, args, kwargs) if bracket else function
+
+
+def _wrapper_called(name: str) -> Any:
+    known: list[str] = []
+    for package in ("gymnasium", "minigrid", "batchenv"):
+        if importlib.util.find_spec(package) is not None:
+            module = importlib.import_module(f"{package}.wrappers")
+            if hasattr(module, name):
+                return getattr(module, name)
+            known += dir(module)
+    near = difflib.get_close_matches(name, known, 1)
+    hint = f"did you mean {near[0]}?" if near else "name your own as module:Name"
+    raise UsageError(f"Gymnasium, MiniGrid and batchenv have no wrapper {name!r}; {hint}")
 
 
 def _wrap(function: Any, args: Sequence[Any], kwargs: dict[str, Any], env: Any) -> Any:

@@ -16,7 +16,9 @@ _MOST_CHARACTERS = 60
 
 def describe(action: Mapping[str, Any]) -> str:
     """In a few words. ``action`` is as a recording keeps it."""
-    if action["type"] == "click":
+    if action["type"] == "several":
+        words = [", ".join(map(describe, action["actions"]))]
+    elif action["type"] == "click":
         count = "triple " if action["triple"] else "double " if action["double"] else ""
         words = [action["keys"], count + action["button"].replace("left", ""), "click"]
     elif action["type"] == "scroll":
@@ -32,11 +34,14 @@ def mark(picture: np.ndarray, action: Mapping[str, Any]) -> np.ndarray:
     image = require("PIL.Image", "marking an action").fromarray(picture)
     pen = require("PIL.ImageDraw", "marking an action").Draw(image)
     size = max(min(picture.shape[:2]) // 30, 7)
-    points = [] if action.get("x") is None else [(action["x"], action["y"])]
-    if action["type"] == "drag":
-        points += [*map(tuple, action["via"]), (action["to_x"], action["to_y"])]
-        pen.line(points, _RED, 2)
-    for x, y in points[:1] + points[-1:]:
+    ringed = []
+    for part in action.get("actions", [action]):
+        points = [] if part.get("x") is None else [(part["x"], part["y"])]
+        if part["type"] == "drag":
+            points += [*map(tuple, part["via"]), (part["to_x"], part["to_y"])]
+            pen.line(points, _RED, 2)
+        ringed += points[:1] + points[-1:]
+    for x, y in ringed:
         pen.ellipse((x - size - 1, y - size - 1, x + size + 1, y + size + 1), None, _WHITE, 4)
         pen.ellipse((x - size, y - size, x + size, y + size), None, _RED, 2)
     label: dict[str, Any] = {

@@ -13,9 +13,10 @@ import numpy as np
 
 from batchenv.core.env import Env
 from batchenv.errors import RecordingError
+from batchenv.interactive.controls import COMMON_BUTTONS, COMMON_HELP, PAUSED, SAME_AS, modifiers_in
 from batchenv.interactive.defaults import DEFAULT_TPS, default_tps
 from batchenv.interactive.opening import open_screen
-from batchenv.interactive.screen import Web
+from batchenv.interactive.screen import Buttons, Web
 from batchenv.interactive.status import texts_in
 from batchenv.pictures.camera import Camera
 from batchenv.recorders import replay
@@ -23,9 +24,20 @@ from batchenv.recorders.loading import load_some
 from batchenv.recorders.show import stored_pictures
 
 _HELP = (
-    *("SPACE: pause", "LEFT/RIGHT: one step", "DOWN/UP: a tenth", "HOME/END: the ends"),
-    *("PAGE_UP/DOWN: episode", "MINUS/EQUAL: speed", "O: hide this panel", "ESCAPE: quit"),
+    *COMMON_HELP,
+    *("LEFT/RIGHT: one step", "DOWN/UP: a tenth", "HOME/END: the ends"),
+    *("PAGE_UP/DOWN: episode", "ESCAPE: quit"),
 )
+_BUTTONS = Buttons(
+    [
+        *(("LEFT", "step"), ("RIGHT", "step"), ("DOWN", "tenth"), ("UP", "tenth")),
+        *(("PAGE_UP", "previous"), ("PAGE_DOWN", "next"), ("HOME", "start"), ("END", "end")),
+    ],
+    COMMON_BUTTONS,
+)
+# A key that is held begins to repeat after the first of these times.
+_REPEAT_AFTER_SECONDS, _REPEAT_SECONDS = 0.4, 0.05
+_REPEATING = ("LEFT", "RIGHT", "DOWN", "UP", "PERIOD")
 _END_SECONDS = 1.0
 
 
@@ -116,10 +128,11 @@ class Playback:
         self._speed = 1.0
         self._shows_overlay = True
         self.is_paused = False
+        self._until_repeat = _REPEAT_AFTER_SECONDS
         self._open(0)
 
     def _open(self, number: int) -> None:
-        self.number = min(max(number, 0), len(self._reel) - 1)
+        self.number = number
         episode = self._reel.load(self.number)
         self._obs = episode["ob"]
         self._rewards = np.append(0.0, episode["reward"])  # of the step that led to each picture
@@ -129,45 +142,67 @@ class Playback:
     def step(self) -> int:
         return min(int(self._time), len(self._rewards) - 1)
 
-    def update(self, dt: float, keys_clicked: Collection[str]) -> None:
+    def update(self, dt: float, keys_clicked: Collection[str], held: Collection[str] = ()) -> None:
+        if modifiers_in(held):
+            keys_clicked, held = (), ()
+        keys_clicked = [SAME_AS.get(key, key) for key in keys_clicked] or self._repeats(dt, held)
+        if keys_clicked and self._until_repeat > 0:
+            self._until_repeat = _REPEAT_AFTER_SECONDS
+        elif keys_clicked:
+            self._until_repeat = _REPEAT_SECONDS
+        for key in keys_clicked:
+            self._press(key)
+        if not self.is_paused and not keys_clicked:
+            rate = self._reel.tps * self._speed
+            self._time += min(dt, 0.25) * rate
+            is_over = self._time > len(self._rewards) + _END_SECONDS * rate
+            if is_over and self.number + 1 < len(self._reel):
+                self._open(self.number + 1)
+
+    def _repeats(self, dt: float, held: Collection[str]) -> list[str]:
+        newest = [key for key in held if key in _REPEATING][-1:]
+        self._until_repeat -= dt if newest else 0
+        return newest if self._until_repeat <= 0 else []
+
+    def _press(self, key: str) -> None:
         length = len(self._rewards)
         tenth = max(1, length // 10)
         moves = {
             "LEFT": -1,
             "RIGHT": 1,
+            "PERIOD": 1,
             "DOWN": -tenth,
             "UP": tenth,
             "HOME": -length,
             "END": length,
         }
-        for key in keys_clicked:
-            if key in moves:
-                self._time = min(max(self.step + moves[key], 0), length - 1)
-                self.is_paused |= key in ("LEFT", "RIGHT")
-            elif key in ("PAGE_UP", "PAGE_DOWN"):
-                self._open(self.number + (1 if key == "PAGE_DOWN" else -1))
-            elif key in ("SPACE", "P"):
-                self.is_paused = not self.is_paused
-            elif key == "O":
-                self._shows_overlay = not self._shows_overlay
-            elif key == "MINUS":
-                self._speed = max(self._speed / 2, 1 / 64)
-            elif key == "EQUAL":
-                self._speed = min(self._speed * 2, 64)
-        if not self.is_paused and not keys_clicked:
-            rate = self._reel.tps * self._speed
-            self._time += min(dt, 0.25) * rate
-            if self._time > length + _END_SECONDS * rate and self.number + 1 < len(self._reel):
-                self._open(self.number + 1)
+        if key in moves:
+            self._time = min(max(self.step + moves[key], 0), length - 1)
+            self.is_paused |= key in ("LEFT", "RIGHT", "PERIOD")
+        elif key in ("PAGE_UP", "PAGE_DOWN"):
+            number = self.number + (1 if key == "PAGE_DOWN" else -1)
+            if 0 <= number < len(self._reel):
+                self._open(number)
+        elif key == "P":
+            self.is_paused = not self.is_paused
+        elif key in ("O", "F1"):
+            self._shows_overlay = key == "F1" or not self._shows_overlay
+        elif key == "MINUS":
+            self._speed = max(self._speed / 2, 1 / 64)
+        elif key == "EQUAL":
+            self._speed = min(self._speed * 2, 64)
+
+    def banner(self) -> str:
+        is_over = self.step == len(self._rewards) - 1
+        return "\n".join(["episode over"] * is_over + [PAUSED] * self.is_paused)
 
     def overlay(self) -> str:
         if not self._shows_overlay:
             return ""
-        state = "paused" if self.is_paused else f"{self._speed:g}x"
         step, last = self.step, len(self._rewards) - 1
         lines = [
             *texts_in(self._obs, min(step, last - 1)),
-            f"episode: {self.number + 1} of {len(self._reel)} ({state})",
+            f"episode: {self.number + 1} of {len(self._reel)} ({self._speed:g}x)",
             f"step: {step} of {last}",
             f"reward: {self._rewards[step]:.4g}",
             f"return: {self._rewards[: step + 1].sum():.5g} of {self._rewards.sum():.5g}",
@@ -183,15 +218,17 @@ def watch(path: str | os.PathLike[str], trusted: bool, web: Web = False) -> None
         contextlib.closing(open_screen(f"batchenv: {path}", web=web)) as screen,
     ):
         playback = Playback(reel)
+        screen.offer(_BUTTONS)
         previous = time.monotonic()
         shown = None
         while screen.is_open:
-            if shown != (view := (playback.number, playback.step, playback.overlay())):
-                screen.show(reel.picture(playback.step), view[2])
+            view = playback.number, playback.step, playback.overlay(), playback.banner()
+            if view != shown:
+                screen.show(reel.picture(playback.step), *view[2:])
                 shown = view
-            clicked, _ = screen.poll(1 / 60 - (time.monotonic() - previous))
+            clicked, held = screen.poll(1 / 60 - (time.monotonic() - previous))
             if "ESCAPE" in clicked:
                 return
             now = time.monotonic()
-            playback.update(now - previous if screen.is_watched else 0, clicked)
+            playback.update(now - previous if screen.is_watched else 0, clicked, held)
             previous = now

@@ -25,11 +25,13 @@ from batchenv.system.files import writing
 
 _COMFORTABLE_SIDE = 256
 _MOST_ROWS = 16
+_MAX_FILE_BYTES = 200_000_000  # a notebook keeps a copy of what it shows
+_MEDIA_TYPES = {"mp4": "video/mp4", "webm": "video/webm", "gif": "image/gif", "png": "image/png"}
 
 
 @dataclass(frozen=True)
 class Shown:
-    """A png or an mp4, which a notebook displays."""
+    """A picture or a video, which a notebook displays."""
 
     format: str
     data: bytes = field(repr=False)
@@ -38,12 +40,12 @@ class Shown:
         return self.data if self.format == "png" else None
 
     def _repr_html_(self) -> str | None:
-        source = f"data:video/mp4;base64,{base64.b64encode(self.data).decode()}"
-        return (
-            f'<video controls autoplay loop muted src="{source}"></video>'
-            if self.format == "mp4"
-            else None
-        )
+        if self.format == "png":
+            return None
+        source = f"data:{_MEDIA_TYPES[self.format]};base64,{base64.b64encode(self.data).decode()}"
+        if self.format == "gif":
+            return f'<img src="{source}">'
+        return f'<video controls autoplay loop muted src="{source}"></video>'
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to a new file."""
@@ -52,13 +54,14 @@ class Shown:
 
 
 def show(
-    env_or_trajectory: Env | Mapping[str, Any],
+    env_or_trajectory: Env | Mapping[str, Any] | str | os.PathLike[str],
     *,
     rows: Iterable[int] | None = None,
     scale: int | None = None,
     fps: float = 30,
 ) -> Shown:
-    """A picture of an env's rows, by default the first 16, or a video of a recorded episode.
+    """Return what a notebook displays: a picture of an env's rows, by default the first 16; a video
+    of a recorded episode; or the video in an mp4, webm or gif file.
 
     Small frames are enlarged, unless ``scale`` says by how much.
 
@@ -73,6 +76,10 @@ def show(
         expect_filmable(np.broadcast_to(0, np.multiply(picture.shape[:2], factor)))
         return compose.enlarge(picture, factor)
 
+    if isinstance(env_or_trajectory, str | os.PathLike):
+        if rows is not None or scale is not None:
+            raise UsageError("a file is shown as it is; leave out rows and scale")
+        return _read_file(Path(env_or_trajectory).expanduser())
     if isinstance(env := env_or_trajectory, Env):
         shown = choose_view(0, range(min(env.num, _MOST_ROWS)) if rows is None else rows, env.num)[
             1
@@ -82,7 +89,8 @@ def show(
         return Shown("png", png.getvalue())
     if not isinstance(env, Mapping) or not {"ob", "info"} <= env.keys():
         raise UsageError(
-            f"show takes an Env, or one episode from load_trajectories; got {type(env).__name__}"
+            "show takes an Env, one episode from load_trajectories, or the path of a video; got "
+            + type(env).__name__
         )
     if (pictures := stored_pictures(env)) is None:
         raise UsageError(
@@ -98,6 +106,15 @@ def show(
         finally:
             encoder.close()
         return Shown("mp4", path.read_bytes())
+
+
+def _read_file(path: Path) -> Shown:
+    format = path.suffix.lower().removeprefix(".")
+    if format not in _MEDIA_TYPES or not path.is_file():
+        raise UsageError(f"{path} is no mp4, webm, gif or png file; give the path of one")
+    if not 0 < path.stat().st_size <= _MAX_FILE_BYTES:
+        raise UsageError(f"{path} is empty, or over the limit of {_MAX_FILE_BYTES:,} bytes")
+    return Shown(format, path.read_bytes())
 
 
 class StoredPictures:

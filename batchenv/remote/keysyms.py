@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import difflib
+import functools
 import numbers
 import re
+from typing import Any
 
 from batchenv.errors import UsageError
 
@@ -35,6 +38,9 @@ _SPELLINGS = {
     "'": "apostrophe", "`": "grave graveaccent quoteleft", "\\": "backslash",
     "[": "bracketleft leftbracket", "]": "bracketright rightbracket", ":": "colon",
     "?": "question", "!": "exclam", "*": "asterisk", "@": "at", "<": "less", ">": "greater",
+    "(": "parenleft", ")": "parenright", "{": "braceleft", "}": "braceright", "|": "bar",
+    '"': "quotedbl", "#": "numbersign", "$": "dollar", "%": "percent", "&": "ampersand",
+    "^": "asciicircum", "~": "asciitilde",
     **{f"kp{digit}": f"num{digit} numpad{digit}" for digit in range(10)},
     **{
         side[0] + short: f"{side}{name} {name}{side} {name}{side[0]}"
@@ -50,8 +56,18 @@ KEYSYMS |= {
 }
 KEYSYMS |= {"print": 0xFF61, "printscreen": 0xFF61, "menu": 0xFF67, "underscore": ord("_")}
 KEYSYMS |= {"kpadd": 0xFFAB, "numadd": 0xFFAB, "kpsubtract": 0xFFAD, "numsubtract": 0xFFAD}
+KEYSYMS |= {"kpmultiply": 0xFFAA, "kpdecimal": 0xFFAE, "kpdivide": 0xFFAF, "isolefttab": 0xFE20}
 _CONTROLS = {"\n": "return", "\r": "return", "\t": "tab", "\b": "bsp", "\x1b": "esc", "\x7f": "del"}
 _UNICODE = 0x01000000  # added to a character beyond Latin-1
+
+
+@functools.cache
+def _xlib() -> Any:
+    """Return X11's library if it is installed. It knows all the other names that xdotool takes."""
+    try:
+        return ctypes.CDLL("libX11.so.6")
+    except OSError:
+        return None
 
 
 def keysym(key: str | int) -> int:
@@ -64,6 +80,9 @@ def keysym(key: str | int) -> int:
             return ord(name) if ord(name) < 256 else _UNICODE + ord(name)
         if (plain := re.sub("[_ ]", "", name.lower())) in KEYSYMS:
             return KEYSYMS[plain]
+        xlib = _xlib() if re.fullmatch(r"[A-Za-z]\w*", name, re.A) else None
+        if xlib is not None and (code := xlib.XStringToKeysym(name.encode())):
+            return int(code)
     near = difflib.get_close_matches(str(key).lower(), KEYSYMS, 1)
     hint = f"did you mean {near[0]!r}?" if near else "give a character, or a name such as 'left'"
     raise UsageError(f"there is no key {key!r}; {hint}")

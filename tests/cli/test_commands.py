@@ -145,3 +145,12 @@ def test_an_envs_own_error_comes_with_its_line(capsys):
     finally:
         del gymnasium.registry["Mistyped-v0"]
     assert f"'nope' (at {__file__}:" in capsys.readouterr().err
+
+
+def test_a_policy_is_named_by_its_file_and_a_wrapper_of_minigrids_by_its_name(tmp_path):
+    (tmp_path / "my_agent.py").write_text(
+        "def act(ob):\n    assert ob.shape == (1, 7, 7, 3)\n    return [2]"
+    )
+    flags = "--policy", f"{tmp_path}/my_agent.py:act", "--wrapper", "ImgObsWrapper"
+    done = command("run", "MiniGrid-Empty-5x5-v0", "--steps", 5, "--workers", 0, *flags)
+    assert done.returncode == 0, done.stderr

@@ -251,7 +251,11 @@ CHORDS = {"LEFT": 3, "SPACE": 1, ("LEFT", "SPACE"): 5, ("LEFT_SHIFT", "A"): 2}
         (True, ["LEFT_SHIFT", "LEFT_SHIFT A"], [2]),
         (False, ["LEFT", "LEFT SPACE", ""], [5, 0, 0, 0]),
         (False, ["LEFT", "", "LEFT", "", "LEFT", ""], [3, 3, 3, 0]),
-        (False, ["P", "LEFT", "", "PERIOD"], [3]),
+        (False, ["P", "LEFT", "", "PERIOD"], [0]),
+        (False, ["P", "LEFT", "LEFT PERIOD"], [3]),
+        (True, ["P", "LEFT", "", "SPACE", "", "P", "", "PERIOD"], []),
+        (True, ["F1", "LEFT", "", "PERIOD", "", "F1"], []),
+        (True, ["LEFT_ALT", "LEFT_ALT LEFT"], []),
     ],
 )
 def test_chords_and_repeats_between_two_steps(synchronous, events, expected):
@@ -374,12 +378,42 @@ def test_a_computer_is_played_by_keys_and_mouse(tmp_path):
             player._update(0, [], [])
 
         click(40, 64)
-        player._update(0, ["A"], ["LEFT_SHIFT", "A"])
-        for key in ["G", "U", "S", "P", "BACKSPACE", *"TINA"]:
+        tap(player, "F5")  # which must not reload the page
+        player._keys_to_act.has_caps_lock = True
+        tap(player, "A")
+        player._update(0, ["G"], ["LEFT_SHIFT", "G"])
+        player._keys_to_act.has_caps_lock = False
+        for key in ["U", "S", "P", "BACKSPACE", *"TINA"]:
             tap(player, key)
         click(50, 100)
         assert "return 1" in player._scene()[2]
-        click(50, 100)  # on the end screen, so it is no part of the next episode
-        player._go_on()
+        player._update(2, [], [])
+        click(50, 100)  # it leaves the result, and is no part of the next episode
         player._update(0, [], [])
         assert player._score.steps == 0 and not player._is_between_episodes
+
+
+def test_backspace_takes_back_one_move_and_never_goes_past_a_restart():
+    env, player = game("CliffWalking-v1")
+    for key in [*["UP"] * 14, "F2", "UP", "RIGHT"]:
+        tap(player, key)
+    places = []
+    for _ in range(3):
+        tap(player, "BACKSPACE")
+        places.append(env.observe()[1][0])
+    assert places == [24, 36, 36] and "nothing earlier" in player._scene()[1]
+
+
+def test_a_hidden_panel_still_says_that_the_game_is_paused_or_over():
+    _, player = game("Blackjack-v1")
+    for key, words in [("O", ""), ("P", "paused"), ("P", ""), ("S", "episode over")]:
+        tap(player, key)
+        _, text, banner = player._scene()
+        assert not text and banner.startswith(words) and bool(banner) == bool(words)
+
+
+def test_sticks_and_triggers_reach_the_whole_range_of_a_car():
+    keys = default_keys(TimingEnv(ac_space=from_gym_space(spaces.Box(np.float32([-1, 0, 0]), 1))))
+    keys.sticks = [-0.5, 0, 0, 0, 0.25, 1]
+    assert keys([]).tolist() == [[-0.5, 1, 0.25]]
+    assert keys(["RIGHT"]).tolist() == [[1, 1, 0.25]]

@@ -58,6 +58,27 @@ def test_playback_makes_the_frames_that_were_not_recorded_in_any_order(tmp_path)
     ]:
         playback.update(dt, keys)
         assert np.array_equal(reel.picture(playback.step), frames[index])
+    playback.update(0, ["PAGE_DOWN", "RIGHT"], ["RIGHT"])
+    for dt, step in [(0.3, 1), (0.2, 2), (0.06, 3)]:  # a held key repeats
+        playback.update(dt, [], ["RIGHT"])
+        assert playback.step == step
+    playback.update(0, ["PAGE_DOWN"])
+    assert (playback.number, playback.step, playback.banner()) == (2, 3, "paused (P)")
+
+
+def test_a_notebook_shows_summaries_and_a_video_file(tmp_path):
+    env = batchenv.make("native/Snake-v0", seed=0)
+    env = batchenv.VideoRecorderWrapper(env, tmp_path / "videos")
+    with batchenv.DatasetRecorderWrapper(env, tmp_path / "data") as env:
+        result = batchenv.evaluate(env, lambda ob: np.array([0]), episodes=3)
+    assert repr(result) == f"<Evaluation of {result}>"
+    for each in (result, batchenv.Dataset(tmp_path / "data")):
+        assert f"<th>mean return</th><td>{each.returns.mean():.5g}</td>" in each._repr_html_()
+    video = min((tmp_path / "videos").iterdir())
+    shown = batchenv.show(str(video))
+    assert shown.data == video.read_bytes() and shown._repr_html_().startswith("<video")
+    with pytest.raises(batchenv.BatchEnvError, match="nothing.mp4 is no mp4"):
+        batchenv.show(tmp_path / "nothing.mp4")
 
 
 def last_frame_of(id, actions, **options):

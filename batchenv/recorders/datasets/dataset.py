@@ -19,6 +19,7 @@ from batchenv.recorders.datasets.store import STORED_KEYS, LostEpisodesError
 from batchenv.recorders.datasets.trees import map_leaves
 from batchenv.recorders.episode_file import DamagedFileError
 from batchenv.recorders.loading import open_recording, warn_if_other_files
+from batchenv.system.notebooks import html_table
 
 _MOST_STEPS = 1 << 28  # in one sample
 
@@ -82,6 +83,16 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<Dataset of {len(self):,} episodes, {self.lengths.sum():,} steps>"
+
+    def _repr_html_(self) -> str:
+        returns = self.returns
+        rows = {"episodes": f"{len(returns):,}", "steps": f"{self.lengths.sum():,}"}
+        if len(returns):
+            rows["mean return"] = f"{returns.mean():.5g}"
+            rows["lowest and highest"] = f"{returns.min():.5g} and {returns.max():.5g}"
+        if self.damaged:
+            rows["damaged parts"] = f"{len(self.damaged):,}"
+        return html_table("Dataset", rows)
 
     @property
     def returns(self) -> np.ndarray:

@@ -79,14 +79,23 @@ class StatsFile:
             room = len(items) if is_last else 2 * len(items) + _LEAST_ROOM
             spans.append(_Span(len(data), len(data) + len(items), len(data) + room))
             data += items.ljust(room) + b"]"
-        replace_file(self.path, bytes(data + b"}\n"))
+        was_mapped = self._map is not None
         if self._map is not None:
-            self._map.close()
+            self._map.close()  # Windows does not replace a file that is mapped
         self._map = None
+        try:
+            replace_file(self.path, bytes(data + b"}\n"))
+        except OSError:
+            if was_mapped:  # the old file is still there, and a later call may succeed
+                self._open_map()
+            raise
         self._spans = spans
         if not is_last:
-            with writing(self.path), self.path.open("r+b") as file:
-                self._map = mmap.mmap(file.fileno(), 0)
+            self._open_map()
+
+    def _open_map(self) -> None:
+        with writing(self.path), self.path.open("r+b") as file:
+            self._map = mmap.mmap(file.fileno(), 0)
 
     def close(self) -> None:
         if self._map is not None:

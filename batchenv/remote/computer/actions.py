@@ -13,12 +13,15 @@ import numpy as np
 
 from batchenv.errors import UsageError, number, whole_number
 from batchenv.remote.events import Event, KeyEvent, PointerEvent, typed
-from batchenv.remote.keysyms import chord, is_modifier
+from batchenv.remote.keysyms import chord, is_modifier, keysym
 from batchenv.system.plain_pickle import is_plain
 
 BUTTONS = {"left": 1, "middle": 2, "right": 4}
 _WHEEL_UP, _WHEEL_DOWN, _WHEEL_LEFT, _WHEEL_RIGHT = 8, 16, 32, 64
 _MOST_CHARACTERS, _MOST_NOTCHES, _MOST_POINTS, _MOST_SECONDS = 100_000, 1000, 1000, 100
+MAX_ACTIONS = 1000  # in one turn
+# What a page, and a model, call Meta is X11's Super. X11's own Meta is on the Alt key.
+_SUPER_FOR_META = {keysym(f"{side}meta"): keysym(f"{side}super") for side in "lr"}
 _DRAG_STEPS, _DRAG_SECONDS = 4, 0.02
 
 Point = tuple[int, int]
@@ -47,6 +50,9 @@ class Action:
         """As recordings keep it, and as ``parse`` reads it."""
         return {"type": type(self).__name__.lower(), **dataclasses.asdict(self)}  # type: ignore[call-overload]
 
+    def _parts(self) -> Sequence[Action]:
+        return (self,)
+
     def _points(self) -> list[Point]:
         x, y = getattr(self, "x", None), getattr(self, "y", None)
         return [] if x is None or y is None else [(x, y)]
@@ -74,8 +80,23 @@ def _button(name: Any) -> int:
     return BUTTONS[name]
 
 
+def _codes(keys: str) -> list[int]:
+    return [_SUPER_FOR_META.get(code, code) for code in chord(keys)]
+
+
+def chords_in(keys: str) -> list[list[int]]:
+    """Return the keysyms of one chord; or of several, such as ``"Down Down"``, as xdotool does."""
+    try:
+        return [_codes(keys)]
+    except UsageError:
+        if not isinstance(keys, str) or len(keys.split()) < 2:
+            raise
+    whole_number("the number of keys", len(keys.split()), 1, MAX_ACTIONS)
+    return list(map(_codes, keys.split()))
+
+
 def _holding(keys: str, script: Script) -> Script:
-    codes = chord(keys) if keys else []
+    codes = _codes(keys) if keys else []
     return [list(map(KeyEvent, codes)), *script, [KeyEvent(code, False) for code in codes[::-1]]]
 
 
@@ -110,15 +131,17 @@ class Move(Action):
     y: int | None = None
     _: KW_ONLY
     left_button: bool | None = None
+    keys: str = ""
 
     def __post_init__(self) -> None:
         self._check_place(self.x, self.y)
+        _holding(self.keys, [])
 
     def _script(self, hand: Hand) -> Script:
         moved = hand.go(self.x, self.y)
         if self.left_button is not None:
             hand.buttons = int(bool(self.left_button))
-        return [[moved, hand.go(self.x, self.y)]]
+        return _holding(self.keys, [[moved, hand.go(self.x, self.y)]])
 
 
 @dataclass(frozen=True)
@@ -204,21 +227,26 @@ class Type(Action):
 
 @dataclass(frozen=True)
 class Key(Action):
-    """A key or a chord, such as ``"Return"`` or ``"ctrl+a"``, which is held for ``seconds``."""
+    """A key or a chord, such as ``"Return"`` or ``"ctrl+a"``, which is held for ``seconds``.
+
+    Chords that are separated by spaces are pressed one after another.
+    """
 
     keys: str
     seconds: float = 0
 
     def __post_init__(self) -> None:
-        chord(self.keys)
+        chords_in(self.keys)
         self._set(seconds=number("seconds", self.seconds, 0, _MOST_SECONDS))
 
     def _script(self, hand: Hand) -> Script:
-        codes = chord(self.keys)
-        if any(map(is_modifier, codes)):  # the A of CTRL+A names a key, and asks for no Shift
-            codes = [code + 32 if ord("A") <= code <= ord("Z") else code for code in codes]
-        released = [KeyEvent(code, False) for code in reversed(codes)]
-        return [list(map(KeyEvent, codes)), self.seconds, released]
+        script: Script = []
+        for codes in chords_in(self.keys):
+            if any(map(is_modifier, codes)):  # the A of CTRL+A names a key, and asks for no Shift
+                codes = [code + 32 if ord("A") <= code <= ord("Z") else code for code in codes]
+            released = [KeyEvent(code, False) for code in reversed(codes)]
+            script += [list(map(KeyEvent, codes)), self.seconds, released]
+        return script
 
 
 @dataclass(frozen=True)
@@ -243,3 +271,30 @@ class Done(Action):
     def __post_init__(self) -> None:
         if not is_plain(self.answer):
             raise UsageError(f"an answer must be plain data, such as text; got {self.answer!r:.80}")
+
+
+@dataclass(frozen=True)
+class Several(Action):
+    """Actions that are taken in order, as one step. The screen settles after each of them.
+
+    If the task ends on the way, the rest are not taken.
+    """
+
+    actions: Sequence[Action]
+
+    def __post_init__(self) -> None:
+        is_list = isinstance(self.actions, list | tuple)
+        if not is_list or not all(isinstance(each, Action) for each in self.actions):
+            raise UsageError(f"actions must be a list of actions; got {self.actions!r:.80}")
+        parts = tuple(part for each in self.actions for part in each._parts())
+        whole_number("the number of actions", len(parts), 1, MAX_ACTIONS)
+        self._set(actions=parts)
+
+    def as_plain_data(self) -> dict[str, Any]:
+        return {"type": "several", "actions": [each.as_plain_data() for each in self.actions]}
+
+    def _parts(self) -> Sequence[Action]:
+        return self.actions
+
+    def _points(self) -> list[Point]:
+        return [point for each in self.actions for point in each._points()]

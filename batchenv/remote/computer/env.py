@@ -189,17 +189,20 @@ class DesktopRows(ForeignRows):
 
         def take(row: int) -> bool:
             machine, episode, start = self._machines[row], self._episodes[row], time.monotonic()
-            machine.perform(actions[row])
-            has_settled = machine.settle(*self._settling)
+            for part in actions[row]._parts():
+                machine.perform(part)
+                has_settled = machine.settle(*self._settling)
+                if is_over := machine.is_over() or isinstance(part, Done):
+                    break
             self._infos[row] = {
                 "settled": has_settled,
                 "seconds": time.monotonic() - start,
                 "pointer": (machine.hand.x, machine.hand.y),
             }
             episode.screen = machine.screen
-            episode.answer = getattr(actions[row], "answer", None)
+            episode.answer = getattr(part, "answer", None)
             episode.actions += 1
-            return machine.is_over() or isinstance(actions[row], Done)
+            return is_over
 
         with self._ending_programs_on_failure():
             terminated = np.array(self._side_by_side(take, range(self.num), "the step"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import operator
 import os
 import shutil
 import socket
@@ -16,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from batchenv.errors import EnvError, MissingExtraError, UsageError
-from batchenv.remote.computer.actions import Action, Key
+from batchenv.remote.computer.actions import Action, Key, chords_in
 from batchenv.remote.computer.devtools import DevTools, LinkError
 from batchenv.remote.computer.env import ComputerEnv
 from batchenv.remote.computer.machines import Episode, LocalMachine
@@ -75,13 +74,38 @@ def _resolver_rules(url: str) -> str:
     return f"MAP {own} {own}, MAP * ~NOTFOUND"
 
 
+def _in_lower_case(code: int) -> int:
+    return ord(chr(code).lower()) if code < 128 else code
+
+
 def _may_change_the_browser(action: Action) -> bool:
     keys = getattr(action, "keys", "")
-    pressed = set(chord(keys.lower()) if keys else ()) - {keysym("shift")}
+    pressed = {
+        _in_lower_case(code) for codes in (chords_in(keys) if keys else ()) for code in codes
+    }
+    pressed.discard(keysym("shift"))
     if keysym("ctrl") in pressed:
         return not (isinstance(action, Key) and pressed - {keysym("ctrl")} <= _EDITING_KEYS)
     opens_menu = getattr(action, "button", "") == "right" or keysym("menu") in pressed
     return opens_menu or any(keysym("f1") <= code <= keysym("rhyper") for code in pressed)
+
+
+def _primitive_in(result: dict[str, Any]) -> Any:
+    text = result.get("unserializableValue")  # NaN, an infinity, -0, or a BigInt such as 5n
+    if text is None:
+        return result.get("value")
+    return int(text[:-1]) if result["type"] == "bigint" else float(text)
+
+
+def _is_true(result: dict[str, Any]) -> bool:
+    """To JavaScript, every object is true, even an empty one, and NaN is false."""
+    if "objectId" in result:
+        return True
+    return bool(_primitive_in(result)) and result.get("unserializableValue") != "NaN"
+
+
+def _reward_by(expression: str, episode: Episode) -> Any:
+    return episode._machine.reward_by(expression)
 
 
 class PageMachine(LocalMachine):
@@ -215,6 +239,27 @@ class PageMachine(LocalMachine):
         self._evaluate(_LOADED)
 
     def evaluate(self, expression: str) -> Any:
+        result = self._evaluate_past_dialogs(expression)
+        if "objectId" not in result:
+            return _primitive_in(result)
+        if result["type"] != "object" or result.get("subtype") == "node":
+            return result["description"]  # as data, an element would be an empty dict
+        itself = "function () { return this; }"
+        answer = self._call(
+            "Runtime.callFunctionOn",
+            objectId=result["objectId"],
+            functionDeclaration=itself,
+            returnByValue=True,
+        )
+        return answer["result"].get("value")
+
+    def reward_by(self, expression: str) -> Any:
+        """A number is the reward. Of an object, a bool, null or undefined, the truth is."""
+        result = self._evaluate_past_dialogs(expression)
+        is_taken_as_it_is = result["type"] in ("number", "bigint", "string")
+        return _primitive_in(result) if is_taken_as_it_is else _is_true(result)
+
+    def _evaluate_past_dialogs(self, expression: str) -> Any:
         """A dialog that is in the way is dismissed."""
         for _ in range(100):
             try:
@@ -227,13 +272,12 @@ class PageMachine(LocalMachine):
         raise EnvError("the page opens one dialog after another")
 
     def _evaluate(self, expression: str) -> Any:
-        answer = self._call(
-            "Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True
-        )
+        """Return DevTools' description of the expression's value."""
+        answer = self._call("Runtime.evaluate", expression=expression, awaitPromise=True)
         if details := answer.get("exceptionDetails"):
             reason = details.get("exception", {}).get("description") or details["text"]
             raise EnvError(f"the page's script {expression!r:.80} raised {reason:.300}")
-        return answer["result"].get("value")
+        return answer["result"]
 
     def is_over(self) -> bool:
         for tries_left in range(_TRIES - 1, -1, -1):
@@ -254,7 +298,7 @@ class PageMachine(LocalMachine):
     def _is_done(self) -> bool:
         if self._has_dialog:
             self._tabs()  # by when it has told of the dialog's end
-        return not self._has_dialog and bool(self._evaluate(self._done or "false"))
+        return not self._has_dialog and _is_true(self._evaluate(self._done or "false"))
 
     def end_program(self) -> None:
         super().end_program()
@@ -299,7 +343,7 @@ class PageEnv(ComputerEnv):
     ) -> None:
         find_chromium()
         self._settings = start, done, None if window is None else check_size(window)
-        function = operator.methodcaller("evaluate", check) if isinstance(check, str) else check
+        function = functools.partial(_reward_by, check) if isinstance(check, str) else check
         address: Any = page if callable(page) else _url_of(page)
         super().__init__(address, num, size, setup, function, **{"settle": 0.05, **options})
 

@@ -14,11 +14,14 @@ from batchenv.remote.events import Event, KeyEvent, PointerEvent
 from batchenv.remote.keysyms import keysym
 
 _SHIFT, _RIGHT_SHIFT, _CAPS_LOCK = keysym("shift"), keysym("rshift"), keysym("capslock")
+_SHIFTED_TAB = keysym("ISO_Left_Tab")
 _KEYPAD_DIGITS = range(keysym("kp0"), keysym("kp9") + 1)
 
 
 def is_on_any_keyboard(event: Event) -> bool:
-    return not isinstance(event, KeyEvent) or event.keysym < 0x7F or event.keysym >> 8 == 0xFF
+    if not isinstance(event, KeyEvent):
+        return True
+    return event.keysym < 0x7F or event.keysym >> 8 == 0xFF or event.keysym == _SHIFTED_TAB
 
 
 class XInput:

@@ -257,16 +257,22 @@ class InstanceTable:
     def _relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
+    def _videos_of(self, instance: Instance) -> list[str]:
+        """Another instance's monitor may have deleted them."""
+        latest = instance.run.videos[-4:] if instance.run else []
+        return [self._relative(path) for path in latest if path.exists()]
+
     def overview(self) -> dict[str, Any]:
         """How all are doing. It waits for no instance."""
+        shown = "num", "steps", "episodes", "resets", "monitors", "needs_reset"
         instances = [
             {
                 "id": id,
                 "env_id": entry.env_id,
-                **{name: getattr(each, name) for name in ("num", "steps", "episodes")},
+                **{name: getattr(each, name) for name in shown},
                 "returns": list(each.returns.copy()),
                 "info": str(plain(each.last_info))[:500],
-                "videos": list(map(self._relative, each.run.videos[-4:])) if each.run else [],
+                "videos": self._videos_of(each),
             }
             for id, entry in self._entries.copy().items()
             if (each := entry.instance)

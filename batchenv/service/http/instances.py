@@ -39,10 +39,12 @@ class Instance:
     ob_space: ValType
     ac_space: ValType
     env: Any
+    needs_reset = False  # before it has a picture
 
     def __init__(self, id: str, root: Path, num: int) -> None:
         self.id, self._root, self.num = id, root, num
         self.steps = self.episodes = self._pictures = 0
+        self.resets = self.monitors = 0  # by these, the page knows what has become stale
         self.returns: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
         self.last_info: Any = {}
         self.run: Run | None = None  # of its latest monitor
@@ -125,6 +127,7 @@ class Instance:
             raise UsageError("this instance has a monitor already; close that first")
         self.env = Monitor(self.env, directory, video_callable, force, resume)
         self.run = self.env._run
+        self.monitors += 1
 
     def monitor_close(self) -> None:
         if self.run is not None and self.run.is_open:
@@ -149,7 +152,8 @@ class Single(Instance):
         self._spaces["action_space"].seed(seed)
         self._check = ActionCheck(self.ac_space, 1)
         self._choices: dict[int, np.generic] = {}  # already read, which takes longer than a step
-        self._is_playing = self._has_state = False
+        self._is_playing = False
+        self.needs_reset = True
         self._camera: Callable[[], np.ndarray] | None = None
 
     def reset(self, render: bool = False, seed: Any = None) -> dict[str, Any]:  # type: ignore[override]
@@ -157,7 +161,8 @@ class Single(Instance):
         self._is_playing = False
         self._end(np.zeros(1, int))
         ob, self.last_info = self.env.reset(seed=self._seed)
-        self._seed, self._is_playing, self._has_state = None, True, True
+        self._seed, self._is_playing, self.needs_reset = None, True, False
+        self.resets += 1
         return {"observation": plain(ob), **self._rendered(render)}
 
     def _read(self, action: Any) -> Any:
@@ -193,7 +198,7 @@ class Single(Instance):
         return {**result, "truncated": done and not terminated, **self._rendered(render)}
 
     def _picture(self, row: int) -> np.ndarray:
-        if not self._has_state:
+        if self.needs_reset:
             raise UsageError("there is nothing to show yet; call reset first")
         self._camera = self._camera or camera_for(self.env)
         return self._camera()
@@ -240,6 +245,8 @@ class BatchInstance(Instance):
         except (ValueError, BatchEnvError):
             raise UsageError(f"mask must be a list of {self.num} booleans") from None
         reset(self.env, seed, flags)
+        self.resets += 1
+        self.last_info = {}
         self._end(flags.nonzero()[0])
         return self.observe(info)
 

@@ -41,6 +41,7 @@ class Call:
     body: dict[str, Any]
     came_binary: bool
     wants_binary: bool
+    has_token: bool
 
     def need(self, name: str) -> Any:
         if self.fields.get(name) is None or (name != "action" and self.fields[name] == ""):
@@ -292,7 +293,7 @@ def upload(call: Call) -> Any:
 @_route("GET", "/v1/overview/")
 def overview(call: Call) -> Any:
     """What the page shows: each instance's counts, returns and videos, and the uploads."""
-    return call.instances.overview()
+    return {**call.instances.overview(), "has_token": call.has_token}
 
 
 @_route("POST", "/v1/shutdown/")

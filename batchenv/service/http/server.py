@@ -100,6 +100,7 @@ class _Endpoint:
             body,
             came_binary,
             kind in headers.get(b"accept", b""),
+            b"authorization" in headers,
         )
         result = self._route.handle(call)
         if not isinstance(result, Future):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchenv.system.notebooks import html_table
+
 # The 97.5th percentile of Student's t, for 1 to 4 degrees of freedom, and for very many.
 _FEW_DEGREES, _Z = (12.7062, 4.3027, 3.1824, 2.7764), 1.959964
 
@@ -78,6 +80,23 @@ class Evaluation:
         if self.cut.any():
             parts.append(f"{self.cut.sum():,} cut short")
         return ", ".join(parts)
+
+    def __repr__(self) -> str:
+        return f"<Evaluation of {self}>"
+
+    def _repr_html_(self) -> str:
+        low, high = self.interval
+        rows = {
+            "episodes": f"{len(self.returns):,}",
+            "mean return": f"{self.mean:.5g}",
+            "95% interval": f"{low:.5g} to {high:.5g}",
+            "mean length": f"{self._average(self.lengths):.1f}",
+        }
+        if self.success_rate is not None:
+            rows["success"] = f"{self.success_rate:.1%}"
+        if self.cut.any():
+            rows["cut short"] = f"{self.cut.sum():,}"
+        return html_table("Evaluation", rows)
 
 
 def _t_quantile(degrees: int) -> float:
