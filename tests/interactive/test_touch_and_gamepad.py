@@ -81,6 +81,7 @@ def test_a_phone_has_the_full_width_and_holds_several_keys(driver, monkeypatch, 
         assert box_of(driver, "canvas")["width"] == 390
         assert box_of(driver, "canvas")["bottom"] <= box_of(driver, "#keys")["top"]
         assert box_of(driver, "#banner")["top"] < 700
+        assert box_of(driver, "[data-key=LEFT]")["right"] < box_of(driver, "[data-key=RIGHT]")["x"]
         touch(driver, "RIGHT", "SPACE")
         eventually(lambda: env.actions[-3:] == [4] * 3)
         driver.save_screenshot(tmp_path / "phone.png")
