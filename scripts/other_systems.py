@@ -89,5 +89,10 @@ def arm_python(*arguments: str) -> int:
     _install(folder, "linux-aarch64", ["libstdcxx"], site_packages, wheels)
     # This is the processor of Amazon's Graviton 2.
     qemu = ["qemu-aarch64-static", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
-    variables = {"PYTHONPATH": str(ROOT), "MUJOCO_GL": "disable"}
+    variables = {
+        "PYTHONPATH": str(ROOT),
+        "MUJOCO_GL": "disable",
+        # Otherwise GLFW looks for this by starting Python, which only QEMU can run.
+        "PYGLFW_LIBRARY": str(folder / site_packages / "glfw" / "x11" / "libglfw.so"),
+    }
     return _run_python([*qemu, folder / "bin" / "python", *arguments], variables)

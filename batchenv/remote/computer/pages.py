@@ -19,6 +19,7 @@ from batchenv.remote.computer.actions import Action, Key, chords_in
 from batchenv.remote.computer.devtools import DevTools, LinkError
 from batchenv.remote.computer.env import ComputerEnv
 from batchenv.remote.computer.machines import Episode, LocalMachine
+from batchenv.remote.desktop.xvnc import expect_linux
 from batchenv.remote.env import check_size
 from batchenv.remote.keysyms import chord, keysym
 
@@ -50,6 +51,7 @@ class _DialogError(Exception):
 
 
 def find_chromium() -> str:
+    expect_linux()
     names = ("chromium", "chromium-browser", "google-chrome")
     if (path := next(filter(None, map(shutil.which, names)), None)) is None:
         raise MissingExtraError("a page needs Chromium: on Debian, `apt install chromium`")

@@ -29,9 +29,13 @@ _PASSWORD_FILE_KEY = bytes.fromhex("e84ad660c4721ae0")  # the same in every VNC 
 _NOT_INHERITED = ("XDG_", "WAYLAND_", "DBUS_", "SESSION_MANAGER", "BATCHENV_PASSWORD")
 
 
-def find_xvnc() -> str:
+def expect_linux() -> None:
     if sys.platform != "linux":
         raise UsageError("a desktop runs in Xvnc, which needs Linux (on Windows, use WSL)")
+
+
+def find_xvnc() -> str:
+    expect_linux()
     path = shutil.which("Xtigervnc") or shutil.which("Xvnc")
     if path is None:
         raise MissingExtraError(
@@ -42,6 +46,7 @@ def find_xvnc() -> str:
 
 def read_command(command: Command) -> list[str]:
     """Its words, with the program's full path."""
+    expect_linux()
     try:
         words = list(map(str, shlex.split(command) if isinstance(command, str) else command))
     except (TypeError, ValueError) as error:
