@@ -6,6 +6,7 @@ It is a pytest plugin. With ``--no-skips``, as in CI, each of those tests fails 
 import importlib.util
 import shutil
 import sys
+import zlib
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -99,10 +100,24 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the sweeps and soaks")
 
 
+def _beyond_the_samples(items):
+    """Of a sweep with ``keep=N``, the same N cases always run. They are picked by their names."""
+    cases = defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("sweep"):
+            cases[item.path, item.originalname, mark.kwargs.get("keep", 0)].append(item)
+    return {
+        item
+        for (_, _, keep), all_of_one in cases.items()
+        for item in sorted(all_of_one, key=lambda item: zlib.crc32(item.name.encode()))[keep:]
+    }
+
+
 def pytest_collection_modifyitems(config, items):
-    marks = {"sweep": config.option.all, "posix": not IS_WINDOWS, "windows": IS_WINDOWS}
-    unwanted = [mark for mark, is_wanted in marks.items() if not is_wanted]
-    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    other_system = "posix" if IS_WINDOWS else "windows"
+    left_out = {item for item in items if item.get_closest_marker(other_system)}
+    if not config.option.all:
+        left_out |= _beyond_the_samples(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
@@ -113,7 +128,7 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "sweep: an exhaustive or long test, which only --all runs")
+    config.addinivalue_line("markers", "sweep(keep=0): only --all runs more than so many cases")
     config.addinivalue_line("markers", "posix: it needs fork, signals or the like")
     config.addinivalue_line("markers", "windows: it is about Windows alone")
     if config.option.quick:

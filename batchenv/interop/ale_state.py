@@ -5,7 +5,8 @@ video chip, such as where its sprites are drawn and how far it is with a frame; 
 sound. Without them a restored game soon differs from the saved one. ALE has no call for them.
 
 Where they are is found by experiment, once, on a spare emulator, and by reads that fail rather than
-crash. This is tested on ale-py 0.12, on Linux. Where the search fails, saving is refused.
+crash. This is tested on ale-py 0.12, on Linux and under Wine. Where the search fails, saving is
+refused.
 """
 
 from __future__ import annotations
@@ -201,7 +202,7 @@ def _places() -> _Places:
     except (OSError, StopIteration, ValueError, IndexError) as error:
         raise StateError(
             f"a game of ale-py {ale_py.__version__} on {sys.platform} cannot be saved exactly, "
-            "since ALE's own state is not whole; ale-py 0.12 on Linux can be"
+            "since ALE's own state is not whole; ale-py 0.12 on Linux or Windows can be"
         ) from error
 
 

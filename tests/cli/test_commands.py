@@ -73,6 +73,7 @@ def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
     assert result_of("run", "noisy:Noisy-v0", "--steps", 5, cwd=tmp_path)["steps"] == 5
 
 
+@pytest.mark.sweep
 def test_bench_times_atari_beside_gymnasium():
     done = command("bench", "ALE/Pong-v5", "--num", 2, "--seconds", 0.2)
     assert done.returncode == 0 and "failed" not in done.stdout, done.stderr
@@ -127,6 +128,7 @@ def test_list_shows_every_source_and_filters():
     assert command("list", "SNAKE").stdout == "native/Snake-v0\n"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("id", "has_twin"), [("CartPole-v1", True), ("Snake-v0", False)])
 def test_bench_races_a_compiled_env_against_its_gymnasium_twin(id, has_twin):
     results = result_of("bench", f"native/{id}", "--num", 1, "--seconds", 0.05)["results"]

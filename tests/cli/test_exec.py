@@ -87,6 +87,7 @@ def test_a_gymnasium_program_is_unchanged(tmp_path, kind, arguments, words):
     )
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("kind", ["DummyVecEnv", "SubprocVecEnv"])
 def test_ppo_ends_with_the_same_weights(tmp_path, kind):
     need("stable_baselines3")

@@ -68,11 +68,13 @@ def test_every_family_has_its_twins():
     assert len(GRIDS) >= 55 and len([id for id in IDS if id.endswith("-v5")]) == 11
 
 
+@pytest.mark.sweep(keep=14)
 @pytest.mark.parametrize("id", [id for id in IDS if id not in GRIDS])
 def test_random_actions(id):
     assert len(compare(id, 330, max_episode_steps=90)) >= 6
 
 
+@pytest.mark.sweep(keep=8)
 @pytest.mark.xdist_group("minigrid")
 @pytest.mark.parametrize("id", GRIDS)
 def test_minigrid_at_random_and_with_a_solver(id):
@@ -222,6 +224,7 @@ def test_mujoco_frames(tmp_path):
         desktop.stop()
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("id", ["Hopper-v5", "Acrobot-v1", "MiniGrid-DoorKey-5x5-v0"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_conformance(id, workers):

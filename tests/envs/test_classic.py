@@ -38,6 +38,7 @@ def with_edges(values, edges, rng):
     return np.where(rng.random(values.shape) < 0.2, rng.choice(edges, values.shape), values)
 
 
+@pytest.mark.sweep(keep=2)
 @each_env
 def test_one_step_agrees_over_a_hundred_thousand_states(id):
     num, rng = 100_000, np.random.default_rng(0)
@@ -104,6 +105,7 @@ def test_the_step_loop_is_vectorized(id):
     assert re.search(r"store <\d+ x double>", code) and re.search(r"store <\d+ x i8>", code)
 
 
+@pytest.mark.sweep(keep=2)
 @each_env
 def test_frames_follow_the_state(id):
     env = batchenv.make(f"native/{id}", 2, seed=0, render_mode="rgb_array")

@@ -52,6 +52,7 @@ def test_a_snake_that_follows_its_pixels_eats_and_never_breaks_the_board():
     assert eaten > 32 * 10
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("seed", range(3))
 def test_breakout_is_won_by_following_the_ball_and_lost_by_standing_aside(seed):
     def follow(s):

@@ -249,6 +249,7 @@ def test_a_frame_is_of_the_step_on_which_it_was_offered(workers):
                 infos[0]["rgb"]
 
 
+@pytest.mark.sweep
 def test_the_ppo_example_solves_both_cartpoles(tmp_path):
     need("torch")
     path = str(scripts.ROOT / "examples" / "ppo.py")

@@ -149,6 +149,7 @@ def test_a_state_has_its_parameters_and_can_be_set_from_arrays():
     assert same(play(env, 15), play(other, 15))
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -213,6 +214,7 @@ def test_the_shipped_envs_keep_their_episodes(name):
     assert digest(name) == RELEASED[name]
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("id", [*(f"native/{name}" for name in games.CLASSES), GRIDWORLD])
 def test_plain_python_gives_the_bits_of_compiled_code(id):
     compiled, plain = (

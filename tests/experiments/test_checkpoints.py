@@ -48,6 +48,7 @@ def play(env, steps, seed=0):
     return digests
 
 
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize("name", envs.SOURCES)
 def test_a_stack_goes_on_alike_from_a_file_with_other_workers(name, tmp_path):
     with envs.stack(name, 0, 0) as env, envs.stack(name, 77, 2) as other:
@@ -95,6 +96,7 @@ def test_an_atari_game_is_whole_where_the_emulators_own_state_is_not(game):
             assert play(other, 4, trial) == play(env, 4, trial)
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["Humanoid", "twin Ant", "native Pendulum", "procgen", "plain"])
 def test_source_gives_each_row_the_future_of_a_saved_row(name, workers):
@@ -350,6 +352,7 @@ COPIED = {
 }
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
 def test_a_copy_works_or_is_refused_with_a_pointer(duplicate):
     for make in COPIED.values():

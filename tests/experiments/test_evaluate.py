@@ -43,6 +43,7 @@ def plain_loop(id, policy, episodes, seed):
     return results
 
 
+@pytest.mark.sweep(keep=4)
 @pytest.mark.parametrize(
     ("num", "options"),
     [(1, {}), (7, {"workers": 2}), (64, {"workers": 0}), (7, {"accelerate": "auto"})],
@@ -133,6 +134,7 @@ def test_the_commands_take_a_policy_and_wrappers(capfd):
     assert "the policy raised IndexError" in capfd.readouterr().err
 
 
+@pytest.mark.sweep
 def test_ppo_that_is_killed_and_resumed_ends_with_the_same_weights(tmp_path):
     import torch
 
@@ -248,6 +250,7 @@ def limited_by_lambdas(workers):
     return batchenv.vectorize_gym([lambda f=f: f(Paid(999)) for f in limits], workers=workers)
 
 
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize(
     "make",
     [
@@ -292,6 +295,7 @@ def shaped_batch(env):
     return wrappers.ClipReward(wrappers.NormalizeReward(env), high=0.5)
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize(
     "make",
     [
@@ -383,6 +387,7 @@ def test_copies_of_one_episode_give_no_false_interval():
         assert interval == pytest.approx(evaluate(env, idle, 3).interval)
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("failure", [None, ZeroDivisionError, KeyboardInterrupt])
 def test_it_leaves_the_env_as_it_found_it(failure, workers):
     class Failing(gymnasium.Wrapper):

@@ -64,6 +64,7 @@ ENVS = {
 }
 
 
+@pytest.mark.sweep(keep=10)
 @pytest.mark.parametrize("groups", [None, 2])
 @pytest.mark.parametrize("kind", ENVS)
 def test_a_scan_equals_a_plain_loop(kind, groups, way):
@@ -241,6 +242,7 @@ finally:
 """
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("width", [4, 300])
 def test_ctrl_c_ends_a_long_scan(way, width):
     set_up = "" if way == "ffi" else "ffi.KNOWN_VERSIONS.clear()"

@@ -120,6 +120,7 @@ def hand_over(ours, theirs):
         envs.set_attr("mark", 1)
 
 
+@pytest.mark.sweep(keep=8)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("id", CHOICES)
 @settings(max_examples=5)
@@ -139,7 +140,11 @@ def test_random_stacks_equal_sync_vector_env(id, mode, data):
 @given(data=st.data())
 def test_random_stacks_equal_dummy_vec_env(id, data):
     choices = st.sampled_from([*CHOICES[id], monitor])
-    make = maker(id, data.draw(st.lists(choices, max_size=6, unique_by=repr)), max_episode_steps=7)
+    stack = data.draw(st.lists(choices, max_size=6, unique_by=repr))
+    if monitor in stack:  # Gymnasium's statistics refuse an info that has the Monitor's
+        above = stack[stack.index(monitor) :]
+        stack = [x for x in stack if x not in above or "Statistics" not in repr(x)]
+    make = maker(id, stack, max_episode_steps=7)
     event = st.sampled_from(["restore", "hand over"])
     events = data.draw(st.dictionaries(st.integers(0, 20), event, max_size=2))
     ours, theirs = batchenv.ToSB3VecEnv([make] * NUM), sb3("vec_env").DummyVecEnv([make] * NUM)
@@ -216,6 +221,7 @@ def cleanrl_atari(env):
     return gym.FrameStackObservation(gym.GrayscaleObservation(env), 4)
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("wrap", [sb3_atari, cleanrl_atari, gym.AtariPreprocessing])
 @pytest.mark.parametrize("game", ["Breakout", "Seaquest"])
 def test_atari_stacks(game, wrap):

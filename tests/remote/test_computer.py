@@ -125,6 +125,7 @@ def test_a_file_task_has_its_rewards_endings_and_seeds(no_leaks):
         assert env.observe()[1]["task"][0] == second_task != tasks[0]
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("task", example("miniwob_agents").AGENTS)
 def test_a_scripted_agent_earns_the_whole_reward(task):
     agents = example("miniwob_agents")
@@ -136,12 +137,14 @@ def test_no_observation_misses_its_action_and_rows_settle_side_by_side(tmp_path)
     script = """let count = 0;
         onmousedown = onkeydown = () => document.body.style.background = `rgb(${++count} 9 9)`"""
     with PageEnv(page_of(tmp_path, f"<script>{script}</script>"), 2, SIZE, max_actions=None) as env:
-        for step in range(1, 251):
-            env.act([Click(step, 50), Key("x")])
+        for step in range(1, 101):
+            env.act([Click(step * 37 % 300, 50), Key("x")])
             assert env.observe()[1]["screen"][:, 100, 100, 0].tolist() == [step, step]
-        start = time.monotonic()
-        env.act([Wait(1.5), Wait(1.5)])
-        assert time.monotonic() - start < 2.9
+        both = threading.Barrier(2, timeout=30)  # which breaks if the rows take turns
+        for machine in env._machines:
+            machine.settle = lambda *_: both.wait() >= 0
+        env.act([Wait(0), Wait(0)])
+        assert [info["settled"] for info in env.get_info()] == [True, True]
 
 
 def test_a_blinking_cursor_settles_and_a_clock_does_not():

@@ -71,7 +71,8 @@ class Agent:
         token = base64.b64encode(f"{password}:".encode()).decode()
         headers = {"authorization": f"Basic {token}", "openai-observer": str(observer).lower()}
         url = f"ws://127.0.0.1:{remote.address.rewarder_port}/"
-        self.socket = connect(url, additional_headers=headers, proxy=None, max_queue=None)
+        connecting = connect(url, additional_headers=headers, proxy=None, max_queue=None)
+        self.socket = connecting.__enter__()  # the server closes it
 
     def send(self, method, body, **headers):
         headers = {"message_id": 5, "sent_at": 0.0, **headers}

@@ -309,6 +309,7 @@ def random_stack(rng):
     return rng.choice([*sorted(oracle.SOURCES), "compiled", "compiled"]), names, rng.randint(1, 4)
 
 
+@pytest.mark.sweep(keep=40)
 @pytest.mark.filterwarnings("ignore:a dm_env takes no seed", "ignore:reset is ignored")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_fault_costs_any_stack_a_step(seed):
@@ -328,6 +329,8 @@ def test_the_stacks_take_in_every_wrapper(tmp_path):
     used = {type(layer) for _, layer in made} | {batchenv.AsynchronousWrapper}
     public = [getattr(wrappers, name) for name in wrappers.__all__]
     every = {k for k in public if isinstance(k, type) and issubclass(k, batchenv.Wrapper)}
+    # The oracle expects one step for each action. This one has tests/twins/test_action_repeat.py.
+    every.remove(wrappers.ActionRepeat)
     assert all(any(issubclass(kind, wanted) for kind in used) for wanted in every)
     drawn = {name for seed in range(150) for name in random_stack(random.Random(seed))[1]}
     assert drawn >= {*WRAPPERS, *RECORDERS, *FOREIGN, *layers.PLACEMENTS, *OUTERMOST} - {"ray"}

@@ -25,6 +25,7 @@ def shown(env):
     return env.observe(), env.ending(), env.get_info()
 
 
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize("id", ["CartPole-v1", "Taxi-v4", "Hopper-v5"])
 @pytest.mark.parametrize(
     "options", [{"accelerate": True}, {"workers": 0}, {"workers": 2}], ids=["twin", "real", "pool"]

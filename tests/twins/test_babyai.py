@@ -60,6 +60,7 @@ def test_every_level_has_a_twin():
     assert len(LEVELS) > 90 and all(has_twin(gymnasium.spec(id)) for id in LEVELS)
 
 
+@pytest.mark.sweep(keep=4)
 @pytest.mark.parametrize("level", SAMPLE)
 def test_an_agent_that_carries_out_its_instruction(level):
     events = {40: save_wander_and_restore, 41: save_wander_and_restore, 135: hand_over}
