@@ -1,1 +1,1 @@
-"""The interface, and the protocol between its layers."""
+"""The ``Env`` interface, and the protocol that wrappers, batches and backends follow."""

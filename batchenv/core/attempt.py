@@ -1,7 +1,8 @@
-"""Finds out what became of a step or a reset that an exception has passed through.
+"""Finds out whether a step or a reset took effect after an exception interrupted it.
 
-An attempt is noted before the call and judged after it, from the env's own ``Progress``. Nothing
-has to run at the moment of the exception, so it does not matter where a Ctrl-C lands.
+An ``Attempt`` records the counters of the env's ``Progress`` before the call, and compares them
+afterwards. No code has to run at the moment of the exception, so it does not matter where a Ctrl-C
+lands.
 """
 
 from __future__ import annotations
@@ -21,21 +22,22 @@ REFUSALS = (UsageError, NoMethodError)
 
 
 def _is_refusal(error: Exception) -> bool:
-    """A user's env refuses with whatever exception it likes."""
+    """Return True if ``error`` can mean a rejected call. A user's env may raise any type."""
     return isinstance(error, REFUSALS) or not isinstance(error, BatchEnvError)
 
 
 class Outcome(enum.Enum):
     DONE = enum.auto()
-    NOTHING = enum.auto()  # the env is as it was before the call
-    UNKNOWN = enum.auto()  # the env may have moved, by any part of the call
+    NOTHING = enum.auto()  # the env is unchanged
+    UNKNOWN = enum.auto()  # any part of the call may have taken effect
 
 
-DONE, NOTHING, UNKNOWN = Outcome  # a step asks for these, and a global is quicker than a member
+# Every step reads these, and a global is faster to look up than an enum member.
+DONE, NOTHING, UNKNOWN = Outcome
 
 
 class Attempt:
-    """One ``act`` or ``callmethod`` of ``env``."""
+    """Tracks one call of ``env.act`` or ``env.callmethod``, to tell whether it took effect."""
 
     __slots__ = ("_gaps", "_is_step", "_moves", "_was_refused", "env", "has_returned", "progress")
 
@@ -60,7 +62,7 @@ class Attempt:
         self.has_returned = True
 
     def _act_with(self, ac: Any, options: StepOptions) -> None:
-        # The mask means nothing beneath a layer that regroups rows.
+        # The mask of held rows is meaningless beneath a layer that changes the number of rows.
         is_regrouped = options.is_dummy and any(x.num != self.env.num for x in layers(self.env))
         try:
             if self.env._stack_traits.counts_moves and not is_regrouped:
@@ -79,7 +81,11 @@ class Attempt:
         return results
 
     def outcome(self) -> Outcome:
-        """Ask once ``env.observe()`` has returned, since only then has every layer caught up."""
+        """Return whether the call took effect.
+
+        Call this only after ``env.observe()`` has returned. Until then, some layers may not have
+        processed the call.
+        """
         if self.progress.gaps != self._gaps:
             return UNKNOWN
         if self.has_returned:
@@ -93,13 +99,14 @@ class Attempt:
 
 
 class OnceOnly:
-    """A step or a reset that takes effect once, however often ``finish`` is cut off and called."""
+    """A step or a reset that takes effect only once, even if ``finish`` has to be retried."""
 
     def __init__(self, env: Env, make: Callable[[Attempt], Any]) -> None:
         self._env, self._make = env, make
         self._attempt: Attempt | None = None
-        self.result: Any = None  # stays so if the exception came after the call had taken effect
-        self.moves_rows = True  # a reset of no rows does not, and so may be repeated
+        # This stays None if an exception came after the call had taken effect.
+        self.result: Any = None
+        self.moves_rows = True  # False for a reset of no rows, which is safe to repeat
 
     @classmethod
     def step(cls, env: Env, ac: Any, options: StepOptions) -> OnceOnly:
@@ -126,7 +133,7 @@ class OnceOnly:
         self.result = self._make(self._attempt)
 
     def did_nothing(self) -> bool:
-        """Whether the env is known to be as it was, after ``finish`` has raised."""
+        """Return True if the env is known to be unchanged, after ``finish`` has raised."""
         try:
             self._env.observe()
         except Exception:

@@ -1,15 +1,16 @@
 """The interface between a ``Batch`` and the rows that it steps.
 
-A backend is a set of rows that move only when they are told to. Gymnasium envs, twins, compiled
-envs, C libraries and a pool of workers are each one. It writes the results of ``step`` and
-``reset`` into its ``buffers``, and the ``Batch`` above it does everything else::
+A backend is a set of rows that step and reset only on request. There are backends for Gymnasium
+envs, twins, compiled envs, C libraries and a pool of workers. A backend writes the results of
+``step`` and ``reset`` into its ``buffers``, and the ``Batch`` above it does everything else::
 
     backend.reset(request)           # the batch says which rows, with their seeds and options
     backend.step(actions, options)   # "step, and reset what has ended" is one call, for speed
     backend.buffers.rew              # the batch copies the results out
 
 With ``options.autoreset`` false, a row whose episode ends keeps its last state until the batch
-resets it. That is how an adapter gives Gymnasium's own results in every autoreset mode.
+resets it. Such a row is said to be *waiting*. This lets an adapter return exactly Gymnasium's
+results in every autoreset mode.
 """
 
 from __future__ import annotations
@@ -33,24 +34,24 @@ from batchenv.types import ValType
 
 
 class Backend:
-    """A subclass must define ``step``. Every other method has a default."""
+    """The base class of backends. A subclass must define ``step``; the rest has defaults."""
 
     traits = Traits(counts_moves=True)
     can_wait = False  # whether `step` follows `options.autoreset` and `options.before_autoreset`
-    has_frames = False  # whether each info is to have `render(row)` under "rgb"
-    may_hang = False  # if so, Ctrl-C must be able to interrupt a step
+    has_frames = False  # whether each info should include `render(row)` under "rgb"
+    may_hang = False  # whether a step can block, so that Ctrl-C must be able to interrupt it
     is_movable = True  # whether it can write its results straight into a pool's shared memory
-    # True if the rows are in other processes or on other machines. The backend then counts its own
-    # moves and marks its own boundaries, since only it can tell what became of a call.
+    # True if the rows are in other processes or on other machines. The backend then updates its
+    # `Progress` and marks episode boundaries itself, since only it knows if a call took effect.
     is_remote = False
     uses_threads = False  # whether a step keeps more than one core busy
 
-    # A function that checks and takes a whole step in one call, if there is one just now. It
-    # returns False if it has done nothing, and the step must go the usual way.
+    # The fast path, if one is available now: a function that checks the actions and takes the whole
+    # step. It returns False if it did nothing, and the batch then takes the normal path.
     quick_step: Callable[[Any, StepOptions], bool] | None = None
     # While this is false, no row is waiting for a reset and every observation is known.
     has_pending_rows = False
-    # The batch sets this. The backend calls it with another backend that is to take its place.
+    # The batch sets this. The backend calls it to have itself replaced by another backend.
     replace_with: Callable[[Backend], None]
 
     def __init__(self, ob_space: ValType, ac_space: ValType, num: int) -> None:
@@ -63,18 +64,19 @@ class Backend:
         self.never_reset: set[int] = set()
         self.bind(self.make_buffers())
 
-    # Moving the rows.
+    # Stepping and resetting.
 
     def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
         """Step the rows, and fill in the buffers.
 
-        ``actions`` has a checked array for each leaf, which stays the caller's. Rows are held only
-        if the traits say ``can_hold``. A held row that is waiting must be reset instead.
+        ``actions`` has a validated array for each leaf of the action space. The arrays still belong
+        to the caller. ``options.held`` makes rows skip the step, but only if the traits have
+        ``can_hold``. A held row that is waiting for a reset must be reset instead.
         """
         raise NotImplementedError
 
     def check_reset(self, request: ResetRequest) -> None:
-        """Refuse a reset that cannot be done, before anything has changed."""
+        """Raise an error if the reset is not possible. This runs before anything has changed."""
         raise NoMethodError("this env cannot be reset: it has no method 'restart'")
 
     def reset(self, request: ResetRequest) -> None:
@@ -82,7 +84,7 @@ class Backend:
         raise NotImplementedError
 
     def reset_waiting(self, request: ResetRequest) -> None:
-        """Do as ``reset`` does, for rows that are waiting for it. No episode is cut short."""
+        """Reset rows that are waiting for a reset. Unlike ``reset``, this truncates no episode."""
         self.reset(request)
 
     def cut_short(self, mask: np.ndarray) -> None:
@@ -90,7 +92,7 @@ class Backend:
         self.buffers.cut_short(mask)
 
     def recover(self) -> None:
-        """Forget what a failed move has left half done. A reset of every row follows."""
+        """Discard what a failed step or reset left half done. A reset of every row follows."""
 
     def wait(self) -> None:
         """Bring the buffers up to date. Most backends have nothing to do."""
@@ -105,7 +107,7 @@ class Backend:
         return self.build_ob([copy_rows(leaf) for leaf in leaves] if copy else list(leaves))
 
     def build_ob(self, leaves: list[np.ndarray]) -> Any:
-        """Return a batch of observations, from arrays that are like those of the buffers."""
+        """Return a batch of observations, built from arrays shaped like ``buffers.ob``."""
         return self.ob_layout.build(leaves)
 
     def unknown_rows(self) -> Sequence[int]:
@@ -113,12 +115,12 @@ class Backend:
         return ()
 
     def knows_last_obs(self) -> bool:
-        """Bring the buffers' endings up to date, and return whether they have the observations."""
+        """Update the endings in the buffers, and return True if final observations are known."""
         self.wait()
         return True
 
     def infos(self) -> list[dict[str, Any]]:
-        """Return what ``get_info`` does, without the frames."""
+        """Return the infos as ``get_info`` does, but without the frames."""
         return [{} for _ in range(self.num)]
 
     def has_no_infos(self) -> bool:
@@ -141,10 +143,10 @@ class Backend:
         """Return which rows have an agent, in a game whose agents come and go."""
         return [True] * self.num
 
-    # Reaching the envs behind the rows.
+    # Calls to the underlying envs.
 
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """Do what ``callmethod`` asks. Each argument, and the result, has an item for each row."""
+        """Implement ``callmethod``. Each argument, and the result, has an item for each row."""
         raise NoMethodError(f"this env has no method {method!r}")
 
     def call_real_envs(self, calls: Sequence[Any]) -> list[Any]:
@@ -154,21 +156,21 @@ class Backend:
     # Checkpoints.
 
     def save(self) -> Columns:
-        """Return copies of all that decides what the rows show now and do next."""
+        """Return copies of all the state that determines the rows' current and future results."""
         self.wait()
         return {name: copy_rows(array) for name, array in self.state_arrays().items()}
 
     def plan_load(self, rows: Columns, trusted: bool) -> Restore:
-        """Check a result of ``save``, and return a function that puts it back."""
-        none_waiting = {"waiting": np.zeros(self.num, bool)}  # in version 1 of the format
+        """Validate a result of ``save``, and return a function that restores it."""
+        none_waiting = {"waiting": np.zeros(self.num, bool)}  # version 1 of the format lacks this
         return store(self.state_arrays(), {**none_waiting, **rows})
 
     def plan_load_of_other_kind(self, layer: Any, trusted: bool) -> Restore | None:
-        """Plan to load a saved ``Layer`` of another backend, if its rows are like this one's."""
+        """Return a function that restores another backend's saved ``Layer``, if compatible."""
         return None
 
     def state_arrays(self) -> dict[str, np.ndarray]:
-        """Return the arrays that hold the rows' state in place, by their names in a checkpoint."""
+        """Return the live arrays that hold the rows' state, by their names in a checkpoint."""
         buffers, leaves = self.buffers, self.ob_layout.leaves
         return {
             **{name: getattr(buffers, name) for name in SCALARS},
@@ -177,20 +179,20 @@ class Backend:
         }
 
     def state_kind(self) -> str | None:
-        """Return the name that a saved state must have, if it is not that of the env's class."""
+        """Return the name that a saved state must have, or ``None`` for the env's class name."""
         return None
 
     def state_settings(self) -> dict[str, Any] | None:
-        """Return the arguments that must have had the same values when a state was saved."""
+        """Return the arguments whose values must match those of a saved state."""
         return None
 
     def close(self) -> None:
-        """Free what the rows hold."""
+        """Free the rows' resources."""
 
-    # Words for `batchenv.explain`.
+    # Descriptions for `batchenv.explain`.
 
     def describe(self) -> str:
-        """Return what the rows run as, such as ``"the twin of CartPole-v1"``."""
+        """Return a description of the implementation, such as ``"the twin of CartPole-v1"``."""
         return "one batch"
 
     def describe_place(self) -> str:
@@ -209,22 +211,22 @@ class Backend:
         """Write to ``buffers`` from now on."""
         self.buffers = buffers
         is_tensor = self.ob_layout.is_leaf and not self.ob_layout.leaves[0].is_object
-        # What `observe` returns, if that is no more than three of the buffers' arrays.
+        # If the observation is a single numeric array, `observe` needs only these three buffers.
         self.plain_outputs = (buffers.rew, buffers.ob[0], buffers.first) if is_tensor else None
 
     def move_to(self, buffers: Buffers) -> None:
-        """Copy the present results into ``buffers``, and go on writing there."""
+        """Copy the current results into ``buffers``, and write there from now on."""
         self.wait()
         for target, current in zip(buffers.arrays(), self.buffers.arrays(), strict=True):
             target[...] = current
         self.bind(buffers)
 
     def note_no_row_waits(self) -> None:
-        """The batch has reset all the waiting rows."""
+        """Record that the batch has reset all the waiting rows."""
         self.has_pending_rows = bool(self.unknown_rows())
 
     def begin_waiting(self) -> None:
-        """Have every row of a new backend wait for its first reset, which an adapter may seed."""
+        """Mark every row of a new backend as waiting, so an adapter can seed its first reset."""
         self.begin_running()
         self.buffers.waiting[:] = self.has_pending_rows = True
         self.never_reset = set(range(self.num))

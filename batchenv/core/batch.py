@@ -1,12 +1,13 @@
-"""The one ``Env`` class over any backend.
+"""``Batch``, the ``Env`` class that is used with every backend.
 
-A ``Batch`` checks actions, counts moves, copies results out, attaches frames to infos, and resets
-the rows that are waiting. Public classes such as ``FromGymEnv`` and ``PoolEnv`` only choose its
-backend.
+A ``Batch`` validates actions, counts steps and resets, copies results out, attaches frames to
+infos, and resets the rows that are waiting for a reset. Public classes such as ``FromGymEnv`` and
+``PoolEnv`` only choose its backend.
 
-Through the public methods a batch is always in mid-episode, so each of them first resets any row
-that is waiting. An adapter needs rows to stay as their episodes left them. It uses a
-``ManualReset``, which is the same batch without those automatic resets.
+To a caller of the public methods, every row is always in the middle of an episode, so each of these
+methods first resets any row that is waiting. An adapter needs a row to stay in its final state
+after its episode ends. It uses a ``ManualReset``, which is a view of the same batch without those
+automatic resets.
 """
 
 from __future__ import annotations
@@ -33,12 +34,12 @@ from batchenv.core.traits import Change
 from batchenv.errors import BatchEnvError
 from batchenv.system.interrupts import Uninterrupted
 
-# Wrappers ask every env for these as they are made, which must not use up the first reset.
+# Wrappers query these names in their constructors. That must not trigger the env's first reset.
 _ASKED_OF_EVERY_ENV = (AGENT_MASK, GAME_OVER)
 
 
 class Batch(Saveable, Env, changes=()):
-    """The rows of ``backend``. With ``copy=False``, ``observe`` returns the buffers themselves."""
+    """An ``Env`` over ``backend``. With ``copy=False``, ``observe`` returns the live buffers."""
 
     _may_have_state_methods = False
     _can_be_copied = False
@@ -51,7 +52,7 @@ class Batch(Saveable, Env, changes=()):
         super().__init__(backend.ob_space, backend.ac_space, backend.num)
         self._copy = copy
         self._check = ActionCheck(self.ac_space, self.num, self._stack_traits.reals)
-        # By the name of whoever has asked, the rows whose episodes' last frames are kept.
+        # The rows whose final frames are kept, by the name of each requester.
         self._watchers: dict[str, list[int]] = {}
         self._last_frames: dict[int, Any] = {}
         self._use_backend(backend)
@@ -82,7 +83,7 @@ class Batch(Saveable, Env, changes=()):
         if backend.has_pending_rows:
             self._reset_every_waiting_row()
         elif self._copy and backend.plain_outputs is not None and self._stack_progress.is_whole:
-            # This is the usual case of `_observe`, which here saves a third of a compiled step.
+            # The common case of `_observe` is inlined, which saves a third of a compiled step.
             rew, ob, first = backend.plain_outputs
             return rew.copy(), ob.copy(), first.copy()
         return self._observe()
@@ -117,7 +118,7 @@ class Batch(Saveable, Env, changes=()):
         self._reset_every_waiting_row()
         self._stack_progress.expect_whole()
         if self._backend.is_remote:
-            self._backend.knows_last_obs()  # which fetches the endings
+            self._backend.knows_last_obs()  # this also fetches the endings
         buffers = self._backend.buffers
         return buffers.truncated & buffers.first  # type: ignore[no-any-return]
 
@@ -135,10 +136,10 @@ class Batch(Saveable, Env, changes=()):
 
     def _release(self) -> None:
         self._backend.quick_step = None
-        self._stack_progress.begin_move()  # which ends the lease of every frame
+        self._stack_progress.begin_move()  # this makes every unread frame stale
         self._backend.close()
 
-    # Reading the rows as they are, even if some are waiting for a reset.
+    # These methods read the rows without resetting those that are waiting.
 
     def _observe(self) -> Observed:
         backend = self._backend
@@ -188,9 +189,9 @@ class Batch(Saveable, Env, changes=()):
     # Steps.
 
     def _act(self, ac: Any, options: StepOptions) -> None:
-        """Do as ``act`` does, with options. ``act`` has its own copy of this, to spare a call."""
+        """Take a step with ``options``. ``act`` repeats this code to save a function call."""
         if self.closed:
-            self.observe()  # which raises the error that says so
+            self.observe()  # this raises the ClosedError
         quick_step = self._backend.quick_step
         if quick_step is None or not quick_step(ac, options):
             self._check_and_step(ac, options)
@@ -217,11 +218,11 @@ class Batch(Saveable, Env, changes=()):
         options.on_repeated(count, total)
 
     def _step(self, actions: list[np.ndarray], options: StepOptions) -> None:
-        """Take a step with checked actions. If it fails, only a reset of every row recovers."""
+        """Take a step with validated actions. After a failure, every row must be reset."""
         if self._backend.is_remote:
             self._backend.step(actions, options)
             return
-        if options.is_dummy:  # only the layers above need to know of that
+        if options.is_dummy:  # only the layers above need to know that it is a dummy step
             options = plain_options(options.autoreset, options.casts_actions)
         if self._backend.has_pending_rows:
             self._reset_every_waiting_row(but=options.held)
@@ -230,7 +231,7 @@ class Batch(Saveable, Env, changes=()):
             raise out_of_step()
         if self._watchers and options.autoreset:
             options = options._replace(before_autoreset=self._keep_last_frame)
-        # This is `begin_move`, without the cost of a call.
+        # `begin_move` is inlined here to save a function call.
         progress.is_whole = False
         progress.moves += 1
         self._backend.step(actions, options)
@@ -270,7 +271,8 @@ class Batch(Saveable, Env, changes=()):
     def _reset_waiting(self, request: ResetRequest) -> np.ndarray:
         """Reset those of the requested rows that are waiting, and return their mask.
 
-        This is no move, since nobody has seen the episodes that these rows would have had.
+        Without seeds or options this does not count in ``Progress.moves``, since nobody has seen
+        the episodes that these rows would have had.
         """
         progress = self._stack_progress
         if not (self._backend.has_pending_rows and progress.is_whole):
@@ -280,7 +282,7 @@ class Batch(Saveable, Env, changes=()):
         except BatchEnvError as error:
             if not request.recovers_from(error):
                 raise
-            return np.zeros(self.num, bool)  # so the caller goes on to force the reset
+            return np.zeros(self.num, bool)  # the caller then does a forced reset
         request = request.only(request.mask & self._backend.buffers.waiting)
         if not request.mask.any():
             return request.mask
@@ -288,7 +290,7 @@ class Batch(Saveable, Env, changes=()):
         if self._backend.is_remote:
             self._backend.reset_waiting(request)
             return request.mask
-        if not request.is_plain:  # the rows are no longer as `make` would build them
+        if not request.is_plain:  # seeds or options make the rows differ from what `make` builds
             progress.moves += 1
         for row in request.rows if self._watchers else ():
             self._keep_last_frame(row)
@@ -342,7 +344,7 @@ class Batch(Saveable, Env, changes=()):
     # Checkpoints.
 
     def _finish_calls(self) -> None:
-        if self._backend.never_reset:  # a reset may be what makes an env's attributes
+        if self._backend.never_reset:  # an env may create some attributes in its first reset
             self._reset_every_waiting_row()
         if self._backend.has_pending_rows:
             self._backend.wait()
@@ -357,7 +359,7 @@ class Batch(Saveable, Env, changes=()):
         return self._counted(self._backend.plan_load(rows, trusted))
 
     def _counted(self, load: Restore) -> Restore:
-        """Return a function that calls ``load``, and counts that as a move."""
+        """Return a function that calls ``load``, and counts the restore in ``Progress.moves``."""
 
         def restore() -> None:
             progress = self._stack_progress
@@ -379,8 +381,10 @@ class Batch(Saveable, Env, changes=()):
 
 
 class _Replacer:
-    """Gives a batch another backend. Its reference is weak, so that a pool which is dropped ends
-    its workers at once."""
+    """A callable that replaces the backend of a batch.
+
+    It refers to the batch weakly, so that a pool stops its workers as soon as it is dropped.
+    """
 
     def __init__(self, batch: Batch) -> None:
         self._batch: Any = weakref.ref(batch)
@@ -393,7 +397,7 @@ class _Replacer:
 
 
 class ManualReset(Env, changes=()):
-    """A view of ``batch`` that leaves its waiting rows alone. Only ``act`` still resets them."""
+    """A view of ``batch`` whose methods do not reset waiting rows, except for ``act``."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch.ob_space, batch.ac_space, batch.num)
@@ -418,11 +422,11 @@ class ManualReset(Env, changes=()):
 
     def _truncated(self) -> np.ndarray:
         backend = self._batch._backend
-        backend.knows_last_obs()  # which brings the endings up to date
+        backend.knows_last_obs()  # this also updates the endings
         return backend.buffers.truncated & backend.buffers.first  # type: ignore[no-any-return]
 
     def infos_without_frames(self) -> list[dict[str, Any]]:
-        """Return new dicts, which are the caller's to change."""
+        """Return the infos without frames, as new dicts that the caller may change."""
         backend = self._batch._backend
         infos = backend.infos()
         if backend.is_remote:
@@ -440,15 +444,15 @@ class ManualReset(Env, changes=()):
 
     def _open_batch(self) -> Batch:
         if self._batch.closed:
-            self._batch.observe()  # which raises the error that says so
+            self._batch.observe()  # this raises the ClosedError
         return self._batch
 
 
 def direct_batch(env: Env, ignored: Change = Change.NOTHING) -> Batch | None:
-    """Return ``env`` if it is a ``Batch`` whose methods no code of a user's has replaced.
+    """Return ``env`` if it is a ``Batch`` with no methods overridden by user code, or ``None``.
 
-    Only then may its private methods stand in for its public ones. A subclass may still make the
-    ``ignored`` changes.
+    Only then is it safe to call its private methods instead of its public ones. A subclass that
+    makes only the ``ignored`` changes is still accepted.
     """
     if not isinstance(env, Batch) or env._declared.changes & ~ignored:
         return None
@@ -459,9 +463,9 @@ def direct_batch(env: Env, ignored: Change = Change.NOTHING) -> Batch | None:
 
 
 def keep_last_frames(env: Env, name: str, mask: Sequence[bool]) -> None:
-    """Have the last frame of each episode in the rows of ``mask`` rendered before its reset.
+    """Ask the rows of ``mask`` to render and keep each episode's final frame before the reset.
 
-    This replaces the earlier request of the same ``name``.
+    This replaces any earlier request with the same ``name``.
     """
     with in_passing():
         env._call_source(SourceCall(_watch, [(name, wanted) for wanted in mask]))
@@ -477,7 +481,7 @@ def _watch(batch: Batch, items: list[tuple[str, bool]]) -> list[None]:
 
 
 def last_frames(env: Env) -> list[Any]:
-    """Return the last frame that has been kept of each row, or ``None``."""
+    """Return each row's most recently kept final frame, or ``None`` for a row without one."""
     with in_passing():
         return env._call_source(SourceCall(_get_last_frames, [None] * env.num))
 

@@ -30,8 +30,8 @@ class Buffers:
     truncated: np.ndarray
     ob: list[np.ndarray]  # an array for each leaf of the observation space
     last_ob: list[np.ndarray]
-    exact_rew: np.ndarray  # in float64
-    exact_truncated: np.ndarray  # as in Gymnasium, it may be true of a terminated episode too
+    exact_rew: np.ndarray  # the rewards in float64
+    exact_truncated: np.ndarray  # as in Gymnasium, a terminated episode can be truncated too
     # The rows that are waiting for a reset. Such a row has never been reset, or its episode has
     # ended in a step without autoreset. In the second case, `ob` has its last observation.
     waiting: np.ndarray
@@ -70,12 +70,12 @@ class Buffers:
         )
 
     def with_leaves(self, places: list[int]) -> Buffers:
-        """Return the same arrays, with only some leaves of the observation."""
+        """Return a view of these buffers with only the observation leaves at ``places``."""
         ob, last_ob = ([leaves[place] for place in places] for leaves in (self.ob, self.last_ob))
         return replace(self, ob=ob, last_ob=last_ob)
 
     def cut_short(self, rows: Any) -> None:
-        """Mark a forced boundary in ``rows``, whose current observation becomes their last."""
+        """Mark ``rows`` as truncated, with their current observation as the final one."""
         self.rew[rows] = self.exact_rew[rows] = 0
         self.first[rows] = self.truncated[rows] = self.exact_truncated[rows] = True
         self.waiting[rows] = False
@@ -84,18 +84,18 @@ class Buffers:
 
 
 def any_of(mask: np.ndarray) -> bool:
-    """Return ``mask.any()``, in a tenth of its time for a few rows."""
+    """Return ``mask.any()``. For a few rows, this is ten times faster."""
     return 1 in mask.tobytes()
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
+    """Return zeros that start on a cache line, so that no vector load straddles two lines."""
     memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def expect_room(layout: Layout, num: int) -> None:
-    """Refuse a batch that is too large to be meant, before the system runs out of memory."""
+    """Raise an error for an implausibly large batch, before the system runs out of memory."""
     size = num * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in layout.leaves)
     if size > LARGEST_BATCH_BYTES:
         raise UsageError(
@@ -105,7 +105,7 @@ def expect_room(layout: Layout, num: int) -> None:
 
 
 def allocate_leaves(layout: Layout, num: int, allocator: Allocator) -> list[np.ndarray]:
-    """An array of ``num`` rows for each leaf. Objects always live in this process."""
+    """Return an array of ``num`` rows for each leaf. Object arrays are never in shared memory."""
     return [
         np.empty(num, object) if leaf.is_object else allocator((num, *leaf.shape), leaf.dtype)
         for leaf in layout.leaves

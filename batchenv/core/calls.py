@@ -10,27 +10,28 @@ from typing import Any
 from batchenv.core.env import Env
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError
 
-# The call that puts rows into other states. `None` in its list leaves a row as it is.
+# The method that sets the rows' states. `None` in its list leaves a row unchanged.
 SET_STATE = "set_state"
-# The calls of envs whose rows have parameters: to change those of their next episodes, and to ask.
+# For envs whose rows have parameters: these set and get the parameters of the next episodes.
 SET_PARAMS, GET_NEXT_PARAMS = "set_params", "get_next_params"
-# It raises what `set_params` would, and changes nothing.
+# This method raises the errors that `set_params` would, but changes nothing.
 CHECK_PARAMS = "check_params"
-# A call of real-time envs: add what has happened since to the current step. Right after a reset,
-# it takes in the boundary that the next step would otherwise show again.
+# A method of real-time envs. It adds whatever has happened since the current step to that step.
+# Right after a reset, it consumes the episode boundary that the next step would report again.
 EXTEND = "extend_step"
-# A call of envs whose rows can be empty: which rows are not.
+# A method of envs whose rows can be without an agent. It returns which rows have one.
 AGENT_MASK = "agent_mask"
-# An attribute of Atari rows whose episodes end at lost lives: whether the last one ended the game.
+# An attribute of Atari rows whose episodes end at each lost life. It is true if the last episode
+# also ended the game.
 GAME_OVER = "was_real_done"
 
 
 class _NotPerRowError(UsageError, AssertionError):
-    """gym3 asserts this, and its programs catch that."""
+    """This is also an ``AssertionError``, because gym3 raises one and its programs catch it."""
 
 
 def ask(env: Env, name: str) -> Any:
-    """What row 0 has under ``name``, be it an attribute or a method; ``None`` if it has nothing."""
+    """Return row 0's attribute ``name``, or the result of that method, or ``None`` if absent."""
     try:
         return env.callmethod(name)[0]
     except (BatchEnvError, AttributeError):
@@ -42,10 +43,10 @@ IS_IN_PASSING = contextvars.ContextVar("is in passing", default=False)
 
 @contextlib.contextmanager
 def in_passing() -> Iterator[None]:
-    """Surround a call that one of our layers makes in the middle of a run.
+    """Mark the calls in this block as internal ones, made by our layers during a run.
 
-    Rows whose worker is waiting to be restarted then return ``None``, where a user's own call would
-    raise. A run that has restarts must go on.
+    Rows whose worker is waiting to be restarted then return ``None``, whereas a user's own call
+    would raise. This keeps a run with ``restarts`` going.
     """
     token = IS_IN_PASSING.set(True)
     try:
@@ -60,7 +61,10 @@ def call_in_passing(env: Env, method: str, *args: Sequence[Any]) -> list[Any]:
 
 
 def own_rate(ask: Callable[[str], Any]) -> float | None:
-    """The steps a second at which an env is meant to be seen, if it says. ``ask`` is as above."""
+    """Return the steps per second at which an env should be displayed, or ``None`` if unknown.
+
+    ``ask(name)`` returns an attribute of the env, like the function ``ask`` above.
+    """
     frameskip = ask("_frameskip")
     if isinstance(frameskip, int | tuple):  # Atari, which runs at 60 frames a second
         return 60 / (frameskip if isinstance(frameskip, int) else (sum(frameskip) - 1) / 2)
@@ -70,20 +74,20 @@ def own_rate(ask: Callable[[str], Any]) -> float | None:
 
 
 def check_everywhere(env: Env, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Before a ``set_params`` of a batch that has parts, so that none changes if one refuses."""
-    # Someone else's env may have a `set_params` of its own, and no check.
+    """Validate a ``set_params`` in all parts of a batch, so none changes if one rejects it."""
+    # A third-party env may have its own `set_params`, but no `check_params`.
     with contextlib.suppress(NoMethodError):
         env.callmethod(CHECK_PARAMS, *args, **kwargs)
 
 
 def is_per_row(value: Any, num: int) -> bool:
-    """Whether ``value`` is a list, or the like, of ``num`` items."""
+    """Return True if ``value`` is a list, or a similar sequence, of ``num`` items."""
     is_list = hasattr(value, "__getitem__") and not isinstance(value, str | bytes | dict)
     return is_list and getattr(value, "ndim", 1) > 0 and len(value) == num
 
 
 def expect_per_row(args: Sequence[Any], kwargs: Mapping[str, Any], num: int) -> None:
-    """Refuse the arguments of a ``callmethod`` unless each has an item for each row."""
+    """Raise an error unless each argument of a ``callmethod`` has an item for each row."""
     for name, value in [*enumerate(args, 1), *kwargs.items()]:
         if not is_per_row(value, num):
             raise _NotPerRowError(
@@ -104,7 +108,7 @@ def slice_arguments(
 
 
 def per_row_results(method: str, result: Any, num: int) -> list[Any]:
-    """What a ``callmethod`` returned, as a list. A method with nothing to say gives ``None``s."""
+    """Return the result of a ``callmethod`` as a list. ``None`` becomes a list of ``None``."""
     if result is None:
         return [None] * num
     if not is_per_row(result, num):

@@ -40,15 +40,16 @@ class _JoinedProgress(Progress):
 
     @gaps.setter
     def gaps(self, count: int) -> None:
-        """It has none but its envs'."""
+        """Ignore the assignment, since ``gaps`` is always the sum over the joined envs."""
 
     def lost_rows(self) -> np.ndarray | None:
         return join_lost_rows([(env._stack_progress.lost_rows(), env.num) for env in self._envs])
 
 
 class ConcatEnv(Saveable, Env, changes=()):
-    """The rows of ``envs``, one after another. All need the same spaces, but for the bounds of
-    observations.
+    """Joins ``envs`` into one batch, with their rows in order.
+
+    All the envs need the same spaces, except that the bounds of their observations may differ.
 
     >>> from batchenv.testing import TimingEnv
     >>> ConcatEnv([TimingEnv(num=2), TimingEnv(num=3)]).num
@@ -70,13 +71,13 @@ class ConcatEnv(Saveable, Env, changes=()):
         for env, rows in zip(self.envs, self._slices, strict=True):
             ob_space = join_spaces(ob_space, head.ac_space, env, range(rows.start, rows.stop))
         traits = Traits.join([env._stack_traits for env in self.envs])
-        self._stack_traits = traits.replace(is_exact=False)  # it has no buffers to read that from
+        self._stack_traits = traits.replace(is_exact=False)  # it has no buffers with exact values
         super().__init__(ob_space, head.ac_space, ends[-1])
         self._check = ActionCheck(self.ac_space, self.num, self._stack_traits.reals)
         self._stack_progress = _JoinedProgress(self.envs)
         self._locks = Locks()
-        # Each env's share of the step or reset that is under way. If Ctrl-C or a full disk cuts
-        # that off between two envs, the next call finishes it.
+        # Each env's part of the step or reset in progress. If Ctrl-C or a full disk interrupts it
+        # between two envs, the next call finishes it.
         self._move: list[OnceOnly] = []
 
     @one_thread_at_a_time
@@ -87,7 +88,7 @@ class ConcatEnv(Saveable, Env, changes=()):
 
     @one_thread_at_a_time
     def act(self, ac: Any) -> None:
-        # Copies, since the step may be finished after the caller has reused its arrays.
+        # Copy the actions, since the step may be finished after the caller has reused its arrays.
         arrays = [array.copy() for array in self._check(ac)]
         self._finish_move()
         build, options = self._check.layout.build, self._stack_progress.options
@@ -159,7 +160,7 @@ class ConcatEnv(Saveable, Env, changes=()):
             except Exception as error:
                 if isinstance(error, BatchEnvError):
                     error.shift(self._slices[index].start)
-                if not isinstance(error, RecordingError):  # only that is worth trying again
+                if not isinstance(error, RecordingError):  # only a RecordingError is worth a retry
                     self._give_up(index, error)
                 raise
         self._stack_progress.moves += 1
@@ -167,11 +168,11 @@ class ConcatEnv(Saveable, Env, changes=()):
         self._move = []
 
     def _give_up(self, index: int, error: Exception) -> None:
-        """The env at ``index`` has failed in its share of the move."""
+        """Abandon the current step or reset, because the env at ``index`` has failed in it."""
         others_moved = any(share.moves_rows for share in self._move[:index])
         was_refused = isinstance(error, REFUSALS) and self._move[index].did_nothing()
         if others_moved or not was_refused:
-            self._stack_progress.begin_move()  # which now has no end, until a reset
+            self._stack_progress.begin_move()  # the batch is now unusable until a reset
         self._move = []
 
     def _gather(self, call: Callable[[Env], Any]) -> list[Any]:
@@ -192,7 +193,7 @@ class ConcatEnv(Saveable, Env, changes=()):
 
 
 def join(makers: Iterable[Callable[[], Env]]) -> Env:
-    """One batch of the envs that they make. If that fails, those already made are closed."""
+    """Call each of ``makers`` and join the envs. On failure, close those already made."""
     with contextlib.ExitStack() as stack:
         envs = [stack.enter_context(make()) for make in makers]
         joined = envs[0] if len(envs) == 1 else ConcatEnv(envs)

@@ -1,5 +1,4 @@
-"""What a subclass of ``Env`` says about itself, as in ``class Clip(Wrapper,
-changes="actions")``."""
+"""Handles the class keywords of an ``Env``, as in ``class Clip(Wrapper, changes="actions")``."""
 
 from __future__ import annotations
 
@@ -10,13 +9,14 @@ from typing import Any
 
 from batchenv.core.traits import Change
 
-# An instance of a user's class has these two attributes, which checkpoints read. The first has the
-# id of each attribute at the end of `__init__`. The second has the names that our base classes set.
+# An instance of a user's class has these two attributes, which checkpoints read. The first holds
+# the `id` of each attribute at the end of `__init__`. The second holds the names of the attributes
+# that our base classes set.
 AS_MADE, MADE_BY_US = "_attributes_as_made", "_attributes_of_our_bases"
 
 _SHOWN = Change.OBSERVATIONS | Change.REWARDS | Change.BOUNDARIES
-# What a class may change by overriding a method, if it does not say. The last four are hooks of
-# `StepWrapper`, and mean nothing in a class whose bases lack them.
+# What a class without `changes=` is assumed to change when it overrides each method. The last four
+# are hooks of `StepWrapper`, and are ignored in a class whose bases lack them.
 _MAY_CHANGE = {
     "observe": _SHOWN,
     "act": Change.ACTIONS | Change.STEPS,
@@ -31,7 +31,10 @@ _MAY_CHANGE = {
 
 @dataclass(frozen=True)
 class Declaration:
-    """The first four fields cover a class and all its bases. The others cover the class alone."""
+    """What a class declares about itself, or is assumed to do.
+
+    The first four fields cover the class and all its bases. The others cover the class alone.
+    """
 
     changes: Change = Change.NOTHING
     row_state: tuple[str, ...] = ()
@@ -89,21 +92,20 @@ def _names(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def is_own(cls: type, root: type, name: str) -> bool:
-    """Return whether ``cls`` gets a method from its own body, or from a mixin of its own."""
+    """Return True if the method is defined in ``cls`` itself, or in a mixin outside ``root``."""
     owner = next((kind for kind in cls.__mro__ if name in vars(kind)), root)
     return owner is cls or not issubclass(owner, root)
 
 
 def is_ours(kind: type) -> bool:
-    """Return whether it is a class of this package, and not a user's."""
+    """Return True if ``kind`` is a class of this package, and not a user's."""
     return kind.__module__.startswith("batchenv.")
 
 
 def note_attributes(cls: Any) -> None:
-    """Have the constructor of ``cls`` note which attributes it sets, on an object of a user's
-    class.
+    """Wrap ``cls.__init__`` to record the attributes that it sets on instances of user classes.
 
-    A checkpoint saves the attributes of the user's classes, and must leave those of ours alone.
+    A checkpoint saves the attributes that the user's classes set, and must skip those set by ours.
     """
     if "__init__" not in vars(cls):
         return

@@ -1,8 +1,8 @@
-"""The interface: a batch of rows that is always in the middle of its episodes.
+"""The ``Env`` interface: a batch of envs that reset automatically.
 
 A *row* is one env of the batch. ``act`` takes an action for every row, and ``observe`` returns
-what every row shows. There is no ``reset`` in the loop, since a row whose episode ends starts its
-next one in the same step, and says so in ``first``.
+every row's reward and observation. There is no ``reset`` in the loop. A row whose episode ends
+starts its next one in the same step, and reports this in ``first``.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _E = TypeVar("_E", bound="Env")
 
 Observed: TypeAlias = tuple[np.ndarray, Any, np.ndarray]
 
-# An attribute by which another library's env is known, and its adapter.
+# Pairs of an attribute that identifies another library's env, and the adapter for that env.
 _ADAPTERS = (
     ("ob_space", "FromGym3Env"),
     ("possible_agents", "FromPettingZooEnv"),
@@ -37,9 +37,9 @@ _ADAPTERS = (
 class Ending(NamedTuple):
     """How the episodes that are flagged in ``first`` ended.
 
-    ``truncated`` is true where an episode was cut short rather than finished, so that its value
-    should be bootstrapped. ``ob`` holds the last observation of those episodes, and the current
-    one in the other rows. It is ``None`` where it cannot be known.
+    ``truncated`` is true where an episode was cut short rather than terminated, so that its value
+    should be bootstrapped. ``ob`` holds the final observation in the rows whose episodes ended, and
+    the current observation in the other rows. It is ``None`` if the final ones are unknown.
     """
 
     truncated: np.ndarray
@@ -47,11 +47,11 @@ class Ending(NamedTuple):
 
 
 class SourceCall(NamedTuple):
-    """A function to call on each ``Batch`` beneath a stack, in the process where that batch is.
+    """A function to call on each ``Batch`` under the wrappers, in that batch's own process.
 
-    ``function(batch, items)`` gets the items of the batch's own rows, and returns a list with a
-    result for each of them. A worker that replaces another repeats the calls that have a
-    ``change_key``. Of those that also ``overwrite``, it repeats only the latest with each key.
+    ``function(batch, items)`` gets the items for the batch's own rows, and returns a list with a
+    result for each of them. When a worker is restarted, the calls that have a ``change_key`` are
+    replayed in it. Of the calls with ``overwrites``, only the latest for each key is replayed.
     """
 
     function: Callable[[Any, list[Any]], list[Any]]
@@ -73,9 +73,10 @@ class Env:
 
     closed = False
 
-    # These two are all that layers know of each other. docs/architecture.md explains them.
+    # Layers share information only through these two attributes. See docs/architecture.md.
     _stack_traits = Traits()
-    _stack_progress = Progress()  # shared by the envs that count nothing, which never change it
+    # Envs that do not count their steps share this instance, and never change it.
+    _stack_progress = Progress()
 
     _declared: ClassVar[Declaration] = Declaration()
     __released = False
@@ -84,7 +85,8 @@ class Env:
         self.ob_space = ob_space
         self.ac_space = ac_space
         self.num = row_count(num)
-        # A subclass is a layer on its base, but one that takes the actions of the same space.
+        # Treat a subclass like a wrapper around its base class, except that it accepts the same
+        # actions as the base.
         changes = self._declared.changes & ~Change.ACTIONS
         self._stack_traits = self._stack_traits.under(changes, self._declared.hides_last_ob)
 
@@ -101,10 +103,10 @@ class Env:
         note_attributes(cls)
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
-        """``(rew, ob, first)``, with no side effect.
+        """Return ``(rew, ob, first)``, with no side effects.
 
-        ``first[i]`` says that ``ob[i]`` opens an episode; ``rew[i]`` then belongs to the last
-        action of the episode before.
+        ``first[i]`` is true if ``ob[i]`` is the first observation of an episode. ``rew[i]`` is then
+        the reward for the last action of the previous episode.
         """
         raise NotImplementedError(f"{type(self).__name__} must define observe()")
 
@@ -113,23 +115,26 @@ class Env:
         raise NotImplementedError(f"{type(self).__name__} must define act()")
 
     def ending(self) -> Ending:
-        """How the episodes that are flagged in ``first`` ended."""
+        """Return the truncation flags and final observations of the rows flagged in ``first``."""
         return Ending(np.zeros(self.num, bool), None)
 
     def get_info(self) -> list[dict[str, Any]]:
-        """A dict for each row. On a boundary it is the ended episode's last info, with the info
-        of the reset under ``"reset_info"``."""
+        """Return a list with an info dict for each row.
+
+        Where an episode has just ended, the dict is that episode's last info, and the info of the
+        reset is under ``"reset_info"``.
+        """
         return [{} for _ in range(self.num)]
 
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        """Call a method of the source. Each argument, and the result, has an item for each row."""
+        """Call a method of the unwrapped env. Each argument and the result has an item per row."""
         function = getattr(self, method, None)
         if not callable(function):
             raise NoMethodError(f"{type(self).__name__} has no method {method!r}")
         return function(*args, **kwargs)  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """Release every layer. A second call does nothing, and any other use is an error."""
+        """Close the env and all it wraps. Closing again does nothing; any other use is an error."""
         if self.__released:
             return
         self.__released = True
@@ -137,24 +142,25 @@ class Env:
             self._release()
         finally:
             self.closed = True
-            # Shadowing the methods guards every subclass, at no cost to a step.
+            # Shadowing the methods on the instance protects every subclass, without a check in each
+            # step.
             refuse = _refusal(type(self).__name__)
             for name in ("observe", "act", "ending", "get_info", "callmethod"):
                 setattr(self, name, refuse)
 
     def _release(self) -> None:
-        """Free what this layer holds. ``close`` calls it once."""
+        """Free this layer's resources. ``close`` calls it once."""
 
     def _truncated(self) -> np.ndarray:
-        """``ending().truncated``, which a source can give without copying observations."""
+        """Return ``ending().truncated``. A subclass can do so without copying observations."""
         return self.ending().truncated
 
     def _has_no_infos(self) -> bool:
-        """Whether every info, and every reset's, is known to be empty but for a frame."""
+        """Return True if all step and reset infos are known to be empty, apart from frames."""
         return type(self).get_info is Env.get_info
 
     def _info_columns(self) -> InfoColumns | None:
-        """The infos as arrays, if the source has them so."""
+        """Return the infos as arrays if the unwrapped env stores them that way, or ``None``."""
         return None
 
     def _call_source(self, call: SourceCall) -> list[Any]:
@@ -169,14 +175,14 @@ class Env:
 
 
 def _keep_consistent(cls: type[Env]) -> None:
-    """See to it that no method which a new class inherits contradicts those that it overrides."""
+    """Adjust the methods that a new class inherits, so that they agree with those it overrides."""
     declared = cls._declared
     has_own_ending = bool(declared.overrides & {"ending", "show_ending"})
     if declared.hides_inherited_last_ob:
         cls.ending = _without_last_ob(cls.ending)  # type: ignore[method-assign,assignment]
         has_own_ending = True
 
-    # The short cuts must not bypass the methods that they stand for.
+    # The private shortcuts must not bypass the public methods that the class overrides.
     if has_own_ending and declared.moves_boundaries and not is_own(cls, Env, "_truncated"):
         cls._truncated = Env._truncated  # type: ignore[method-assign]
     if declared.overrides & {"get_info", "show_infos"}:
@@ -203,7 +209,7 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
 
 
 def expect_env(value: object, what: str) -> None:
-    """Refuse anything but an ``Env``."""
+    """Raise a ``UsageError`` unless ``value`` is an ``Env``."""
     if not isinstance(value, Env):
         hint = next((f"; wrap it in {to}" for sign, to in _ADAPTERS if hasattr(value, sign)), "")
         if is_ours(type(value)) and hasattr(type(value), "envs"):

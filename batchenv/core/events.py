@@ -1,4 +1,4 @@
-"""What a ``StepWrapper`` is told: each step, forced reset and jump of the env beneath it."""
+"""The events that a ``StepWrapper`` receives: steps, forced resets and jumps in state."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from batchenv.core.reset import ResetRequest
 
 
 class Event:
-    """Its properties ask the env on first use, so read them within the hook that got the event."""
+    """The base class of events.
+
+    The properties query the env on first use, so read them inside the hook that gets the event.
+    """
 
     _infos: list[dict[str, Any]] | None = None
 
@@ -21,27 +24,27 @@ class Event:
 
     @property
     def infos(self) -> list[dict[str, Any]]:
-        """The env's ``get_info()``."""
+        """The result of the env's ``get_info()``."""
         if self._infos is None:
             self._infos = self._env.get_info()
         return self._infos
 
     @property
     def has_infos(self) -> bool:
-        """False if the infos are known to be empty but for frames, which is quicker to ask."""
+        """False if the infos are known to be empty apart from frames. Faster than ``infos``."""
         return not self._env._has_no_infos()
 
 
 class Step(Event):
     """One step of a batch.
 
-    ``ac`` is a copy of the action, and ``rew`` and ``ob`` are what the env shows after it. The mask
-    ``ended`` has the rows whose episodes it has ended; their ``ob`` opens the next.
+    ``ac`` is a copy of the action, and ``rew`` and ``ob`` are the results. ``ended`` is a mask of
+    the rows whose episodes ended in this step. Their ``ob`` is the first of the next episode.
 
-    The mask ``moved`` has the rows that took the step, and ``all_moved`` says that all did. The
-    others stand at the start of an episode, because next-step autoreset has held them or a new
-    worker has just reset them; or they are empty, because their agent has left its game. Their
-    ``rew`` is 0 and they have not ``ended``.
+    ``moved`` is a mask of the rows that took the step, and ``all_moved`` is true if all did. A row
+    does not take the step if next-step autoreset made it skip this one, or if a restarted worker
+    has just reset it. Such a row is at the start of an episode. A row whose agent has left its game
+    does not take the step either. In all these rows, ``rew`` is 0 and ``ended`` is false.
     """
 
     _ending: Ending | None = None
@@ -64,15 +67,17 @@ class Step(Event):
 
     @property
     def next_ob(self) -> Any:
-        """The observation that the action led to: ``ob``, but the last one in the rows that ended.
-        It is ``None`` if the env does not know its last observations."""
+        """The observations that the action led to, or ``None`` if the final ones are unknown.
+
+        This is ``ob``, but with the final observation in the rows whose episodes ended.
+        """
         if self._ending is None:
             self._ending = self._env.ending()
         return self._ending.ob
 
     @property
     def truncated(self) -> np.ndarray:
-        """A mask of the rows whose episodes were cut short, rather than finished."""
+        """A mask of the rows whose episodes were truncated rather than terminated."""
         if self._truncated is None:
             flags = self._env._truncated() if self._ending is None else self._ending.truncated
             self._truncated = flags if self.all_moved else flags & self.moved
@@ -80,11 +85,12 @@ class Step(Event):
 
 
 class Reset(Event):
-    """The rows of ``mask`` have been made to start new episodes, which ``ob`` opens.
+    """A forced reset of the rows in ``mask``. ``ob`` has their first observations.
 
-    ``seeds`` and ``options`` have an item for each row. ``after_failure`` says that the rows may
-    have moved unseen before it, and ``is_restart`` that this was in a worker which has been
-    replaced in the middle of a step. That step follows, and these rows have not ``moved`` in it.
+    ``seeds`` and ``options`` have an item for each row. ``after_failure`` is true if the rows may
+    have changed before the reset without an event. ``is_restart`` is true if the cause is a worker
+    that was replaced in the middle of a step. The ``Step`` event for that step comes next, and its
+    ``moved`` is false for these rows.
     """
 
     def __init__(
@@ -104,10 +110,10 @@ class Reset(Event):
 
 
 class Jump(Event):
-    """The rows of ``mask`` are in states that no step has led to, and show ``ob`` and ``first``.
+    """A change of state in the rows of ``mask`` that is neither a step nor a reset.
 
-    They were put there by ``set_state``; or, with ``after_failure``, a call was cut off and it is
-    not known how far it got.
+    ``ob`` and ``first`` are what the env returns now. The cause is usually ``set_state``. If
+    ``after_failure`` is true, a call was interrupted, and it is not known how far it got.
     """
 
     def __init__(self, env: Env, observed: Observed, mask: np.ndarray, after_failure: bool) -> None:

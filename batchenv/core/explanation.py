@@ -1,4 +1,4 @@
-"""Puts into words what a stack is made of."""
+"""Describes an env and its wrappers in sentences."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ _STANDARD = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple",
 
 
 def _standard_name(space: Any) -> str | None:
-    # By name, so that gym and Gymnasium need one path and neither has to be imported.
+    # Match by name, so that one path serves gym and Gymnasium, and neither has to be imported.
     for cls in type(space).__mro__:
         if cls.__name__ in _STANDARD and cls.__module__.startswith(("gymnasium.", "gym.")):
             return cls.__name__
@@ -34,7 +34,7 @@ def _standard_name(space: Any) -> str | None:
 
 
 def from_gym_space(space: Any) -> ValType:
-    """Our space for a Gymnasium or gym space. What is not made of arrays becomes an object leaf."""
+    """Convert a Gymnasium or gym space to ours. A non-array space becomes an ``ObjectType``."""
     if isinstance(space, ValType):
         return space
     name = _standard_name(space)
@@ -65,7 +65,7 @@ def from_gym_space(space: Any) -> ValType:
 
 
 def to_gym_space(space: ValType, spaces: Any) -> Any:
-    """The space for ours in ``spaces``, which is ``gymnasium.spaces`` or ``gym.spaces``."""
+    """Convert one of our spaces, using the module ``gymnasium.spaces`` or ``gym.spaces``."""
     if isinstance(space, DictType):
         return spaces.Dict(OrderedDict((k, to_gym_space(v, spaces)) for k, v in space.items()))
     if isinstance(space, TupleType):

@@ -1,4 +1,4 @@
-"""Infos that cost nothing until they are read: as arrays, or with a frame still to be rendered."""
+"""Lazy forms of infos: arrays instead of dicts, and dicts that render their frame when read."""
 
 from __future__ import annotations
 
@@ -11,20 +11,21 @@ import numpy as np
 from batchenv.core.progress import FrameLease, Progress
 from batchenv.errors import BatchEnvError
 
-# The keys by which a pool's infos tell of a restart: its cause, and that it replaced a step.
+# The info keys that report a worker's restart: its cause, and whether a step was lost to it.
 WORKER_ERROR, STEP_LOST = "worker_error", "step_lost"
 
 
 class InfoColumns(NamedTuple):
-    """A batch's infos, with an array for each key. The arrays are the caller's to keep."""
+    """A batch's infos, with an array for each key. The caller may keep the arrays."""
 
-    of_step: dict[str, np.ndarray]  # on a boundary, the last of the episode that has ended
-    has_step: np.ndarray  # False for a row whose last episode had no step, or that has had none
-    of_reset: dict[str, np.ndarray]  # valid on a boundary
-    numpy_keys: Collection[str] = ()  # whose numbers are NumPy's in a dict, and not Python's
+    of_step: dict[str, np.ndarray]  # where an episode has just ended, its last step's info
+    # False for a row that has not stepped yet, or whose last episode had no step.
+    has_step: np.ndarray
+    of_reset: dict[str, np.ndarray]  # valid only in rows that have just been reset
+    numpy_keys: Collection[str] = ()  # keys whose values stay NumPy scalars in the dicts
 
     def as_dicts(self, first: np.ndarray) -> list[dict[str, Any]]:
-        """As ``get_info`` gives them."""
+        """Return the infos as a list of dicts, in the format of ``get_info``."""
         infos = self._dicts(self.of_step, self.has_step.nonzero()[0])
         dicts: list[dict[str, Any]] = [{} for _ in range(len(first))]
         for row, info in zip(self.has_step.nonzero()[0].tolist(), infos, strict=True):
@@ -46,25 +47,26 @@ class InfoColumns(NamedTuple):
 
 
 class InfoParts(NamedTuple):
-    """A batch's infos as its backend has them, uncopied. They are good until the next move.
+    """A batch's infos as its backend stores them, without copying.
 
-    A row's info is its share of ``columns``, and then its dict, which has other keys.
+    They are valid until the next step, reset or restore. A row's info is its entries in ``columns``
+    followed by its dict, which has different keys.
     """
 
     columns: InfoColumns | None
-    of_step: Mapping[int, dict[str, Any]]  # by row; it may lack those whose info is empty
+    of_step: Mapping[int, dict[str, Any]]  # by row; rows with an empty info may be missing
     of_reset: Mapping[int, dict[str, Any]]
 
     @classmethod
     def of(cls, infos: list[dict[str, Any]]) -> InfoParts:
-        """Take apart new dicts that are as ``get_info`` gives them."""
+        """Split infos in the format of ``get_info`` into parts. This modifies the dicts."""
         of_step = dict(enumerate(infos))
         of_reset = {row: x.pop("reset_info") for row, x in of_step.items() if "reset_info" in x}
         return cls(None, of_step, of_reset)
 
 
 class StaleFrameError(BatchEnvError, KeyError):
-    """``info["rgb"]`` was first read after the env had moved on."""
+    """``info["rgb"]`` was first read after the env's state had changed."""
 
 
 def expect_current(lease: FrameLease) -> None:
@@ -76,22 +78,22 @@ def expect_current(lease: FrameLease) -> None:
 
 
 class LazyInfo(dict[str, Any]):
-    """A dict with one more key, ``"rgb"``, for as long as ``lease`` lasts.
+    """An info dict whose ``"rgb"`` key is rendered when first read, while ``lease`` is valid.
 
-    A frame that was read stays. One that was not is gone when the env moves on, because rendering
-    then would show a different state.
+    A frame that has been read stays in the dict. An unread frame disappears when the env's state
+    changes, because rendering it then would show a different state.
     """
 
     def __init__(self, items: dict[str, Any], render: Callable[[], Any], lease: FrameLease) -> None:
         super().__init__(items)
-        # What the env itself has under that key, if anything, for those who do not want the frame.
+        # The env's own value for "rgb", if any, is kept for callers that do not want the frame.
         self.displaced = {"rgb": super().pop("rgb")} if "rgb" in items else {}
         self._render: Callable[[], Any] | None = render
         self._lease = lease
 
     @property
     def unread(self) -> bool:
-        """Whether the frame is still to be had, and has not been rendered."""
+        """Whether the frame has not been rendered yet, and still can be."""
         return (
             self._render is not None
             and not self._lease.is_over
@@ -99,7 +101,7 @@ class LazyInfo(dict[str, Any]):
         )
 
     def stored(self) -> dict[str, Any]:
-        """A plain dict of what is there without rendering."""
+        """Return a plain dict of the stored items, without rendering."""
         return dict(dict.items(self))
 
     def _read(self) -> None:
@@ -171,20 +173,20 @@ class LazyInfo(dict[str, Any]):
 def with_frames(
     infos: list[dict[str, Any]], render: Callable[[int], Any], progress: Progress
 ) -> list[dict[str, Any]]:
-    """``infos``, each with ``render(row)`` under ``"rgb"`` until the env moves on."""
+    """Return ``infos`` with a lazy ``render(row)`` under ``"rgb"``, valid until the env changes."""
     lease = FrameLease(progress)
     return [LazyInfo(info, functools.partial(render, row), lease) for row, info in enumerate(infos)]
 
 
 def without_unread_frame(info: dict[str, Any]) -> dict[str, Any]:
-    """A shallow copy of ``info`` that does not cause a render."""
+    """Return a shallow copy of ``info``, without rendering its frame."""
     return {**info.stored(), **info.displaced} if isinstance(info, LazyInfo) else dict(info)
 
 
 def with_items(
     infos: list[dict[str, Any]], items: Iterable[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """Copies of ``infos``, since an env may keep its own, each with more items."""
+    """Return copies of ``infos`` with ``items`` added. The env may still use the originals."""
     copies = [info.copy() for info in infos]
     for info, more in zip(copies, items, strict=True):
         info.update(more)

@@ -1,4 +1,4 @@
-"""The spaces of a batch whose rows each have their own."""
+"""Combines the spaces of several envs into the spaces of one batch."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from batchenv.types import DictType, ObjectType, Real, TensorType, TupleType, Va
 
 
 def join_spaces(ob_space: ValType, ac_space: ValType, other: Any, rows: Iterable[int]) -> ValType:
-    """The observation space of a batch that has these spaces so far, once it has ``other`` too.
+    """Return the observation space of a batch with these spaces, after ``other`` joins it.
 
-    Observations need only fit the same arrays, so their bounds are widened to hold every row's. One
-    policy acts in all rows, so the action spaces must be equal.
+    Observations only need to fit the same arrays, so their bounds are widened to cover every row.
+    One policy acts in all rows, so the action spaces must be equal.
     """
     try:
         if ac_space != other.ac_space:
@@ -36,7 +36,7 @@ def _keys(space: ValType) -> list[Any]:
 
 
 def _is_alike(head: ValType, other: ValType) -> bool:
-    """Whether they are the same kind of space, with the same keys."""
+    """Return True if the two are the same kind of space, with the same keys."""
     kinds = (DictType, TupleType, TensorType, ObjectType)
     is_same_kind = any(isinstance(head, kind) and isinstance(other, kind) for kind in kinds)
     return is_same_kind and set(_keys(head)) == set(_keys(other))
@@ -66,7 +66,7 @@ def _widened(name: str, head: Any, other: Any) -> ValType:
 
 
 def _difference(name: str, head: Any, other: Any) -> str:
-    """The first place in which two spaces differ, in words."""
+    """Return a description of the first difference between two spaces."""
     if _is_alike(head, other):
         for key in _keys(head):
             if head[key] != other[key]:

@@ -25,16 +25,16 @@ RowWriter = Callable[[int, Any], None]
 
 
 class Reals(enum.IntEnum):
-    """Which real actions an env takes, from the most to the fewest."""
+    """Which continuous actions an env accepts, from the most permissive to the strictest."""
 
-    UNCHECKED = -1  # and integers need not be in their range either
+    UNCHECKED = -1  # the range of discrete actions is not checked either
     ANY = 0
     NOT_NAN = 1
-    IN_BOUNDS = 2  # and finite
+    IN_BOUNDS = 2  # within the bounds, and finite
 
 
 class Leaf:
-    """One array of a space. ``name`` is how errors speak of it: ``action['arm'][0]``."""
+    """One array of a space. ``name`` is its name in errors, such as ``action['arm'][0]``."""
 
     def __init__(self, space: TensorType | ObjectType, name: str) -> None:
         self.space = space
@@ -44,7 +44,7 @@ class Leaf:
         self.is_object = isinstance(space, ObjectType)
 
     def fit(self, value: Any, num: int | None, *, whole_floats: bool = True) -> np.ndarray:
-        """``value`` as an array that casts to this leaf without losing more than float precision.
+        """Return ``value`` as an array that can be cast to this leaf, losing only float precision.
 
         ``num`` is the number of rows, or ``None`` for a single row's value.
         """
@@ -78,7 +78,7 @@ class Leaf:
         return cast
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each element's least and greatest value. An unbounded real may be anything finite."""
+        """Return each element's lower and upper bound. Unbounded floats get the finite limits."""
         eltype: Any = getattr(self.space, "eltype", None)
         if isinstance(eltype, Discrete):
             low, high = eltype.start, eltype.high
@@ -89,7 +89,7 @@ class Leaf:
         return np.full(self.shape, low, self.dtype), np.full(self.shape, high, self.dtype)
 
     def expect_in_range(self, batch: np.ndarray, num: int) -> None:
-        """Refuse values outside ``bounds``."""
+        """Raise a ``SpaceError`` if any value is outside ``bounds``."""
         low, high = self.bounds()
         if self.dtype.kind == "f":
             with np.errstate(over="ignore"):
@@ -104,7 +104,7 @@ class Leaf:
             )
 
     def _refuse(self, array: np.ndarray, bad: np.ndarray, num: int | None, why: str) -> SpaceError:
-        """The error for the first element of ``array`` that ``bad`` marks."""
+        """Return the error for the first element of ``array`` where ``bad`` is true."""
         index = tuple(np.argwhere(bad)[0])
         rows = () if num is None else index[:1]
         return SpaceError(f"{self.name} holds {array[index]!s}, {why}", rows)
@@ -128,7 +128,7 @@ class Leaf:
         return array
 
     def batch_writer(self, out: np.ndarray) -> Callable[[Any], None]:
-        """A function that checks a whole batch and stores it in ``out``."""
+        """Return a function that checks a whole batch and stores it in ``out``."""
         dtype, shape = self.dtype, out.shape
 
         def write(value: Any) -> None:
@@ -139,7 +139,7 @@ class Leaf:
         return write
 
     def row_writer(self, out: np.ndarray) -> RowWriter:
-        """A function that checks one row's value and stores a copy of it in ``out``."""
+        """Return a function that checks one row's value and stores a copy of it in ``out``."""
         dtype = self.dtype
         shape = self.shape
         fit = self.fit
@@ -170,7 +170,7 @@ class Leaf:
 
 
 class Layout:
-    """The leaves of ``space`` in a fixed order, and the way between them and nested values."""
+    """Converts between the nested values of ``space`` and a list of leaves in a fixed order."""
 
     def __init__(self, space: ValType, name: str) -> None:
         self._arguments = space, name
@@ -186,7 +186,7 @@ class Layout:
         return Layout, self._arguments
 
     def flatten(self, value: Any) -> list[Any]:
-        """The leaves of ``value``, or an error if it is not nested like the space."""
+        """Return the leaves of ``value``. Raise an error if it is not nested like the space."""
         if self.is_leaf:
             return [value]
         out: list[Any] = []
@@ -194,7 +194,7 @@ class Layout:
         return out
 
     def build(self, leaves: Sequence[Any]) -> Any:
-        """The nested value that has these leaves."""
+        """Return the nested value that has these leaves."""
         if self.is_leaf:
             return leaves[0]
         if self._flat_keys is not None:
@@ -202,22 +202,22 @@ class Layout:
         return self._build(iter(leaves))
 
     def row(self, batch: Any, row: int) -> Any:
-        """A copy of one row of a batch."""
+        """Return a copy of one row of a batch."""
         if self.is_leaf:
             return snapshot(batch[row])
         return self.build([snapshot(leaf[row]) for leaf in self.flatten(batch)])
 
     def rows(self, arrays: Sequence[np.ndarray], num: int) -> list[Any]:
-        """Each row's value, as views of ``arrays``."""
+        """Return each row's value, as views of ``arrays``."""
         return [self.build([array[row] for array in arrays]) for row in range(num)]
 
     def batch_of_one(self, value: Any) -> Any:
-        """One row's value as a batch."""
+        """Return one row's value as a batch of one."""
         pairs = zip(self.leaves, self.flatten(value), strict=True)
         return self.build([leaf.fit([item], 1, whole_floats=False) for leaf, item in pairs])
 
     def batch_writer(self, out: Sequence[np.ndarray]) -> Callable[[Any], None]:
-        """A function that checks a whole batch and stores it in ``out``."""
+        """Return a function that checks a whole batch and stores it in ``out``."""
         writers = [leaf.batch_writer(array) for leaf, array in zip(self.leaves, out, strict=True)]
         if self.is_leaf:
             return writers[0]
@@ -229,7 +229,7 @@ class Layout:
         return write
 
     def row_writer(self, out: Sequence[np.ndarray]) -> RowWriter:
-        """A function that checks one row's value and stores a copy of it in ``out``."""
+        """Return a function that checks one row's value and stores a copy of it in ``out``."""
         writers = [leaf.row_writer(array) for leaf, array in zip(self.leaves, out, strict=True)]
         if self.is_leaf:
             return writers[0]
@@ -278,12 +278,13 @@ class Layout:
 
 
 def plain_form(space: ValType) -> Callable[[Any], Any] | None:
-    """What checks one row's value and gives it as plain data, if the space of objects has that."""
+    """Return an object space's function to check a value and convert it to plain data, if any."""
     return getattr(getattr(space, "space", None), "as_plain_data", None)
 
 
 def _is_sequence(value: Any) -> bool:
-    # Envs give a row's tuple as a vector at times. A matrix is refused: it could be either way up.
+    # Some envs return a row's tuple as a vector. A matrix is rejected, since either axis could be
+    # the tuple's.
     return isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
 
 
@@ -291,10 +292,12 @@ _FEW_ROWS, _FEW_CHOICES = 24, 256
 
 
 class ActionCheck:
-    """Refuses a batch of actions with the wrong structure, shape or kind, or integers out of range.
-    Reals are held to ``reals``.
+    """Validates a batch of actions: its structure, shapes, types and the range of integers.
 
-    Calling it gives the leaves as arrays. They may be the caller's own, and may still need a cast.
+    ``reals`` says which continuous actions are accepted.
+
+    Calling it returns the leaves as arrays. They may be the caller's own arrays, and may still need
+    a cast.
     """
 
     def __init__(self, space: ValType, num: int, reals: Reals = Reals.ANY) -> None:
@@ -338,9 +341,9 @@ def _leaf_check(leaf: Leaf, num: int, reals: Reals) -> Callable[[Any], np.ndarra
     is_discrete = isinstance(space.eltype, Discrete) and reals is not Reals.UNCHECKED
     ranged = (reals is Reals.IN_BOUNDS or is_discrete) and space.size > 0
     refuses_nan = reals is Reals.NOT_NAN and not is_discrete
-    # Values between these are right for every element, which spares the elementwise comparison.
+    # Values between these are valid for every element, so they need no elementwise comparison.
     low, high = (leaf.bounds()[0].max().item(), leaf.bounds()[1].min().item()) if ranged else (0, 0)
-    # A few choices are quickest to look up as Python's ints.
+    # For a few rows of discrete actions, a lookup in a set of Python ints is fastest.
     are_few = is_discrete and shape == (num,) and num <= _FEW_ROWS and high - low < _FEW_CHOICES
     choices = frozenset(range(low, high + 1)) if are_few else None
 

@@ -16,14 +16,14 @@ class PerRow:
     values: Any
 
     def for_rows(self, name: str, num: int) -> Any:
-        """The values, of the argument ``name`` of a batch of ``num`` rows."""
+        """Return the values, after checking that there are ``num``. ``name`` is for the error."""
         if len(self.values) != num:
             raise UsageError(f"{name} needs a value for each of {num} rows; got {len(self.values)}")
         return self.values
 
 
 def per_row(values: Sequence[Any]) -> PerRow:
-    """Marks an env's argument as having one of ``values`` for each row.
+    """Mark an argument of an env as having a separate value for each row.
 
     >>> import batchenv
     >>> with batchenv.make("Pendulum-v1", 2, g=per_row([9.8, 1.6])) as env:
@@ -42,12 +42,12 @@ def expect_rows(arguments: Mapping[str, Any], num: int) -> None:
 
 
 def of_row(arguments: Mapping[str, Any], row: int) -> dict[str, Any]:
-    """The arguments for one row alone."""
+    """Return the arguments for a single row."""
     return {k: v.values[row] if isinstance(v, PerRow) else v for k, v in arguments.items()}
 
 
 def of_rows(arguments: Mapping[str, Any], rows: range) -> dict[str, Any]:
-    """The arguments for a batch of some of the rows."""
+    """Return the arguments for a batch of only these rows."""
     return {
         name: PerRow(value.values[rows.start : rows.stop]) if isinstance(value, PerRow) else value
         for name, value in arguments.items()

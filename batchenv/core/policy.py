@@ -14,7 +14,7 @@ Policy: TypeAlias = Callable[..., Any]
 
 
 def told_of_first(policy: Policy) -> Callable[[Any, np.ndarray], Any]:
-    """``policy`` as a function of ``ob`` and ``first``, whether or not it takes the second."""
+    """Return ``policy`` as a function of ``(ob, first)``, even if it only takes ``ob``."""
     if not callable(policy):
         raise UsageError(
             f"policy must be a function of a batch of observations; got {policy!r:.80}"

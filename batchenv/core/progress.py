@@ -11,20 +11,24 @@ from batchenv.errors import ClosedError, UsageError
 
 
 class Progress:
-    """How far an env has got. A wrapper that has no state shares its env's."""
+    """Counts an env's *moves*: its steps, resets and other changes of state.
+
+    A wrapper that has no state shares the ``Progress`` of its env.
+    """
 
     def __init__(self) -> None:
-        # It grows with every step, reset and change of state. Only whether it has changed means
-        # anything, so an env that is unsure whether it has counted a move may count it again.
+        # This increases with every move. Readers only check whether it has changed, so an env that
+        # is unsure whether it has counted a move may count it again.
         self.moves = 0
-        # It grows whenever the env has moved in a way that is not one whole step or reset.
+        # This increases whenever the env has changed by something other than a complete step or
+        # reset.
         self.gaps = 0
-        # It grows whenever the parameters of coming episodes may have changed.
+        # This increases whenever the parameters of future episodes may have changed.
         self.param_changes = 0
-        # False from the start of a move until its end, and so for good if it is cut off.
+        # False from the start of a move until its end. It stays false if the move is interrupted.
         self.is_whole = True
         self.lost: np.ndarray | None = None
-        # `act(ac)` has no room for more arguments, so its caller sets these for the length of it.
+        # `act(ac)` takes no options, so its caller sets them here for the duration of the call.
         self.options = USUAL_STEP
 
     def begin_move(self) -> None:
@@ -36,23 +40,23 @@ class Progress:
             raise out_of_step()
 
     def is_fresh(self) -> bool:
-        """Whether the env is still as it was made."""
+        """Return True if the env has not changed since it was made."""
         return self.moves == 0
 
     def lost_rows(self) -> np.ndarray | None:
-        """A mask of the rows that got a new worker in place of the last step, if there are any."""
+        """Return a mask of the rows whose last step was lost to a worker restart, or ``None``."""
         return self.lost
 
 
 def join_lost_rows(parts: list[tuple[np.ndarray | None, int]]) -> np.ndarray | None:
-    """The ``lost_rows`` of a batch, from those of its parts, each with its number of rows."""
+    """Combine the ``lost_rows`` of a batch's parts, given as ``(mask, num)`` pairs."""
     if all(lost is None for lost, _ in parts):
         return None
     return np.concatenate([np.zeros(num, bool) if lost is None else lost for lost, num in parts])
 
 
 class FrameLease:
-    """Lasts for as long as an env stays in its present state, and so can render that state."""
+    """A token that is valid until the env's state changes. Until then, it can be rendered."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self._moves = progress, progress.moves
@@ -63,7 +67,7 @@ class FrameLease:
 
 
 def out_of_step() -> ClosedError:
-    """The error for a batch of which only some rows have moved."""
+    """Return the error for a batch in which only some rows have finished a step or reset."""
     return ClosedError(
         "an earlier call failed or was interrupted after only some rows had moved, or another "
         "thread is still in it; call batchenv.reset(env) to start new episodes, or make a new env"

@@ -16,7 +16,7 @@ _CHUNK_ELEMENTS = 1 << 14
 
 
 def random_actions(space: ValType, num: int, seed: int | None) -> Iterator[Any]:
-    """Endless batches of actions, drawn many at a time so that drawing costs next to nothing."""
+    """Yield batches of random actions forever. They are sampled in bulk, for speed."""
     layout = Layout(space, "action")
     rng = np.random.default_rng(seed)
     size = sum(64 if leaf.is_object else math.prod(leaf.shape) for leaf in layout.leaves)

@@ -16,7 +16,7 @@ RESTART = "restart"
 
 
 class ResetRequest(NamedTuple):
-    """The arguments of a reset, however they were spelled. Each has an item for each row."""
+    """The arguments of a reset, in a normalized form. Each has an item for each row."""
 
     seeds: list[int | None]
     mask: np.ndarray
@@ -26,7 +26,7 @@ class ResetRequest(NamedTuple):
     def of(
         cls, num: int, seeds: Sequence[Any], mask: Sequence[Any], options: Sequence[Any] | None
     ) -> ResetRequest:
-        """From the arguments of a method ``restart``."""
+        """Build a request from the arguments of a ``restart`` method."""
         if options is None or all(item is None for item in options):
             options = [None] * num
         expect_per_row([seeds, mask], {"options": options}, num)
@@ -40,7 +40,7 @@ class ResetRequest(NamedTuple):
     def parse(
         cls, num: int, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> ResetRequest | None:
-        """From the arguments of a ``callmethod``; ``None`` if that is no reset."""
+        """Build a request from the arguments of a ``callmethod``; ``None`` if it is not a reset."""
         if method != RESTART:
             return None
         named = {**dict(zip(("seeds", "mask", "options"), args, strict=False)), **kwargs}
@@ -58,7 +58,7 @@ class ResetRequest(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has neither seeds nor options."""
+        """Whether the request has neither seeds nor options."""
         return self.seeds.count(None) == len(self.seeds) and not any(self.options)
 
     def only(self, mask: np.ndarray) -> ResetRequest:
@@ -68,7 +68,8 @@ class ResetRequest(NamedTuple):
     def recovers_from(self, error: Exception) -> bool:
         """Return True if this reset can recover from ``error``, which the last step has raised.
 
-        A reset of every row recovers from a failed step. A full disk is no reason to give one up.
+        A reset of every row recovers from a failed step. A ``RecordingError``, such as a full disk,
+        is not a reason to discard the step.
         """
         return self.is_of_every_row and not isinstance(error, RecordingError)
 
@@ -82,11 +83,11 @@ def reset(
 ) -> None:
     """Start new episodes now, in the rows of ``mask`` or in all of them.
 
-    Those rows then show an ordinary boundary: ``first`` is true, ``rew`` is 0 and the ending is
-    truncated. The others do not change. ``options``, one dict or a list with one for each row, go
-    to a Gymnasium env's ``reset``.
+    Those rows then report an ordinary episode boundary: ``first`` is true, ``rew`` is 0 and
+    ``ending().truncated`` is true. The other rows do not change. ``options`` is passed to a
+    Gymnasium env's ``reset``. It is one dict, or a list with one for each row.
 
-    A source supports this with a method ``restart(seeds, mask)``, which takes two lists.
+    To support this, an env defines a method ``restart(seeds, mask)``, which takes two lists.
     """
     flags = row_mask(mask, env.num)
     each = [options] * env.num if isinstance(options, dict) else options
@@ -95,7 +96,7 @@ def reset(
 
 
 def row_mask(mask: Sequence[bool] | np.ndarray | None, num: int) -> np.ndarray:
-    """``mask`` as an array, with ``None`` for every row."""
+    """Return ``mask`` as an array of bools. ``None`` selects every row."""
     flags = np.ones(num, bool) if mask is None else np.asarray(mask)
     if flags.dtype != bool or flags.shape != (num,):
         raise UsageError(
@@ -105,7 +106,10 @@ def row_mask(mask: Sequence[bool] | np.ndarray | None, num: int) -> np.ndarray:
 
 
 def can_restart(env: Env, one_by_one: bool = True) -> bool:
-    """Whether ``reset`` works on ``env``, for some rows alone too. It asks for a reset of none."""
+    """Return True if ``reset`` works on ``env``, which is tested by resetting no rows.
+
+    With ``one_by_one``, the env must also be able to reset only some of its rows.
+    """
     try:
         reset(env, mask=np.zeros(env.num, bool))
     except NoMethodError:

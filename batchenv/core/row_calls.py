@@ -1,4 +1,4 @@
-"""Reaches the Gymnasium envs of some rows, through any wrappers and workers."""
+"""Calls the Gymnasium envs of selected rows, through any wrappers and workers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a layer needs in order to save its own state, and to plan its restore."""
+"""The hooks and helpers with which a layer saves and restores its own state."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from batchenv.core.snapshot import copy_rows, snapshot
 from batchenv.errors import UsageError
 
 Columns: TypeAlias = dict[str, Any]  # each is an array or a list, with an item for each row
-# Puts back a state that has been checked. Nothing has changed until it is called.
+# Restores a state that has been validated. Nothing changes until it is called.
 Restore: TypeAlias = Callable[[], None]
 
 
@@ -21,7 +21,7 @@ class StateError(UsageError):
 
 
 class NoCopyError(UsageError, TypeError):
-    """A ``TypeError`` is what pickling raises for other objects that it cannot take."""
+    """An env cannot be pickled or copied. This is a ``TypeError``, as pickle's own error is."""
 
 
 class Saveable:
@@ -30,23 +30,24 @@ class Saveable:
     ``checkpoints/layers.py`` calls them. An ``Env`` without this base gets these defaults.
     """
 
-    _may_have_state_methods: ClassVar[bool] = True  # a `get_state` and `set_state` that cover it
-    _is_opaque: bool = False  # whether it has state that its attributes do not hold
+    # Whether the layer may have its own `get_state` and `set_state` that cover its state.
+    _may_have_state_methods: ClassVar[bool] = True
+    _is_opaque: bool = False  # whether it has state outside its attributes
     _can_be_copied: ClassVar[bool] = True
 
     def _finish_calls(self) -> None:
         """Wait for the calls that this layer has passed on, before a save or a restore."""
 
     def _restore_with(self, restore: Restore, was_saved: bool) -> None:
-        """Call ``restore``, which puts back this layer if it ``was_saved``, and all beneath it."""
+        """Call ``restore``, which restores the inner layers, and this one if it ``was_saved``."""
         restore()
 
     def _own_state(self) -> Columns:
-        """Return copies of what this layer keeps of each row, besides its declared attributes."""
+        """Return copies of this layer's per-row state, other than its declared attributes."""
         return {}
 
     def _plan_own_state(self, rows: Columns, trusted: bool) -> Restore:
-        """Check a result of ``_own_state``, and return a function that puts it back."""
+        """Validate a result of ``_own_state``, and return a function that restores it."""
         return lambda: None
 
     def _state_kind(self) -> str:
@@ -56,12 +57,12 @@ class Saveable:
     def _state_settings(self) -> dict[str, Any] | None:
         """Return the arguments that must have the same values in a saved layer.
 
-        ``None`` says that a wrapper without state decides nothing about the future.
+        For a wrapper without state, ``None`` means that it has no effect on future results.
         """
         return None
 
     def _rows_that_stay_together(self) -> tuple[int, str]:
-        """Return how many neighbouring rows cannot be restored apart, and why."""
+        """Return how many neighbouring rows must be restored together, and why."""
         return 1, ""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -84,7 +85,7 @@ def in_turn(restores: Iterable[Restore]) -> Restore:
 
 
 def expect_like(name: str, saved: Any, own: np.ndarray) -> np.ndarray:
-    """``saved``, if it could be stored in ``own`` as it is."""
+    """Return ``saved``, after checking that it has the shape and dtype of ``own``."""
     if not isinstance(saved, np.ndarray) or (saved.shape, saved.dtype) != (own.shape, own.dtype):
         found = np.asarray(saved)
         raise StateError(
@@ -95,7 +96,7 @@ def expect_like(name: str, saved: Any, own: np.ndarray) -> np.ndarray:
 
 
 def store(targets: Mapping[str, np.ndarray], rows: Columns) -> Restore:
-    """For ``_plan_own_state``: copies each column into the array of its name."""
+    """Return a function that copies each saved column into the target array of the same name."""
     pairs = [(own, expect_like(name, rows[name], own)) for name, own in targets.items()]
 
     def restore() -> None:
@@ -106,7 +107,10 @@ def store(targets: Mapping[str, np.ndarray], rows: Columns) -> Restore:
 
 
 def plan_by_methods(name: str, get_state: Any, set_state: Any, state: Any) -> Restore:
-    """Only trying tells whether a foreign ``set_state`` takes a state, so it tries and undoes."""
+    """Return a function that restores ``state`` through a third-party ``set_state``.
+
+    The only way to validate the state is to try it, so this sets it once and then undoes that.
+    """
     before = snapshot(get_state())
     try:
         set_state(snapshot(state))

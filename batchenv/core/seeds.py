@@ -13,7 +13,7 @@ Seed: TypeAlias = "int | Sequence[int | None] | None"
 
 
 def row_seeds(seed: Seed, num: int) -> list[int | None]:
-    """``seed + row`` for an int, as in Gymnasium's vector envs; a list is taken as it is."""
+    """Return each row's seed: ``seed + row`` for an int, as in Gymnasium, or a list's items."""
     if seed is None:
         return [None] * num
     if isinstance(seed, list | tuple | range) or getattr(seed, "ndim", 0) == 1:
@@ -26,7 +26,9 @@ def row_seeds(seed: Seed, num: int) -> list[int | None]:
 
 
 def spawn_seeds(seed: int | None, num: int) -> list[int]:
-    """``num`` unrelated seeds. Runs with ``seed=0`` and ``seed=1`` share all rows but one; runs
+    """Return ``num`` unrelated seeds, derived from ``seed``.
+
+    Batches made with ``seed=0`` and ``seed=1`` share the seeds of all rows but one. Batches made
     with ``spawn_seeds(0, num)`` and ``spawn_seeds(1, num)`` share none.
 
     A row's seed does not depend on ``num``. ``seed=None`` draws from the operating system.
@@ -36,8 +38,8 @@ def spawn_seeds(seed: int | None, num: int) -> list[int]:
     """
     entropy = None if seed is None else whole_number("seed", seed, 0)
     words = np.random.SeedSequence(entropy).generate_state(row_count(num), np.uint32)
-    # 32 bits, since many envs hand their seed to RandomState or to C. A repeat would give two
-    # rows one stream, so it moves on to the next free value.
+    # The seeds have 32 bits, since many envs pass theirs to RandomState or to C. A duplicate would
+    # give two rows the same random stream, so it is replaced by the next unused value.
     seeds: dict[int, None] = {}
     for word in words.tolist():
         while word in seeds:

@@ -14,10 +14,10 @@ IMMUTABLE = frozenset(
 
 
 def snapshot(value: Any) -> Any:
-    """A deep copy, several times faster than ``copy.deepcopy`` on what infos usually hold."""
+    """Return a deep copy. On typical infos this is several times faster than ``copy.deepcopy``."""
     try:
         return _copy(value)
-    except RecursionError:  # it holds itself
+    except RecursionError:  # the value contains itself
         return _copy_anything(value)
 
 
@@ -37,7 +37,7 @@ def _copy(value: Any) -> Any:
 def _copy_anything(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
-    except Exception:  # a lock, a socket, a simulator's handle: there is only the one
+    except Exception:  # a lock, a socket or a simulator's handle cannot be copied, so share it
         return value
 
 
@@ -49,7 +49,7 @@ def copy_rows(array: np.ndarray) -> np.ndarray:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two nested values are equal, in dtypes too. NaN equals NaN."""
+    """Return True if two nested values are equal, including their dtypes. NaN equals NaN."""
     if isinstance(a, dict):
         return isinstance(b, dict) and a.keys() == b.keys() and all(same(a[k], b[k]) for k in a)
     if isinstance(a, tuple | list):

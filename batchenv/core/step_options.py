@@ -1,4 +1,4 @@
-"""The ways in which one step may differ from the usual."""
+"""The options of a single step."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 
 
 class StepOptions(NamedTuple):
-    """An adapter needs these to step as another library does. Pass them by ``Attempt.act``."""
+    """Options that let an adapter step as another library does. Pass them to ``Attempt.act``."""
 
-    # A mask of the rows that sit this step out, as in Gymnasium's next-step autoreset. Each is at
-    # the start of an episode, or is waiting for its reset and gets that in place of the step.
+    # A mask of the rows that skip this step, as in Gymnasium's next-step autoreset. Each is either
+    # at the start of an episode, or is waiting for a reset and is reset instead of stepped.
     held: np.ndarray | None = None
-    # True if the stack cannot hold rows still. The held rows then take a dummy step, which no layer
-    # counts, and the caller resets them afterwards.
+    # True if the env or its wrappers cannot skip rows. The held rows then take a dummy step, which
+    # no layer counts, and the caller resets them afterwards.
     is_dummy: bool = False
     # If false, a row whose episode ends keeps its last state, and waits for a reset.
     autoreset: bool = True
@@ -23,8 +23,8 @@ class StepOptions(NamedTuple):
     casts_actions: bool = True
     # The backend calls this with each row whose episode has ended, just before its autoreset.
     before_autoreset: Callable[[int], None] | None = None
-    # A batch in this process takes the step up to this often, and stops once an episode has ended.
-    # It then calls `on_repeated` with the number of steps, and each row's sum of rewards.
+    # A batch in this process repeats the step up to this many times, and stops once any episode has
+    # ended. It then calls `on_repeated` with the number of steps and each row's total reward.
     repeat: int = 1
     on_repeated: Callable[[int, np.ndarray], None] | None = None
 
@@ -48,5 +48,5 @@ _PLAIN = {
 
 
 def plain_options(autoreset: bool, casts_actions: bool) -> StepOptions:
-    """Return options that hold no row. They are made once, so a step can compare them by ``is``."""
+    """Return options with no held rows. The instances are shared, so ``is`` can compare them."""
     return _PLAIN[autoreset, casts_actions]

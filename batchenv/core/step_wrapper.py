@@ -1,8 +1,9 @@
-"""The base of wrappers whose state follows every step.
+"""The base class of wrappers that update their own state at every step.
 
-Each call that may move the env is noted before it is passed on. The next call, or the same one if
-the wrapper is eager, waits for the env, finds out what became of the noted call, and tells the
-subclass. Waiting can be interrupted and begun again. Telling is done once, with Ctrl-C held back.
+The wrapper records each call that may change the env, and then forwards it. During the next call,
+or the same one if the wrapper is eager, it *catches up*: it waits for the env, finds out whether
+the recorded call took effect, and calls the subclass's hooks. The wait can be interrupted and
+retried. The hooks run once, and Ctrl-C is deferred while they do.
 """
 
 from __future__ import annotations
@@ -38,9 +39,9 @@ _REWARD = Leaf(TensorType(Real(), ()), "the reward from on_step")
 
 
 class _Chore(enum.Enum):
-    """What is left to do when there is no call to look into."""
+    """Pending work that is not tied to a recorded step, reset or ``set_state``."""
 
-    TELL_OF_GAP = enum.auto()  # the subclass has missed something, or was cut off in a hook
+    TELL_OF_GAP = enum.auto()  # the subclass missed an event, or one of its hooks did not finish
     TELL_OF_CALL = enum.auto()
     AFTERWARDS = enum.auto()
 
@@ -49,7 +50,7 @@ _TELL_OF_GAP, _TELL_OF_CALL, _AFTERWARDS = _Chore
 
 
 class _Move(Attempt):
-    """A call that may move the env. ``number`` is the wrapper's count of moves if it does."""
+    """A call that may change the env. If it does, ``Progress.moves`` becomes ``number``."""
 
     number: int
 
@@ -59,7 +60,7 @@ class _StepMove(_Move):
     options: StepOptions
 
     def is_ordinary(self) -> bool:
-        """Whether every row has taken the step, with no mishap."""
+        """Return True if every row took the step, with no failure or worker restart."""
         progress = self.progress
         is_done = self.has_returned and progress.gaps == self._gaps
         return is_done and self.options.held is None and progress.lost_rows() is None
@@ -75,7 +76,7 @@ class _JumpMove(_Move):
     ob_before: Any
 
     def rows_moved(self, ob: Any) -> np.ndarray:
-        """If the call has raised, it may have been refused by some rows and not by others."""
+        """Return a mask of the rows that were set. If the call raised, only some may have been."""
         if self.has_returned:
             return self.mask
         layout = Layout(self.env.ob_space, "observation")
@@ -85,7 +86,7 @@ class _JumpMove(_Move):
 
 
 class _Truncation:
-    """A reset that the subclass has asked for, as part of the step that it was told of."""
+    """A reset that the subclass requested in ``on_step``. It counts as part of that step."""
 
     def __init__(self, env: Env, observed: Observed, mask: np.ndarray) -> None:
         self.mask = mask
@@ -95,21 +96,25 @@ class _Truncation:
 
 
 class StepWrapper(Wrapper, changes=()):
-    """The base of wrappers that keep state. A subclass defines ``on_step`` and ``on_reset``.
+    """The base class of wrappers that keep state. Define ``on_step`` and ``on_reset``.
 
-    It is told of each step, forced reset and jump exactly once, whatever exception has passed
-    through: Ctrl-C, a full disk, a worker's death. It is told during the next call, so ``act``
-    still returns before a pool's work is done. The arrays of an event belong to the env or to the
-    caller; change none, and copy what you keep.
+    The hooks are called exactly once for each step, forced reset and jump (a change of state such
+    as ``set_state``). That holds even after an exception, such as Ctrl-C, a full disk or a worker's
+    death. They run during the next call, so ``act`` still returns before a pool's work is done. The
+    arrays of an event belong to the env or to the caller. Do not change them, and copy any that you
+    keep.
 
-    For ``get_state``, the class names the attributes that it changes: in ``row_state`` those with
-    an item for each row, and in ``shared_state`` the others.
+    To support ``get_state``, the class names the attributes that it changes. Those with an item for
+    each row go in ``row_state``, and the others in ``shared_state``.
 
     Args:
-        keeps: What it keeps of steps, which decides where it may stand. A wrapper that keeps
-            ``"nothing"`` may also stand beneath one that waits for a remote. Next-step autoreset is
-            refused over ``"records"``, and over ``"totals"`` if the env cannot hold rows still.
-        eager: Have ``act`` wait for its step and tell of it, except over a pool's part.
+        keeps: What the wrapper keeps from the steps, which determines where it can be used. A
+            wrapper that keeps ``"nothing"`` can also go inside a wrapper that waits for a remote
+            env. Next-step autoreset is not allowed over ``"records"``. Over ``"totals"``, it is
+            allowed only if the env can make rows skip a step.
+        eager: Make ``act`` wait for its step and call the hooks before it returns. This is ignored
+            if the wrapped env is a part of a pool.
+        actions: ``False`` sets ``step.ac`` to ``None``, which saves a copy.
         actions: ``False`` makes ``step.ac`` ``None``, which spares a copy.
 
     >>> class Boredom(StepWrapper, row_state="age"):
@@ -148,7 +153,7 @@ class StepWrapper(Wrapper, changes=()):
         self._keeps = keeps
         self._stack_progress = Progress()  # type: ignore[misc]
         self._locks = Locks()
-        # The names of the rest are mangled, so that a subclass may choose its own freely.
+        # The remaining names are mangled, so that they cannot clash with those of a subclass.
         self.__is_eager = eager and not env._stack_traits.steps_apart
         self.__keeps_actions = actions
         self.__has_prefetch = type(self).prefetch is not StepWrapper.prefetch
@@ -156,17 +161,17 @@ class StepWrapper(Wrapper, changes=()):
         self.__every_row = np.ones(env.num, bool)
         self.__every_row.flags.writeable = False
         self.__todo: _Move | _Truncation | _Chore | None = None
-        self.__is_waiting = False  # stays true if a wait for the env is given up
-        self.__observed: Observed | None = None  # from an eager `act`, which saves a second copy
-        self.__rew: np.ndarray | None = None  # the rewards to show, if they are not the env's
+        self.__is_waiting = False  # stays true if a wait for the env is interrupted or fails
+        self.__observed: Observed | None = None  # kept by an eager `act`, to save a second copy
+        self.__rew: np.ndarray | None = None  # the rewards to return, if they are not the env's
         self.__is_catching_up = self.__is_in_on_step = False
         self.__to_truncate: np.ndarray | None = None
-        # In a game whose agents come and go, the rows that are not empty.
+        # In a game whose agents come and go, a mask of the rows that have an agent.
         self._occupied_rows = self.__ask_who_is_present()
 
     def _own_traits(self, derived: Traits) -> Traits:
-        # It sorts out what the env has done, so the layers above can go by its own count, unless
-        # a subclass takes steps in an `act` of its own.
+        # This wrapper works out what the env has done, so the layers above can rely on its count of
+        # moves. The exception is a subclass that takes steps in its own `act`.
         return derived.replace(
             can_hold=derived.can_hold and self._keeps != "records",
             allows_dummy_steps=derived.allows_dummy_steps and self._keeps in ("nothing", "state"),
@@ -180,46 +185,57 @@ class StepWrapper(Wrapper, changes=()):
         """Called before each step. If it raises, the step is not taken."""
 
     def prefetch(self, event: Event) -> None:
-        """Read here what is slow to get of an event, such as its frames. Unlike the hooks that
-        follow, Ctrl-C can cut it short, and it is then called again."""
+        """Read the slow parts of an event, such as its frames, ahead of the hooks below.
+
+        Unlike those hooks, this one can be interrupted by Ctrl-C, and is then called again.
+        """
 
     def on_step(self, step: Step) -> Any:
-        """Take in a step. It may return the rewards to show in place of ``step.rew``. If a hook
-        raises, it is not called again for that event, and ``on_jump`` follows for every row."""
+        """Process a step, and optionally return rewards to replace ``step.rew``.
+
+        If a hook raises, it is not called again for that event, and ``on_jump`` is then called for
+        every row.
+        """
 
     def on_reset(self, reset: Reset) -> None:
-        """Take in a forced reset, or a worker's restart."""
+        """Process a forced reset, or a worker's restart."""
 
     def on_jump(self, jump: Jump) -> None:
-        """Take in a jump to another state. By default it is treated as a reset."""
+        """Process a jump to another state. By default it is treated as a reset."""
         self.on_reset(
             Reset(self.env, jump.ob, ResetRequest.unseeded(jump.mask), after_failure=True)
         )
 
     def on_call(self, ob: Any) -> None:
-        """Another method has been called, and the env now shows ``ob``, which may have changed."""
+        """Process a call of any other method. ``ob`` is the observation, which may have changed."""
 
     def afterwards(self) -> None:
-        """Slow work after an event, such as writing files. If Ctrl-C cuts it short, it is called
-        again. If it raises, the caller gets the error, and nothing is lost."""
+        """Do slow work after an event, such as writing files.
+
+        If Ctrl-C interrupts this hook, it is called again. If it raises, the caller gets the error,
+        and the event is not lost.
+        """
 
     def show_observed(self, rew: np.ndarray, ob: Any, first: np.ndarray) -> Observed:
-        """What ``observe`` gives. It must have no side effect."""
+        """Return the result of ``observe``. This must have no side effects."""
         return rew, ob, first
 
     def show_ending(self, ending: Ending) -> Ending:
-        """What ``ending`` gives. Define it too, if observations or boundaries are changed."""
+        """Return the result of ``ending``. Define this if you change observations or boundaries."""
         return ending
 
     def show_infos(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """What ``get_info`` gives. Copy a dict before changing it, since the env may keep it."""
+        """Return the result of ``get_info``. Copy a dict to change it, as the env may keep it."""
         return infos
 
     # What a subclass may call.
 
     def truncate(self, mask: Sequence[bool] | np.ndarray) -> None:
-        """Within ``on_step``, cut short the episodes of ``mask`` with this step, whose rewards
-        stay. ``on_reset`` follows for them. The env must be able to reset rows one by one."""
+        """Truncate the episodes of ``mask`` at the current step. Call this only in ``on_step``.
+
+        The step's rewards are kept, and ``on_reset`` is then called for those rows. The env must be
+        able to reset individual rows.
+        """
         if not self.__is_in_on_step:
             raise UsageError("truncate belongs within on_step; elsewhere, call batchenv.reset")
         self.__expect_declared(Change.BOUNDARIES, "truncates episodes")
@@ -228,15 +244,18 @@ class StepWrapper(Wrapper, changes=()):
 
     @one_thread_at_a_time
     def catch_up(self, *, insist: bool = True) -> bool:
-        """Take in the last step, and give whether that could be done. Call it before the state is
-        read from outside. Without ``insist``, a failure of the env is not raised, and a wait that
-        was given up once, as by Ctrl-C, is not begun again."""
+        """Run the hooks for the last step if they are pending, and return True on success.
+
+        Call this before the wrapper's state is read from outside. With ``insist=False``, a failure
+        of the env is not raised, and a wait that was already interrupted, as by Ctrl-C, is not
+        retried.
+        """
         if self.closed or (self.__is_waiting and not insist):
             return self.__todo is None
         try:
             self.__catch_up()
         except RecordingError:
-            if not insist:  # a recorder beneath has had its say, and the step is still to be had
+            if not insist:  # An inner recorder failed, but the step still has to be processed.
                 with contextlib.suppress(BatchEnvError):
                     self.__catch_up()
             raise
@@ -327,7 +346,7 @@ class StepWrapper(Wrapper, changes=()):
 
     def _release(self) -> None:
         try:
-            self.catch_up(insist=False)  # so that what is read after `close` has the last step
+            self.catch_up(insist=False)  # so that results read after `close` include the last step
         finally:
             self.env.close()
 
@@ -354,7 +373,7 @@ class StepWrapper(Wrapper, changes=()):
         self._stack_progress.moves += 1
         self._stack_progress.lost = None
         restore()
-        if not was_saved:  # it only watches, and what it saw does not lead here
+        if not was_saved:  # this wrapper was not saved, so its state does not match the env's
             self.__todo = _TELL_OF_GAP
             self.__catch_up()
 
@@ -370,10 +389,10 @@ class StepWrapper(Wrapper, changes=()):
 
         return restore
 
-    # Catching up. Each part can be cut off anywhere, and leaves `__todo` saying where to go on.
+    # Catching up. Each part can be interrupted anywhere, and `__todo` then says where to resume.
 
     def __catch_up(self) -> Observed | None:
-        """Do all that is left to do. If that took a look at the env, give what it showed."""
+        """Do all pending work. Return the result of ``env.observe()``, if that was called."""
         if self.__is_catching_up:  # a hook has called one of this wrapper's own methods
             return None
         observed = None
@@ -400,7 +419,7 @@ class StepWrapper(Wrapper, changes=()):
         return observed
 
     def __catch_up_before(self, request: ResetRequest) -> bool:
-        """Give whether the subclass has been told of all that came before this reset."""
+        """Catch up before a reset. Return True if the hooks have seen every earlier event."""
         if self.__todo is _TELL_OF_GAP and request.is_of_every_row:
             return False
         try:
@@ -424,19 +443,19 @@ class StepWrapper(Wrapper, changes=()):
             return observed
         present = self._occupied_rows
         if present is not None and (type(todo) is not _StepMove or observed[2].any()):
-            present = self.__ask_who_is_present()  # that changes only at a boundary
+            present = self.__ask_who_is_present()  # agents come and go only at an episode boundary
         events = self.__events(todo, observed)
         for event in events:
             self.__prefetch(event)
         self.__is_waiting = False
         with Uninterrupted():
-            self.__todo = _TELL_OF_GAP  # which stays if a hook raises
+            self.__todo = _TELL_OF_GAP  # this value remains if a hook raises
             self._occupied_rows = present
             self.__todo = self.__tell(todo, events, observed)
         return observed
 
     def __take_in_ordinary_step(self, move: _StepMove, observed: Observed) -> None:
-        """What the rest of ``__look_into`` would do, in a third of the calls."""
+        """Do the rest of ``__look_into`` for an ordinary step, with a third of the calls."""
         progress = self._stack_progress
         progress.moves = move.number
         progress.lost = None
@@ -457,18 +476,18 @@ class StepWrapper(Wrapper, changes=()):
     def __prefetch(self, event: Event) -> None:
         try:
             self.prefetch(event)
-        except Exception:  # asking again would fail again, so the event is given up
+        except Exception:  # a retry would fail again, so drop the event
             self.__todo = _TELL_OF_GAP
             raise
 
     def __carry_out(self, truncation: _Truncation) -> None:
-        with Uninterrupted():  # an env in this process could not go on from half a reset
+        with Uninterrupted():  # an env in this process cannot continue from a partial reset
             truncation.reset.finish()
         if self._stack_traits.is_real_time:
             self.env.callmethod(EXTEND)
 
     def __events(self, todo: _Move | _Truncation | _Chore, observed: Observed) -> list[Event]:
-        """What the subclass is to hear of. The layers above can read the same in the progress."""
+        """Return the events for the hooks, and update ``Progress`` for the layers above."""
         env, progress = self.env, self._stack_progress
         if isinstance(todo, _Move):
             outcome = todo.outcome()
@@ -493,7 +512,7 @@ class StepWrapper(Wrapper, changes=()):
         return [Jump(env, observed, self.__every_row, after_failure=True)]
 
     def __instead_of(self, move: _Move, observed: Observed) -> list[Event]:
-        """What is to be told of a call that has had no effect."""
+        """Return the events to report for a call that had no effect."""
         if isinstance(move, _ResetMove) and move.after_failure:
             return [Jump(self.env, observed, self.__every_row, after_failure=True)]
         return []
@@ -510,7 +529,8 @@ class StepWrapper(Wrapper, changes=()):
             request = ResetRequest.unseeded(lost)
             events.append(Reset(env, observed[1], request, after_failure=True, is_restart=True))
         if self._occupied_rows is not None:
-            # To its wrappers, an empty row waits for a reset, which comes when its agent is back.
+            # Wrappers see a row without an agent as waiting for a reset, which happens when the
+            # agent returns.
             is_reset = moved & ~self._occupied_rows & np.asarray(observed[2], bool)
             moved &= self._occupied_rows
             if is_reset.any():
@@ -520,7 +540,7 @@ class StepWrapper(Wrapper, changes=()):
     def __tell(
         self, todo: _Move | _Truncation | _Chore, events: list[Event], observed: Observed
     ) -> _Truncation | _Chore | None:
-        """Call the hooks, and give what is to be done next."""
+        """Call the hooks, and return the work that is to be done next."""
         if not events and not isinstance(todo, _StepMove):
             self.on_call(observed[1])
         for event in events:
@@ -545,10 +565,10 @@ class StepWrapper(Wrapper, changes=()):
             self.__expect_declared(Change.REWARDS, "returns rewards from on_step")
             self.__rew = _REWARD.fit(given, self.num).astype(np.float32)
         if not step.all_moved and (given is not None or before is not None):
-            # A row that has not moved goes on showing the reward that it showed.
+            # A row that did not take the step keeps its previous reward.
             env_rew = observed[0]
             shown = env_rew if self.__rew is None else self.__rew
-            if before is None or self._occupied_rows is not None:  # an empty row shows 0
+            if before is None or self._occupied_rows is not None:  # no agent means a reward of 0
                 before = env_rew
             self.__rew = np.where(step.moved, shown, before)
         if self.__to_truncate is not None:
@@ -566,7 +586,7 @@ class StepWrapper(Wrapper, changes=()):
         mask = mask & ~np.asarray(observed[2], bool)
         if not mask.any():
             return _AFTERWARDS
-        if self.__rew is None:  # the reset will zero the env's own
+        if self.__rew is None:  # keep the rewards, since the reset will zero the env's
             self.__rew = np.array(observed[0], np.float32)
         return _Truncation(self.env, observed, mask)
 
@@ -577,5 +597,5 @@ class StepWrapper(Wrapper, changes=()):
             return
         if not isinstance(todo, _Truncation):
             self.__rew[reset.mask] = 0
-        elif self._stack_traits.is_real_time:  # more may have come since the step
+        elif self._stack_traits.is_real_time:  # more reward may have arrived since the step
             self.__rew += env_rew - np.where(todo.mask, 0, todo.rew)

@@ -29,8 +29,11 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class StepResult(NamedTuple):
-    """``ob`` already belongs to the next episode in the rows that ended. ``last_ob`` is a batch
-    that holds their last observations, or ``None`` if no row ended."""
+    """The results of one step.
+
+    In the rows that ended, ``ob`` already belongs to the next episode. ``last_ob`` is a batch that
+    holds their final observations, or ``None`` if no row ended.
+    """
 
     ob: Any
     rew: np.ndarray
@@ -38,20 +41,21 @@ class StepResult(NamedTuple):
     truncated: np.ndarray
     last_ob: Any
     ended: np.ndarray
-    rows: list[int]  # those that ended
+    rows: list[int]  # the indices of the rows that ended
 
 
 class Stepper:
-    """An adapter calls ``start`` and ``finish`` for a step, and returns through ``deliver``.
+    """Provides ``reset`` and ``step`` over an ``Env``, for use by an adapter.
 
-    If an exception keeps a step or a reset from being delivered, the next action would be for an
-    observation that the env has left. That action is refused.
+    For each step, the adapter calls ``start`` and ``finish``, and passes its return value through
+    ``deliver``. If an exception keeps a step or a reset from being delivered, the caller's next
+    action would be based on a stale observation. That action is rejected.
 
     Args:
-        autoreset: False if the adapter returns last observations, and resets in a later call. The
-            rows of a bare batch then wait for that call. Under wrappers they start their next
+        autoreset: False if the adapter returns final observations, and resets in a later call. The
+            rows of an unwrapped batch then wait for that call. Under wrappers they start their next
             episodes at once, and the stepper keeps those until the adapter asks for a reset.
-        uncast_actions: True if the envs are to get continuous actions in the caller's dtype.
+        uncast_actions: True if the envs should get continuous actions in the caller's dtype.
     """
 
     def __init__(self, env: Env, *, autoreset: bool = True, uncast_actions: bool = False) -> None:
@@ -67,9 +71,9 @@ class Stepper:
         self._previous: Any = None
         self.undelivered: Attempt | None = None
         self._nobody = np.zeros(env.num, bool)
-        # The rows whose next episode has not been handed out yet.
+        # A mask of the rows whose next episode the caller has not seen yet.
         self.unclaimed = np.ones(env.num, bool)
-        # If those are rows whose episodes have ended, this batch has their last observations.
+        # If those rows have just ended an episode, this batch holds their final observations.
         self.last_ob: Any = None
         if not self._has_waiting_rows():
             self.unclaimed &= np.all(env.observe()[2])
@@ -97,7 +101,7 @@ class Stepper:
             keep_last_frames(self.env, secrets.token_hex(4), [True] * self.env.num)
             self._keeps_last_frames = True
         except NoMethodError:
-            pass  # the source resets its rows out of our sight
+            pass  # the env resets its rows internally, so final frames are not available
 
     def _has_waiting_rows(self) -> bool:
         source = self._source
@@ -113,7 +117,8 @@ class Stepper:
     ) -> tuple[Any, list[dict[str, Any]]]:
         """Start episodes, and return the observation and each row's reset info.
 
-        A row whose episode is unclaimed keeps that episode, unless it gets a seed or options.
+        A row whose new episode the caller has not seen yet keeps that episode, unless the row gets
+        a seed or options.
         """
         env = self.env
         seeds = row_seeds(seed, env.num)
@@ -129,7 +134,8 @@ class Stepper:
         were_waiting = self.reset_waiting(ResetRequest(seeds, asked, each))
         due = asked & ~were_waiting & ~(self.unclaimed & is_plain)
         if due.any():
-            # A Gymnasium row gets even empty options as they are, and others need not take any.
+            # Gymnasium envs get the options unchanged, even empty ones. Other envs may not accept
+            # options at all.
             is_given = any(each) or (env._stack_traits.is_exact and each != [None] * env.num)
             try:
                 self._restart([seeds, due.tolist()], {"options": each} if is_given else {})
@@ -153,7 +159,7 @@ class Stepper:
         try:
             return source._reset_waiting(request or ResetRequest.unseeded(~self._nobody))
         except BaseException:
-            self.unclaimed = self._nobody  # some rows may have had their reset, and others not
+            self.unclaimed = self._nobody  # the failure may have left only some of the rows reset
             raise
 
     def _restart(self, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -164,7 +170,7 @@ class Stepper:
             self.env.callmethod(EXTEND)
 
     def deliver(self, result: _T) -> _T:
-        """``result``, which the adapter is about to return for the last step or reset."""
+        """Record that the last step or reset has reached the caller, and return ``result``."""
         self.undelivered = None
         return result
 
@@ -180,12 +186,12 @@ class Stepper:
         self.undelivered = None
 
     def reads_buffers(self) -> bool:
-        """Return whether a bare batch's buffers have all of a step's results, once it returns."""
+        """Return True if a step's results can be read straight from the batch's buffers."""
         is_bare = isinstance(self.env, ManualReset) and not self.env._batch._backend.is_remote
         return is_bare and not self._is_blind
 
     def note_change(self) -> None:
-        """The env has been changed, so the first reset must not hand out an older episode."""
+        """Record a change to the env, so that the first reset does not reuse an older episode."""
         if not self.has_started:
             self.unclaimed = self._nobody
 
@@ -196,13 +202,13 @@ class Stepper:
             self._detect_habits()
 
     def start(self, ac: Any, held: np.ndarray | None = None) -> None:
-        """Act, in all rows but those of the mask ``held``."""
+        """Begin a step in all rows except those in the mask ``held``."""
         if self.undelivered is not None:
             self._expect_nothing_missed()
         if not self._has_habits:
             self.begin()
-        # Where the last observation cannot be known, the one before it stands in, as in gym3.
-        # That is done only after a termination, from which nothing is bootstrapped.
+        # If the final observation is unknown, the previous one is used instead, as in gym3. That is
+        # allowed only after a termination, where nothing is bootstrapped from it.
         self._previous = snapshot(self.env.observe()[1]) if self._is_blind else None
         ac, options = self.prepare_step(ac, held)
         self.undelivered = attempt = Attempt(self.env)
@@ -236,7 +242,7 @@ class Stepper:
         return self._ac_layout.build(leaves), False
 
     def skip(self) -> None:
-        """Let every row sit out a step, whose result is delivered like any other."""
+        """Make every row skip a step. The result must be delivered like that of any step."""
         self._expect_nothing_missed()
         attempt = Attempt(self.env)
         attempt.has_returned = True
@@ -253,7 +259,7 @@ class Stepper:
             return StepResult(ob, rew, first.copy(), first.copy(), None, first, rows)
         if (
             not self._autoreset
-        ):  # the rows that have ended are still showing their last observations
+        ):  # The rows that ended have not been reset, so `ob` holds their final observations.
             truncated = self.env._truncated() & first
             return StepResult(ob, rew, first ^ truncated, truncated, ob, first, rows)
         truncated, last_ob = self.env.ending()
@@ -265,8 +271,11 @@ class Stepper:
         return StepResult(ob, rew, first & ~truncated, truncated, last_ob, first, rows)
 
     def as_gymnasium_has_them(self, step: StepResult) -> tuple[np.ndarray, np.ndarray]:
-        """The step's rewards in float64, and its truncation flags, which may be true beside those
-        of termination. They are the env's own, unless a layer has changed them."""
+        """Return the step's rewards in float64 and its truncation flags, as Gymnasium would.
+
+        A row may be both truncated and terminated. The values are the env's own, unless a layer has
+        changed them.
+        """
         if not self.env._stack_traits.is_exact:
             return np.array(step.rew, np.float64), step.truncated
         buffers = cast(Batch, self._source)._backend.buffers
@@ -279,7 +288,7 @@ class Stepper:
         return buffers.exact_rew.copy(), truncated
 
     def exact_rewards(self) -> np.ndarray:
-        """Return the source's own array of float64 rewards. The traits must say ``is_exact``."""
+        """Return the batch's own array of float64 rewards. This needs the trait ``is_exact``."""
         return cast(Batch, self._source)._backend.buffers.exact_rew
 
     def _refuse_or_warn_of_stand_in(self, truncated: np.ndarray) -> None:
@@ -311,7 +320,7 @@ class Stepper:
         return self.finish()
 
     def where(self, mask: np.ndarray, chosen: Any, others: Any) -> Any:
-        """A batch of observations from ``chosen`` in the rows of ``mask``, and else ``others``."""
+        """Return observations from ``chosen`` in the rows of ``mask``, and else from ``others``."""
         if chosen is others:
             return others
         layout = self.ob_layout
@@ -321,7 +330,7 @@ class Stepper:
         return layout.build(leaves)
 
     def infos(self) -> list[dict[str, Any]]:
-        """Each row's info, without rendering its frame."""
+        """Return each row's info, without rendering its frame."""
         if self.env._has_no_infos():
             return [{} for _ in range(self.env.num)]
         if isinstance(self.env, ManualReset):
@@ -339,12 +348,12 @@ class Stepper:
         return InfoParts.of(self.infos()) if columns is None else InfoParts(columns, {}, {})
 
     def keep_ended(self, step: StepResult) -> None:
-        """Note that the rows which have ended in ``step`` are showing their last observations."""
+        """Record the rows that ended in ``step`` and their final observations, until a reset."""
         self.unclaimed = step.ended
         self.last_ob = step.last_ob
 
     def with_last_obs(self, ob: Any) -> Any:
-        """Return the env's ``ob``, with the last observations of the rows that have ended."""
+        """Return ``ob``, with the final observations filled in for the rows that have ended."""
         ended = self.ended_rows()
         return self.where(ended, self.last_ob, ob) if self._autoreset and ended.any() else ob
 
@@ -358,13 +367,13 @@ class Stepper:
         if self._keeps_last_frames and self.ended_rows().any():
             kept = last_frames(self.env)
             for row in self.ended_rows().nonzero()[0].tolist():
-                # If the shapes differ, a wrapper changes the frames, and has not seen this one.
+                # If the shapes differ, a wrapper transforms frames, and the kept one bypassed it.
                 if getattr(kept[row], "shape", 0) == getattr(frames[row], "shape", None):
                     frames[row] = kept[row]
         return frames
 
     def ask(self, name: str) -> Any:
-        """Return an attribute of row 0, or ``None``, without using up that row's first reset."""
+        """Return an attribute of row 0, or ``None``, without triggering that row's first reset."""
         if not self._has_waiting_rows():
             return ask(self.env, name)
         try:
@@ -391,7 +400,7 @@ class Stepper:
         }
 
     def plan_load(self, rows: Columns) -> Restore:
-        """The env must have been restored by the time that the result is called."""
+        """Return a function that restores the stepper. Call it after the env is restored."""
         has_ended = rows["has ended"]
         if has_ended.any() and not self._shows_last_obs:
             raise StateError(
@@ -415,7 +424,7 @@ class Stepper:
 
 
 class SingleStepper(Stepper):
-    """For a batch of one row, with values that have no batch axis."""
+    """A ``Stepper`` for a batch of one row, whose values have no batch axis."""
 
     def __init__(self, env: Env) -> None:
         super().__init__(env, autoreset=False)
@@ -429,7 +438,7 @@ class SingleStepper(Stepper):
         return self.deliver((self.ob_layout.row(ob, 0), infos[0]))
 
     def step_one(self, ac: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Gymnasium's five values, which are still to be delivered."""
+        """Step, and return Gymnasium's five values. The caller must pass them to ``deliver``."""
         step = self.step(self._ac_layout.batch_of_one(ac))
         info = self.infos()[0]
         info.pop("reset_info", None)

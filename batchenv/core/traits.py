@@ -12,7 +12,7 @@ from batchenv.errors import UsageError
 
 
 class Change(enum.Flag):
-    """What a layer may show or do differently from the env beneath it."""
+    """The ways in which a layer may differ from the env that it wraps."""
 
     NOTHING = 0
     OBSERVATIONS = enum.auto()
@@ -24,7 +24,7 @@ class Change(enum.Flag):
 
     @classmethod
     def parse(cls, names: str | Iterable[str]) -> Change:
-        """From a class's ``changes=``: one name in lower case, or any number of them."""
+        """Parse a class's ``changes=``, which is one lower-case name or any number of them."""
         known = {name.lower(): flag for name, flag in cls.__members__.items() if flag}
         changes = cls.NOTHING
         is_list = isinstance(names, Iterable) and not isinstance(names, str)
@@ -39,53 +39,53 @@ _INEXACT = Change.REWARDS | Change.BOUNDARIES | Change.STEPS
 
 
 class Origin(NamedTuple):
-    """What ``make`` was given, which is enough to make any one row again."""
+    """The arguments that ``make`` was given, which are enough to recreate any one row."""
 
     id: str
     kwargs: dict[str, Any]
     seeds: Sequence[int | None]
     agents: int = 1  # how many neighbouring rows play one game
     is_accelerated: bool = False
-    start: int = 0  # where these rows stand in the batch that was made
-    row_ids: Sequence[str] = ()  # of a batch of several tasks, whose `id` then lists them
-    wrappers: Any = ()  # Gymnasium's; a list, or a `PerRow` of lists
+    start: int = 0  # the index of the first of these rows in the batch that `make` built
+    row_ids: Sequence[str] = ()  # each row's id in a batch of several tasks, whose `id` lists them
+    wrappers: Any = ()  # Gymnasium wrappers: a list, or a `PerRow` of lists
     render_mode: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """What a stack can do. The defaults are all that may be assumed of an unknown env."""
+    """What an env with its wrappers can do. The defaults are safe for an unknown env."""
 
-    # The real actions that `act` takes. A layer that joins envs must refuse the others itself, or
-    # some of its envs would step before another refused.
+    # The continuous actions that `act` accepts. A layer that joins envs must reject other actions
+    # itself. Otherwise some of its envs would step before another one raised.
     reals: Reals = Reals.ANY
-    # Whether a row can sit out a step, as next-step autoreset needs.
+    # Whether a row can skip a step, as next-step autoreset needs.
     can_hold: bool = False
-    # Whether such a row may instead take a dummy step and be reset. It may not under a layer that
-    # would report that step.
+    # Whether such a row may instead take a dummy step and then be reset. This is false if a layer
+    # would report the dummy step.
     allows_dummy_steps: bool = True
-    # Whether a row can be empty for a while, as that of an agent which has left its game is.
+    # Whether a row can be without an agent for a while, as when an agent has left its game.
     has_empty_rows: bool = False
-    # Whether it moves on by itself, as a remote does.
+    # Whether the env advances without waiting for actions, as a remote desktop does.
     is_real_time: bool = False
-    # Whether it is a part of a pool, over which no layer may wait in `act`.
+    # Whether the env is a part of a pool. A wrapper around it must not wait in `act`.
     steps_apart: bool = False
     # Whether its `Progress` counts every step and reset.
     counts_moves: bool = False
-    # Whether one `act` may be any number of those moves.
+    # Whether one `act` may count as any number of steps and resets.
     splits_steps: bool = False
-    # Whether its source's `Buffers` hold the env's own float64 rewards and truncation flags.
+    # Whether the batch's `Buffers` hold the env's own float64 rewards and truncation flags.
     is_exact: bool = False
-    # The name of a class that keeps `ending().ob` from being known, though the source knows it.
+    # The name of a class that hides `ending().ob`, although the unwrapped env provides it.
     last_ob_hidden_by: str | None = None
-    # How to make it again, if it gives the very transitions of something that `make` built.
+    # The arguments of `make`, if the env still produces exactly the transitions that it did then.
     origin: Origin | None = None
 
     def replace(self, **fields: Any) -> Traits:
         return dataclasses.replace(self, **fields)
 
     def under(self, changes: Change, hides_last_ob: str | None) -> Traits:
-        """The traits of this stack with one more layer on top."""
+        """Return the traits after adding a wrapper that makes ``changes``."""
         changes_steps = Change.STEPS in changes
         return self.replace(
             reals=min(self.reals, Reals.ANY) if Change.ACTIONS in changes else self.reals,
@@ -98,8 +98,11 @@ class Traits:
 
     @staticmethod
     def join(parts: Sequence[Traits]) -> Traits:
-        """The traits of a batch that is made of ``parts``. Whatever joins them moves them all or
-        refuses to go on, so it counts its own moves."""
+        """Return the traits of a batch that is made of ``parts``.
+
+        The layer that joins them either advances them all or stops with an error, so it always has
+        ``counts_moves``.
+        """
         hiders = [part.last_ob_hidden_by for part in parts if part.last_ob_hidden_by]
         return Traits(
             reals=max(part.reals for part in parts),

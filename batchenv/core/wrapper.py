@@ -1,4 +1,4 @@
-"""The base of layers that pass calls on to another env."""
+"""The base class of wrappers, which forward calls to another env."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from batchenv.types import ValType
 
 
 class Wrapper(Saveable, Env, changes=()):
-    """An ``Env`` that passes every call on to ``self.env``. Override what should differ.
+    """An ``Env`` that forwards every call to ``self.env``. Override what should differ.
 
-    A subclass may say what it changes, with any of ``"observations"``, ``"rewards"``,
-    ``"boundaries"``, ``"infos"``, ``"actions"`` and ``"steps"``. One that does not is taken to
-    change all that its methods could, so overriding ``observe`` alone makes ``ending().ob``
-    ``None``. To change observations, subclass ``MapOb``; to keep state, ``StepWrapper``.
+    A subclass may declare what it changes in the class keyword ``changes``, with any of
+    ``"observations"``, ``"rewards"``, ``"boundaries"``, ``"infos"``, ``"actions"`` and ``"steps"``.
+    Otherwise it is assumed to change everything that its overridden methods could. For example,
+    overriding only ``observe`` makes ``ending().ob`` ``None``. To change observations, subclass
+    ``MapOb``. To keep state, subclass ``StepWrapper``.
 
     >>> class Halved(Wrapper, changes="rewards"):
     ...     def observe(self):
@@ -66,7 +67,7 @@ class Wrapper(Saveable, Env, changes=()):
         self.__traits_are_of = getattr(self, "env", None)
 
     def _own_traits(self, derived: Traits) -> Traits:
-        """For a layer that can do more or less than follows from what it changes."""
+        """Return this layer's traits. Override it if those derived from ``changes`` are wrong."""
         return derived
 
     @property
@@ -89,7 +90,7 @@ class Wrapper(Saveable, Env, changes=()):
         return self.env.callmethod(method, *args, **kwargs)
 
     def _call_source(self, call: SourceCall) -> list[Any]:
-        if self.num != self.env.num:  # its rows are not those of its env
+        if self.num != self.env.num:  # this wrapper's rows do not correspond to its env's
             return super()._call_source(call)
         return self.env._call_source(call)
 
@@ -105,14 +106,14 @@ class Wrapper(Saveable, Env, changes=()):
     def _info_columns(self) -> InfoColumns | None:
         return self.env._info_columns()
 
-    _may_have_state_methods = False  # a wrapper's would be those of the env beneath it
+    _may_have_state_methods = False  # a wrapper's `get_state` would be that of the inner env
 
 
 def layers(env: Env) -> list[Env]:
-    """``env`` and everything that it wraps, outermost first."""
+    """Return ``env`` and everything that it wraps, outermost first."""
     return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
 
 
 def unwrap(env: Env) -> Env:
-    """The env under all the wrappers."""
+    """Return the env under all the wrappers."""
     return layers(env)[-1]
