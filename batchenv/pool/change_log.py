@@ -1,4 +1,4 @@
-"""The calls that have changed a worker's env, which a worker that replaces it must repeat."""
+"""Records the calls that changed a worker's env, so that a restarted worker can replay them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,18 @@ from typing import Any
 
 from batchenv.core.calls import CHECK_PARAMS, SET_STATE
 
-_MAX_CALLS = 1000  # of one method; a program that makes more is taken to overwrite the earlier ones
+# The limit for each method. Beyond it, newer calls are assumed to overwrite the oldest ones.
+_MAX_CALLS = 1000
 # These change nothing that outlasts the episode.
 _PASSING = frozenset({CHECK_PARAMS, SET_STATE, "render"})
 
 
 class ChangeLog:
-    """A call counts as a change if it returns nothing. A restored state replaces all before it."""
+    """The calls to replay in a restarted worker.
+
+    A call is assumed to change the env if it returns nothing. Restoring a state replaces all
+    earlier calls.
+    """
 
     def __init__(self) -> None:
         self._calls: dict[Hashable, collections.deque[tuple[int, bytes]]] = {}
@@ -27,7 +32,7 @@ class ChangeLog:
             return
         is_given_code = any(callable(item) for each in args for item in _items(each))
         if is_given_code and not method.startswith("set"):
-            return  # it has most likely run that code, which must not be run twice
+            return  # the call has most likely run that function, which must not run twice
         if method == "set_attr" and args:
             self.note((method, *args[0]), message, replaces=True)
         else:
@@ -42,7 +47,7 @@ class ChangeLog:
         self.note(None, message, replaces=True)
 
     def messages(self) -> list[bytes]:
-        """Return the requests to repeat, oldest first."""
+        """Return the requests to replay, oldest first."""
         return [message for _, message in sorted(itertools.chain(*self._calls.values()))]
 
 

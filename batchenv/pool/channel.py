@@ -1,9 +1,9 @@
-"""The line between the caller and one worker: one request at a time, then its reply.
+"""The channel between the caller and one worker: one request at a time, then its reply.
 
-What is true lives in a small shared file: each side's latest word (a ticket number and flags), and
-the message that goes with it. A bell only wakes a side that has gone to sleep, or tells it that the
-other process is gone. Posting and reading can therefore be repeated, which is what makes a Ctrl-C
-at any instant harmless.
+All the state is in a small shared file. It holds each side's latest *word* (an integer with a
+ticket number and flags), and the message that goes with the word. The *bell* carries no data. It
+only wakes a sleeping side, or reports that the other process is gone. Posting and reading can
+therefore be repeated safely, which makes a Ctrl-C harmless at any instant.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from batchenv.pool import memory
 from batchenv.system.host import host
 
-# A worker's stages, by which the caller knows how long to wait for its exit.
+# A worker's stages of shutdown. They tell the caller how long to wait for its exit.
 SERVING, CLOSING, CLOSED, CLOSE_FAILED = range(4)
 
 SPIN_SECONDS = 0.001
@@ -26,16 +26,16 @@ _WORD, _ASLEEP, _LENGTH, _STAGE = range(4)
 _SIDE_WORDS = 16
 _HEADER_BYTES = 4096
 
-# Taking and releasing a lock is Python's only memory barrier. On x86, taking one after a store is
-# enough; other processors also reorder loads, and stores among themselves. Each barrier is a new
-# lock, since a Ctrl-C could leave a shared one held for ever.
+# Acquiring and releasing a lock is Python's only memory barrier. On x86, acquiring one after a
+# store is enough. Other processors also reorder loads, and stores among themselves. Each barrier
+# uses a new lock, since a Ctrl-C could leave a shared one held for ever.
 _new_lock = threading.Lock
 _WEAKLY_ORDERED = not host.IS_X86
 _give_way = host.give_way
 
 
 def _fence() -> None:
-    """A release and then an acquire, across which no load or store moves."""
+    """Issue a full memory barrier: no load or store moves across a release and an acquire."""
     lock = _new_lock()
     lock.acquire()
     lock.release()
@@ -43,7 +43,7 @@ def _fence() -> None:
 
 
 class Channel:
-    """One end of the line. Its maker closes the file and the bell."""
+    """One end of the channel. The code that creates it must close the file and the bell."""
 
     def __init__(self, file: int, bell: host.Bell, *, is_worker: bool) -> None:
         self._file = file
@@ -66,16 +66,17 @@ class Channel:
             self.ring()
 
     def peek(self) -> int:
-        """The other side's latest word."""
+        """Return the other side's latest word."""
         word = self._theirs[_WORD]
         if _WEAKLY_ORDERED:
             _fence()
         return word
 
     def wait(self, seen: int, spin: int, seconds: float | None) -> int:
-        """Wait until the other side's word is no longer ``seen``, or a while; give the word.
+        """Wait until the other side's word differs from ``seen``, and return its latest word.
 
-        With ``seconds=None``, only the bell or a hang-up ends the sleep.
+        The wait also ends after ``seconds``. With ``seconds=None``, only the bell or a hang-up ends
+        it.
         """
         theirs = self._theirs
         if spin and theirs[_WORD] == seen:
@@ -95,7 +96,7 @@ class Channel:
         return self.peek() if _WEAKLY_ORDERED else theirs[_WORD]
 
     def _doze(self, seen: int) -> bool:
-        """Ask for the bell, and tell whether there is still reason to sleep."""
+        """Mark this side as asleep, and return True if the other side's word is still ``seen``."""
         self._mine[_ASLEEP] = 1
         _new_lock().acquire()
         if _WEAKLY_ORDERED:
@@ -124,11 +125,11 @@ class Channel:
 
     @staticmethod
     def refresh(channels: Sequence[Channel]) -> None:
-        """Bring what ``peek`` gives up to date, which in shared memory it always is."""
+        """Update what ``peek`` returns. Shared memory is always current, so this does nothing."""
 
     @staticmethod
     def wait_for_any(waits: Sequence[tuple[Channel, int]], seconds: float) -> None:
-        """Sleep until a channel has a word other than the one given with it, or a while."""
+        """Sleep until any channel's word differs from the one paired with it, or ``seconds``."""
         bells = [channel._bell for channel, _ in waits]
         may_sleep = all(channel._doze(seen) for channel, seen in waits)
         hung_up = host.Bell.sleep_on_any(bells, seconds) if may_sleep else []

@@ -10,14 +10,14 @@ from pathlib import Path
 
 
 def allowed_cores() -> list[int]:
-    """The ids of the cores in this process's affinity mask."""
+    """Return the ids of the cores in this process's affinity mask."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The affinity mask's size, or a container's CPU quota if that is less."""
+    """Return the size of the affinity mask, or a container's CPU quota if that is less."""
     return max(1, min([len(allowed_cores()), *map(math.ceil, _quotas(root))]))
 
 
@@ -34,7 +34,7 @@ def _quotas(root: Path) -> Iterator[float]:
         version_2 = [base / group / "cpu.max"]
         version_1 = [base / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in (version_2, version_1):
-            # No limit is written "max" or -1.
+            # A cgroup without a limit has "max" or -1 as its quota.
             with contextlib.suppress(OSError, ValueError):
                 quota, period = map(int, " ".join(file.read_text() for file in files).split())
                 if quota > 0 and period > 0:
@@ -42,8 +42,9 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def split_rows(num: int, workers: int, together: int = 1) -> list[range]:
-    """At most ``workers`` runs of rows, none empty and as even as can be, each of which starts at a
-    multiple of ``together``.
+    """Split ``num`` rows into at most ``workers`` non-empty ranges, as evenly as possible.
+
+    Each range starts at a multiple of ``together``.
 
     >>> split_rows(7, 3), split_rows(6, 2, together=2)
     ([range(0, 2), range(2, 4), range(4, 7)], [range(0, 2), range(2, 6)])

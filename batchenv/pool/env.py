@@ -1,4 +1,4 @@
-"""The pool and its parts as ``Env``s."""
+"""The ``Env`` classes for a pool of workers, and for each worker's part of it."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ class WorkerBatch(Batch, SavedElsewhere, changes=()):
     def act(self, ac: Any) -> None:
         actions = self._check(ac)
         options = self._stack_progress.options
-        # A worker resets waiting rows as it steps, but its successor would need what they showed.
+        # A worker normally resets waiting rows as it steps. With restarts they are reset first,
+        # because their observations are needed if the worker has to be replaced.
         if self._group.restarts and options.autoreset:
             self._reset_every_waiting_row()
         self._workers.step(actions, options)
@@ -49,7 +50,7 @@ class WorkerBatch(Batch, SavedElsewhere, changes=()):
     @one_thread_at_a_time
     def observe(self) -> Observed:
         workers = self._workers
-        workers.group.settle(workers.handles)  # this is `wait`, without the cost of a call
+        workers.group.settle(workers.handles)  # `wait` is inlined to save a function call
         return Batch.observe(self)
 
     @one_thread_at_a_time
@@ -76,7 +77,7 @@ class WorkerBatch(Batch, SavedElsewhere, changes=()):
 
     @one_thread_at_a_time
     def _callmethod(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """A reset too goes to the workers as it is, since their wrappers must see it."""
+        """Forward the call to the workers, even a reset, since their wrappers must see it."""
         return self._workers.call(method, args, kwargs)
 
     @one_thread_at_a_time
@@ -85,7 +86,7 @@ class WorkerBatch(Batch, SavedElsewhere, changes=()):
 
     @one_thread_at_a_time
     def _apply(self, function: Callable[[Env], Any]) -> list[Any]:
-        """Return ``function(env)`` for the whole env of each worker."""
+        """Return ``function(env)`` for the env of each worker, including its wrappers."""
         return self._workers.apply(function)
 
     @one_thread_at_a_time
@@ -112,18 +113,18 @@ class PoolEnv(WorkerBatch):
     """``num`` rows shared among worker processes.
 
     Args:
-        make: Builds the ``Env`` for a ``range`` of rows, inside a worker. Seed by row, and the
-            results will not depend on the number of workers.
-        workers: The most processes to use. The default is one for each usable core; ``num`` gives
-            every row its own.
+        make: Builds the ``Env`` for a ``range`` of rows, inside a worker. If it seeds each row by
+            its index, the results do not depend on the number of workers.
+        workers: The maximum number of processes. The default is one for each usable core.
+            ``workers=num`` gives every row its own process.
         copy: ``False`` makes ``observe`` return the shared arrays, which the next step overwrites.
-        timeout: The seconds that a worker may take over one call, or ``None`` for no limit.
+        timeout: The time limit in seconds for one call in a worker, or ``None`` for no limit.
         restarts: How many times each worker may be replaced after it raises, dies or times out.
         start_method: ``"spawn"``, the default, starts fresh interpreters. ``"fork"`` is quicker,
             but is unsafe in a process that has threads or a GPU context.
         agents: How many neighbouring rows play one game, and so must share a worker.
 
-    ``parts`` holds each worker as an ``Env`` of its own, with its place in ``part.rows``.
+    ``parts`` has a separate ``Env`` for each worker. ``part.rows`` is its range of rows.
 
     >>> from batchenv.testing import CountingEnv
     >>> with PoolEnv(lambda rows: CountingEnv(num=len(rows)), num=5, workers=2) as pool:
@@ -164,10 +165,10 @@ class PoolEnv(WorkerBatch):
 
 
 class SubprocEnv(PoolEnv):
-    """The env that ``env_fn(**env_kwargs)`` builds, in one process of its own.
+    """The env that ``env_fn(**env_kwargs)`` builds, run in a process of its own.
 
-    ``daemon`` is accepted for gym3's sake. The worker always ends with its caller, and may always
-    start processes of its own. The other options are ``PoolEnv``'s.
+    ``daemon`` is accepted for compatibility with gym3, and ignored. The worker always exits with
+    its caller, and may always start processes of its own. The other options are as for ``PoolEnv``.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A pool's workers as a whole: their start, the waits for them, their failures and their end."""
+"""Manages all the workers of a pool: starts them, waits, handles failures, and stops them."""
 
 from __future__ import annotations
 
@@ -47,9 +47,10 @@ class UnpicklableFactoryError(UsageError):
 
 
 class WorkerGroup:
-    """The workers of one pool, each behind a handle. It releases ``launcher`` when it closes.
+    """The workers of one pool, with a handle for each. Closing it releases ``launcher``.
 
-    ``load`` is a ``load_request``. ``num=None`` takes the rows from the only worker's env.
+    ``load`` is the result of ``load_request``. With ``num=None``, there is one worker, and the
+    number of rows is that of its env.
     """
 
     def __init__(self, launcher: Launcher, load: bytes, num: int | None, restarts: int) -> None:
@@ -59,10 +60,11 @@ class WorkerGroup:
         self._stop = weakref.finalize(self, launcher.release)
         self.pacer = Pacer(launcher.may_spin)
         self.tickets = itertools.count(1 << FLAG_BITS, 1 << FLAG_BITS)
-        # What every request asks for. A worker that may die must write its ending while it can.
+        # The flags of every request. With restarts, a worker writes its ending with each reply,
+        # since it may die before it is asked.
         self.flags = ENDING if restarts else 0
         self.on_close: list[weakref.WeakMethod[Callable[[], None]]] = []
-        self.frame_kind: tuple[Any, Any] | None = None  # the shape and dtype of the last one
+        self.frame_kind: tuple[Any, Any] | None = None  # the last frame's shape and dtype
         self.is_wanted = True  # another thread may clear this, to end a wait
         self.handles = [WorkerHandle(rows, restarts) for rows in launcher.shares]
         _groups.add(self)
@@ -84,7 +86,7 @@ class WorkerGroup:
         self._expect_alike(self.handles, built)
         ob, ac = Layout(self.spaces.ob_space, "observation"), Layout(self.spaces.ac_space, "action")
         self.shared = self.launcher.share(ob, ac, num)
-        # What the caller is shown.
+        # The buffers that the caller reads.
         self.buffers = (
             Buffers.allocate(ob, num, aligned_zeros) if self.restarts else self.shared.buffers
         )
@@ -124,7 +126,7 @@ class WorkerGroup:
         call: str,
         ask: Callable[[WorkerHandle], bytes],
     ) -> list[Any]:
-        """Make a call that must succeed in each of ``handles``."""
+        """Make a call in each of ``handles``, and return the results. Any failure is raised."""
         for handle in handles:
             handle.start_set_up(next(self.tickets) | self.flags & ~SPIN, call, ask(handle))
         results: dict[WorkerHandle, Any] = {}
@@ -145,7 +147,7 @@ class WorkerGroup:
             self.spaces = self.spaces._replace(ob_space=ob_space)
 
     def settle(self, handles: Sequence[WorkerHandle]) -> None:
-        """Wait until ``handles`` have done all that they were asked, or raise why they cannot."""
+        """Wait until ``handles`` have finished all their requests, or raise the failure."""
         for handle in handles:
             # The usual case comes first, and takes no system call.
             if handle.state is STEPPING or handle.state is CALLING:
@@ -154,13 +156,13 @@ class WorkerGroup:
                     try:  # noqa: SIM105 (suppress() would double the cost)
                         handle.collect(word)
                     except BatchEnvError:
-                        pass  # `check` meets it again, and deals with it
+                        pass  # `check` gets the same error again, and handles it
             if handle.state is not READY:
                 self._settle_with_care(handles)
                 return
 
     def _settle_with_care(self, handles: Sequence[WorkerHandle]) -> None:
-        # A reset that Ctrl-C has cut off may have gone to more workers than these.
+        # A reset that Ctrl-C interrupted may have been sent to other workers too.
         resets = [handle.reset for handle in handles if handle.reset is not None]
         handles = list(dict.fromkeys([*handles, *(h for reset in resets for h in reset.handles)]))
         was_in_step = [handle for handle in handles if handle.state is not WorkerState.OUT_OF_STEP]
@@ -168,7 +170,7 @@ class WorkerGroup:
             if handle.state is WorkerState.STALLED:
                 handle.retry(next(self.tickets))
         while True:
-            # All of them, so that one's death is not hidden behind another's long step.
+            # Check every worker, so that one's long step does not hide another's death.
             for handle in handles:
                 self.check(handle)
             busy = next((handle for handle in handles if handle.owes_a_reply), None)
@@ -185,7 +187,7 @@ class WorkerGroup:
                 raise _why_out_of_step(was_in_step)
 
     def check(self, handle: WorkerHandle) -> None:
-        """Collect a reply if it is there, and deal with a failure if there is one."""
+        """Collect the worker's reply if it has arrived, and handle any failure."""
         if handle.state is WorkerState.RETIRED:
             raise ClosedError(f"this pool is closed: {handle.why_retired}. Make a new one")
         if handle.owes_a_reply:
@@ -211,7 +213,7 @@ class WorkerGroup:
         self._stop_one(handle)
 
     def _restart(self, handle: WorkerHandle) -> None:
-        """Give a lost worker's rows a new one. After a Ctrl-C, the next call starts this over."""
+        """Replace a worker that has failed. After a Ctrl-C, the next call starts this again."""
         while handle.loss is not None:
             try:
                 self._stop_one(handle)
@@ -224,7 +226,7 @@ class WorkerGroup:
         handle.resume(next(self.tickets), "" if handle.loss is None else self.headline(handle.loss))
 
     def _placed(self, rows: range) -> range:
-        """As the user numbers them. The rows of an error are shifted on their way up instead."""
+        """Return ``rows`` as indices in the user's batch. Errors shift theirs as they propagate."""
         return range(rows.start + self.launcher.first_row, rows.stop + self.launcher.first_row)
 
     def _told(self, error: BatchEnvError) -> str:
@@ -253,7 +255,7 @@ class WorkerGroup:
             _report_close([handle])
 
     def close(self, reason: str, *, report: bool = True) -> None:
-        """Stop every worker and let go of the memory. ``report`` raises a failure to close."""
+        """Stop every worker and free the memory. With ``report``, raise an env's close error."""
         stepping = [handle for handle in self.handles if handle.state is STEPPING]
         open_handles = [
             handle for handle in self.handles if handle.state is not WorkerState.RETIRED
@@ -286,7 +288,7 @@ def _end_reset(reset: SharedReset) -> None:
 
 
 def _why_out_of_step(news: list[WorkerHandle]) -> BatchEnvError:
-    """The failure that has just put the rows out of step, or else the plain fact that they are."""
+    """Return the failure that has just put the rows out of step, or else a generic error."""
     if any(handle.state is WorkerState.OUT_OF_STEP for handle in news):
         for handle in news:
             if handle.flags & FAILED and handle.reply.failure is not None:
@@ -301,7 +303,7 @@ def _report_close(handles: list[WorkerHandle]) -> None:
 
 
 def check_limits(timeout: object, restarts: object, workers: object = None) -> None:
-    """Refuse a bad ``timeout`` or ``restarts``, wherever the rows end up."""
+    """Validate ``timeout`` and ``restarts``, whether or not the rows will run in workers."""
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise UsageError(f"timeout must be a positive number of seconds, or None; got {timeout!r}")
     if whole_number("restarts", restarts, 0) and workers == 0:
@@ -311,8 +313,11 @@ def check_limits(timeout: object, restarts: object, workers: object = None) -> N
 def load_request(
     make: Callable[[range], Env], surroundings: Surroundings | None, *, is_forked: bool = False
 ) -> bytes:
-    """The first message to a worker, which gives it ``make`` unless it has that already. With no
-    ``surroundings``, it is for another machine, and so has only the interpreter's settings."""
+    """Return the first message to a worker, which contains ``make`` unless the worker is forked.
+
+    ``surroundings=None`` means a worker on another machine, which gets only the interpreter's
+    settings.
+    """
     if not callable(make):
         raise UsageError(f"make must be a function from a range of rows to an Env; got {make!r}")
     if is_forked:

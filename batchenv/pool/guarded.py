@@ -1,4 +1,4 @@
-"""Runs code that may crash or hang in a worker, whose timeout and clean-up it thereby gets."""
+"""Runs code that may crash or hang in a pool's worker, to get its timeout and clean-up."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ Opener = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class GuardedProcesses(contextlib.AbstractContextManager):  # type: ignore[type-arg]
-    """``count`` processes, each of which enters ``open()`` and holds what that gives until the end.
+    """``count`` processes, each of which enters ``open()`` and holds the result until closed.
 
-    Whatever goes wrong in one is raised as a ``SubprocError``.
+    Any failure in a process is raised as a ``SubprocError``.
     """
 
     def __init__(self, open: Opener, count: int = 1, *, timeout: float | None) -> None:
         self._pool = PoolEnv(lambda rows: _Holder(open), count, count, timeout=timeout)
 
     def run(self, function: Callable[[Any], Any], index: int = 0) -> Any:
-        """What ``function`` gives for the thing that one process holds."""
+        """Return ``function(held)``, where ``held`` is the object that process ``index`` holds."""
         return self._pool.parts[index].callmethod("run", [function])[0]
 
     def close(self) -> None:
@@ -36,7 +36,7 @@ class GuardedProcesses(contextlib.AbstractContextManager):  # type: ignore[type-
 
 
 class _Holder(Env):
-    """A row that is never stepped."""
+    """A dummy env that holds the opened object. It is never stepped."""
 
     def __init__(self, open: Opener) -> None:
         super().__init__(discrete_scalar(1), discrete_scalar(1), 1)

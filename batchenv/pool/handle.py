@@ -1,4 +1,4 @@
-"""The caller's view of one worker: what it was asked, and what it has answered."""
+"""The caller's record of one worker: its state, its latest request and its latest reply."""
 
 from __future__ import annotations
 
@@ -27,21 +27,21 @@ from batchenv.system.timeouts import CHECK_SECONDS, Timeout
 
 
 class WorkerState(enum.Enum):
-    """Where a worker stands. Only its handle changes this."""
+    """The state of a worker. Only its handle changes this."""
 
-    READY = enum.auto()  # it owes no reply
+    READY = enum.auto()  # no reply is pending
     STEPPING = enum.auto()
     RESETTING = enum.auto()
     CALLING = enum.auto()  # any other request
-    RESET_ANSWERED = enum.auto()  # what the reset comes to depends on the other workers too
-    STALLED = enum.auto()  # a recorder in it could not write, and the step or reset is unfinished
-    LOST = enum.auto()  # it has died between steps, and its rows show what they showed
-    RESTARTING = enum.auto()  # a step or a reset is waiting for its successor
-    OUT_OF_STEP = enum.auto()  # only a reset of every row will do
+    RESET_ANSWERED = enum.auto()  # it has replied, but the outcome depends on the other workers
+    STALLED = enum.auto()  # a recorder in it could not write, so the step or reset is unfinished
+    LOST = enum.auto()  # it died between steps, and its rows keep their last results
+    RESTARTING = enum.auto()  # a step or a reset is waiting for the replacement worker
+    OUT_OF_STEP = enum.auto()  # only a reset of every row can recover from this
     RETIRED = enum.auto()
 
 
-# A step asks for these, and a global is quicker than a member.
+# Every step reads these, and a global is faster to look up than an enum member.
 READY, STEPPING, CALLING = WorkerState.READY, WorkerState.STEPPING, WorkerState.CALLING
 _OWING_A_REPLY = (WorkerState.STEPPING, WorkerState.RESETTING, WorkerState.CALLING)
 _EXTRAS = MESSAGE | LOGGED
@@ -50,15 +50,18 @@ _FLAGS = (1 << FLAG_BITS) - 1
 
 @dataclass
 class SharedReset:
-    """A reset that has been sent to ``handles``. ``progress``, if it is a move, counts it if all
-    of them do it."""
+    """A reset that has been sent to ``handles``.
+
+    If it succeeds in all of them, it is counted in ``progress``. That is ``None`` for a reset that
+    does not count as a move.
+    """
 
     handles: list[WorkerHandle]
     progress: Progress | None
 
 
 class WorkerHandle:
-    """One run of rows, whose worker may be replaced after a failure."""
+    """The caller's handle on the worker for a range of rows. It outlives a worker's restart."""
 
     worker: Worker
     shared: Shared
@@ -69,18 +72,18 @@ class WorkerHandle:
         self.lock = threading.RLock()
         self.progress = Progress()
         self.shown: ShownRows | None = None  # only if there are restarts
-        self.changes = ChangeLog()  # it too is used only if there are restarts
+        self.changes = ChangeLog()  # also used only if there are restarts
         self.state = READY
         self.has_pending_rows = True  # as in `Backend`
         self.why_retired = ""
-        self.loss: BatchEnvError | None = None  # what became of the worker, until it is replaced
+        self.loss: BatchEnvError | None = None  # the worker's failure, until it is replaced
 
         # The latest request.
-        self.call = ""  # its name, for messages
+        self.call = ""  # its name, for error messages
         self.message = b""
         self.reset: SharedReset | None = None
         self._reset_mask = np.zeros(0, bool)
-        self._needs_mending = False  # it was out of step before this reset
+        self._needs_mending = False  # whether the worker was out of step before this reset
         self._unfinished = STEPPING  # what a stall or a restart has interrupted
         self._unfinished_request = 0, "", b""
         self._since = 0.0
@@ -90,8 +93,8 @@ class WorkerHandle:
         # The latest reply.
         self.flags = 0
         self.reply = Reply()
-        self.infos: bytes | None = None  # pickled, and kept until the rows move
-        self.wants_infos = 0  # INFOS, if they have been asked for since the last step
+        self.infos: bytes | None = None  # pickled, and kept until the rows change
+        self.wants_infos = 0  # INFOS if the caller has read infos since the last step
         self.lost_inside: np.ndarray | None = None  # the `lost_rows` of a pool in the worker
 
     def adopt(self, worker: Worker) -> None:
@@ -102,7 +105,7 @@ class WorkerHandle:
     # Requests.
 
     def step(self, word: int, now: float) -> None:
-        """Ask for a step. If a Ctrl-C cuts this short, it may be called again at once."""
+        """Request a step. If a Ctrl-C interrupts this, it is safe to call again at once."""
         self.progress.moves += 1
         self.infos = self.lost_inside = None
         self.call = "act"
@@ -119,7 +122,7 @@ class WorkerHandle:
         self.channel.post(self.word)
 
     def start_reset(self, word: int, message: bytes, mask: np.ndarray, reset: SharedReset) -> None:
-        """Ask for a reset of the rows of ``mask``, which may be none. It too may be repeated."""
+        """Request a reset of the rows of ``mask``, if any. This is also safe to call again."""
         if mask.any():
             self.infos = None
             if reset.progress is not None:
@@ -140,7 +143,7 @@ class WorkerHandle:
         self._send(WorkerState.CALLING, word, call, message)
 
     def start_set_up(self, word: int, call: str, message: bytes) -> None:
-        """A request to a new worker, which leaves the state as it is."""
+        """Send a set-up request to a new worker, without changing ``state``."""
         self._send(self.state, word, call, message)
 
     def _send(self, state: WorkerState, word: int, call: str, message: bytes) -> None:
@@ -154,7 +157,7 @@ class WorkerHandle:
         self.channel.post(word)
 
     def _write_once(self, word: int, message: bytes) -> None:
-        # If this request is being repeated after a Ctrl-C, its reply may already be in that place.
+        # If this request is a repeat after a Ctrl-C, writing again could overwrite its reply.
         if self.word != word:
             self.channel.write_message(message)
 
@@ -174,7 +177,7 @@ class WorkerHandle:
         return self.state in _OWING_A_REPLY
 
     def collect(self, word: int) -> None:
-        """Take in the reply ``word``. If that is a failure which costs the worker, raise it."""
+        """Process the reply ``word``. Raise its failure, if the worker cannot go on after it."""
         if word & _EXTRAS:
             if word & LOGGED:
                 self.worker.relay_logs()
@@ -188,7 +191,7 @@ class WorkerHandle:
             state = READY
         else:
             state = self._state_after(word)
-        # Until the last of these lines, the reply would be collected again.
+        # If this is interrupted before the last line below, the reply is collected again.
         self.flags = word
         self.seen, self.state = word, state
 
@@ -207,7 +210,7 @@ class WorkerHandle:
             self.lost_inside = reply.lost
 
     def _state_after(self, word: int) -> WorkerState:
-        """Where the worker stands after any reply but that of a step which has succeeded."""
+        """Return the worker's state after any reply other than that of a successful step."""
         if word & FATAL:
             self.restarts_left = 0
             raise self.failure()
@@ -227,12 +230,12 @@ class WorkerHandle:
         return READY
 
     def end_reset(self, has_failed_anywhere: bool) -> None:
-        """Every worker has answered the reset."""
+        """Update the state, now that every worker has replied to the reset."""
         self.reset = None
         if self.state is not WorkerState.RESET_ANSWERED:
             return
         has_moved = self.reply.failure is None and bool(self._reset_mask.any())
-        # No layer above hears of a reset that raises, though these rows may have had theirs.
+        # The layers above never see a reset that raises, although these rows may have been reset.
         if self.flags & BROKEN or (has_failed_anywhere and (has_moved or self._needs_mending)):
             self.state = WorkerState.OUT_OF_STEP
             return
@@ -242,12 +245,12 @@ class WorkerHandle:
         self.state = READY
 
     def failure(self) -> BatchEnvError:
-        """The error in the last reply."""
+        """Return the error in the last reply."""
         assert self.reply.failure is not None
         return self.reply.failure.to_error(self.rows)
 
     def result(self) -> Any:
-        """What the collected call returned; or its error, raised."""
+        """Return the result of the collected call, or raise its error."""
         reply = self.reply
         self.reply = Reply()
         if reply.failure is not None:
@@ -255,12 +258,12 @@ class WorkerHandle:
         return reply.value
 
     def needs_check(self, now: float) -> bool:
-        """False for a young step with no news, which is not worth a system call."""
+        """Return False for a recent step with no reply yet, which is not worth a system call."""
         is_quiet = self.state is STEPPING and not self.channel.hung_up
         return not is_quiet or self.channel.peek() != self.seen or now - self._since > CHECK_SECONDS
 
     def poll(self, limit: float | None) -> bool:
-        """Collect the reply, if it has come. Raise if it cannot come, or not within ``limit``."""
+        """Collect the reply and return True if it has come. Raise on a death or a timeout."""
         is_gone = self.channel.hung_up or self.worker.has_exited()
         self.worker.relay_logs()
         word = self.channel.peek()
@@ -277,13 +280,13 @@ class WorkerHandle:
                 "If the env is that slow, raise timeout=",
                 self.rows,
             )
-        self.channel.post(self.word)  # in case a Ctrl-C came between noting it and posting it
+        self.channel.post(self.word)  # in case a Ctrl-C came before the request was posted
         return False
 
-    # Restarts, and the end.
+    # Restarts and shutdown.
 
     def lose(self, error: BatchEnvError) -> None:
-        """The worker has failed, and a restart is spent on it."""
+        """Record that the worker has failed, and use up one restart."""
         with Uninterrupted():
             self.restarts_left -= 1
             self.loss = error.with_traceback(None)
@@ -294,12 +297,13 @@ class WorkerHandle:
                 self._unfinished = self.state
                 self.state = WorkerState.RESTARTING
             elif self.state is not WorkerState.RESTARTING:
-                # The caller may already be choosing an action for the observation that it has. The
-                # rows show their new episodes with the next step, as if it had ended the old ones.
+                # The caller may already be choosing an action for the observation that it has. So
+                # the new episodes appear with the next step, as if that step had ended the old
+                # ones.
                 self.state = WorkerState.LOST
 
     def resume(self, ticket: int, reason: str) -> None:
-        """There is a live worker again, so go on with what the restart has interrupted."""
+        """Continue the interrupted step or reset, now that the worker has been replaced."""
         assert self.shown is not None
         with Uninterrupted():
             if self.loss is not None:
@@ -313,7 +317,7 @@ class WorkerHandle:
                 self._send(WorkerState.RESETTING, ticket | word & _FLAGS, call, message)
 
     def lost_rows(self) -> np.ndarray | None:
-        """The rows that got a new worker in place of the last step."""
+        """Return a mask of the rows whose last step was lost to a restart, or ``None``."""
         if self.shown is not None and self.shown.reason:
             return self.shown.lost.copy()
         return self.lost_inside
@@ -321,11 +325,11 @@ class WorkerHandle:
     def retire(self, reason: str) -> None:
         self.why_retired = reason
         self.state = WorkerState.RETIRED
-        self.progress.moves += 1  # which ends the lease of every frame
+        self.progress.moves += 1  # this makes every unread frame stale
         self.infos = self.reset = None
 
     def log_unseen_failure(self) -> None:
-        """After a close that came before the last step's reply was collected."""
+        """Log the last step's error, if the pool was closed before its reply was collected."""
         word, message = self.worker.last_reply
         if word >> FLAG_BITS == self.word >> FLAG_BITS and word & FAILED:
             with contextlib.suppress(Exception):
@@ -334,5 +338,5 @@ class WorkerHandle:
 
 
 def request(method: str, *args: Any) -> bytes:
-    """A message that calls ``method`` on the worker's ``EnvRunner``."""
+    """Return a message that calls ``method`` on the worker's ``EnvRunner``."""
     return cloudpickle.dumps((method, args))  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Where a group's workers run, and what the group needs of each."""
+"""The interfaces through which a ``WorkerGroup`` starts workers and talks to them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from batchenv.errors import BatchEnvError
 from batchenv.pool.memory import Shared
 from batchenv.pool.messages import Failure
 
-# Starting an interpreter and importing libraries is not the env's doing, so a short timeout does
-# not apply to it.
+# The env is not responsible for the time to start an interpreter and import libraries, so a short
+# timeout does not apply to that.
 IMPORT_SECONDS = 120.0
 IMPORTING, BUILDING = "start-up", "make"
 
 
 class Transport(Protocol):
-    """The caller's end of the exchange with one worker. ``Channel`` says what each call does."""
+    """The caller's end of the exchange with one worker. ``Channel`` documents the methods."""
 
     hung_up: bool
 
@@ -34,10 +34,10 @@ class Transport(Protocol):
 
 
 class Worker(Protocol):
-    """One worker, for as long as it lives."""
+    """One worker process or actor. A restart creates a new one."""
 
     close_failure: Failure | None
-    last_reply: tuple[int, bytes]  # its word and message, once it has stopped
+    last_reply: tuple[int, bytes]  # the word and message of its last reply, once it has stopped
 
     @property
     def channel(self) -> Transport: ...
@@ -47,10 +47,13 @@ class Worker(Protocol):
 
 
 class Launcher(abc.ABC):
-    """It must not refer to its group, since it cleans up after one that is garbage."""
+    """Starts and stops the workers of a group, and provides their arrays.
+
+    It must not refer to its group, since it cleans up after the group is garbage collected.
+    """
 
     may_spin = False
-    first_row = 0  # where its rows stand in the user's batch, if that is larger
+    first_row = 0  # the index of its first row, if it serves only a part of the user's batch
 
     def __init__(self, shares: list[range], timeout: float | None) -> None:
         self.shares = shares
@@ -59,26 +62,26 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def start(self, rows: range) -> Worker:
-        """A new worker for one of ``shares``, added to ``workers``."""
+        """Start a worker for one of ``shares``, add it to ``workers``, and return it."""
 
     @abc.abstractmethod
     def share(self, ob: Layout, ac: Layout, num: int) -> Shared:
-        """The arrays from which the workers get actions, and in which their results appear."""
+        """Allocate the arrays that carry actions to the workers, and results back."""
 
     @abc.abstractmethod
     def stop(self, workers: Sequence[Any]) -> None:
-        """End ``workers``, letting each close its env if it can. It always returns."""
+        """Stop ``workers``, letting each close its env if it can. This never hangs."""
 
     @abc.abstractmethod
     def release(self) -> None:
-        """Stop every member, and free all else."""
+        """Stop every worker, and free all other resources."""
 
     def limit(self, call: str) -> float | None:
-        """The seconds that a worker may take over ``call``."""
+        """Return a worker's time limit for ``call``, in seconds."""
         if call == IMPORTING and self.timeout is not None:
             return max(self.timeout, IMPORT_SECONDS)
         return self.timeout
 
     def explain(self, error: BatchEnvError) -> BatchEnvError:
-        """The error to give when a worker has failed to start with ``error``."""
+        """Return the error to raise when a worker has failed to start with ``error``."""
         return error

@@ -19,7 +19,7 @@ MOST_WORKERS = 4096
 
 
 class LocalLauncher(Launcher):
-    """``fork``, if given, is the function that forked workers build their envs with."""
+    """Starts local processes. With ``fork``, they are forked and call it to build their envs."""
 
     def __init__(
         self,

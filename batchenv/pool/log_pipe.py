@@ -25,8 +25,11 @@ def find_routes() -> Routes:
 
 
 class LogWriter:
-    """The worker's end. ``has_written`` is set by each record, and ``wake`` is called before it, so
-    that a caller who is asleep comes to empty the pipe."""
+    """The worker's end of the pipe.
+
+    Each record sets ``has_written``. ``wake`` is called before the record is written, so that a
+    sleeping caller wakes up and empties the pipe.
+    """
 
     def __init__(self, pipe: int, wake: Callable[[], None]) -> None:
         self._pipe = host.open_for_writing(pipe)
@@ -55,9 +58,10 @@ class _Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self.format(record)  # which fills in `message` and `exc_text`
+            self.format(record)  # this fills in `message` and `exc_text`
             fields = {**vars(record), "msg": record.message, "args": None, "exc_info": None}
-            # A library that adds a handler as it is imported has done so on both sides.
+            # A library that adds a handler on import has added it in both processes. List the
+            # handlers here, so that the caller skips its copies of them.
             handled = [_identity(other) for other in self._logger.handlers if other is not self]
             line = json.dumps([self._logger.name, handled, fields], default=repr, skipkeys=True)
             self._writer.write(line)
@@ -66,7 +70,7 @@ class _Forwarder(logging.Handler):
 
 
 def _identity(handler: logging.Handler) -> str:
-    """What tells two handlers of one logger apart, and is the same in every process."""
+    """Return a key that identifies a logger's handler, and is the same in every process."""
     if isinstance(handler, _Forwarder):
         return ""
     stream = getattr(handler, "stream", None)
@@ -75,7 +79,7 @@ def _identity(handler: logging.Handler) -> str:
 
 
 class LogReader:
-    """The caller's end, which owns ``pipe``."""
+    """The caller's end of the pipe. It owns ``pipe``."""
 
     def __init__(self, pipe: int) -> None:
         self._pipe: int | None = pipe

@@ -1,4 +1,4 @@
-"""Memory that processes share, through files that have no name and so cannot be left behind."""
+"""Shared memory, backed by unnamed files so that it cannot be leaked."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Shared:
     buffers: Buffers
     actions: list[np.ndarray]
     held: np.ndarray
-    # The same arrays as `actions`, but with float64 ones for the real leaves.
+    # The same arrays as `actions`, but with float64 arrays for the continuous leaves.
     wide_actions: list[np.ndarray]
 
     @classmethod
@@ -67,12 +67,12 @@ class Shared:
         return cls(buffers, actions, allocator((num,), np.dtype(bool)), wide_actions)
 
     def actions_for(self, word: int) -> list[np.ndarray]:
-        """The arrays in which the actions of the step ``word`` travel."""
+        """Return the arrays that carry the actions for the step request ``word``."""
         return self.wide_actions if word & (AS_FLOAT32 | AS_FLOAT64) else self.actions
 
     @classmethod
     def in_file(cls, fd: int, ob: Layout, ac: Layout, num: int, *, create: bool) -> Shared:
-        """Lay the arrays out in a file. Every process arrives at the same offsets."""
+        """Map the arrays onto a file. Every process computes the same offsets."""
         offsets = [0]
 
         def measure(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -97,7 +97,7 @@ class Shared:
 
 
 def objects_in(arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """The arrays that cannot be shared, and travel in messages instead."""
+    """Return the object arrays, which cannot be shared and are sent in messages instead."""
     return [array for array in arrays if array.dtype.hasobject]
 
 

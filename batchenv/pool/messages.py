@@ -1,4 +1,4 @@
-"""What a worker sends back beside the arrays."""
+"""The messages that a worker sends back, in addition to the shared arrays."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Description(NamedTuple):
     num: int
     traits: Traits
     can_wait: bool  # whether its rows can wait for their resets
-    summary: str  # what they run as, in words
+    summary: str  # a description of the implementation
 
 
 class Infos(NamedTuple):
@@ -52,13 +52,13 @@ class Failure(NamedTuple):
         if not isinstance(error, BatchEnvError):
             return cls(SubprocError, f"{call} raised {type(error).__name__}: {error}", (), trace)
         is_ours = type(error).__module__.startswith("batchenv.")
-        if is_ours and isinstance(error, SubprocError):  # from a pool, so it has said where
+        if is_ours and isinstance(error, SubprocError):  # from a nested pool, so it has a traceback
             return cls(type(error), error.message, error.rows, "")
         kind = type(error) if is_ours and not isinstance(error, EnvError) else SubprocError
         return cls(kind, error.message, error.rows, trace)
 
     def to_error(self, rows: range) -> BatchEnvError:
-        """The error for the caller, given the worker's rows."""
+        """Return the error to raise in the caller. ``rows`` is the worker's range of rows."""
         message = self.message
         if self.kind is SubprocError and self.traceback:
             message += f"\n\nIn the worker:\n{self.traceback}"
@@ -69,12 +69,12 @@ class Reply(NamedTuple):
     value: Any = None
     failure: Failure | None = None
     objects: list[Any] | None = None  # the object leaves of the outputs
-    infos: bytes | None = None  # pickled apart, so that a bad info cannot fail a step
+    infos: bytes | None = None  # pickled separately, so that a bad info cannot fail a step
     lost: np.ndarray | None = None  # if the env is itself a pool: the `lost_rows` of this step
 
 
 class _InfoPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Infos are full of NumPy's numbers, whose own way of pickling takes four times as long."""
+    """Pickles NumPy scalars four times faster than NumPy does. Infos are full of them."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _NUMPY_NUMBERS:
@@ -83,7 +83,7 @@ class _InfoPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dump_rows(rows: list[Any], whole: Any, what: str) -> bytes:
-    """Pickle ``whole``. If that fails, name which of ``rows`` is to blame."""
+    """Pickle ``whole``. If that fails, raise an error that names the item of ``rows`` at fault."""
     try:
         file = io.BytesIO()
         _InfoPickler(file).dump(whole)

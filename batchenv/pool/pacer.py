@@ -10,11 +10,12 @@ _MOST_WINDOWS_BETWEEN_TRIALS = 128
 
 
 class Pacer:
-    """Spinning saves the cost of waking on idle cores, and is many times slower on busy ones.
+    """Chooses between spinning and sleeping.
 
-    Nothing that the system reports tells the two apart inside a container, so the pacer times the
-    caller's whole loop, and now and then tries the other way for one window. Each failed trial
-    makes the next rarer, until they take under 1% of the time.
+    Spinning saves the cost of waking up on idle cores, but is many times slower on busy ones.
+    Inside a container, the system does not report which is the case. So the pacer times the
+    caller's whole loop, and occasionally tries the other mode for one window of time. Each failed
+    trial delays the next one further, until trials take under 1% of the time.
     """
 
     def __init__(self, may_spin: bool) -> None:
@@ -22,12 +23,12 @@ class Pacer:
         self._window_start = 0.0
         self._window_end = 0.0 if may_spin else float("inf")
         self._steps = 0
-        self._costs: deque[float] = deque(maxlen=5)  # seconds per step, the usual way
+        self._costs: deque[float] = deque(maxlen=5)  # seconds per step, outside of trials
         self._on_trial = False
         self._patience = self._windows_left = 1
 
     def tick(self, now: float) -> bool:
-        """Count a step that starts at ``now``, and tell whether to spin for it."""
+        """Count a step that starts at ``now``, and return whether to spin for it."""
         if now >= self._window_end:
             if self._steps:
                 self._judge((now - self._window_start) / self._steps)
@@ -43,13 +44,14 @@ class Pacer:
             if cost < statistics.median_low(self._costs):
                 self._costs.clear()
                 self._costs.append(cost)
-                self._patience = 2  # it may have been luck, so look again soon
+                self._patience = 2  # the win may have been luck, so run another trial soon
             else:
                 self.spin = not self.spin
                 self._patience = min(4 * self._patience, _MOST_WINDOWS_BETWEEN_TRIALS)
             self._windows_left = self._patience
             return
-        # One slow window is a pause in the caller's loop; two are someone else taking the cores.
+        # One slow window may be a pause in the caller's loop. Two mean that another program is
+        # using the cores.
         self._costs.append(cost)
         *earlier, previous, _ = [cost, cost, *self._costs]
         slowed = min(previous, cost) > 2 * min(earlier)

@@ -1,4 +1,4 @@
-"""Starts worker processes, and stops them however they behave."""
+"""Starts worker processes, and stops them even if they hang."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ class Process:
         surroundings: Surroundings,
         fork: Callable[[range], Env] | None,
     ) -> None:
-        """Start a fresh interpreter; or, given ``fork``, a copy of this one that builds with it."""
+        """Spawn an interpreter. If ``fork`` is given, fork instead, and build the env with it."""
         self.close_failure: Failure | None = None
-        self.last_reply = 0, b""  # its word and message, once it has stopped
+        self.last_reply = 0, b""  # the word and message of its last reply, once it has stopped
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as after_the_start:
             self._held = contextlib.ExitStack()
             on_failure.callback(self._held.close)
@@ -93,18 +93,18 @@ class Process:
             self.relay_logs()
 
     def fate(self) -> str:
-        """How the process ended, in words."""
+        """Return a description of how the process ended."""
         self._wait_for_exit()
         return self.child.fate()
 
 
 def close_seconds(timeout: float | None) -> float:
-    """How long an env may take to close."""
+    """Return how many seconds an env may take to close."""
     return min(max(timeout or worker.CLOSE_SECONDS, 5), worker.CLOSE_SECONDS)
 
 
 def stop(processes: Sequence[Process], timeout: float | None) -> None:
-    """End ``processes`` side by side, letting each close its env if it can. It always returns."""
+    """Stop ``processes`` in parallel, letting each close its env if it can. This never hangs."""
     running = [process for process in processes if process.pid]
     allowed = {
         SERVING: worker.FINISH_SECONDS + _EXIT_SECONDS,
@@ -148,8 +148,8 @@ _live: weakref.WeakSet[Process] = weakref.WeakSet()
 
 
 def _disown_all() -> None:
-    # In a forked child, such as a data loader. Its copies of the pipes would hide the caller's
-    # death from the workers, and its exit must not stop them.
+    # This runs in a forked child, such as a data loader. The child's copies of the pipes would hide
+    # the caller's death from the workers, and the child's exit must not stop them.
     for process in _live:
         process.child.disown()
         process._held.close()

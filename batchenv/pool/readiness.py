@@ -19,15 +19,16 @@ from batchenv.system.timeouts import CHECK_SECONDS
 from batchenv.wrappers import AsynchronousWrapper
 
 _E = TypeVar("_E", bound=Env)
-_MIXED_SECONDS = 0.001  # no one call sleeps on both local workers and Ray's
+_MIXED_SECONDS = 0.001  # the polling interval, since no call can wait on both local and Ray workers
 
 
 def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list[_E]:
-    """Wait until at least ``n`` of ``parts`` have finished their step, and give all that have.
+    """Wait until at least ``n`` of ``parts`` have finished their step, and return all that have.
 
-    The one that was stepped longest ago comes first, so a caller that takes only the first ``n``
-    starves none. After ``timeout`` seconds it gives what there is. Parts may be wrapped or joined,
-    and may belong to different pools; an env in this process is always ready.
+    The part that was stepped longest ago comes first, so a caller that takes only the first ``n``
+    starves none. After ``timeout`` seconds, the parts that are ready are returned even if there are
+    fewer than ``n``. Parts may be wrapped or joined, and may belong to different pools. An env in
+    this process is always ready.
 
     >>> from batchenv import PoolEnv
     >>> from batchenv.testing import CountingEnv
@@ -50,17 +51,17 @@ def ready(parts: Iterable[_E], n: int = 1, timeout: float | None = None) -> list
 
 
 class _Watch:
-    """Looks at the workers of several parts at once."""
+    """Waits on the workers of several parts at once."""
 
     def __init__(self, workers: list[list[tuple[WorkerGroup, WorkerHandle]]]) -> None:
         self._workers = workers
         handles = {handle for pairs in workers for _, handle in pairs}
-        # In the order of their rows, as every other call takes them, so that none can deadlock.
+        # Take the locks in the order of their rows, as every other call does, to avoid deadlock.
         self._locks = Locks(h.lock for h in sorted(handles, key=lambda h: h.rows.start))
 
     @one_thread_at_a_time
     def wait(self, n: int, deadline: float) -> list[int]:
-        """The indices of the parts that have finished, once there are ``n`` or time is up."""
+        """Return the indices of the finished parts, once there are ``n`` or time is up."""
         return _wait(self._workers, n, deadline)
 
 
@@ -80,7 +81,7 @@ def _wait(
         for index, pairs in enumerate(workers):
             for group, handle in pairs:
                 if handle.state is not READY and handle.needs_check(now):
-                    group.check(handle)  # which also holds each worker to its pool's timeout
+                    group.check(handle)  # this also enforces the pool's timeout
             if not any(handle.owes_a_reply for _, handle in pairs):
                 finished.append((pairs[0][1].stepped_at if pairs else 0.0, index))
         if len(finished) >= n or now >= deadline:
@@ -94,7 +95,7 @@ def _wait(
 
 
 def _workers(part: Env) -> list[tuple[WorkerGroup, WorkerHandle]]:
-    """Those that ``part`` has to wait for."""
+    """Return the workers that ``part`` has to wait for."""
     expect_env(part, "each of parts")
     while isinstance(part, Wrapper):
         if isinstance(part, AsynchronousWrapper):

@@ -1,4 +1,4 @@
-"""Carries the envs that are registered in the caller over to a fresh worker."""
+"""Copies the caller's Gymnasium and gym registrations to a new worker."""
 
 from __future__ import annotations
 
@@ -22,13 +22,16 @@ SET_UP: list[str] = []
 
 
 def specs_of(registration: Any) -> Any:
-    """The specs by id, in a gym library's module ``envs.registration``, which may be ``None``."""
+    """Return the specs by id in a gym library's module ``envs.registration``.
+
+    The result is empty if ``registration`` is ``None``.
+    """
     registry = getattr(registration, "registry", {})
     return registry if isinstance(registry, dict) else registry.env_specs
 
 
 def pack() -> Registrations:
-    """The specs of each gym library that the caller has imported."""
+    """Return the pickled specs of each gym library that the caller has imported."""
     packed: Registrations = {"": [path.encode() for path in SET_UP]}
     for library in ("gymnasium", "gym"):
         registry = specs_of(sys.modules.get(f"{library}.envs.registration"))
@@ -36,14 +39,14 @@ def pack() -> Registrations:
             continue
         packed[library] = []
         for spec in list(registry.values()):
-            # A spec that cannot travel matters only if it is used, and is then an unknown id.
+            # Skip a spec that cannot be pickled. If the worker uses it, its id is unknown there.
             with contextlib.suppress(Exception):
                 packed[library].append(cloudpickle.dumps(_loading_late(portable(spec))))
     return packed
 
 
 def portable(spec: Any) -> Any:
-    """``spec``, with the class itself in place of a path into ``__main__``, which workers lack."""
+    """Return ``spec`` with a ``__main__:`` entry point resolved, as workers lack that module."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         spec = copy.copy(spec)
         spec.entry_point = find_func(spec.entry_point)
@@ -51,9 +54,9 @@ def portable(spec: Any) -> Any:
 
 
 def _loading_late(spec: Any) -> Any:
-    """Return ``spec`` with a function for an entry point that a worker loads only if it is used.
+    """Return ``spec`` with its entry point function wrapped, so a worker loads it only on use.
 
-    Loading it may import a whole simulator, which would slow the start of every pool.
+    Loading the function may import a whole simulator, which would slow the start of every pool.
     """
     if isinstance(spec.entry_point, str | type | None):
         return spec
@@ -78,7 +81,8 @@ def install(packed: Registrations) -> None:
     for path in packed.pop("", []):
         find_func(path.decode())()
     for library, specs in packed.items():
-        # A package of envs registers its own again when its first env is made.
+        # A package of envs registers its ids again when its first env is made, so silence the
+        # warning about that.
         registry = specs_of(importlib.import_module(f"{library}.envs.registration"))
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for data in specs:

@@ -73,7 +73,7 @@ class _PoolProgress(Progress):
 
     @param_changes.setter
     def param_changes(self, count: int) -> None:
-        """The handles count them, since the pool's parts share those."""
+        """Ignore the assignment. The handles keep the count, since the pool's parts share them."""
 
     def is_fresh(self) -> bool:
         return all(handle.progress.is_fresh() for handle in self._handles)
@@ -88,13 +88,13 @@ class _PoolProgress(Progress):
 
 
 class WorkerRows(Backend):
-    """The rows of some neighbouring workers: a whole pool's, or those of one of its parts."""
+    """The rows of consecutive workers: those of a whole pool, or of one of its parts."""
 
     is_remote = True
     is_movable = False
     may_hang = True
     uses_threads = True
-    splits_arguments = True  # if false, the only worker gets a call's arguments as they are
+    splits_arguments = True  # if false, the single worker gets a call's arguments unsplit
 
     def __init__(self, group: WorkerGroup, handles: list[WorkerHandle], steps_apart: bool) -> None:
         start, stop = handles[0].rows.start, handles[-1].rows.stop
@@ -119,7 +119,7 @@ class WorkerRows(Backend):
 
     @property
     def has_pending_rows(self) -> bool:
-        """The handles keep this, since a pool shares them with its parts."""
+        """Stored in the handles, since a pool shares them with its parts."""
         for handle in self.handles:  # noqa: SIM110 (any() would double the cost)
             if handle.has_pending_rows:
                 return True
@@ -153,7 +153,8 @@ class WorkerRows(Backend):
             progress.moves += 1
             for handle in handles:
                 handle.step(word, now)
-        except BaseException:  # a Ctrl-C: some rows may have their action, so all must
+        except BaseException:
+            # after a Ctrl-C some workers may have the request, so all must get it
             progress.moves += 1
             for handle in handles:
                 handle.step(word, now)
@@ -181,12 +182,13 @@ class WorkerRows(Backend):
         for handle, rows in zip(self.handles, self._slices, strict=True):
             share = ResetRequest(request.seeds[rows], request.mask[rows], request.options[rows])
             messages[handle] = _request("reset_waiting", share)
-            if not request.is_plain:  # the rows are no longer as `make` would build them
+            # seeds or options make the rows differ from what `make` builds
+            if not request.is_plain:
                 handle.progress.moves += 1
         self._reset(request, messages, is_move=False)
 
     def check_reset(self, request: ResetRequest) -> None:
-        """Each worker checks its own share."""
+        """Do nothing, since each worker checks its own part of the request."""
 
     def unknown_rows(self) -> Sequence[int]:
         start = self.handles[0].rows.start
@@ -194,7 +196,8 @@ class WorkerRows(Backend):
 
     def knows_last_obs(self) -> bool:
         self.wait()
-        self.group.flags |= ENDING  # asked once, it will be asked again: have it come with steps
+        # A caller that asks once will ask again, so have the endings come with every step.
+        self.group.flags |= ENDING
         for handle in self.handles:
             if not handle.flags & ENDING:
                 late = [h for h in self.handles if not h.flags & ENDING and h.loss is None]
@@ -222,7 +225,7 @@ class WorkerRows(Backend):
         return [info for handle in self.handles for info in self._infos_of(handle)]
 
     def _infos_of(self, handle: WorkerHandle) -> list[dict[str, Any]]:
-        handle.wants_infos = INFOS  # whoever wants this step's will want the next one's
+        handle.wants_infos = INFOS  # a caller that reads this step's infos will read the next
         if handle.infos is not None:
             dicts, has_frame = pickle.loads(handle.infos)
         else:
@@ -245,7 +248,8 @@ class WorkerRows(Backend):
 
     @one_thread_at_a_time
     def _render(self, handle: WorkerHandle, row: int, lease: FrameLease) -> Any:
-        expect_current(lease)  # again, since another thread may have stepped while this one waited
+        # Check again, since another thread may have stepped while this one waited for the lock.
+        expect_current(lease)
         group = self.group
         group.settle([handle])
         frames = {} if handle.loss else self._call("render", {handle: request("render", row)})
@@ -255,12 +259,13 @@ class WorkerRows(Backend):
             return frame
         if group.frame_kind is None:
             raise handle.loss or SubprocError("this row's frame was lost with its worker")
-        return np.zeros(*group.frame_kind)  # a run that has restarts must go on, filmed or not
+        # a blank frame, so that a run with restarts can continue
+        return np.zeros(*group.frame_kind)
 
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         shares = self._shares_of(args, kwargs)
         if method == SET_PARAMS and len(self.handles) > 1:
-            # No worker may change if another refuses. A user's own env may have no such check.
+            # No worker may change if another rejects the call. A user's env may lack the check.
             with contextlib.suppress(NoMethodError):
                 self.call(CHECK_PARAMS, args, kwargs)
         messages = {
@@ -299,7 +304,8 @@ class WorkerRows(Backend):
         self, method: str, shares: Any, results: list[Any], messages: dict[WorkerHandle, bytes]
     ) -> None:
         if method == SET_PARAMS:
-            # A curriculum makes any number of these calls, and their sum is as short as one.
+            # A curriculum makes any number of these calls. Record only their combined result, which
+            # is no larger than one call.
             with contextlib.suppress(NoMethodError):
                 params = self._call_in_passing(GET_NEXT_PARAMS)
                 for handle, rows in zip(self.handles, self._slices, strict=True):
@@ -385,7 +391,7 @@ class WorkerRows(Backend):
                 handle.progress.param_changes += 1
         if method == SET_STATE:
             self._note_new_states()
-            self.has_pending_rows = True  # which has `observe` look at the workers' flags
+            self.has_pending_rows = True  # this makes `observe` check the workers' flags
         results = self._call(f"callmethod({method!r})", alive)
         if needs_all:
             self._expect_none_lost()
@@ -415,14 +421,15 @@ class WorkerRows(Backend):
 
         try:
             send()
-        except BaseException:  # a Ctrl-C: some workers may have been asked, so all must be
+        except BaseException:
+            # after a Ctrl-C some workers may have the request, so all must get it
             send()
             raise
         group.settle(handles)
         return [handle.result() for handle in handles]
 
     def _call(self, call: str, messages: dict[WorkerHandle, bytes]) -> dict[WorkerHandle, Any]:
-        """Send each worker its message, and give the results of those that were not lost."""
+        """Send each worker its message, and return the results of those that were not lost."""
         group = self.group
         for handle, message in messages.items():
             handle.start_call(next(group.tickets) | group.flags, call, message)
@@ -434,7 +441,7 @@ class WorkerRows(Backend):
 
 
 def _request(method: str, *args: Any) -> bytes:
-    """``request``, for arguments that come from the user."""
+    """Call ``request``, and raise a ``UsageError`` if the user's arguments cannot be pickled."""
     try:
         return request(method, *args)
     except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -48,7 +48,8 @@ from batchenv.pool.messages import Description, Failure, Infos, Reply, dump_rows
 
 _log = logging.getLogger("batchenv")
 
-# It takes the layouts of observations and actions, the whole batch's size, and this worker's rows.
+# Its arguments are the observation layout, the action layout, the size of the whole batch, and this
+# worker's rows.
 FindArrays = Callable[[Layout, Layout, int, range], Shared]
 _CALL_NAMES = {"build": "make", "load": "unpickling make", "reset_waiting": "reset"}
 _OPTIONS = NO_AUTORESET | AS_FLOAT32 | AS_FLOAT64 | HOLD
@@ -56,11 +57,13 @@ _ALL = slice(None)
 
 
 class EnvRunner:
-    """Runs one worker's env. The caller's requests name its methods, and ``flags`` go with every
-    reply."""
+    """Runs one worker's env.
 
-    built: Env  # what `make` has returned
-    env: Env  # the same, or a view of it that resets no row by itself
+    Each request from the caller names one of its methods. ``flags`` is sent with every reply.
+    """
+
+    built: Env  # the env that `make` returned
+    env: Env  # the same env, or a view of it that does not reset waiting rows
     _is_forked = False
 
     def __init__(
@@ -69,21 +72,21 @@ class EnvRunner:
         make: Callable[[range], Env] | None,
         take_on: Callable[[Any], None],
     ) -> None:
-        """``take_on`` is given what the caller has sent of its surroundings."""
+        """Create a runner. ``take_on`` applies the process settings that the caller sends."""
         self._take_on = take_on
         self._find_arrays = find_arrays
         self._make = make
-        self._batch: Batch | None = None  # the env, if that is a bare batch
+        self._batch: Batch | None = None  # the env, if it is an unwrapped batch
         self._in_place: Batch | None = None  # the env, if it writes straight into shared memory
-        self._word = 0  # of the request that is being answered
-        self._move: OnceOnly | None = None  # the last step or reset, in case it must be finished
+        self._word = 0  # the word of the request that is being answered
+        self._move: OnceOnly | None = None  # the last step or reset, in case it must be retried
         self._lost: np.ndarray | None = None
         self.flags = 0
         self.objects: list[np.ndarray] = []
-        self.last_call = ""  # of those that came with a message
+        self.last_call = ""  # the name of the last request that came with a message
 
     def answer(self, word: int, message: bytes | None) -> tuple[int, bytes | None]:
-        """Carry out a request, and give the word and message of the reply."""
+        """Carry out a request, and return the word and message of the reply."""
         self._word = word
         reply = word >> FLAG_BITS << FLAG_BITS
         call = "act"
@@ -103,7 +106,8 @@ class EnvRunner:
                     return reply | self.flags, None
             infos = None
             if word & INFOS:
-                with contextlib.suppress(Exception):  # the caller hears of it if it does ask
+                # the caller gets the error if it asks for infos
+                with contextlib.suppress(Exception):
                     infos = self.get_info()
             message = cloudpickle.dumps(Reply(value, None, self.objects, infos, self._lost))
         except Exception as error:
@@ -112,12 +116,12 @@ class EnvRunner:
         return reply | self.flags | MESSAGE, message
 
     def _flags_for(self, error: Exception) -> int:
-        """What the caller can do about a failure, short of giving this worker up."""
+        """Return the flag that says how the caller can recover and keep this worker, or 0."""
         if self._move is None:
             return 0
         if isinstance(error, RecordingError):
             return RETRY
-        # A wrapper has refused the action, or what came of it. Other workers may have stepped.
+        # A wrapper has rejected the action or its result. Other workers may have stepped.
         return BROKEN if self._word & STEP and isinstance(error, SpaceError) else 0
 
     def load(self, surroundings: Any, packed: registrations.Registrations, make: bytes) -> None:
@@ -126,20 +130,20 @@ class EnvRunner:
         self._make = pickle.loads(make)
 
     def greet(self) -> None:
-        """In place of ``load``, for a worker that was forked with all that it needs."""
+        """Do the job of ``load`` in a forked worker, which already has all that it needs."""
         self._is_forked = True
 
     def build(
         self, rows: range, fresh_seeds: list[int] | None, changes: list[bytes]
     ) -> Description:
-        """A worker that replaces another gets new seeds, and the calls that had changed its env."""
+        """Build the env. A restarted worker also gets new seeds, and the calls to replay."""
         assert self._make is not None
         if self._is_forked:
             _part_global_generators(fresh_seeds or [rows.start])
         env = self._make(rows)
         expect_env(env, "the result of make")
         self.built = env
-        # The caller says when waiting rows are to be reset.
+        # The caller decides when waiting rows are reset.
         self._batch = direct_batch(env)
         self.env = env if self._batch is None else ManualReset(self._batch)
         for message in changes:
@@ -160,7 +164,7 @@ class EnvRunner:
             self.env.callmethod(args[0], *args[1], **args[2])
 
     def attach(self, spaces: Description, rows: range) -> None:
-        # Row 0's spaces, since equal dict spaces may list their keys in different orders.
+        # Use row 0's spaces, since equal dict spaces may list their keys in different orders.
         self._ob_layout = Layout(spaces.ob_space, "observation")
         self._ac_layout = Layout(spaces.ac_space, "action")
         shared = self._find_arrays(self._ob_layout, self._ac_layout, spaces.num, rows)
@@ -199,7 +203,7 @@ class EnvRunner:
             self._in_place._step(actions, options)
             return
         if self._move is None or not word & RETRY:
-            # Copies, since the env may keep them.
+            # Copy the actions, since the env may keep them.
             ac = self._ac_layout.build([array.copy() for array in actions])
             self._move = OnceOnly.step(self.env, ac, options)
         self._move.finish()
@@ -207,9 +211,9 @@ class EnvRunner:
         self._lost = self.env._stack_progress.lost_rows()
 
     def _read_options(self, word: int) -> tuple[list[np.ndarray], StepOptions]:
-        """Return the actions and the options of a step that is not the usual one."""
+        """Return the actions and the options of a step that has non-default options."""
         actions = self._shared.actions_for(word)
-        # An env under wrappers gets the dtypes of its space.
+        # An env with wrappers gets actions in the dtypes of its space.
         casts_actions = self._batch is None or not word & (AS_FLOAT32 | AS_FLOAT64)
         if casts_actions:
             pairs = zip(actions, self._actions, strict=True)
@@ -246,7 +250,7 @@ class EnvRunner:
         try:
             self._move.finish()
         except Exception as error:
-            if not (is_reset and isinstance(error, RecordingError)):  # which is tried again
+            if not (is_reset and isinstance(error, RecordingError)):  # such a reset is retried
                 self._refresh_after_failure()
             raise
         self._refresh()
@@ -283,7 +287,7 @@ class EnvRunner:
         self._refresh()
 
     def _refresh(self) -> None:
-        """A method may have changed what there is to observe, or left nothing."""
+        """Update the shared results after a call, which may have changed or invalidated them."""
         if self._in_place is None:
             self._publish()
         else:
@@ -304,7 +308,8 @@ class EnvRunner:
         buffers = self._buffers
         rew, ob, first = self.env.observe()
         try:
-            self._rews[:], self._firsts[:] = rew, first  # they take only the exact dtype and shape
+            # These memoryviews accept only the exact dtype and shape.
+            self._rews[:], self._firsts[:] = rew, first
         except (TypeError, ValueError, NotImplementedError):
             for name, out, value in (("rew", buffers.rew, rew), ("first", buffers.first, first)):
                 if np.shape(value) != out.shape:
@@ -328,10 +333,11 @@ def _names(*layouts: Layout) -> list[str]:
 
 
 def _part_global_generators(words: list[int]) -> None:
-    """Every fork has the caller's global generators, so envs that draw from those would be alike.
+    """Reseed the global random generators, which every fork inherits in the same state.
 
-    The new seeds follow from the old states, so a program that has seeded them can be repeated.
-    Python reseeds its own ``random`` by itself.
+    Otherwise envs that draw from them would be identical. The new seeds are derived from the old
+    states, so a program that seeded the generators stays reproducible. Python reseeds its own
+    ``random`` by itself.
     """
     np.random.seed([*np.random.randint(2**32, size=4, dtype=np.uint32), *words])
     if torch := sys.modules.get("torch"):
@@ -347,7 +353,8 @@ def _reseed(env: Env, seeds: list[int]) -> None:
     if batch is not None and batch._backend.never_reset:
         batch._reset_waiting(ResetRequest.of(env.num, seeds, [True] * env.num, None))
         return
-    for seed in (seeds, seeds[0] // 2):  # a VecEnv takes only one int, to which it adds the row
+    # a VecEnv takes only one int, and adds the row's index to it
+    for seed in (seeds, seeds[0] // 2):
         with contextlib.suppress(NoMethodError, UsageError):
             return reset(env, seed)
     _log.warning(

@@ -1,4 +1,4 @@
-"""The settings of the caller's interpreter that a worker takes on, on any machine."""
+"""The settings of the caller's interpreter that are applied in a worker, on any machine."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class InterpreterSettings:
                 for action, message, category, module, line in warnings.filters
             ],
             logs_warnings=getattr(warnings.showwarning, "__module__", "") == "logging",
-            # The other two modes need a function, which would run in the wrong process.
+            # The modes "call" and "log" need a callback, which would run in the wrong process.
             float_errors={k: v for k, v in np.geterr().items() if v not in ("call", "log")},
             log_levels={name: logger.level for name, logger in loggers().items() if logger.level},
             disabled_log_level=logging.root.manager.disable,
@@ -61,7 +61,7 @@ def _is_silent(logger: logging.Logger) -> bool:
 
 
 def loggers() -> dict[str, logging.Logger]:
-    """Every logger by name, with the root under ``""``."""
+    """Return every logger by name, with the root under ``""``."""
     named = list(logging.root.manager.loggerDict.items())
     return {"": logging.root, **{k: v for k, v in named if isinstance(v, logging.Logger)}}
 
@@ -79,8 +79,10 @@ def _category(name: tuple[str, str]) -> type:
 
 
 class _CategoryByName(type):
-    """Stands for a category in a filter, so that a worker need not import torch, say, to ignore
-    torch's warnings."""
+    """A stand-in for a warning category in a filter, which matches by name.
+
+    With it, a worker can ignore torch's warnings, for example, without importing torch.
+    """
 
     name: tuple[str, str]
 

@@ -1,8 +1,9 @@
-"""What the rows of a worker show, in a pool that may replace it.
+"""The results that the caller sees of a worker's rows, in a pool with restarts.
 
-A worker can die half way through writing its results, and its successor starts new episodes at
-once. Neither may reach the caller as it is. So such a pool shows a copy of each worker's last whole
-reply, and a row goes on showing its old episode until a step or a reset can end it properly.
+A worker can die half way through writing its results, and its replacement starts new episodes at
+once. The caller must see neither the partial results nor an unannounced new episode. So the caller
+reads a copy of each worker's last complete reply. A row keeps the results of its old episode until
+a step or a reset can end that episode properly.
 """
 
 from __future__ import annotations
@@ -13,15 +14,15 @@ from batchenv.core.buffers import Buffers
 
 
 class ShownRows:
-    """``shown`` is the caller's copy of ``written``, which the worker fills in."""
+    """Maintains ``shown``, the caller's copy of the buffers ``written`` that the worker fills."""
 
     def __init__(self, shown: Buffers, written: Buffers) -> None:
         self._shown, self._written = shown, written
-        # The rows that still show an episode of the worker before.
+        # The rows that still hold the results of the previous worker's episode.
         self.stale = np.zeros(len(shown.rew), bool)
-        # The rows that show the boundary at which that episode was cut short.
+        # The rows whose current result is the truncation of that episode.
         self.cut = np.zeros(len(shown.rew), bool)
-        # Those of them that show it in place of a step, which they have not taken.
+        # Those of the cut rows for which the truncation replaced a step that they did not take.
         self.lost = np.zeros(len(shown.rew), bool)
         self.reason = ""  # why the worker was replaced, for as long as any row is stale or cut
 
@@ -46,12 +47,12 @@ class ShownRows:
         self.stale[:] = True
 
     def forget_old_worker(self) -> None:
-        """Every row is to be given a state, which replaces whatever it shows."""
+        """Clear the record of a restart, because every row is about to be restored."""
         self.reason = ""
         self.stale[:] = self.cut[:] = self.lost[:] = False
 
     def move_on(self, mask: np.ndarray) -> None:
-        """The rows of ``mask`` have been stepped or reset, which ends the episodes of the stale."""
+        """Record a step or reset of the rows of ``mask``, which truncates any stale episodes."""
         if self.reason:
             self._shown.cut_short(mask & self.stale)
             self.cut[mask] = self.stale[mask]
@@ -61,7 +62,7 @@ class ShownRows:
         self.update()
 
     def cut_every_row(self) -> None:
-        """Show the new worker's episodes in place of a step, which no row has taken."""
+        """Truncate every row and show the new worker's episodes, in place of the lost step."""
         self.stale[:] = True
         self.move_on(self.stale.copy())
         self.lost[:] = True

@@ -1,6 +1,6 @@
-"""What a worker on this machine inherits from its caller.
+"""The environment and settings that a worker on this machine inherits from its caller.
 
-It is noted when the pool is made, so that a restarted worker gets the same as the first did.
+They are captured when the pool is made, so that a restarted worker gets the same as the first.
 """
 
 from __future__ import annotations
@@ -35,15 +35,15 @@ _kept_alive: dict[int, object] = {}
 
 @dataclass(frozen=True)
 class Surroundings:
-    interpreter: list[str]  # the command that starts it, with its flags
+    interpreter: list[str]  # the command that starts Python, with its flags
     environ: dict[str, str]
-    directory: str | None  # unless it has been deleted
+    directory: str | None  # None if the working directory has been deleted
     path: list[str]
     settings: InterpreterSettings
     log_routes: Routes
-    multiprocessing: dict[str, Any]  # for its `spawn.prepare`, if the caller uses it
-    tracker_fd: int | None  # of its resource tracker, if that is running
-    fds: list[int]  # that the worker inherits
+    multiprocessing: dict[str, Any]  # data for `multiprocessing.spawn.prepare`, if it is in use
+    tracker_fd: int | None  # the descriptor of multiprocessing's resource tracker, if it is running
+    fds: list[int]  # the descriptors that the worker inherits
 
     @classmethod
     def capture(cls) -> Surroundings:
@@ -69,7 +69,7 @@ class Surroundings:
         )
 
     def directory_to_enter(self) -> str | None:
-        """``None`` if it has been deleted, as it may have been by the time of a restart."""
+        """Return the working directory, or ``None`` if it has been deleted in the meantime."""
         return self.directory if self.directory and os.path.isdir(self.directory) else None
 
     def environ_to_spawn_with(self) -> dict[str, str]:
@@ -80,7 +80,7 @@ class Surroundings:
         return variables
 
     def enter_spawned(self, logs: LogWriter) -> None:
-        """In a fresh interpreter, which was started with the environment, path and directory."""
+        """Set up a spawned worker, which already has the environment, path and directory."""
         self.settings.apply()
         logs.follow(self.log_routes)
         for fd in self.fds:
@@ -93,8 +93,11 @@ class Surroundings:
             resource_tracker._resource_tracker._fd = self.tracker_fd  # type: ignore[attr-defined]
 
     def enter_forked(self) -> None:
-        """In a copy of the caller, which may have changed since. It has the caller's handlers."""
-        # A worker is in the background of its terminal, and would be stopped if it read from that.
+        """Set up a forked worker, which already has the caller's log handlers.
+
+        The caller may have changed since the pool was made, so this restores what was captured.
+        """
+        # A worker is a background process of its terminal, so reading from that would stop it.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         sys.stdin = open(0, closefd=False)  # noqa: SIM115 (it is the process's own)
@@ -126,7 +129,7 @@ class Surroundings:
             context.set_spawning_popen(None)
         self.fds.extend(duplicates)
         if b"multiprocessing" in data.getvalue():
-            # What it shares is freed with its last reference, and a restart will need it.
+            # A shared object is freed with its last reference, but a restart will need it.
             _kept_alive[id(self)] = make
             weakref.finalize(self, _kept_alive.pop, id(self))
         return data.getvalue()
@@ -157,12 +160,12 @@ class _InheritedFd:
 
 @dataclass
 class _Spawning:
-    """What the objects of ``multiprocessing`` ask for, as they are pickled for a new process."""
+    """The stand-in for a ``Popen`` that ``multiprocessing`` objects need while being pickled."""
 
     fds: list[int]
     DupFd = _InheritedFd
 
     def duplicate_for_child(self, fd: int) -> int:
-        # The caller may close its own, and by a restart that number could be another file's.
+        # The caller may close its descriptor, and by a restart the number could be another file's.
         self.fds.append(host.duplicate(fd))
         return self.fds[-1]

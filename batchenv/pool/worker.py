@@ -1,4 +1,4 @@
-"""A worker process's life: it serves requests, closes its env, and never outlives its caller."""
+"""The main loop of a worker: it serves requests, closes its env, and exits with its caller."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ CLOSE_SECONDS = 25.0
 
 
 class _Terminated(BaseException):
-    """The order to stop, as an exception that an env's ``except Exception`` lets through."""
+    """A request to stop. As a ``BaseException``, it passes an env's ``except Exception``."""
 
 
 def run(descriptors: Sequence[int], core: int, make: Callable[[range], Env] | None = None) -> None:
-    """Serve until the caller hangs up. ``core`` is the one to stay on while spinning, or -1."""
+    """Serve until the caller hangs up. ``core`` is the core to pin to while spinning, or -1."""
     channel_file, log_pipe, shared_file, *of_parent = descriptors
     for descriptor in descriptors:
         host.keep_from_children(descriptor)
@@ -50,7 +50,8 @@ def run(descriptors: Sequence[int], core: int, make: Callable[[range], Env] | No
     runner = EnvRunner(find_arrays, make, lambda surroundings: surroundings.enter_spawned(logs))
     with contextlib.suppress(Exception):  # stderr may not be a real file
         faulthandler.enable()
-    with contextlib.suppress(Exception):  # in a notebook it is a pipe, which Python would buffer
+    # in a notebook stdout is a pipe, which Python would buffer
+    with contextlib.suppress(Exception):
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     was_interrupted = False
     try:
@@ -78,8 +79,8 @@ def _serve(channel: Channel, runner: EnvRunner, logs: LogWriter, core: int) -> N
         seen = word
         if word & SPIN != spin:
             spin = word & SPIN
-            # Spinners are always runnable, so the scheduler sees no gain in parting two that it
-            # has put on one core.
+            # Pin the worker while it spins. Spinning processes are always runnable, so the
+            # scheduler sees no gain in separating two that it has put on one core.
             if core >= 0:
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, {core} if spin else everywhere)

@@ -1,4 +1,4 @@
-"""What runs on a node: an ``EnvRunner`` of a pool, whose arrays travel in messages."""
+"""The Ray actor that runs on a node: an ``EnvRunner`` whose arrays are sent in messages."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _WRITING_CALLS = ("attach", "ending", "callmethod", "call_source", "reset_waitin
 
 
 class _HostPool(PoolEnv):
-    """The pool that a host runs for its rows, as opposed to one that a user's ``make`` builds."""
+    """The pool that a host runs for its rows, as opposed to one built by a user's ``make``."""
 
     def __init__(
         self,
@@ -44,7 +44,8 @@ class _HostPool(PoolEnv):
         surroundings = Surroundings.capture()
         load = load_request(lambda some: make(rows[some.start : some.stop]), surroundings)
         launcher = LocalLauncher(len(rows), workers, timeout, surroundings, None, agents)
-        # The next step is a round trip away, and Ray's threads need the cores meanwhile.
+        # Do not spin: the next step is a network round trip away, and Ray's threads need the cores
+        # meanwhile.
         launcher.may_spin = False
         launcher.first_row = rows.start
         self._open(WorkerGroup(launcher, load, len(rows), restarts), copy=False)
@@ -59,7 +60,7 @@ def build_host(
     agents: int,
     rows: range,
 ) -> Env:
-    """The env of one host. ``cores()`` is its share of the node's CPUs."""
+    """Build the env of one host. ``cores()`` returns the host's share of the node's CPUs."""
     if workers == 0:
         return make(rows)
     return _HostPool(make, rows, workers or min(cores(), usable_cores()), timeout, restarts, agents)
@@ -67,12 +68,12 @@ def build_host(
 
 def _take_on(settings: InterpreterSettings) -> None:
     settings.apply()
-    # The caller's handlers are out of reach, but Ray shows it what an actor prints.
+    # The caller's log handlers cannot be reached, but Ray forwards what an actor prints.
     logging.basicConfig()
 
 
 class Actor:
-    """``serve`` and ``close`` run on one thread, and ``interrupt`` on another."""
+    """A host's actor. ``serve`` and ``close`` run on one thread, and ``interrupt`` on another."""
 
     def __init__(self, path: list[str]) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
@@ -90,7 +91,7 @@ class Actor:
     def _allocate(self, ob: Layout, ac: Layout, num: int, rows: range) -> Shared:
         shared = Shared.allocate(ob, ac, len(rows), aligned_zeros)
         if (pool := self._pool) is not None:
-            # The pool's own arrays, which NumPy then knows not to copy onto themselves.
+            # Reuse the pool's own arrays. NumPy skips a copy of an array onto itself.
             buffers = dataclasses.replace(shared.buffers, ob=list(pool._workers.buffers.ob))
             shared = dataclasses.replace(shared, buffers=buffers)
         self._shared = shared
@@ -98,9 +99,9 @@ class Actor:
         return shared
 
     def serve(self, request: list[Any]) -> list[Any]:
-        """From a word, its message and the inputs, to a word, its message and the results."""
+        """Answer a request ``[word, message, inputs]`` with ``[word, message, results]``."""
         word, message, inputs = request
-        if word == self._word:  # a Ctrl-C in the caller can cause a repeat
+        if word == self._word:  # after a Ctrl-C, the caller may send a request twice
             return self._reply
         if word & STEP:
             unpack_inputs(inputs, self._shared, word)
@@ -116,13 +117,13 @@ class Actor:
         return self._reply
 
     def interrupt(self) -> bool:
-        """Cut the running call short, and tell whether ``close`` will now get its turn."""
+        """Interrupt the running call, and return True if ``close`` will now be able to run."""
         if (pool := self._pool) is not None:
             pool._group.is_wanted = False
         return pool is not None or self._closing.wait(FINISH_SECONDS)
 
     def close(self) -> bytes:
-        """Close the env, and give how that failed, if it did."""
+        """Close the env. Return a pickled ``Failure`` if that raises, or else empty bytes."""
         self._closing.set()
         try:
             self._runner.close()

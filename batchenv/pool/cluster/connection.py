@@ -1,4 +1,4 @@
-"""Joins a Ray cluster or starts one, and leaves it only if this module did the joining."""
+"""Connects to a Ray cluster or starts one, and disconnects only if this module connected."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ _AUTO, _LOCAL = "auto", "local"
 
 
 class RayLease:
-    """One user's hold on this process's Ray."""
+    """A counted reference to this process's Ray session."""
 
-    _ours: tuple[object, ...] | None = None  # the session that was opened here
+    _ours: tuple[object, ...] | None = None  # the session that this module opened
     _holders: list[RayLease] = []
     _is_inherited = False
 
@@ -55,7 +55,7 @@ class RayLease:
 
 
 def _disown() -> None:
-    # In a forked child, any call into Ray would hang, its exit handler's too.
+    # In a forked child, any call into Ray would hang, including that of Ray's exit handler.
     RayLease._is_inherited = ray.is_initialized()
     if RayLease._holders:
         RayLease._holders.clear()
@@ -126,17 +126,18 @@ def _open(address: str | None) -> None:
 
 
 def _started_by_hand() -> str | None:
-    """The address that ``ray start`` has left on this machine."""
+    """Return the address that ``ray start`` has recorded on this machine, if any."""
     return ray._private.utils.read_ray_address()  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
-    """Keeps a Ray that is started meanwhile to this machine.
+    """Make any Ray that is started in this block use only this machine's loopback address.
 
-    Ray has no public switch for all of this. It swaps a loopback address for an outside one unless
-    clusters are turned off. And with its dashboard off, it still starts that process, only to
-    gather usage statistics; which asks the clouds' metadata addresses even if they are off too.
+    Ray has no public setting for all of this. It replaces a loopback address with an external one
+    unless clusters are turned off. With its dashboard off, it still starts the dashboard process to
+    gather usage statistics. That process queries the cloud providers' metadata addresses even if
+    usage statistics are off too.
     """
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     private = ray._private

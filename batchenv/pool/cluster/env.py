@@ -13,25 +13,26 @@ from batchenv.pool.group import WorkerGroup, check_limits, load_request
 
 
 class RayEnv(PoolEnv):
-    """``num`` rows shared among Ray actors, each of which runs a pool on its node.
+    """``num`` rows shared among Ray actors. Each actor, or *host*, runs a pool on its node.
 
     Args:
         make: Builds the ``Env`` for a ``range`` of rows, as for ``PoolEnv``. What it imports must
             be installed on every node, and so must batchenv.
-        hosts: The most actors to use, spread over the nodes. The default is one for each node that
-            can meet ``resources``.
-        workers: The worker processes of each host, or 0 to step the rows in the actor itself. The
-            default is the CPUs in ``resources``, or else the host's share of its node's.
+        hosts: The maximum number of actors, which are spread over the nodes. The default is one for
+            each node that has ``resources``.
+        workers: The number of worker processes on each host, or 0 to step the rows in the actor
+            itself. The default is the number of CPUs in ``resources``, or else the host's share of
+            its node's CPUs.
         address: ``"host:port"`` or ``"auto"`` joins a cluster, and ``"local"`` starts one on
-            loopback. The default is the Ray that this process has joined, or that ``RAY_ADDRESS``
-            or ``ray start`` names, or else a local one.
+            loopback. The default is the cluster that this process has already joined, then the one
+            that ``RAY_ADDRESS`` or ``ray start`` names, and otherwise a local one.
         resources: What to reserve for each host, by Ray's names: ``{"CPU": 8, "GPU": 1}``.
         copy: As for ``PoolEnv``.
-        timeout: As for ``PoolEnv``; and how long to wait for the cluster to have ``resources``.
+        timeout: As for ``PoolEnv``. It also limits the wait for the cluster to have ``resources``.
         restarts: How many times each worker, and each host, may be replaced.
         agents: As for ``PoolEnv``.
 
-    ``parts`` holds each host as an ``Env`` of its own, with its place in ``part.rows``.
+    ``parts`` has a separate ``Env`` for each host. ``part.rows`` is its range of rows.
     """
 
     def __init__(
@@ -53,8 +54,8 @@ class RayEnv(PoolEnv):
         workers = None if workers is None else whole_number("workers", workers, 0)
         agents = whole_number("agents", agents, 1)
         check_limits(timeout, restarts)
-        load_request(make, None)  # so that a bad one is refused before Ray starts
-        from batchenv.pool.cluster.launcher import RayLauncher  # which needs Ray
+        load_request(make, None)  # this rejects a bad `make` before Ray starts
+        from batchenv.pool.cluster.launcher import RayLauncher  # this imports Ray
 
         launcher = RayLauncher(num, hosts, workers, address, resources, timeout, copy, agents)
         try:

@@ -1,4 +1,4 @@
-"""Finds room for the hosts on a Ray cluster, and starts their actors."""
+"""Reserves resources for the hosts on a Ray cluster, and starts their actors."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from batchenv.pool.launcher import BUILDING, IMPORT_SECONDS, IMPORTING, Launcher
 from batchenv.pool.memory import Shared
 from batchenv.pool.process import close_seconds
 
-# A host's pool holds its workers to the timeout, and knows best which rows are at fault. The host
-# itself is given up only when that pool has had this long to tell.
+# A host's pool enforces the timeout on its workers, and can say which rows are at fault. So the
+# pool gets this much extra time to report, before the host itself is timed out.
 GRACE_SECONDS = 15.0
 # Enough to keep a host off a node that offers no CPU, and to have Ray spread the hosts.
 _TOKEN_CPU = 0.001
 _MOST_WAIT_SECONDS = 86_400.0
-_LEAST_WAIT_SECONDS = 2.0  # Ray takes a moment even when there is room
+_LEAST_WAIT_SECONDS = 2.0  # Ray takes a moment even when the resources are free
 
 
 class RayLauncher(Launcher):
@@ -47,12 +47,12 @@ class RayLauncher(Launcher):
         self._bundle = {"CPU": _TOKEN_CPU, **asked}
         self._grace = 0.0 if workers == 0 else GRACE_SECONDS
         self._shared: Shared | None = None
-        self._copy = copy  # if not, users hold the arrays, and may write to them
+        self._copy = copy  # without copying, users hold the arrays and may write to them
         self._group: Any = None
         super().__init__([], timeout)
         wait = IMPORT_SECONDS if timeout is None or timeout == math.inf else timeout
         self._room_seconds = min(max(wait, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
-        self._had_room = 0.0  # when it was last seen that every host has a place
+        self._had_room = 0.0  # the last time at which every host was known to have a node
         self._connection = RayLease(address)
         _close_at_exit(self)
         try:
@@ -80,7 +80,7 @@ class RayLauncher(Launcher):
         ]
 
     def _cores_by_node(self, asked: float | None) -> dict[str, int]:
-        """How many workers a host runs by default, on each node and (under "") on any other."""
+        """Return a host's default number of workers by node id, with a fallback under ``""``."""
         if asked:
             return {"": max(1, int(asked))}
         placed = list(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values())
@@ -92,7 +92,7 @@ class RayLauncher(Launcher):
         return {"": min(cores.values(), default=1), **cores}
 
     def _shortfall(self, hosts: int) -> str:
-        """What the cluster lacks for ``hosts`` more, in words."""
+        """Return a message that says what the cluster lacks to run ``hosts`` more hosts."""
         free = ray.available_resources()
         nodes = _nodes()
         lacks = []
@@ -146,7 +146,7 @@ class RayLauncher(Launcher):
         return seconds + self._grace + (IMPORT_SECONDS if call == BUILDING else 0)
 
     def _has_room(self) -> bool:
-        """It has none once a node is gone, until Ray has found another for that host."""
+        """Return False from the loss of a node until Ray has found another node for its host."""
         is_open = self._connection.is_open
         return not is_open or ray.util.placement_group_table(self._group)["state"] == "CREATED"
 
@@ -175,7 +175,7 @@ def _checked(resources: object) -> dict[str, float]:
         return {}
     if not isinstance(resources, Mapping) or not all(isinstance(key, str) for key in resources):
         raise UsageError(f"resources must be a dict such as {{'CPU': 8}}; got {resources!r}")
-    if "object_store_memory" in resources:  # giving it back would crash the node
+    if "object_store_memory" in resources:  # releasing this resource would crash the node
         raise UsageError("Ray cannot reserve object_store_memory for an actor; leave it out")
     amounts = {key: number(f"resources[{key!r}]", value, 0) for key, value in resources.items()}
     return {name: amount for name, amount in amounts.items() if amount}
@@ -205,7 +205,7 @@ def _release_all() -> None:
 
 
 def _close_at_exit(launcher: RayLauncher) -> None:
-    # Registered anew, so that it runs before Ray's own handler takes the actors away.
+    # Register the handler again, so that it runs before Ray's own handler removes the actors.
     _launchers.add(launcher)
     atexit.unregister(_release_all)
     atexit.register(_release_all)

@@ -1,8 +1,9 @@
 """Packs a host's arrays for Ray, and unpacks them in the caller.
 
-Ray sends lists of bytes as they are, and pays about as much as for a whole call to pickle anything
-else. A reply of over 100 kB goes through the object store, which costs two calls more. So small
-arrays travel as bytes, and of a large observation only what has changed, when that is little.
+Ray sends lists of bytes as they are. Pickling anything else costs about as much as a whole call. A
+reply of over 100 kB goes through the object store, which costs as much as two more calls. So small
+arrays are sent as bytes. For a large observation, only the changed 8-byte words are sent, if there
+are few of them.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from batchenv.pool.flags import HOLD
 from batchenv.pool.memory import Shared, numbers_in
 
 _SMALL_BYTES = 32_768
-_MOST_CHANGED = 1 / 16  # of the words; beyond it, finding them costs more than sending all
-_WHOLE_STEPS = 64  # how long to stop looking for changes after there were too many
+# If a larger fraction of the words has changed, finding them costs more than sending everything.
+_MOST_CHANGED = 1 / 16
+_WHOLE_STEPS = 64  # how many steps to send in full after there were too many changes
 _WORD = np.dtype(np.uint64)
 
 
@@ -36,7 +38,7 @@ def _inputs(shared: Shared, word: int) -> list[np.ndarray]:
 
 
 def pack_inputs(shared: Shared, word: int) -> list[Any]:
-    """What goes to a host with the step ``word``."""
+    """Return the packed arrays to send to a host with the step request ``word``."""
     return [_pack(array) for array in _inputs(shared, word)]
 
 
@@ -46,16 +48,17 @@ def unpack_inputs(packed: list[Any], shared: Shared, word: int) -> None:
 
 
 def _words(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Views of its whole words, and of the bytes that are left over."""
+    """Return views of the array's whole 8-byte words, and of the bytes that are left over."""
     flat = array.reshape(-1).view(np.uint8)
     end = len(flat) - len(flat) % _WORD.itemsize
     return flat[:end].view(_WORD), flat[end:]
 
 
 class _Changes:
-    """One end's copy of a leaf as it was last sent. The two ends keep theirs equal.
+    """Sends or receives the changes to one leaf, relative to a copy of what was last sent.
 
-    A leaf that nothing else writes to, which ``is_private`` says, serves as its own copy.
+    The sender and the receiver keep their copies equal. ``is_private`` says that nothing else
+    writes to the leaf, which can then serve as its own copy.
     """
 
     def __init__(self, leaf: np.ndarray, is_private: bool) -> None:
@@ -65,7 +68,8 @@ class _Changes:
         (self._sent, self._sent_rest) = _words(self._copy)
         self._changed = np.zeros(len(self._now), bool)
         self._is_large = _SMALL_BYTES < leaf.nbytes < 2**32
-        self._whole_steps = 1  # those left before changes are sent; the last of them is kept
+        # The number of steps still to be sent in full. The last of them is saved in the copy.
+        self._whole_steps = 1
 
     def pack(self) -> list[Any]:
         if self._is_large and not self._whole_steps:
@@ -90,12 +94,14 @@ class _Changes:
         where, words, rest = packed
         self._sent[np.frombuffer(where, np.uint32)] = np.frombuffer(words, _WORD)
         self._sent_rest[:] = np.frombuffer(rest, np.uint8)
-        self._leaf[...] = self._copy  # NumPy does nothing if they are one
+        self._leaf[...] = self._copy  # NumPy does nothing if they are the same array
 
 
 class Results:
-    """One end of the way of a host's ``Buffers``. Whatever is packed must be unpacked, in order;
-    unpacking the last again does no harm."""
+    """Packs a host's ``Buffers`` on the host, or unpacks them in the caller.
+
+    Everything that is packed must be unpacked, in order. Unpacking the last one again is harmless.
+    """
 
     def __init__(self, buffers: Buffers, is_private: bool = False) -> None:
         self._first = buffers.first

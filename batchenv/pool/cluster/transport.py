@@ -16,11 +16,11 @@ from batchenv.pool.messages import Failure
 from batchenv.pool.worker import FINISH_SECONDS
 from batchenv.system.timeouts import CHECK_SECONDS
 
-_ANSWER_SECONDS = 2.0  # for a call that waits for nothing
+_ANSWER_SECONDS = 2.0  # the time allowed for a call that does not block
 
 
 class ActorTransport:
-    """Both the ``Worker`` and its ``Transport``. Every call can be repeated, as a channel's can."""
+    """The ``Worker`` and ``Transport`` of an actor. As in ``Channel``, calls can be repeated."""
 
     def __init__(self, actor: Any, rows: range, connection: RayLease) -> None:
         self.rows = rows
@@ -37,7 +37,7 @@ class ActorTransport:
         return self
 
     def attach(self, shared: Shared, is_private: bool) -> None:
-        """``shared`` is this host's rows of the caller's arrays."""
+        """Set the arrays to use. ``shared`` is this host's slice of the caller's arrays."""
         self._shared = shared
         self._results = Results(shared.buffers, is_private)
 
@@ -57,7 +57,7 @@ class ActorTransport:
                 self._lose(error)
 
     def peek(self) -> int:
-        """The latest word that has been fetched. Asking Ray for a newer one takes 0.1 ms."""
+        """Return the latest word already fetched. Asking Ray for a newer one would take 0.1 ms."""
         return self.last_reply[0]
 
     def wait(self, seen: int, spin: int, seconds: float) -> int:
@@ -110,14 +110,14 @@ class ActorTransport:
         return self.hung_up
 
     def relay_logs(self) -> None:
-        """Ray relays what its actors print."""
+        """Do nothing, since Ray itself forwards what its actors print."""
 
     def fate(self) -> str:
         return self._fate
 
 
 def stop(transports: Sequence[ActorTransport], close_seconds: float) -> None:
-    """End the actors side by side, letting each close its env if it can. It always returns."""
+    """Stop the actors in parallel, letting each close its env if it can. This never hangs."""
     transports = [transport for transport in transports if transport._connection.is_open]
     try:
         closes = {
@@ -155,6 +155,6 @@ def _unfinished(references: dict[ActorTransport, Any], seconds: float) -> list[A
 
 
 def _result(reference: Any) -> Any:
-    """What a call has returned; ``None`` if it has not, or cannot."""
+    """Return the result of a Ray call, or ``None`` if it has not finished or has failed."""
     with contextlib.suppress(ray.exceptions.RayError):
         return ray.get(reference, timeout=0)
