@@ -154,7 +154,7 @@ class WorkerRows(Backend):
             for handle in handles:
                 handle.step(word, now)
         except BaseException:
-            # after a Ctrl-C some workers may have the request, so all must get it
+            # After a Ctrl-C some workers may have the request, so all must get it.
             progress.moves += 1
             for handle in handles:
                 handle.step(word, now)
@@ -182,7 +182,7 @@ class WorkerRows(Backend):
         for handle, rows in zip(self.handles, self._slices, strict=True):
             share = ResetRequest(request.seeds[rows], request.mask[rows], request.options[rows])
             messages[handle] = _request("reset_waiting", share)
-            # seeds or options make the rows differ from what `make` builds
+            # Seeds or options make the rows differ from what `make` builds.
             if not request.is_plain:
                 handle.progress.moves += 1
         self._reset(request, messages, is_move=False)
@@ -259,7 +259,7 @@ class WorkerRows(Backend):
             return frame
         if group.frame_kind is None:
             raise handle.loss or SubprocError("this row's frame was lost with its worker")
-        # a blank frame, so that a run with restarts can continue
+        # A blank frame, so that a run with restarts can continue.
         return np.zeros(*group.frame_kind)
 
     def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -422,7 +422,7 @@ class WorkerRows(Backend):
         try:
             send()
         except BaseException:
-            # after a Ctrl-C some workers may have the request, so all must get it
+            # After a Ctrl-C some workers may have the request, so all must get it.
             send()
             raise
         group.settle(handles)

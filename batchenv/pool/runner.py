@@ -106,7 +106,7 @@ class EnvRunner:
                     return reply | self.flags, None
             infos = None
             if word & INFOS:
-                # the caller gets the error if it asks for infos
+                # The caller gets the error if it asks for infos.
                 with contextlib.suppress(Exception):
                     infos = self.get_info()
             message = cloudpickle.dumps(Reply(value, None, self.objects, infos, self._lost))
@@ -353,7 +353,7 @@ def _reseed(env: Env, seeds: list[int]) -> None:
     if batch is not None and batch._backend.never_reset:
         batch._reset_waiting(ResetRequest.of(env.num, seeds, [True] * env.num, None))
         return
-    # a VecEnv takes only one int, and adds the row's index to it
+    # A VecEnv takes only one int, and adds the row's index to it.
     for seed in (seeds, seeds[0] // 2):
         with contextlib.suppress(NoMethodError, UsageError):
             return reset(env, seed)

@@ -50,7 +50,7 @@ def run(descriptors: Sequence[int], core: int, make: Callable[[range], Env] | No
     runner = EnvRunner(find_arrays, make, lambda surroundings: surroundings.enter_spawned(logs))
     with contextlib.suppress(Exception):  # stderr may not be a real file
         faulthandler.enable()
-    # in a notebook stdout is a pipe, which Python would buffer
+    # In a notebook stdout is a pipe, which Python would buffer.
     with contextlib.suppress(Exception):
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     was_interrupted = False
