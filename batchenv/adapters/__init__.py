@@ -1,1 +1,1 @@
-"""Shows an ``Env`` to other libraries: Gymnasium, SB3, EnvPool, dm_env, gym, gym3 and torch."""
+"""Adapts an ``Env`` to other libraries: Gymnasium, SB3, EnvPool, dm_env, gym, gym3 and torch."""

@@ -1,9 +1,9 @@
-"""The step of a Gymnasium vector env, taken straight on a backend.
+"""A fast path for the ``step`` of a Gymnasium vector env, which uses the backend directly.
 
-``Stepper`` drives any ``Env``, through its public methods. With a few cheap rows, those calls cost
-more than the envs do. Where nothing of ours stands between the adapter and a batch of Gymnasium
-envs or their twin, this reads the backend's buffers instead. It keeps the stepper up to date, so
-resets, calls and checkpoints go the usual way.
+``Stepper`` drives any ``Env`` through its public methods. With a few cheap rows, those calls cost
+more than the envs do. If the adapter holds an unwrapped batch of Gymnasium envs or their twin, this
+module reads the backend's buffers instead. It keeps the stepper up to date, so resets, calls and
+checkpoints still take the normal path.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class DirectSteps:
         return cls(stepper, batch) if batch._backend.can_wait else None
 
     def _act(self, ac: Any, held: np.ndarray | None) -> Any:
-        """Take the step, and return the backend, which may be another one than before it."""
+        """Take the step, and return the backend, which the step may have replaced."""
         stepper = self._stepper
         ac, options = stepper.prepare_step(ac, held)
         stepper.undelivered = Attempt(stepper.env)

@@ -1,8 +1,9 @@
-"""Moves a running batch of real envs into worker processes, once that is seen to be worth it.
+"""Moves a running batch of real envs into worker processes, if timing shows that to be faster.
 
 The envs start in the program's own process, and their steps are timed as the program takes them.
-The workers are forks, so each has its envs in the very state that they were in, whatever their
-class. That is done only for envs that nothing ties to the rest of the program.
+The workers are forked, so each gets its envs in exactly their current state, whatever their class.
+Envs are moved only if they have no *ties*, that is, if they share no state with the rest of the
+program.
 """
 
 from __future__ import annotations
@@ -24,19 +25,20 @@ from batchenv.pool.cores import usable_cores
 from batchenv.pool.env import PoolEnv
 from batchenv.registry.placement import best_workers, transfer_seconds
 
-_MIN_STEPS, _MIN_SECONDS = 12, 0.03  # for which the envs are timed
-_INFO_SECONDS = 6e-6  # to send one row's info from a worker
-# What a step in workers costs beyond the pool's own round trip. A learner's threads add to that.
+_MIN_STEPS, _MIN_SECONDS = 12, 0.03  # how long to time the envs
+_INFO_SECONDS = 6e-6  # the time to send one row's info from a worker
+# The cost of a step in workers, beyond the pool's round trip. A learner's threads increase it.
 _HANDICAP_SECONDS, _HANDICAP_BESIDE_THREADS = 100e-6, 250e-6
-# The packages of the logs, files and idle renderers that a library's wrapper or env may have.
-# SB3's `Monitor` flushes every line. A file in a class of a user's is a tie, so it never gets here.
+# Packages whose objects can be forked: the logs, files and idle renderers that a library's wrapper
+# or env may hold. SB3's `Monitor` flushes every line. A file in a user's class counts as a tie, so
+# such an env is ruled out before this check.
 _SURVIVE_A_FORK = ("logging", "_io", "_csv", "csv", "stable_baselines3", "gymnasium")
-# For each `Mover`, by its id: the constants that its envs read. A forked worker has a copy of this.
+# The constants that each `Mover`'s envs read, by the mover's id. A forked worker inherits a copy.
 _constants: dict[int, list[tuple[Any, str]]] = {}
 
 
 def why_tied(envs: list[Any]) -> tuple[str | None, Ties]:
-    """Return why these new envs must stay in this process, if they must.
+    """Return why these new envs must stay in this process, or ``None``, and their ``Ties``.
 
     The list ``envs`` must be the caller's only reference to them.
     """
@@ -58,7 +60,10 @@ def _why_code_is_tied(envs: list[Any], ties: Ties) -> str | None:
 
 
 class Mover:
-    """Times the steps of ``batch``, and says when to move it. ``reason`` says why it may not."""
+    """Times the steps of a batch, and moves it to workers when that is faster.
+
+    ``reason`` says why the batch may not be moved, or is ``None``.
+    """
 
     def __init__(self, reason: str | None, ties: Ties) -> None:
         self.reason = reason
@@ -79,7 +84,7 @@ class Mover:
         self._seconds += seconds if self._steps else 0
 
     def move_if_worth_it(self, batch: Batch) -> PoolEnv | None:
-        """Return a pool that goes on in the place of ``batch``, if that is due."""
+        """Return a pool that replaces ``batch``, or ``None`` if it should not move now."""
         if self._steps < _MIN_STEPS or self._seconds < _MIN_SECONDS:
             return None
         rows = batch._backend
@@ -107,7 +112,7 @@ class Mover:
         self._values = [getattr(owner, name, None) for owner, name in self._constants]
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Python and JAX warn of any fork beside threads
+                warnings.simplefilter("ignore")  # Python and JAX warn about forks with threads
                 make = functools.partial(_share_of, rows)
                 pool = PoolEnv(make, rows.num, workers, timeout=None, start_method="fork")
         finally:
@@ -116,8 +121,7 @@ class Mover:
         return pool
 
     def pass_on_constants(self, pool: PoolEnv) -> None:
-        """If the program has assigned to a constant that the envs read, do so in the workers
-        too."""
+        """Update the workers' copy of any constant that the envs read and the program has set."""
         for index, (owner, name) in enumerate(self._constants):
             if (value := getattr(owner, name, None)) is not self._values[index]:
                 pool._apply(functools.partial(_assign, id(self), index, value))

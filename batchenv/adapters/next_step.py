@@ -1,4 +1,4 @@
-"""Lets rows whose episodes have just ended sit out a step, as next-step autoreset has them do."""
+"""Implements next-step autoreset, in which a row skips the step after its episode ends."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from batchenv.errors import UsageError
 
 
 class NextStepper(Stepper):
-    """It holds those rows still if the env can. If not, they take a dummy step, and are reset."""
+    """A ``Stepper`` in which chosen rows skip a step.
+
+    If the env cannot skip rows, they take a dummy step instead, and are then reset.
+    """
 
     def __init__(
         self, env: Env, advice: str | None = None, *, uncast_actions: bool = False
@@ -34,7 +37,7 @@ class NextStepper(Stepper):
         raise UsageError(f"next-step mode has a dummy step after each episode, and {why}. {advice}")
 
     def step_except(self, ac: Any, held: np.ndarray) -> StepResult:
-        """Step all but the rows of ``held``, which give a first observation and a reward of 0."""
+        """Step all rows except ``held``, which return a first observation and a reward of 0."""
         self.start_except(ac, held)
         return self.finish_except(held)
 

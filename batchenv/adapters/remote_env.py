@@ -1,7 +1,7 @@
-"""What a program gets when it reaches into the envs of an adapter.
+"""Proxies for a program that accesses the individual envs of an adapter.
 
-A write to a copy would be lost without a word. So data from a worker is read-only, and any other
-object stays in its worker, with a stand-in here.
+A write to a copy of a worker's data would be silently lost. So data from a worker is read-only, and
+any other object stays in its worker and is reached through a proxy.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class EnvList(_ReadOnlyList):
 
 
 class RemoteAttribute:
-    """Stands for what is at the end of ``path``, which starts at the env of ``row``."""
+    """A proxy for the object at the attribute path ``path`` of the env in ``row``."""
 
     def __init__(self, env: Env, row: int, path: tuple[str, ...], about: LeftInPlace) -> None:
         vars(self).update(_env=env, _row=row, _path=path, _about=about)
@@ -90,7 +90,7 @@ class RemoteAttribute:
         return self._ask("call_at", self._path, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A pickle or a deep copy is of the real object."""
+        """Pickle or deep-copy the real object, rather than the proxy."""
         return pickle.loads, (self._ask("pickle_at", self._path),)
 
     def __repr__(self) -> str:
@@ -98,7 +98,7 @@ class RemoteAttribute:
 
 
 def fetch(env: Env, row: int, path: tuple[str, ...], *, calls_methods: bool = False) -> Any:
-    """Return read-only data, or a stand-in. A method may be called instead, as Gymnasium does."""
+    """Return read-only data, or a proxy. ``calls_methods`` calls a method, as Gymnasium does."""
     (value,) = call_real_envs(env, RowCall("get_at", (path,)), [row])
     if not isinstance(value, LeftInPlace):
         return _read_only(value)

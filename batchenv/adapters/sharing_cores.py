@@ -1,8 +1,8 @@
-"""Gets torch's threads off the cores while the envs need them, where that is measured to pay.
+"""Pauses torch's idle threads while the envs step, if timing shows that to be faster.
 
-After each operation, torch's OpenMP threads spin for a while, and so slow down workers and a twin's
-threads. OpenMP can be told to let them go. It then has to start them again, which costs the learner
-time. The number of threads is never changed, since that could change the learner's results.
+After each operation, torch's OpenMP threads spin for a while, which slows down workers and a twin's
+threads. OpenMP can be told to release its threads. It then has to start them again, which costs the
+learner time. The number of threads is never changed, since that could change the learner's results.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def learner_has_threads() -> bool:
 
 @functools.cache
 def _pause_function(torch: Any) -> Callable[[int], int] | None:
-    """Return the function of the very OpenMP library that torch is linked with."""
+    """Return the pause function of the OpenMP library that torch is linked with, or ``None``."""
     try:
         return ctypes.CDLL(torch._C.__file__).omp_pause_resource_all  # type: ignore[no-any-return]
     except (AttributeError, OSError):
@@ -35,7 +35,7 @@ def _pause_function(torch: Any) -> Callable[[int], int] | None:
 
 
 class ThreadPauser:
-    """Times the program's whole loop with and without the pause, in turns, and keeps the faster."""
+    """Times the program's loop alternately with and without the pause, and keeps the faster."""
 
     def __init__(self) -> None:
         self.pauses = False
@@ -64,6 +64,6 @@ class ThreadPauser:
         if block < _TRIAL_BLOCKS:
             self.pauses = self._pause is not None and bool(block % 2)
         else:
-            # Medians, since some of the periods have a whole round of learning in them.
+            # Use medians, since some of the periods include a whole round of learning.
             without, paused = (statistics.median(each or [math.inf]) for each in self._periods)
             self.pauses = paused < without

@@ -1,4 +1,4 @@
-"""The spaces that an adapter shows."""
+"""The spaces that an adapter exposes."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from batchenv.errors import BatchEnvError
 def spaces_of(env: Env, library: Any) -> tuple[Any, Any]:
     """Return one row's observation space and action space, as classes of ``library``.
 
-    Gymnasium's vector envs show the very spaces of their first env, and programs rely on the seed
-    that an env function has given those. So where row 0's own space is equal, it is returned.
+    Gymnasium's vector envs expose the space objects of their first env, and programs rely on the
+    seed that an env function has given those. So if row 0's own space is seeded and equal to the
+    converted one, row 0's is returned.
     """
     spaces = [to_gym_space(env.ob_space, library), to_gym_space(env.ac_space, library)]
     for index, name in enumerate(("observation_space", "action_space")):

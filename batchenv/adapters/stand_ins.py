@@ -1,8 +1,8 @@
-"""Has Gymnasium's and SB3's vector env classes make our adapters, for ``batchenv exec``.
+"""Makes Gymnasium's and SB3's vector env classes create our adapters, for ``batchenv exec``.
 
-The stock classes stay where they are, so imports, ``isinstance`` and subclasses work as before.
-Each only gets a ``__new__``, which returns an object of a subclass. That subclass is our adapter
-where the results are known to be the same, and otherwise the stock class with a clock on its steps.
+The stock classes are not replaced, so imports, ``isinstance`` and subclasses work as before. Each
+only gets a ``__new__``, which returns an instance of a subclass. That subclass is our adapter if
+the results are known to be the same. Otherwise it is the stock class with its steps timed.
 """
 
 from __future__ import annotations
@@ -26,20 +26,20 @@ from batchenv.system.sandbox import SandboxError, run_in_sandbox
 from batchenv.twins.lifting import expect_liftable
 from batchenv.twins.real_envs import NoTwinError
 
-# By module: its class, and whether that makes its envs in other processes.
+# For each module: the name of its class, and whether that runs its envs in other processes.
 _STOCK = {
     "gymnasium.vector.sync_vector_env": ("SyncVectorEnv", False),
     "gymnasium.vector.async_vector_env": ("AsyncVectorEnv", True),
     "stable_baselines3.common.vec_env.dummy_vec_env": ("DummyVecEnv", False),
     "stable_baselines3.common.vec_env.subproc_vec_env": ("SubprocVecEnv", True),
 }
-# The arguments that change no result of envs that are tied to nothing.
+# Arguments that do not affect the results, if the envs share no state with the program.
 _HARMLESS = ("copy", "shared_memory", "context", "daemon", "start_method", "max_concurrency")
 
 
 @dataclass
 class Usage:
-    """What has become of one vector env of the program's."""
+    """A record of how one of the program's vector envs ran, and of its steps and time."""
 
     name: str
     lines: list[str]
@@ -52,7 +52,7 @@ usages: list[Usage] = []
 
 
 def install() -> None:
-    """From now on, the stock classes make our adapters. No library is imported for this."""
+    """Patch the stock classes, now or when they are imported. This imports no library."""
     sys.meta_path.insert(0, _PatchOnImport())
     for name in _STOCK.keys() & sys.modules.keys():
         _patch(sys.modules[name])
@@ -87,11 +87,11 @@ def _patch(module: Any) -> None:
 
 
 def _choose(stock: Any, is_parallel: bool, args: Any, kwargs: Any) -> Any:
-    """Return an object that is ready for its ``__init__``."""
+    """Return an uninitialized instance of our adapter, or of the timed stock class."""
     try:
         given = inspect.signature(stock.__init__).bind(None, *args, **kwargs).arguments
     except TypeError:
-        return object.__new__(stock)  # whose own `__init__` will say what is wrong
+        return object.__new__(stock)  # its `__init__` will report the bad arguments
     functions = given.pop("env_fns")
     others = {key: value for key, value in given.items() if key not in ("self", *_HARMLESS)}
     unusual = [key for key, value in others.items() if key != "autoreset_mode" and value != "same"]
@@ -126,12 +126,13 @@ def _why_stock(name: str, envs: list[Any]) -> str | None:
 
 
 def _why_stock_in_isolation(name: str, function: Callable[[], Any]) -> str | None:
-    """The stock class would never make an env in this process, so the first is tried elsewhere."""
+    """Run ``_why_stock`` in a sandbox, as the stock class makes no env in this process."""
     try:
         return run_in_sandbox(lambda report_progress: _why_stock(name, [function()]))
     except SandboxError as error:
         if "mujoco" not in sys.modules and importlib.util.find_spec("mujoco"):
-            importlib.import_module("mujoco")  # which starts a process, and so cannot be isolated
+            # This import starts a process, so it cannot be done in the sandbox.
+            importlib.import_module("mujoco")
             return _why_stock_in_isolation(name, function)
         return f"its env cannot be tried in isolation ({error})"
 
@@ -181,14 +182,15 @@ def _stand_in(stock: Any) -> type:
 
     kind: Any = _subclass(stock, mixin, adapter)
     kind.__init__ = init
-    # Our adapter takes these from the library's base class, and not from the stock class.
+    # Our adapter inherits these methods from the library's base class, so the stock class's
+    # versions must not take over.
     for name in vars(stock).keys() & {"close", "render", "step", "has_attr", "__del__"}:
         setattr(kind, name, getattr(mixin, name, None) or getattr(adapter, name))
     return kind  # type: ignore[no-any-return]
 
 
 def _refresh(reference: Any) -> None:
-    """Workers are never asked, since the program may be ending, and they may have ended."""
+    """Update an adapter's usage record, unless it has workers, which may have exited by now."""
     adapter = reference()
     if adapter is not None and not adapter._adapted.closed and not adapter._has_moved:
         adapter._usage.lines = adapter.explain_lines()
@@ -219,7 +221,7 @@ class _LikeStock:
 
 class _LikeSB3(_LikeStock):
     def set_attr(self: Any, attr_name: str, value: Any, indices: Any = None) -> None:
-        """SB3 sets it on the outermost wrapper, where our adapter would look for its owner."""
+        """Set the attribute on the outermost wrapper, as SB3 does, rather than on its owner."""
         self._note_exchange(attr_name, value)
         call = RowCall("set_at", ((attr_name,), value))
         call_real_envs(self._adapted, call, self._rows(indices))
@@ -227,7 +229,7 @@ class _LikeSB3(_LikeStock):
 
 class _LikeSubproc(_LikeSB3):
     def step_wait(self: Any) -> Any:
-        """Its rewards are in float64, where those of ``DummyVecEnv`` are in float32."""
+        """Return float64 rewards, as ``SubprocVecEnv`` does. ``DummyVecEnv``'s are float32."""
         ob, _, ended, infos = super().step_wait()  # type: ignore[misc]
         return ob, self._stepper.exact_rewards().copy(), ended, tuple(infos)
 

@@ -1,4 +1,4 @@
-"""Shows an ``Env`` as a ``VecEnv`` of OpenAI Baselines, whose interface SB3's extends."""
+"""Adapts an ``Env`` to the ``VecEnv`` interface of OpenAI Baselines, which SB3's extends."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from batchenv.interop.from_baselines import LAST_OB, TRUNCATED
 
 class VecStepper(Stepper):
     def finish_vec(self, always: dict[str, Any]) -> tuple[StepResult, list[dict[str, Any]]]:
-        """The step, and infos as a VecEnv has them, each with the items of ``always``."""
+        """Finish the step, and return it with ``VecEnv``-style infos that include ``always``."""
         step = self.finish()
         if self.env._has_no_infos():
             infos = list(map(dict.copy, [always] * self.env.num))
@@ -51,7 +51,7 @@ class ToBaselinesVecEnv(Adapter):
         self.env, self.num_envs = env, env.num
         self.observation_space = to_gym_space(env.ob_space, spaces)
         self.action_space = to_gym_space(env.ac_space, spaces)
-        self.reset_infos: list[dict[str, Any]] = [{} for _ in range(env.num)]  # as in SB3's
+        self.reset_infos: list[dict[str, Any]] = [{} for _ in range(env.num)]  # as in SB3
 
     def reset(self) -> Any:
         ob, self.reset_infos = self._stepper.reset()

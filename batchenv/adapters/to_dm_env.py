@@ -1,4 +1,4 @@
-"""Shows one row as a ``dm_env.Environment``."""
+"""Adapts an env of one row to ``dm_env.Environment``."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SHIMMY = "shimmy.dm_control_compatibility", "DmControlCompatibilityV0"
 class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
     """An env of one row as a ``dm_env.Environment``. A truncated episode ends with discount 1.
 
-    Over an id of ``dm_control/``, it has the specs and the time steps that ``suite.load`` gives.
+    For a ``dm_control/`` id, the specs and time steps are the same as with ``suite.load``.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = ToDmEnv(CountingEnv(episode_len=1))
@@ -63,13 +63,13 @@ class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
         ob, rew, terminated, truncated, info = self._stepper.step_one(action)
         self._is_between_episodes = terminated or truncated
         kind = dm_env.StepType.LAST if self._is_between_episodes else dm_env.StepType.MID
-        discount = info.get("discount", 1.0)  # as FromDmEnv leaves it
+        discount = info.get("discount", 1.0)  # FromDmEnv puts it there
         discount = np.float64(0 if terminated else discount)
         step = dm_env.TimeStep(kind, np.float64(rew), discount, self._in_order(ob))
         return self._stepper.deliver(step)
 
     def _in_order(self, ob: Any) -> Any:
-        """A Gymnasium space sorts its keys, and agents join the values in the suite's order."""
+        """Restore the suite's order of keys, which agents rely on. Gymnasium sorts them."""
         spec = self._own_observation_spec
         return type(spec)((key, ob[key]) for key in spec) if isinstance(spec, dict) else ob
 
@@ -84,7 +84,7 @@ class ToDmEnv(Adapter, dm_env.Environment):  # type: ignore[misc]
 
 
 def _own_spec(source: Env, method: str, space: ValType) -> Any:
-    """Return the spec of the dm_env that is behind a Gymnasium env, if it is that of ``space``."""
+    """Return the spec of the dm_env inside a Gymnasium env, if it matches ``space``."""
     if space != (source.ob_space if method == "observation_spec" else source.ac_space):
         return None
     with contextlib.suppress(BatchEnvError):

@@ -1,4 +1,4 @@
-"""Shows the parts of a pool through EnvPool's ``send`` and ``recv``."""
+"""Adapts the parts of a pool to EnvPool's ``send`` and ``recv``."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _Batch = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class _PartState:
-    """One part, and where it stands between ``send`` and ``recv``."""
+    """One part of the pool, and its state between ``send`` and ``recv``."""
 
     def __init__(self, env: Env, start: int) -> None:
         self.env = env
@@ -68,11 +68,12 @@ class _PartState:
 
 
 class ToEnvPool(Adapter):
-    """EnvPool's asynchronous interface, with its Gymnasium results and its next-step resets.
+    """EnvPool's asynchronous interface, with Gymnasium-style results and next-step autoreset.
 
     Args:
         env: A ``PoolEnv`` or ``RayEnv``; or a list of its parts, each wrapped as you like.
-        batch_size: How many rows ``recv`` gives: a whole number of equal parts. The default is all.
+        batch_size: How many rows ``recv`` returns. It must be a whole number of equal-sized parts.
+            The default is all the rows.
 
     Each ``info`` has ``"env_id"``, the rows of this batch, and ``"elapsed_step"``.
 
@@ -103,7 +104,7 @@ class ToEnvPool(Adapter):
         self._state_of_row = [state for state in self._states for _ in state.ids]
         self._sent: dict[Env, _PartState] = {}
         self._received: list[_PartState] = []
-        self._taken: _Batch | None = None  # kept until it is handed over, in case of Ctrl-C
+        self._taken: _Batch | None = None  # kept until it is returned, in case of Ctrl-C
         self._has_started = False
         self._wait_for_jax: Callable[[], None] = lambda: None
         self._checks: dict[int, ActionCheck] = {}
@@ -112,16 +113,16 @@ class ToEnvPool(Adapter):
 
     @property
     def observation_space(self) -> Any:
-        """One row's, as in EnvPool."""
+        """The observation space of a single row, as in EnvPool."""
         return to_gym_space(self.ob_space, require("gymnasium.spaces", "observation_space"))
 
     @property
     def action_space(self) -> Any:
-        """One row's, as in EnvPool."""
+        """The action space of a single row, as in EnvPool."""
         return to_gym_space(self.ac_space, require("gymnasium.spaces", "action_space"))
 
     def async_reset(self) -> None:
-        """Have every row start an episode, which ``recv`` then gives."""
+        """Start an episode in every row. ``recv`` then returns the first observations."""
         self._wait_for_jax()
         for state in self._states:
             state.is_fresh = True
@@ -131,8 +132,11 @@ class ToEnvPool(Adapter):
         self._taken = None
 
     def recv(self) -> _Batch:
-        """The ``batch_size`` finished rows that have waited longest, as ``(ob, rew, terminated,
-        truncated, info)``. The step after an episode's last gives the next one's first."""
+        """Return ``(ob, rew, terminated, truncated, info)`` for ``batch_size`` finished rows.
+
+        These are the rows that have waited longest. The step after the end of an episode returns
+        the first observation of the next.
+        """
         if self._taken is None:
             states = self._finished()
             with Uninterrupted():
@@ -144,7 +148,7 @@ class ToEnvPool(Adapter):
         if len(self._sent) < self._parts_per_batch:
             fix = "send actions for the rows received" if self._has_started else "call async_reset"
             raise UsageError(f"recv would wait for ever, since too few rows are stepping; {fix}")
-        # `_sent` is in the order of sending, and so of waiting.
+        # `_sent` is in the order of sending, so the part that has waited longest comes first.
         finished = set(ready(self._sent, self._parts_per_batch))
         states = [state for env, state in self._sent.items() if env in finished]
         return sorted(states[: self._parts_per_batch], key=lambda state: int(state.ids[0]))
@@ -162,14 +166,16 @@ class ToEnvPool(Adapter):
         return types_np.concat(obs), rew, terminated, truncated, info
 
     def get_info(self) -> list[dict[str, Any]]:
-        """The envs' own infos for the rows that ``recv`` has just given. Ask before ``send``."""
+        """Return the envs' own infos for the rows of the last ``recv``. Call before ``send``."""
         if not self._received or any(state.env in self._sent for state in self._received):
             raise UsageError("get_info belongs between recv and send")
         return [info for state in self._received for info in state.infos()]
 
     def send(self, action: Any, env_id: Any = None) -> None:
-        """Start a step of the rows ``env_id``, or of all, and return at once. They must be whole
-        parts that have been received."""
+        """Start a step of the rows ``env_id``, or of all rows, and return at once.
+
+        The rows must make up whole parts that ``recv`` has returned.
+        """
         if env_id is None and isinstance(action, dict) and action.keys() == {"action", "env_id"}:
             action, env_id = action["action"], action["env_id"]  # EnvPool's other form
         ids = np.arange(self.num_envs) if env_id is None else np.asarray(env_id)
@@ -188,7 +194,7 @@ class ToEnvPool(Adapter):
                 self._sent[state.env] = state
 
     def _places(self, ids: np.ndarray) -> dict[_PartState, list[int]]:
-        """For each part in ``ids``, where its rows stand there."""
+        """Return the positions in ``ids`` of each part's rows."""
         is_list = ids.ndim == 1 and ids.dtype.kind in "iu"
         place = {row: index for index, row in enumerate(ids.tolist() if is_list else [])}
         if not place or len(place) < len(ids) or min(place) < 0 or max(place) >= self.num_envs:
@@ -213,12 +219,12 @@ class ToEnvPool(Adapter):
         return places
 
     def step(self, action: Any, env_id: Any = None) -> _Batch:
-        """``send``, then ``recv``."""
+        """Call ``send``, and return the result of ``recv``."""
         self.send(action, env_id)
         return self.recv()
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
-        """``async_reset``, then the ``ob`` and ``info`` of one ``recv``."""
+        """Call ``async_reset``, and return the ``ob`` and ``info`` of one ``recv``."""
         self.async_reset()
         ob, *_, info = self.recv()
         return ob, info
@@ -233,7 +239,7 @@ class ToEnvPool(Adapter):
         return self._taken is None
 
     def _save_adapter(self) -> Columns:
-        """Steps that are under way are waited for, and their results kept for ``recv``."""
+        """Return the state. Steps in progress are finished first, and kept for ``recv``."""
         for state in self._sent.values():
             if not state.is_fresh:
                 state.result = state.result or state.recv()

@@ -1,4 +1,4 @@
-"""Shows one row through the old gym interface, as gym3 does."""
+"""Adapts an env of one row to the old gym interface, as gym3 does."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from batchenv.system.extras import require
 
 
 def old_spaces(purpose: str) -> Any:
-    """gym's ``spaces`` if the program has imported gym, and otherwise Gymnasium's."""
+    """Return gym's ``spaces`` if the program has imported gym, and otherwise Gymnasium's."""
     return (sys.modules.get("gym") or require("gymnasium", purpose)).spaces
 
 
 class ToGymEnv(Adapter):
-    """An env of one row with gym 0.21's interface: ``reset()`` gives the observation alone, and
-    ``step`` gives four values. For today's interface, use ``ToGymnasiumEnv``.
+    """An env of one row with gym 0.21's interface.
+
+    ``reset()`` returns only the observation, and ``step`` returns four values. For Gymnasium's
+    interface, use ``ToGymnasiumEnv``.
 
     Its spaces are gym's if the program has imported gym, and otherwise Gymnasium's.
 
@@ -61,7 +63,7 @@ class ToGymEnv(Adapter):
         if truncated and not terminated:
             info["TimeLimit.truncated"] = True
         done: Any = terminated or truncated
-        if is_installed():  # gym3 gives NumPy's flag, where gym's own checks want Python's
+        if is_installed():  # gym3 returns a NumPy bool, but gym's own checks need a Python bool.
             done = np.bool_(done)
         return self._stepper.deliver((ob, np.float64(rew), done, info))
 

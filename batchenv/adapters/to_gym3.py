@@ -1,4 +1,4 @@
-"""Shows an ``Env`` to the real gym3 package."""
+"""Adapts an ``Env`` to the real gym3 package."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ else:
 class ToGym3Env(Adapter, gym3.Env):  # type: ignore[misc]
     """A real ``gym3.Env`` with gym3's own spaces, for its wrappers and for code that checks types.
 
-    Choices that do not start at 0 are shifted to do so. gym3 has no tuples and no objects.
+    Discrete spaces that do not start at 0 are shifted to do so. gym3 has no spaces for tuples or
+    objects.
     """
 
     def __init__(self, env: Env) -> None:
@@ -48,7 +49,7 @@ class ToGym3Env(Adapter, gym3.Env):  # type: ignore[misc]
     def close(self) -> None:
         self.env.close()
 
-    # It has no state of its own.
+    # Checkpoints. This adapter has no state of its own.
 
     def _is_between_steps(self) -> bool:
         return True

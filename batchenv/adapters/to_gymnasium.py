@@ -1,4 +1,4 @@
-"""Shows an ``Env`` to Gymnasium, as a vector env or as a single one."""
+"""Adapts an ``Env`` to Gymnasium, as a vector env or as a single env."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         return step.ob, rewards, step.terminated, truncated, infos
 
     def _step_and_wait(self, actions: Any) -> Results:
-        """Take a step after which the rows that have ended show their last observations."""
+        """Take a step in which the rows that end return their final observations."""
         stepper: Any = self._stepper
         held = self._rows_to_hold()
         step = stepper.step(actions) if held is None else stepper.step_except(actions, held)
@@ -135,7 +135,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         return ob, rewards, step.terminated, truncated, infos
 
     def _rows_to_hold(self) -> np.ndarray | None:
-        """Return a mask of the rows that get a reset in place of this step, if there are any."""
+        """Return a mask of the rows that are reset instead of stepped, or ``None``."""
         held = self._stepper.ended_rows()
         if not any(held.tolist()):
             return None
@@ -161,7 +161,8 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env with the same arguments, or read an attribute."""
-        if self._was_given_a_batch or name == "render":  # a batch is always in mid-episode
+        # A batch is always in mid-episode, so start its first episodes if need be.
+        if self._was_given_a_batch or name == "render":
             self._stepper.begin()
         return self._call(name, *args, **kwargs)
 
@@ -177,7 +178,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
 
     @property  # type: ignore[misc]
     def np_random_seed(self) -> Any:
-        """Each env's, as in ``SyncVectorEnv``. Compiled rows have none, so then the adapter's."""
+        """Each env's seed, as in ``SyncVectorEnv``. For compiled rows, the adapter's seed."""
         try:
             return self.get_attr("np_random_seed")
         except AttributeError:
@@ -213,7 +214,7 @@ class ToGymnasiumVectorEnv(VectorAdapter, gymnasium.vector.VectorEnv):  # type: 
         self._close_batch()
 
     def __del__(self) -> None:
-        """The env may be in use elsewhere, so it is not closed with a discarded adapter."""
+        """Do not close the env when the adapter is discarded, as it may be in use elsewhere."""
 
 
 class ToGymnasiumEnv(Adapter, gymnasium.Env):  # type: ignore[type-arg]

@@ -1,4 +1,4 @@
-"""Shows an ``Env`` to Stable-Baselines3."""
+"""Adapts an ``Env`` to Stable-Baselines3."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ else:
 class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
     """A Stable-Baselines3 ``VecEnv``, with the results of a ``DummyVecEnv``.
 
-    ``env`` is an ``Env``; or a list of functions that each make a Gymnasium env, so the class
-    serves as ``make_vec_env``'s ``vec_env_cls``. Those envs run in the fastest way that gives the
-    same results, unless ``workers`` or another option of ``PoolEnv`` is given. ``accelerate`` is as
-    for ``make``. Choices that do not start at 0 are shifted to do so.
+    ``env`` is an ``Env``, or a list of functions that each make a Gymnasium env. The second form
+    lets the class serve as ``make_vec_env``'s ``vec_env_cls``. Those envs run in the fastest way
+    that gives the same results, unless ``workers`` or another option of ``PoolEnv`` is given.
+    ``accelerate`` is as for ``make``. Discrete spaces that do not start at 0 are shifted to do so.
 
     >>> import batchenv
     >>> envs = ToSB3VecEnv(batchenv.make("CartPole-v1", num=4))
@@ -90,7 +90,8 @@ class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
 
     def step_async(self, actions: Any) -> None:
         if self._ac_layout.is_leaf and type(actions) is np.ndarray and actions.dtype.kind == "f":
-            actions = self._ac_layout.leaves[0].fit(actions, self.num_envs)  # as for MultiBinary
+            # Integer actions may arrive as floats, as those of MultiBinary do.
+            actions = self._ac_layout.leaves[0].fit(actions, self.num_envs)
         self._before_step()
         self._stepper.start(actions)
 
@@ -151,7 +152,8 @@ class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
         if not self._calls_any_method:
             refuse_stepping(method_name)
         self._note_exchange(method_name, *method_args, *method_kwargs.values())
-        if self._was_given_a_batch or method_name == "render":  # a batch is always in mid-episode
+        # A batch is always in mid-episode, so start its first episodes if need be.
+        if self._was_given_a_batch or method_name == "render":
             self._stepper.begin()
         self._stepper.note_change()
         if self._has_gym_rows:
@@ -168,7 +170,11 @@ class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
         return [results[row] for row in rows]
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        """``EpisodeStatistics`` counts as SB3's ``Monitor``, whose ``info["episode"]`` it gives."""
+        """Return whether each row has the wrapper.
+
+        ``EpisodeStatistics`` counts as SB3's ``Monitor``, since it also provides
+        ``info["episode"]``.
+        """
         is_monitor = wrapper_class is require("stable_baselines3.common.monitor", "SB3").Monitor
         kinds = (wrapper_class, EpisodeStatistics) if is_monitor else (wrapper_class,)
         is_outside = any(isinstance(layer, kinds) for layer in layers(self._adapted))

@@ -1,4 +1,4 @@
-"""Gives and takes torch tensors."""
+"""A wrapper that returns and accepts torch tensors."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ else:
 
 
 class TorchWrapper(Wrapper, changes=("observations", "rewards", "boundaries", "actions")):
-    """``observe`` and ``ending`` give tensors on ``device``, and ``act`` takes them from anywhere.
+    """Makes ``observe`` and ``ending`` return tensors on ``device``.
 
-    On the CPU they share the memory of the env's arrays. Objects and infos stay as they are. The
-    other wrappers work on arrays, so this one goes on last.
+    ``act`` accepts tensors on any device. On the CPU, the tensors share memory with the env's
+    arrays. Objects and infos are not converted. The other wrappers work on arrays, so this one must
+    be the outermost.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = TorchWrapper(CountingEnv(2))
@@ -47,7 +48,7 @@ class TorchWrapper(Wrapper, changes=("observations", "rewards", "boundaries", "a
             return array
         flags = array.flags
         if not flags.writeable or not (flags.c_contiguous or min(array.strides) >= 0):
-            array = array.copy()  # torch can share neither
+            array = array.copy()  # torch cannot share read-only arrays or negative strides
         tensor = torch.from_numpy(array)
         return tensor if self._is_on_cpu else tensor.to(self.device)
 

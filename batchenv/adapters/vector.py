@@ -1,8 +1,9 @@
-"""What the adapters to Gymnasium's and SB3's vector envs have in common.
+"""The code shared by the adapters to Gymnasium's and SB3's vector envs.
 
-Given a list of env functions and no ``workers``, they take the fastest way that gives the results
-of ``SyncVectorEnv`` and ``DummyVecEnv``. They build the envs in this process, and lift them onto a
-twin if they can. If not, they step the real envs, and move those to workers if that will pay.
+Given a list of env functions and no ``workers``, these adapters choose the fastest way to get the
+results of ``SyncVectorEnv`` and ``DummyVecEnv``. They build the envs in this process, and replace
+them with a twin if they can. Otherwise they step the real envs, and move them to workers if that is
+faster.
 """
 
 from __future__ import annotations
@@ -38,7 +39,11 @@ def _refuse_to_replace(row: int, env: Any) -> None:
 
 
 class VectorAdapter(Adapter):
-    """A subclass calls ``_open``, defines ``_drive``, and tells of each step's start and end."""
+    """The base class of the two adapters.
+
+    A subclass calls ``_open``, defines ``_drive``, and calls ``_before_step`` and ``_after_step``
+    around each step.
+    """
 
     _mover: Mover | None = None
     _has_moved = False
@@ -77,7 +82,7 @@ class VectorAdapter(Adapter):
         return self._batch_of(factory, envs)
 
     def _batch_of(self, factory: GymFactory, envs: list[Any]) -> Env:
-        """Return a batch in this process. The list is the only reference to the new ``envs``."""
+        """Return a batch in this process. The list must be the only reference to ``envs``."""
 
         def prepare_to_move() -> None:
             self._mover = Mover(*why_tied(envs)) if len(envs) > 1 else None
@@ -91,7 +96,7 @@ class VectorAdapter(Adapter):
         self._drive(env)
 
     def _drive(self, env: Env) -> None:
-        """Make the stepper, and all else that refers to ``env``."""
+        """Create the stepper, and everything else that refers to ``env``."""
         raise NotImplementedError
 
     @property
@@ -103,12 +108,14 @@ class VectorAdapter(Adapter):
 
     @property
     def envs(self) -> list[Any]:
-        """Each row's Gymnasium env. Taking these hands a twin's rows over to them for good.
+        """Each row's Gymnasium env.
 
-        The envs of workers are stand-ins, which fetch attributes and pass calls on.
+        Reading this permanently replaces a twin with the real envs. An env in a worker is returned
+        as a proxy, which fetches attributes and forwards calls.
         """
         env = self.env
-        call_real_envs(env, RowCall("has_attribute", ("spec",)), [0])  # which fails for other rows
+        # This raises if the rows are not Gymnasium envs.
+        call_real_envs(env, RowCall("has_attribute", ("spec",)), [0])
         backend = None if self._source is None else self._source._backend
         if isinstance(backend, Twin):
             backend = backend.hand_over("the program has taken the adapter's `envs`")
@@ -127,12 +134,15 @@ class VectorAdapter(Adapter):
             present[row] = env
 
     def _fetch(self, name: str, rows: Iterable[int], *, calls_methods: bool) -> list[Any]:
-        """Return an attribute of envs that have moved, as the program may think them its own."""
+        """Return an attribute of envs that moved to workers, as read-only data or a proxy.
+
+        The program may believe that the envs are still in its own process.
+        """
         self._before_call()
         return [fetch(self._adapted, row, (name,), calls_methods=calls_methods) for row in rows]
 
     def _note_exchange(self, name: str, *values: Any) -> None:
-        """The program has passed these values to the envs, or has had them from the envs."""
+        """Record values passed to or from the envs. A mutable one rules out a move to workers."""
         if self._mover is not None and name not in DESCRIPTIONS and not is_immutable(values):
             self._mover.forbid(f"the program shares an object with the envs, by {name!r}")
 

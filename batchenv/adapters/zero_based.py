@@ -1,4 +1,4 @@
-"""Shifts choices to count from 0, for consumers that know no other start."""
+"""Shifts discrete spaces to start at 0, for libraries that support no other start."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from batchenv.wrappers.map_ob import LeafMap, LeafMaps, TransformObservation
 
 
 def zero_based(env: Env) -> Env:
-    """``env``, wrapped if a ``Discrete`` or ``MultiDiscrete`` of it starts elsewhere."""
+    """Return ``env``, wrapped if a ``Discrete`` or ``MultiDiscrete`` does not start at 0."""
     if (obs := shifts(env.ob_space, "observation", np.subtract)) is not None:
         env = TransformObservation(env, obs.of_batch, obs.space)
     if (acs := shifts(env.ac_space, "action", np.add)) is not None:

@@ -1,1 +1,1 @@
-"""Shows a batch to JAX, as functions that work inside ``jit``."""
+"""Adapts a batch to JAX, as functions that work inside ``jit``."""

@@ -1,7 +1,8 @@
-"""Notices a Ctrl-C from any thread.
+"""Detects a Ctrl-C from any thread.
 
-Python runs signal handlers only in its main thread, and that may be waiting inside XLA for as long
-as a ``scan`` lasts. But it also writes the number of each signal to a socket, if it is given one.
+Python runs signal handlers only in its main thread, which may be blocked inside XLA for the whole
+of a ``scan``. But Python also writes the number of each signal to a socket, if it is given one, and
+any thread can read that.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import time
 from batchenv.errors import BatchEnvError
 
 _SECONDS_BETWEEN_LOOKS = 0.02
-# Without a run's id, calls that follow each other this closely are taken to be of one run.
+# If there is no run id, calls that are this close together are assumed to belong to one run.
 _SECONDS_WITHIN_A_RUN = 0.25
 
 
@@ -34,12 +35,12 @@ class CtrlCWatch:
         self._last_look = 0.0
         if threading.current_thread() is threading.main_thread():
             earlier = signal.set_wakeup_fd(_sockets()[1].fileno(), warn_on_full_buffer=False)
-            if earlier not in (-1, _sockets()[1].fileno()):  # an event loop needs its own
+            # An event loop has set it, and needs it.
+            if earlier not in (-1, _sockets()[1].fileno()):
                 signal.set_wakeup_fd(earlier)
 
     def check(self, run_id: int | None) -> None:
-        """Raise if Ctrl-C has been pressed during the run of a compiled function that is
-        calling."""
+        """Raise if Ctrl-C was pressed during the current run of the calling compiled function."""
         now = time.monotonic()
         since = now - self._last_look
         if since < _SECONDS_BETWEEN_LOOKS:
@@ -49,7 +50,7 @@ class CtrlCWatch:
         signals = b""
         with contextlib.suppress(BlockingIOError):
             signals = _sockets()[0].recv(65536)
-        # A program with a handler of its own has decided for itself what Ctrl-C is to do.
+        # If the program has its own SIGINT handler, that handler decides what Ctrl-C does.
         ends_program = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if signal.SIGINT in signals and is_same_run and ends_program:
             raise BatchEnvError("interrupted by Ctrl-C")

@@ -15,7 +15,11 @@ _HANDLE: Output = ("the handle", (8,), np.uint8)
 
 
 class XlaFunctions:
-    """As in EnvPool, the handle has no meaning. Passing it on only keeps the calls in order."""
+    """The functions that ``ToEnvPool.xla`` returns.
+
+    As in EnvPool, the handle's value has no meaning. Passing it along only keeps the calls in
+    order.
+    """
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool

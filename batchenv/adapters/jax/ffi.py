@@ -1,10 +1,11 @@
 """Lets XLA call a Python function on the CPU, through its foreign function interface (FFI).
 
-That takes a few microseconds, where JAX's own callbacks take hundreds. This is the only module that
-knows the interface's C structs. It was tested on version 0.3 of it, which jaxlib 0.10 has.
+Such a call takes a few microseconds, whereas JAX's own callbacks take hundreds. This is the only
+module that knows the FFI's C structs. It was tested on version 0.3 of the FFI, which jaxlib 0.10
+has.
 
-The handler is machine code, and not a callback of ``ctypes``. Python may raise
-``KeyboardInterrupt`` anywhere in its own code, and XLA must get a valid answer even then.
+The handler is machine code rather than a ``ctypes`` callback. Python may raise
+``KeyboardInterrupt`` anywhere in Python code, and XLA must get a valid answer even then.
 """
 
 from __future__ import annotations
@@ -27,8 +28,8 @@ KNOWN_VERSIONS = [(0, 3)]
 _TARGET = "batchenv_call"
 _MAX_MESSAGE_BYTES = 16_384
 
-# The handler gets the address of these words as the call's one attribute. After them come the
-# address and the size of each input's array, and then those of each output's.
+# The call's only attribute is the address of an array of 64-bit words, which starts with these
+# fields. They are followed by the address and size of each input array, then of each output array.
 _FUNCTION, _LOCK, _MESSAGE, _RUN_ID, _FIRST_ARRAY = range(5)
 _HANDLER = """
 declare ptr @memcpy(ptr, ptr, i64)
@@ -149,13 +150,13 @@ fail:
   ret ptr %error
 }
 """
-# A compiled function has their addresses, and there is no telling how long it lasts.
+# These objects are never freed. Compiled functions hold their addresses, for an unknown time.
 _kept: list[Any] = []
 _threads = threading.local()
 
 
 def installed_version() -> tuple[int, ...]:
-    """Return the version of the interface, from jaxlib's own header; or nothing, without that."""
+    """Return the FFI's version from jaxlib's header file, or ``()`` if that is missing."""
     header = Path(require("jaxlib", "ToJaxEnv").__file__).parent / "include/xla/ffi/api/c_api.h"
     text = header.read_text("utf-8") if header.exists() else ""
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
@@ -214,9 +215,9 @@ class ForeignCall:
         return list(call(*arguments, words=np.int64(self._array.ctypes.data)))
 
     def _run(self) -> bool:
-        """Return whether it has succeeded. Only a Ctrl-C gets out of it as an exception."""
+        """Call the function, and return True on success. Only a Ctrl-C is raised from here."""
         if not vars(_threads):
-            # Or else Python would set up each of XLA's threads anew in every call.
+            # Keep this thread's Python state alive. Otherwise it would be recreated in every call.
             _threads.state = ctypes.pythonapi.PyGILState_Ensure()
         try:
             self._function(self._words[_RUN_ID])

@@ -1,4 +1,4 @@
-"""Calls a function of NumPy arrays from inside JAX, exactly once each time that it is reached."""
+"""Calls a NumPy function from inside JAX, exactly once each time that execution reaches it."""
 
 from __future__ import annotations
 
@@ -22,34 +22,34 @@ jax = require("jax", "ToJaxEnv")
 
 # It gets the inputs, and returns a value for each output. It must not keep the arrays.
 HostFunction = Callable[[Sequence[np.ndarray]], Sequence[Any]]
-Output = tuple[str, tuple[int, ...], Any]  # its name in errors, its shape, and its own dtype
+Output = tuple[str, tuple[int, ...], Any]  # a name for errors, a shape, and the dtype outside JAX
 
 
 def wait_for_running_calls() -> None:
-    """JAX returns before its work is done. Whoever reads that work's results gets its errors."""
+    """Wait for JAX's asynchronous work. Its errors are left to whoever reads the results."""
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         jax.effects_barrier()
 
 
 class Host:
-    """The calls of one env, which take turns. They go through XLA's FFI, or else are callbacks."""
+    """Runs one env's calls from JAX, one at a time, through XLA's FFI or else as callbacks."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._uses_ffi = ffi.is_usable()
         self._ctrl_c = CtrlCWatch()
         self._calls: dict[Any, Callable[..., list[Any]]] = {}
-        # So that it comes before the end of the env's workers and recorders.
+        # Register the handler again, so that it runs before the env's workers and recorders stop.
         atexit.unregister(wait_for_running_calls)
         atexit.register(wait_for_running_calls)
 
     def call(self, function: HostFunction, inputs: list[Any], outputs: list[Output]) -> list[Any]:
-        """Return the outputs as JAX's arrays, in the dtypes that its ``x64`` setting allows."""
+        """Return the outputs as JAX arrays, in the dtypes that JAX's ``x64`` setting allows."""
         given = tuple((value.shape, np.dtype(value.dtype)) for value in inputs)
         wanted = tuple((shape, jax.dtypes.canonicalize_dtype(kind)) for _, shape, kind in outputs)
         key = function, given, wanted
         if key not in self._calls:
-            # By their places, the integers that JAX has no room for unless they are small.
+            # The names, by position, of the integer outputs that JAX narrows, which may overflow.
             narrowed = {
                 place: name
                 for place, (name, _, kind) in enumerate(outputs)
@@ -94,7 +94,7 @@ class Host:
 
 
 class ObservationTree:
-    """Turns the leaves of a batch of observations into a pytree, which has no text in it."""
+    """Turns the leaves of a batch of observations into a pytree, omitting text and objects."""
 
     def __init__(self, space: ValType) -> None:
         self._space = space
@@ -124,8 +124,10 @@ def _build(space: Any, leaves: Any) -> Any:
 
 
 def action_leaves(space: ValType, action: Any, num: int) -> list[Any]:
-    """Return the leaves of a traced action. One of the wrong structure, shape or kind is refused
-    now, while its values are checked when the step is taken."""
+    """Return the leaves of a traced action.
+
+    A wrong structure, shape or type is rejected now. The values are checked when the step runs.
+    """
     check = ActionCheck(space, num, Reals.UNCHECKED)
     if any(leaf.is_object for leaf in check.layout.leaves):
         raise SpaceError(f"JAX has arrays of numbers only, and the action is {space}")

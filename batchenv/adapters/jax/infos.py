@@ -1,4 +1,4 @@
-"""The keys of the infos that a step in JAX is to return, whose shapes must be known beforehand."""
+"""Selects the info keys that a step in JAX returns. Their shapes must be known in advance."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from batchenv.errors import UsageError
 from batchenv.interop.vector_infos import get_info_arrays
 
 Path = tuple[str, ...]
-_EPISODE = {"r": float, "l": int, "t": float}  # as `EpisodeStatistics` and Gymnasium have it
+_EPISODE = {"r": float, "l": int, "t": float}  # as in `EpisodeStatistics` and Gymnasium
 
 
 class InfoKeys:
-    """``wanted`` is a list of keys, or a dict from keys to dtypes or to more such dicts."""
+    """The info keys to return. ``wanted`` is a list of keys, or a nested dict of their dtypes."""
 
     def __init__(self, env: Env, wanted: Sequence[str] | Mapping[str, Any]) -> None:
         if not isinstance(wanted, list | tuple | Mapping):
             raise UsageError(f"info must be a list of keys, such as ['success']; got {wanted!r}")
         self._env = env
-        # A key that was merely listed must be in the first step's info, or it may be misspelt.
+        # A key given without a dtype must be in the first step's info. This catches misspellings.
         self._unseen = [] if isinstance(wanted, Mapping) else [x for x in wanted if x != "episode"]
         if not isinstance(wanted, Mapping):
             example = env.get_info()[0] if wanted else {}
@@ -57,7 +57,8 @@ class InfoKeys:
                 return column
             mask, infos = infos[f"_{key}"], infos[key]
         values = np.asarray(infos)
-        if values.dtype.hasobject and not isinstance(infos, dict):  # as NumPy's booleans are kept
+        # NumPy's booleans are stored in object arrays.
+        if values.dtype.hasobject and not isinstance(infos, dict):
             given = np.array(values[mask].tolist())
         else:
             given = values[mask] if values.ndim else values
@@ -81,7 +82,11 @@ class InfoKeys:
 
 
 def _kind_like(key: str, example: Any) -> Any:
-    """An int in a reset's info is often a float in a step's, so every single number is a float."""
+    """Return the dtype, and any shape, for an info key with this example value.
+
+    Every scalar number becomes a float, since an int in a reset's info is often a float in a
+    step's.
+    """
     if isinstance(example, np.ndarray) and example.ndim and example.dtype.kind in "biuf":
         return example.dtype, example.shape
     if isinstance(example, bool | np.bool_):

@@ -24,13 +24,13 @@ from batchenv.core.layout import Layout
 from batchenv.core.stepper import Stepper
 from batchenv.errors import ClosedError, UsageError, whole_number
 
-# A handle is three numbers: which env it is of, how many handles that has given out, and its group.
+# A handle is three numbers: the env's id, how many handles the env has issued, and the group.
 _ENV, _COUNT, _GROUP = range(3)
 _RESUME, _RESET, _RESET_WITH_SEED = range(3)
 
 
 class JaxStep(NamedTuple):
-    """What a step returns. Where an episode has ended, ``ob`` is already the next one's first.
+    """The results of a step. Where an episode has ended, ``ob`` is the first of the next one.
 
     ``last_ob`` has the observation that the action led to in every row, so bootstrap from that.
     ``truncated`` is true only where ``terminated`` is not.
@@ -47,15 +47,15 @@ class JaxStep(NamedTuple):
 class ToJaxEnv(Adapter):
     """Gives ``env`` a ``reset`` and a ``step`` that work inside ``jit``, ``scan`` and ``vmap``.
 
-    The env itself stays outside JAX. A *handle* stands for its present state, and is good for one
-    step, which returns the next handle. That is what keeps the steps in order.
+    The env itself stays outside JAX. A *handle* represents its current state. Each handle is valid
+    for one step, which returns the next handle. This keeps the steps in order.
 
     Args:
-        info: The keys of the infos to return. Each is a float, or NaN in a row that lacks it,
-            unless the reset's info shows it to be a bool or an array. A dict gives each key its
-            dtype.
-        groups: Splits the rows into that many equal shares, for ``vmap``. Handles and results then
-            have a first axis for the groups.
+        info: The info keys to return. Each is returned as a float, with NaN in a row that lacks it,
+            unless it is a bool or an array in the reset's info. To set each key's dtype, pass a
+            dict.
+        groups: Splits the rows into that many equal groups, for ``vmap``. Handles and results then
+            have a leading axis for the groups.
 
     >>> import batchenv
     >>> with ToJaxEnv(batchenv.make("CartPole-v1", num=4, seed=0)) as envs:
@@ -77,7 +77,7 @@ class ToJaxEnv(Adapter):
         self.groups = groups if groups is None else whole_number("groups", groups, 1)
         if env.num % (self.groups or 1):
             raise UsageError(f"{groups} groups cannot have equal shares of {env.num} rows")
-        self.num = env.num // (self.groups or 1)  # the rows of each group
+        self.num = env.num // (self.groups or 1)  # the number of rows in each group
         self._observations = ObservationTree(env.ob_space)
         self._ac_layout = Layout(env.ac_space, "action")
         self._info = InfoKeys(env, info)
@@ -88,7 +88,7 @@ class ToJaxEnv(Adapter):
         self._handles[:, _GROUP] = range(len(self._handles))
         self._count = 0
         self._is_direct = False
-        self._moves: int | None = None  # the env's count, when the present handles were given out
+        self._moves: int | None = None  # `Progress.moves` when the current handles were issued
         self._adapt(env)
 
         vmappable = jax.custom_batching.custom_vmap(self._trace_step)
@@ -110,7 +110,7 @@ class ToJaxEnv(Adapter):
         return self._begin([_RESET_WITH_SEED, seed], after)
 
     def resume(self) -> tuple[Any, Any]:
-        """Return ``(handle, ob)`` for the env as it is now, as after ``set_state`` or an error."""
+        """Return ``(handle, ob)`` for the current state, as after ``set_state`` or an error."""
         return self._begin([_RESUME, 0], None)
 
     def _begin(self, request: list[Any], after: Any) -> tuple[Any, Any]:
@@ -124,7 +124,7 @@ class ToJaxEnv(Adapter):
         return self._step(handle, leaves)  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """Wait for the steps that JAX has yet to take, and close the env."""
+        """Wait for the steps that JAX still has queued, and close the env."""
         wait_for_running_calls()
         with self._host.lock:
             self.env.close()
@@ -135,7 +135,7 @@ class ToJaxEnv(Adapter):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    # What JAX traces.
+    # The functions that JAX traces.
 
     def _trace_start(self, request: Any, after: Any) -> tuple[Any, Any]:
         outputs = [self._handle_output(), *self._observations.outputs(self.env.num)]
@@ -158,7 +158,8 @@ class ToJaxEnv(Adapter):
             )
         if handle.ndim == 1:
             leaves = action_leaves(self.ac_space, self._ac_layout.build(ac), self.num)
-            # JAX traces this for one group before it applies `vmap`, so it cannot refuse just yet.
+            # JAX traces this for one group before it applies `vmap`, so a call without `vmap` can
+            # only be rejected at run time.
             function = self._step_on_host if (self.groups or 1) == 1 else self._refuse_one_group
             handles, step = self._call_step(function, handle[None], leaves, self.num)
             return handles[0], step
@@ -203,7 +204,7 @@ class ToJaxEnv(Adapter):
         step = JaxStep(tree(ob), reward, terminated, truncated, tree(last), self._info.tree(info))
         return handles, step
 
-    # What runs outside JAX, in one of its threads.
+    # The functions that run outside traced code, on one of JAX's threads.
 
     def _start_on_host(self, inputs: Sequence[np.ndarray]) -> list[Any]:
         kind, seed = inputs[0].tolist()
@@ -235,7 +236,7 @@ class ToJaxEnv(Adapter):
             results = self._step_directly(ac) if self._is_direct else self._step_by_stepper(ac)
         except UsageError:
             if env._stack_traits.counts_moves and attempt.outcome() is NOTHING:
-                self._moves = moves  # the action was refused, so the handle is still good
+                self._moves = moves  # the action was rejected, so the handle is still valid
             raise
         if self._info.kinds:
             results += self._info.values()
