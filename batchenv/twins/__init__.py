@@ -1,6 +1,6 @@
-"""Twins: fast copies of Gymnasium envs that give the real envs' own results, to the bit.
+"""Twins: fast copies of Gymnasium envs that give the real envs' own results, bit for bit.
 
-These names are for giving an env of your own a twin.
+Use the names in this module to write a twin for an env of your own.
 """
 
 from typing import TYPE_CHECKING

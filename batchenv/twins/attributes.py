@@ -1,4 +1,4 @@
-"""Moves the attributes of a real env into a twin's arrays, and back."""
+"""Copies the attributes of a real env into a twin's arrays, and back."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def read_attribute(core: Any, path: str) -> Any:
 
 
 def setting_of(value: Any) -> Any:
-    """Return a copy of plain data, or a description of a function, to compare others with."""
+    """Return a copy of plain data, or a description of a function, for later comparison."""
     return snapshot(value) if is_plain_data(value) else describe(value)
 
 
@@ -41,7 +41,7 @@ def has_setting(core: Any, path: str, setting: Any) -> bool:
 
 
 def load_attribute(core: Any, path: str, target: np.ndarray) -> None:
-    """Copy an attribute into ``target``, or refuse if that cannot hold it exactly."""
+    """Copy an attribute into ``target``. Raise ``NoTwinError`` if the copy would be inexact."""
     value = read_attribute(core, path)
     given = np.asarray(value if is_plain_data(value) else None)
     if given.dtype.kind in "biuf" and given.shape == target.shape:
@@ -58,7 +58,8 @@ def load_attribute(core: Any, path: str, target: np.ndarray) -> None:
 def write_attribute(core: Any, path: str, source: np.ndarray, like: Any) -> None:
     """Set an attribute to the value of ``source``, with the type of ``like``.
 
-    The type matters, since a float32 beside a Python float rounds unlike one beside NumPy's.
+    The type matters: arithmetic on a float32 rounds differently with a Python float than with a
+    NumPy float.
     """
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, core)

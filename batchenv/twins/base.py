@@ -1,14 +1,16 @@
-"""The base of all twins. A twin and its real env are interchangeable at any step.
+"""The base class of all twins. A twin and its real env are interchangeable at any step.
 
-A family of twins steps its rows in its own fast way, and defines two more methods: ``write_row``
-puts a real env in a row's state, and ``load_row`` does the opposite. Everything else follows:
+Each kind of twin steps its rows in its own fast way, and defines two more methods. ``write_row``
+copies a row's state into a real env, and ``load_row`` copies a real env's state into a row.
+Everything else is built on these two:
 
-- An attribute or a frame is read from the row's real env, once that has been written.
-- A write or a call that the twin cannot follow *hands the batch over* to the real envs, for good.
+- An attribute or a frame is read from the row's real env, after ``write_row`` has updated it.
+- After an assignment or a call that the twin cannot reproduce, the real envs permanently replace
+  the twin. This is called a *hand-over*.
 - A checkpoint of real envs is restored into the real envs, and the twin then loads from those.
 
-The trap is a reference that the caller keeps, which would see the real env stand still. So reading
-anything that can change, such as MuJoCo's ``data``, hands the batch over too.
+The danger is that a caller keeps a reference into a real env, which does not change while the twin
+steps. So reading a mutable attribute, such as MuJoCo's ``data``, also causes a hand-over.
 """
 
 from __future__ import annotations
@@ -40,37 +42,38 @@ from batchenv.twins.real_envs import NoTwinError, RealEnvs
 _log = logging.getLogger("batchenv")
 
 PARAM_CALLS = ("get_params", "get_next_params", "set_params", "check_params")
-# A twin need not compare these with the constructor's, when it loads from a real env.
+# When a twin loads from a real env, these attributes may differ from those of a new env.
 NOT_RULES = (*DESCRIPTIONS, "_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
-_UNKNOWN_SEED = -1  # as Gymnasium marks it
+_UNKNOWN_SEED = -1  # Gymnasium's value for an unknown seed
 
 
 class Twin(Backend):
-    """A family calls ``_begin`` at the end of its constructor."""
+    """The base class of twins. A subclass calls ``_begin`` at the end of its constructor."""
 
     traits = Traits(counts_moves=True, can_hold=True, is_exact=True)
     can_wait = True
-    own_arguments: ClassVar[tuple[str, ...]] = ()  # of `make`, which the real env does not take
-    # The attributes of the real env that `write_row` sets, and its methods that change nothing.
+    # The arguments of `make` that are for the twin, and that the real env does not take.
+    own_arguments: ClassVar[tuple[str, ...]] = ()
+    # The real env's attributes that `write_row` sets, and its methods that have no side effects.
     state_names: Sequence[str] = ()
     pure_methods: Sequence[str] = ()
     params: Any = None  # an object with the methods of `PARAM_CALLS`, if the rows have parameters
 
-    obstacle: str | None = None  # why it cannot take another step, if that is so
-    is_lifted = False  # if so, the `LiftedTwin` above it hands over in its place
+    obstacle: str | None = None  # the reason, if the twin cannot take another step
+    is_lifted = False  # if true, the `LiftedTwin` around this twin does any hand-over
 
-    # What a family defines.
+    # The methods that a subclass defines.
 
     def write_row(self, row: int, core: Any) -> None:
-        """Put a real env in the state of ``row``. The base sets its generator and time limit."""
+        """Copy the state of ``row`` into a real env. The base class sets its RNG and step count."""
         raise NotImplementedError
 
     def load_row(self, row: int, core: Any, steps: int, info: Mapping[str, Any]) -> None:
-        """Put ``row`` in the state of a real env, whose last step returned ``info``."""
+        """Copy a real env's state into ``row``. ``info`` is from that env's last step."""
         raise NotImplementedError
 
     def has_state_of(self, core: Any, row: int) -> bool:
-        """Return whether what the observations do not show of ``row`` is as in a real env."""
+        """Return True if the hidden state of ``row`` matches that of the real env ``core``."""
         return True
 
     def steps_of(self, row: int) -> int:
@@ -84,7 +87,7 @@ class Twin(Backend):
         raise NotImplementedError
 
     def why_real_envs_cannot_follow(self) -> str | None:
-        """Return the reason, if the rows have been given parameters that no real env can take."""
+        """Return the reason, if the rows have parameters that no real env can represent."""
         return None
 
     def why_not_to_step(self, casts_actions: bool) -> str | None:
@@ -105,8 +108,9 @@ class Twin(Backend):
         self.has_frames = real.render_mode == "rgb_array"
         self._first_seeds = list(seeds)
         self._seeds = [_UNKNOWN_SEED if seed is None else seed for seed in seeds]
-        self._written_at: dict[int, int] = {}  # by row: the count of moves when it was written
-        # The state arrays that the caller has read since the last move, each with a copy.
+        self._written_at: dict[int, int] = {}  # by row: `progress.moves` at its last `write_row`
+        # The state arrays that the caller has read since the last step or reset. Each is paired
+        # with a copy, to detect changes in place.
         self._lent: list[tuple[Any, Any]] = []
         self._lent_at = 0
         self._successor: HandedOverRows | None = None
@@ -126,7 +130,7 @@ class Twin(Backend):
             self.hand_over("a part of an env's state has been changed in place")
 
     def note_no_row_waits(self) -> None:
-        self.has_pending_rows = bool(self._lent)  # so that `wait` is called before the next move
+        self.has_pending_rows = bool(self._lent)  # this makes the batch call `wait` first
 
     def close(self) -> None:
         self.release()
@@ -135,10 +139,10 @@ class Twin(Backend):
     def describe(self) -> str:
         return f"the twin of {self.real.name}"
 
-    # Under lifted wrappers.
+    # The methods that lifting uses.
 
     def adopt(self, bases: dict[int, GymRow]) -> None:
-        """Stand for these envs, which a user has made. A new twin then draws as they would."""
+        """Take the place of envs that a user has made, and continue their random streams."""
         fresh = None
         with contextlib.ExitStack() as stack:
             for row, base in bases.items():
@@ -156,7 +160,7 @@ class Twin(Backend):
         self.real.rows = bases
 
     def note_endings(self, ended: np.ndarray) -> None:
-        """These rows now wait for their resets. A wrapper may have ended their episodes."""
+        """Mark these rows as waiting for a reset. A wrapper may have ended their episodes."""
         buffers = self.buffers
         buffers.truncated[ended & ~buffers.first] = True
         buffers.first[ended] = buffers.waiting[ended] = True
@@ -172,7 +176,7 @@ class Twin(Backend):
     # The real envs.
 
     def real_row(self, row: int) -> GymRow:
-        """Return the real env of ``row``, in the row's present state."""
+        """Return the real env of ``row``, updated to the row's current state."""
         if row in self.never_reset:
             return self.real.row(row, reset=False)
         gym_row = self.real.row(row, reset=True)
@@ -183,7 +187,7 @@ class Twin(Backend):
             core._np_random_seed = self._seeds[row]
             for limit in time_limits_of(gym_row):
                 limit._elapsed_steps = self.steps_of(row)
-            if self.progress.is_whole:  # or else the step that is under way may yet reset it
+            if self.progress.is_whole:  # a step in progress may still reset the row
                 self._written_at[row] = self.progress.moves
         return gym_row
 
@@ -219,7 +223,7 @@ class Twin(Backend):
         return [call and self._answer(row, call) for row, call in enumerate(calls)]
 
     def _is_about_the_class(self, row: int, call: RowCall) -> bool:
-        """Return whether any env with the row's arguments would answer ``call`` alike."""
+        """Return True if any env with the row's arguments would give the same answer."""
         if call.method.startswith("set_"):
             return False
         name = call.args[0]
@@ -236,7 +240,7 @@ class Twin(Backend):
         return changes_nothing(call, gym_row, self.pure_methods) or self._lends(call, gym_row)
 
     def _lends(self, call: RowCall, gym_row: GymRow) -> bool:
-        """Return whether ``call`` reads plain data that the real env's next step would replace."""
+        """Return True if ``call`` reads a state array or list that the next step would replace."""
         name = name_read_by(call)
         if name is None or name not in self.state_names:
             return False
@@ -261,7 +265,7 @@ class Twin(Backend):
         return result
 
     def hand_over(self, why: str) -> HandedOverRows:
-        """Have the real envs go on from here in the twin's place, and return their backend."""
+        """Replace the twin with the real envs in their current state, and return their backend."""
         if self._successor is None:
             if (obstacle := self.why_real_envs_cannot_follow()) is not None:
                 raise UsageError(
@@ -278,7 +282,7 @@ class Twin(Backend):
     def step_real_envs_instead(
         self, why: str, actions: list[np.ndarray], options: StepOptions
     ) -> None:
-        """Hand over at the start of a step, in which nothing has moved yet."""
+        """Hand over at the start of a step, before any row has moved, and then take the step."""
         self.progress.is_whole = True
         successor = self.hand_over(why)
         self.progress.is_whole = False
@@ -292,7 +296,7 @@ class Twin(Backend):
         return rows
 
     def _backend_of(self, envs: list[Any]) -> HandedOverRows:
-        """The real envs have one backend for good, so that their checkpoints are proved once."""
+        """Return the real envs' backend. It is reused, so checkpoints are verified only once."""
         if self.real.backend is None:
             self.real.backend = HandedOverRows(envs, self.real, self._first_seeds)
         self.real.backend.has_pending_rows = True
@@ -305,8 +309,7 @@ class Twin(Backend):
         self.release()
 
     def load_from(self, rows: GymRows) -> bool:
-        """Put every row in the state of its real env. Return False if the twin cannot follow
-        one."""
+        """Load every row from its real env. Return False if the twin cannot represent one."""
         if not self.load_rows(rows):
             return False
         self.continue_from(rows)
@@ -314,7 +317,7 @@ class Twin(Backend):
         return True
 
     def load_rows(self, rows: GymRows) -> bool:
-        """Do as ``load_from`` does, but leave the buffers alone."""
+        """Load the rows as ``load_from`` does, but without changing the buffers."""
         if rows.never_reset or rows.unknown_rows():
             return False
         infos = rows.infos()
@@ -329,7 +332,7 @@ class Twin(Backend):
                 self.load_row(row, core, steps, infos[row])
                 self.set_generator_state(row, core.np_random.bit_generator.state)
             except (KeyError, ValueError, TypeError, IndexError):
-                return False  # the env has been put in a state that none of its steps leads to
+                return False  # the env is in a state that its steps cannot reach
             if not self.has_state_of(core, row):
                 return False
             self._seeds[row] = core.np_random_seed
@@ -338,11 +341,11 @@ class Twin(Backend):
         return True
 
     def continue_from(self, rows: GymRows) -> None:
-        """Show what ``rows`` show."""
+        """Take over the current results of ``rows``."""
         self.bind(rows.buffers)
 
     def _has_first_rules(self, row: int, gym_row: GymRow) -> bool:
-        """Return whether the env's settings, such as its gravity, are still its constructor's."""
+        """Return True if the env's settings, such as its gravity, are those of a new env."""
         limits = [limit._max_episode_steps for limit in time_limits_of(gym_row)]
         if limits != ([] if self.real.time_limit is None else [self.real.time_limit]):
             return False
@@ -356,7 +359,8 @@ class Twin(Backend):
         if any(callable(own[name]) for name in own.keys() - first.keys()):
             return False
         names = first.keys() - {*self.state_names, *NOT_RULES}
-        # An attribute that starts as None, and comes to hold an object, is a window or a picture.
+        # An attribute that starts as None and later holds an object is assumed to be a window or an
+        # image, and is ignored.
         rules = [name for name in names if first[name] is not None or _is_data(own.get(name))]
         return all(same(own.get(name), first[name]) for name in rules)
 
@@ -399,7 +403,7 @@ class Twin(Backend):
 
 
 class TwinSavedAsRealEnvs(Twin):
-    """A checkpoint of these rows is that of their real envs, once those have been written."""
+    """A twin that is checkpointed by writing its state into the real envs and saving those."""
 
     def state_kind(self) -> str:
         return REAL_KIND
@@ -425,10 +429,11 @@ class TwinSavedAsRealEnvs(Twin):
 
 
 class HandedOverRows(GymRows):
-    """Real envs that have taken a twin's place.
+    """Real envs that have replaced a twin.
 
-    After a checkpoint of real envs has been restored, they stand in only until the next step, since
-    they have the infos of the last one. ``next_twin`` then loads from them, and takes over again.
+    After a checkpoint of real envs has been restored, they replace it only until the next step.
+    They are needed that long because they hold the infos of the last step. ``next_twin`` then loads
+    from them, and takes over again.
     """
 
     next_twin: Twin | None = None
@@ -438,7 +443,7 @@ class HandedOverRows(GymRows):
         self._real = real
 
     def give_back(self) -> Twin | None:
-        """Have the twin take over again, and return it, if it can."""
+        """Switch back to the twin and return it, or return ``None`` if that is not possible."""
         twin, self.next_twin = self.next_twin, None
         if twin is None:
             return None
@@ -479,13 +484,13 @@ class HandedOverRows(GymRows):
         return super().call_real_envs(calls)
 
     def _note(self, call: RowCall, row: int) -> None:
-        """Give the twin up if the caller may keep a reference into a real env."""
+        """Cancel the switch back to the twin if ``call`` may change or expose the env's state."""
         twin = self.next_twin
         if twin is not None and not changes_nothing(call, self.rows[row], twin.pure_methods):
             self.keep_for_good()
 
     def keep_for_good(self) -> None:
-        """Give up the twin that was to take over again, if there is one."""
+        """Cancel any planned switch back to the twin, so that the real envs stay in use."""
         twin, self.next_twin = self.next_twin, None
         if twin is not None:
             twin.release()

@@ -1,4 +1,4 @@
-"""The self-check, for as long and with whatever policy a twin's author likes."""
+"""Runs the comparison of a twin with its real env, for any number of steps and any policy."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ def check(
     policy: Callable[[Any], Any] | None = None,
     seed: int = 0,
 ) -> None:
-    """Play an env's twin beside the real env, and raise ``NoTwinError`` at their first difference.
+    """Step a twin and its real env together, and raise ``NoTwinError`` at the first difference.
 
-    The message has the step, the field and both values. The check that runs by itself takes 300
-    random steps, so use this to reach what those may not, such as a reward for succeeding.
+    The message has the step, the field and both values. The automatic self-check takes only 300
+    random steps. Use this function to test what those may not reach, such as a reward for success.
 
     Args:
         env: A Gymnasium id, or a function that makes the env with no wrapper but a ``TimeLimit``.
-        policy: Takes a batch of observations, and returns the actions. The default is at random.
+        policy: Takes a batch of observations, and returns the actions. The default acts randomly.
     """
     spec = find_spec(env) if isinstance(env, str) else None
     if spec is None and not callable(env):

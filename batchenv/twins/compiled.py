@@ -29,9 +29,10 @@ _LATER_FIELDS = (*pcg.OPENING, "torque_is_wide", "cards", "more_cards", "dealer_
 
 
 class CompiledTask:
-    """The rules of one env, written as for a ``NativeEnv``. They draw their numbers from ``pcg``.
+    """The rules of one env, written as for a ``NativeEnv``, with random numbers from ``pcg``.
 
-    ``s`` is always one game's record. ``write`` and ``load`` convert between that and a real env.
+    ``s`` is always the state record of one row. ``write`` and ``load`` convert between that record
+    and a real env.
     """
 
     state: ClassVar[dict[str, Any]]
@@ -41,9 +42,11 @@ class CompiledTask:
     kept_state: ClassVar[dict[str, Any]] = pcg.FIELDS  # the fields that a reset does not clear
     state_names: ClassVar[tuple[str, ...]]  # as in `Twin`
     pure_methods: ClassVar[tuple[str, ...]] = ()
-    has_own_params: ClassVar[bool] = False  # whether `set_params` may change them
-    varies_by_row: ClassVar[bool] = True  # whether every argument ends up in a parameter
-    # If so, the record keeps the generator's state at the reset, and a real env makes the level.
+    has_own_params: ClassVar[bool] = False  # whether `set_params` may change the parameters
+    # True if every argument becomes a parameter, so that rows can have different arguments.
+    varies_by_row: ClassVar[bool] = True
+    # If true, the record keeps the RNG's state from the start of the episode, and a real env
+    # regenerates the level from that.
     replays_opening: ClassVar[bool] = False
     # `finish_resets(memory, games)` does the part of a reset that compiled code cannot.
     finish_resets: Callable[[Memory, np.ndarray], None] | None = None
@@ -55,11 +58,11 @@ class CompiledTask:
 
     @classmethod
     def for_real_envs(cls, real: RealEnvs) -> Callable[..., Twin]:
-        """Return what makes a twin of ``real``, or refuse."""
+        """Return a factory for twins of ``real``, or raise ``NoTwinError``."""
         return lambda real, seeds, **options: CompiledTwin(cls(real), seeds, **options)
 
     def params_of(self, core: Any) -> dict[str, Any]:
-        """Return the parameters that stand for a real env's arguments."""
+        """Return the parameters that correspond to a real env's arguments."""
         return {}
 
     def write(self, s: np.ndarray, core: Any) -> None:
@@ -67,17 +70,17 @@ class CompiledTask:
         raise NotImplementedError
 
     def load(self, s: np.ndarray, core: Any, info: Mapping[str, Any]) -> None:
-        """Fill in ``s`` from a real env. It has its steps and its parameters, and else zeros."""
+        """Fill in ``s`` from a real env. ``s`` starts with only its steps and parameters set."""
         raise NotImplementedError
 
     def has_state_of(self, s: np.ndarray, core: Any) -> bool:
         return True
 
     def forget_level(self, core: Any) -> None:
-        """Delete what a real env has kept of making its level, which is of another episode."""
+        """Delete a real env's leftovers from generating the level of another episode."""
 
     def read_options(self, options: Mapping[str, Any], row: int) -> dict[str, Any]:
-        """Return the fields that pass a reset's options on. Most real envs ignore them."""
+        """Return the fields that carry a reset's options. Most real envs ignore options."""
         return {}
 
     def unwritable_param(self, memory: Memory) -> str | None:
@@ -85,7 +88,7 @@ class CompiledTask:
         return None
 
     def adjust_infos(self, columns: InfoColumns) -> None:
-        """Give the infos the real env's types."""
+        """Convert the infos to the types that the real env uses."""
 
 
 class CompiledTwin(Twin, CompiledRows):
@@ -98,7 +101,8 @@ class CompiledTwin(Twin, CompiledRows):
         self._lent = []
         self.state_names = task.state_names
         self.pure_methods = task.pure_methods
-        # By row: the opening of the level that its real env has, or None if it was loaded from it.
+        # By row: the RNG state from which its real env's level was generated, or None if the row
+        # was loaded from the real env.
         self._levels: dict[int, Any] = {}
         params = self._params_by_row(len(seeds)) if real.varies else task.params_of(real.core)
         super().__init__(
@@ -149,7 +153,7 @@ class CompiledTwin(Twin, CompiledRows):
         if options.casts_actions or "wide_ac" not in fields or actions[0].dtype != np.float64:
             super().step(actions, options)
             return
-        # The real env works in float64 if its action is that.
+        # The real env computes in float64 if its action is float64.
         self.memory.put("wide_ac", EVERY_GAME, actions[0][:, 0])
         try:
             self.memory.blocks["is_wide"] = True
@@ -171,7 +175,7 @@ class CompiledTwin(Twin, CompiledRows):
         if ended.tobytes() == self.buffers.waiting.tobytes():
             return  # the compiled code has ended these episodes itself
         if any_of(by_wrappers := ended & ~self.buffers.first):
-            self.present_infos()  # which brings the memory's infos up to date
+            self.present_infos()  # this updates the infos in `memory`
             for last, current in zip(memory.last_infos, memory.infos, strict=True):
                 last[by_wrappers] = current[by_wrappers]
             memory.has_last_info[by_wrappers] = True
@@ -217,7 +221,7 @@ class CompiledTwin(Twin, CompiledRows):
             self._make_level(row, record, core)
         self._task.write(record, core)
         self.memory.write(row, record)
-        if hasattr(core, "steps_beyond_terminated"):  # as CartPole has
+        if hasattr(core, "steps_beyond_terminated"):  # CartPole has this
             has_terminated = self.buffers.waiting[row] and not self.buffers.truncated[row]
             core.steps_beyond_terminated = 0 if has_terminated else None
 
@@ -248,7 +252,7 @@ class CompiledTwin(Twin, CompiledRows):
             self._copy_numbered(rows.buffers)
 
     def _copy_numbered(self, source: Buffers) -> None:
-        """Copy buffers that have texts into ours, which have their numbers."""
+        """Copy ``source`` into our buffers, replacing each text with its index."""
         for target, values in zip(self.buffers.arrays(), source.arrays(), strict=True):
             if values.dtype.hasobject:
                 texts = self._texts[0][2].tolist()

@@ -1,4 +1,4 @@
-"""The twin that takes compiled steps in episodes that the real envs have started."""
+"""A twin with compiled steps, whose episodes are started by the real envs."""
 
 from __future__ import annotations
 
@@ -19,33 +19,34 @@ from batchenv.twins.real_resets import RealResetTwin
 
 
 class StepRules:
-    """An env's compiled step, and the way between a game's record ``s`` and the real env.
+    """An env's compiled step, and the conversions between a row's record ``s`` and the real env.
 
-    The observation of ``blueprint`` may lack those leaves of the real env's that no step changes.
+    The observation of ``blueprint`` may omit the leaves of the real observation that no step
+    changes.
     """
 
     blueprint: Blueprint
     settings: Mapping[str, Any] = {}  # as in `RealResetTwin`
     pure_methods: Sequence[str] = ()
-    # If so, the compiled `reset` starts those episodes that get neither a seed nor options.
+    # If true, the compiled `reset` handles the resets that have neither a seed nor options.
     can_reset = False
 
     def __init__(self, real: RealEnvs) -> None:
         self.real = real
 
     def load(self, s: np.ndarray, core: Any) -> None:
-        """Fill in ``s``, which has its steps and else zeros. It may raise ``NoTwinError``."""
+        """Fill in ``s``, which starts with only its steps set. This may raise ``NoTwinError``."""
         raise NotImplementedError
 
     def write(self, s: np.ndarray, core: Any) -> None:
         raise NotImplementedError
 
     def unchanging_leaves(self, core: Any) -> list[Any]:
-        """Return the leaves of the present observation that the blueprint lacks."""
+        """Return the leaves of the current observation that the blueprint omits."""
         return []
 
     def finish_resets(self, twin: CompiledStepTwin, rows: np.ndarray) -> None:
-        """Do the rest of the compiled resets of ``rows``."""
+        """Finish the resets of ``rows``, after the compiled part has run."""
 
 
 class CompiledStepTwin(RealResetTwin):
@@ -95,7 +96,8 @@ class CompiledStepTwin(RealResetTwin):
 
     def step_rows(self, actions: list[np.ndarray], options: StepOptions) -> None:
         buffers = self.buffers
-        # The code observes every row, even a held one whose new episode could not be loaded.
+        # The compiled code writes every row's observation, even for a held row whose new episode
+        # could not be loaded. Keep the observations of such rows.
         kept = [leaf[~self.is_loaded] for leaf in buffers.ob] if self.obstacle else []
         self.games.step(actions, StepOptions(options.held, autoreset=False))
         for leaf, values in zip(buffers.ob, kept, strict=False):

@@ -1,4 +1,4 @@
-"""Says which calls of a real env a twin can answer and still go on."""
+"""Decides which calls to a real env can be answered without giving up the twin."""
 
 from __future__ import annotations
 

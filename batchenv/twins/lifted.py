@@ -1,4 +1,4 @@
-"""A twin with the wrappers of its real envs running over it, as stages."""
+"""A twin with its real envs' wrappers on top. Each wrapper runs for all rows as a *stage*."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from batchenv.twins.wrappers.stage import EVERY_ROW, Returned, Stage
 # For each wrapper, innermost first: its kind of stage, and each row's real wrapper.
 Plan = list[tuple[type[Stage], list[Any]]]
 
-# By whether the actions are cast.
+# Indexed by `casts_actions`.
 _WITHOUT_AUTORESET = plain_options(False, False), plain_options(False, True)
 _GETTERS = ("get_total_steps", "get_episode_rewards", "get_episode_lengths", "get_episode_times")
 
@@ -45,13 +45,15 @@ class WrappedEnvs(RealEnvs):
         self.ac_space = from_gym_space(envs[0].action_space)
 
     def row(self, row: int, *, reset: bool) -> GymRow:
-        self._bases.row(row, reset=reset)  # no wrapper may see this reset
+        self._bases.row(row, reset=reset)  # reset the base env only, so that no wrapper sees it
         return self.rows[row]
 
 
 class LiftedTwin(TwinSavedAsRealEnvs):
-    """``inner`` is the twin of the envs under the wrappers. It is always stepped without autoreset,
-    since the wrappers must see an episode's last observation before its reset.
+    """Runs the wrappers' stages over ``inner``, the twin of the envs under the wrappers.
+
+    ``inner`` is always stepped without autoreset, since the wrappers must see an episode's final
+    observation before the reset.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class LiftedTwin(TwinSavedAsRealEnvs):
         self.inner = inner
         inner.is_lifted = True
         self.progress = inner.progress
-        self.may_hang = True  # a user's function may, and so may a video's encoder
+        self.may_hang = True  # a user's function or a video encoder can block
         self.uses_threads = inner.uses_threads
         self.state_names = inner.state_names
         self.pure_methods = (*inner.pure_methods, *_GETTERS)
@@ -113,7 +115,8 @@ class LiftedTwin(TwinSavedAsRealEnvs):
         if self._action_stages and rows:
             try:
                 inner_actions, casts_actions = self._inner_actions(actions[0], rows, casts_actions)
-            except Exception as error:  # the real envs will raise it too, or else can take it
+            except Exception as error:
+                # The real envs will either raise the same error or accept the action.
                 why = f"of an action that the twin cannot take ({error})"
                 self.step_real_envs_instead(why, actions, options)
                 return
@@ -166,12 +169,12 @@ class LiftedTwin(TwinSavedAsRealEnvs):
         return self._check_inner_actions(actions), actions.dtype == self._inner_ac_dtype
 
     def _results_of(self, rows: Sequence[int], index: Any) -> Returned:
-        if not self._changes_obs:  # no stage looks at the observations
+        if not self._changes_obs:  # no stage reads the observations
             return Returned(rows, index, None)
         leaves = self.inner.buffers.ob
         if index is not EVERY_ROW:
             leaves = [leaf[index] for leaf in leaves]
-        else:  # a wrapper may keep what it is given, or write into it
+        else:  # copy, since a wrapper may keep or modify its input
             leaves = list(map(copy_rows, leaves))
         return Returned(rows, index, self.inner.build_ob(leaves))
 
@@ -274,7 +277,7 @@ class LiftedTwin(TwinSavedAsRealEnvs):
         return self.real.rows[row]
 
     def _can_answer(self, row: int, call: RowCall) -> bool:
-        """A wrapper that runs as it is may hand out its own lists, which stay up to date."""
+        """Also allow reads from wrappers that run unchanged, as their attributes stay current."""
         name = name_read_by(call)
         for stage in self.stages if name not in (None, "env") else ():
             wrapper = stage.wrappers[row]
@@ -289,14 +292,14 @@ class LiftedTwin(TwinSavedAsRealEnvs):
             self.inner.buffers.scalars(), rows.buffers.scalars(), strict=True
         ):
             target[...] = source
-        self._make_stages()  # which start from the real wrappers' state
+        self._make_stages()  # the new stages start from the real wrappers' state
         self.never_reset.clear()
         self.bind(rows.buffers)
         self.has_pending_rows = rows.has_pending_rows
         return True
 
     def lend_real_envs(self, undo: contextlib.ExitStack) -> HandedOverRows:
-        """Have the real envs run until ``undo`` is closed."""
+        """Run the real envs instead of the twin, until ``undo`` is closed."""
         next_twin = self.make_like_new()
         rows = self.hand_over("their wrappers' own rewards are to be read")
         undo.callback(setattr, rows, "next_twin", next_twin)

@@ -1,8 +1,8 @@
-"""Finds the twin under the wrappers of envs that a user has made, and *lifts* those onto it.
+"""Replaces a user's wrapped envs with a twin, and *lifts* their wrappers to run on top of it.
 
-The envs are built first, and then looked at layer by layer. Each layer must be of exactly a class
-that we know, with the code that its library ships. Anything else raises ``NoTwinError``, which says
-what stood in the way.
+The envs are built first, and then inspected layer by layer. Each layer must be of exactly a known
+class, with the unmodified code of its library. Anything else raises a ``NoTwinError`` that gives
+the reason.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from batchenv.twins.real_envs import NoTwinError
 from batchenv.twins.wrappers import of_gymnasium as ours, of_minigrid
 from batchenv.twins.wrappers.stage import Observations, RealWrappers, Stage
 
-# By the package and the name of a wrapper's class, the stage that stands for it.
+# The stage that implements each wrapper, by the package and name of the wrapper's class.
 _STAGES: dict[tuple[str, str], type[Stage]] = {
     ("gymnasium", "TimeLimit"): RealWrappers,
     ("gymnasium", "RecordEpisodeStatistics"): RealWrappers,
@@ -63,8 +63,11 @@ _METHODS = frozenset({"step", "reset", "render", "observation", "action", "rewar
 
 @dataclasses.dataclass
 class _EnvInParts:
-    """One env, taken apart. ``base`` is the env under its time limit, as ``gymnasium.make`` gives
-    it, and ``wrappers`` are the rest, innermost first."""
+    """One env, split into its layers.
+
+    ``base`` is the env with its time limit, as ``gymnasium.make`` returns it. ``wrappers`` are the
+    remaining wrappers, innermost first.
+    """
 
     base: Any
     time_limit: int | None
@@ -75,13 +78,13 @@ class _EnvInParts:
 def lift(
     envs: list[Any], seeds: Sequence[int | None], make_again: Callable[[int], Any] | None
 ) -> Twin:
-    """Return a twin that stands for ``envs``, and owns them. If it raises, they are as they were.
+    """Return a twin that replaces ``envs``, and owns them. If this raises, they are unchanged.
 
     The list ``envs`` must be the caller's only reference to them.
     """
     expect_liftable(envs)
     stacks = list(map(_take_apart, envs))
-    # With no wrapper to run, the twin itself takes the envs' place.
+    # If there is no wrapper to run, the twin is used directly.
     is_bare = not any(stack.wrappers or stack.video or stack.base.render_mode for stack in stacks)
     if (spec := _spec_of(envs[0].unwrapped)) is None:
         inner = twin_of_copies(stacks[0].base, seeds, copy=is_bare)
@@ -109,7 +112,7 @@ def lift(
 
 
 def expect_liftable(envs: list[Any]) -> None:
-    """Refuse envs whose layers cannot be lifted. This does not yet make or check their twin."""
+    """Raise ``NoTwinError`` if the envs cannot be lifted. This does not make or check a twin."""
     _expect_known_layers(envs)
     if (part := part_held_elsewhere(envs)) is not None:
         raise NoTwinError(
@@ -201,7 +204,7 @@ def _name_of_class(kind: type) -> tuple[str, str]:
 def varying_arguments(specs: list[Any]) -> dict[str, Any]:
     """Return the arguments that differ between the rows' specs, each as a ``PerRow``.
 
-    A twin that is made with these draws nothing.
+    A twin that is made with these arguments does not render.
     """
     names = {name for spec in specs for name in spec.kwargs} - {"render_mode"}
     if any(names - spec.kwargs.keys() for spec in specs):

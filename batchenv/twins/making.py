@@ -1,4 +1,4 @@
-"""Makes a twin, once it is known to give the real env's results."""
+"""Makes a twin, after checking that it gives the real env's results."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MakeEnv = Callable[..., Any]
 def twin_factory(
     spec: Any, kwargs: Mapping[str, Any], seeds: list[Any], copy: bool
 ) -> Callable[[range], Env]:
-    """Return what builds any run of a batch's rows as a twin, in any process."""
+    """Return a function that builds any range of a batch's rows as a twin, in any process."""
     try:
         table.expect_twin(spec)
     except NoTwinError as error:
@@ -52,7 +52,7 @@ def twin_factory(
 def _make_rows(
     spec: Any, kwargs: dict[str, Any], seeds: list[int], copy: bool, twins: Any, rows: range
 ) -> Env:
-    """``twins`` has done its work by being pickled."""
+    """Build the twin of ``rows``. ``twins`` is unused: unpickling it registered the twins."""
     twin = twin_of_spec(spec, of_rows(kwargs, rows), seeds[rows.start : rows.stop], copy)
     return Batch(twin, copy)
 
@@ -76,7 +76,10 @@ def twin_of_copies(env: Any, seeds: Sequence[int | None], copy: bool) -> Twin:
 
 
 def copy_of(env: Any) -> Any:
-    """Return a deep copy. ``EzPickle`` would call the constructor, with its base's arguments."""
+    """Return a deep copy, bypassing ``EzPickle``.
+
+    ``EzPickle`` would call the env's constructor with the arguments of its base class.
+    """
     core = env.unwrapped
     new = object.__new__(type(core))
     memo = {id(core): new}
@@ -98,7 +101,10 @@ def _checked_twin(
     whole: table.TwinKind | None,
     users_code: Any,
 ) -> Twin:
-    """``users_code`` is the class or the function that makes the env, unless it is a library's."""
+    """Run the self-check, and return the twin.
+
+    ``users_code`` is the class or function that makes the env, or ``None`` if that is a library's.
+    """
     kwargs = dict(arguments)
     threads = kwargs.pop("threads", None)
     own = {key: kwargs.pop(key) for key in whole.own_arguments if key in kwargs} if whole else {}
@@ -117,9 +123,9 @@ def _checked_twin(
 
 
 def _check_out_of_sight(make_env: MakeEnv, creator: Any, kwargs: dict[str, Any], num: int) -> None:
-    """Check a user's env in a fork, since its resets may touch what its program holds.
+    """Check a user's env in a fork, since its resets may change the program's own state.
 
-    No verdict is kept, as there is no telling what the user's code depends on.
+    The result is not cached, because the user's code could depend on anything.
     """
 
     def check(report_progress: Callable[[], None]) -> tuple[str | None, bool]:
@@ -159,8 +165,10 @@ def _check_rows(
 
 
 def _rows_to_check(kwargs: dict[str, Any], varies: list[str], num: int) -> list[int]:
-    """Return a row for each mix of types and signs among the arguments, since those are what a
-    real env may treat in another way."""
+    """Return one row for each combination of types and signs among the arguments.
+
+    Those are the differences for which a real env may behave differently.
+    """
 
     def sort_of(value: Any) -> tuple[Any, ...]:
         return type(value), np.sign(float(value)) if isinstance(value, numbers.Real) else None

@@ -1,6 +1,6 @@
 """Runs a user's ``NativeEnv`` as the twin of their Gymnasium env.
 
-Each field of the ``NativeEnv`` stands for the real env's attribute of the same name. Its random
+Each field of the ``NativeEnv`` corresponds to the real env's attribute of the same name. Its random
 numbers come from the real env's own ``np_random``.
 """
 
@@ -29,7 +29,8 @@ class NativeRules(StepRules):
             raise real.refusal(f"{kind.__name__} has several agents")
         self.can_reset = hasattr(kind, "reset")
         self.blueprint, names_read = _blueprint_of(kind, real)
-        self._types = real.attributes_after_reset, vars(real.core)  # which takes one step
+        # The attributes after a reset, and after the one step that the spare env takes.
+        self._types = real.attributes_after_reset, vars(real.core)
         attributes = real.attributes_after_reset
         has_no_count = real.time_limit is None and not {"steps", "_steps"} & attributes.keys()
         is_limited = (kind.max_episode_steps or np.inf) < (real.time_limit or np.inf)
@@ -39,7 +40,7 @@ class NativeRules(StepRules):
                 "max_episode_steps and s.steps, count them in a field that is named after the real "
                 "env's attribute, and return (reward, terminated, truncated) from step"
             )
-        # By the name of a field, that of its attribute, which may have an underscore before it.
+        # The real env's attribute for each field. Its name may have a leading underscore.
         self._names = {
             field: name
             for field in (*kind.state, *kind.params, "steps")
@@ -87,10 +88,10 @@ def _like(example: Any, value: Any) -> Any:
 
 
 def _blueprint_of(kind: type[NativeEnv], real: RealEnvs) -> tuple[Blueprint, set[str]]:
-    """Return the class's blueprint, with the real env's spaces and generator; and the names that
-    its code reads.
+    """Return the class's blueprint, and the names that its code reads.
 
-    Its parameters become fields that a reset keeps, since each row has them from its real env.
+    The blueprint uses the real env's spaces and random generator. The class's parameters become
+    fields that a reset keeps, since each row loads them from its real env.
     """
     without_reset = type(kind.__name__, (kind,), {"reset": lambda s: None})
     declarations: Any = object.__new__(kind if hasattr(kind, "reset") else without_reset)

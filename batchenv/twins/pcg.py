@@ -1,5 +1,8 @@
-"""NumPy's default generator, PCG64, as compiled code can draw from it: the same numbers, by the
-same use of the stream, as the ``np_random`` of a Gymnasium env."""
+"""NumPy's default generator, PCG64, for compiled code.
+
+It returns the same numbers as the ``np_random`` of a Gymnasium env, and consumes the random stream
+in the same way.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import numpy as np
 
 from batchenv.envs.native.maths import high_product
 
-# Two numbers of 128 bits, as their halves; and the unused half of a word, if there is one.
+# The 128-bit state and increment, each as two halves, and the unused half of the last word, if any.
 FIELDS: dict[str, Any] = {
     **dict.fromkeys(["pcg_high", "pcg_low", "pcg_step_high", "pcg_step_low"], np.uint64),
     "pcg_spare": np.int64,
@@ -38,12 +41,12 @@ def fields_of(state: Mapping[str, Any]) -> dict[str, int]:
 
 
 def present_state(s: np.ndarray) -> dict[str, Any]:
-    """Return the generator of a game's record, as the ``state`` of NumPy's."""
+    """Return the generator in a row's record, as the ``state`` of a NumPy bit generator."""
     return _state(s, s["pcg_high"], s["pcg_low"], s["pcg_spare"])
 
 
 def opening_state(s: np.ndarray) -> dict[str, Any] | None:
-    """Return the generator as it was when the episode began, if that is known."""
+    """Return the generator's state at the start of the episode, or ``None`` if unknown."""
     if not (s["opening_high"] or s["opening_low"]):
         return None
     return _state(s, s["opening_high"], s["opening_low"], s["opening_spare"])
@@ -92,7 +95,10 @@ def uniform(s: Any, low: float, high: float) -> float:
 
 
 def integers(s: Any, low: int, high: int) -> int:
-    """From ``low`` to ``high - 1``, by Lemire's method. With one choice, nothing is drawn."""
+    """Return an int from ``low`` to ``high - 1``, by Lemire's method.
+
+    If only one value is possible, no random number is consumed.
+    """
     if high - low <= 1:
         if high <= low:
             raise ValueError("there is nothing to choose from")
@@ -106,7 +112,7 @@ def integers(s: Any, low: int, high: int) -> int:
 
 
 def shuffle(s: Any, items: np.ndarray, count: int) -> None:
-    """The first ``count`` of ``items``, as a list is shuffled."""
+    """Shuffle the first ``count`` of ``items``, in the way that NumPy shuffles a list."""
     for last in range(count - 1, 0, -1):
         mask = 1
         while mask < last:

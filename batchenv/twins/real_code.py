@@ -1,7 +1,7 @@
-"""Finds out whether the code of a real env is that of its files, or has been changed at run time.
+"""Detects whether the code of a real env has been patched at run time.
 
-A twin is a copy of what the files say. A patch that matters only now and then, such as another
-speed limit, would get through the self-check's few steps.
+A twin reproduces the code in the library's files. A patch that rarely matters, such as a different
+speed limit, would not be caught by the self-check's few steps.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from batchenv.checkpoints.functions import digest_of_code
 from batchenv.checkpoints.kinds import package_of
 from batchenv.checkpoints.settings import describe
 
-# Besides those of its own classes, these modules have the rules of a family's envs.
+# These modules hold rules of envs, in addition to the modules that define the envs' classes.
 _RULES = (
     "minigrid.core.",
     "minigrid.envs.babyai.core.",
@@ -24,14 +24,13 @@ _RULES = (
     "gymnasium.envs.classic_control.utils",
 )
 _LIBRARIES = ("gymnasium.", "minigrid.", "stable_baselines3.", "shimmy.", "dm_control.")
-# An env fills these in as it is made or drawn.
+# An env fills these in when it is made or rendered.
 _NOT_RULES = ("metadata", "tile_cache", "SUITE")
 _patches: dict[str, str | None] = {}
 
 
 def code_of(env: Any) -> dict[str, dict[str, Any]]:
-    """Return, by module and name, a description of the functions and constants that ``env``
-    runs."""
+    """Describe the functions and constants that ``env`` uses, by module and name."""
     layers = [env]
     while "env" in vars(layers[-1]):
         layers.append(layers[-1].env)
@@ -49,7 +48,7 @@ def code_of(env: Any) -> dict[str, dict[str, Any]]:
 
 
 def first_patch(code: dict[str, dict[str, Any]]) -> str | None:
-    """Return the name of something in ``code`` that is not as its module's file defines it."""
+    """Return the name of the first item in ``code`` that differs from its module's file."""
     for name, members in code.items():
         spec = importlib.util.find_spec(name)
         assert spec is not None and spec.loader is not None

@@ -28,13 +28,13 @@ class NoTwinError(UsageError):
 
 
 class FirstResults(NamedTuple):
-    """What a real env returns from a reset and from one step, which shows their types and keys."""
+    """The results of a real env's reset and first step, as examples of their types and keys."""
 
     reset_info: dict[str, Any]
     action: Any
     reward: Any
     info: dict[str, Any]
-    has_dtypes_of_space: bool  # whether the arrays of both observations have
+    has_dtypes_of_space: bool  # whether both observations have the dtypes of the space
 
 
 class RealEnvs:
@@ -46,7 +46,7 @@ class RealEnvs:
 
     owns_sample = True
     has_a_users_twin = False
-    # It refuses a real env whose twin would be of another kind than the sample's.
+    # This raises `NoTwinError` for a real env that needs a different kind of twin than the sample.
     expect_same_twin: Callable[[Any], None]
 
     def __init__(self, make_env: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
@@ -59,8 +59,9 @@ class RealEnvs:
         self.render_mode: str | None = kwargs.get("render_mode")
         self.sample = GymRow(self.make(0), None)
         self.env = self.sample.env
-        self.make_again: Callable[[int], Any] | None = self.make  # a row's env, with its wrappers
-        self.backend: Any = None  # of the rows' envs, once they have had to run or be saved
+        # Makes a row's env, with its wrappers.
+        self.make_again: Callable[[int], Any] | None = self.make
+        self.backend: Any = None  # the backend of the rows' envs, once they have to run or be saved
         for layer in self.sample.layers()[:-1]:
             if (name := type(layer).__name__) not in _ADDED_BY_MAKE:
                 self.env.close()
@@ -83,7 +84,7 @@ class RealEnvs:
         self.ac_space = from_gym_space(self.env.action_space)
 
     def with_arguments(self, kwargs: Mapping[str, Any]) -> RealEnvs:
-        """Return other envs of the same kind. If the arguments are the same, so is the sample."""
+        """Return a ``RealEnvs`` with these arguments. It shares the sample if they are equal."""
         if self.varies or not same(dict(kwargs), dict(self.kwargs)):
             others = RealEnvs(self._make_env, kwargs)
             others.expect_same_twin = self.expect_same_twin
@@ -102,7 +103,7 @@ class RealEnvs:
             raise blame(error, row, "making the env") from error
 
     def row(self, row: int, *, reset: bool) -> GymRow:
-        """Return the env of ``row``. With ``reset``, it has had a reset at some time."""
+        """Return the env of ``row``. With ``reset``, reset it if it has never been reset."""
         if row not in self.rows:
             self.rows[row] = GymRow(self.make(row), None)
             self._change(self.rows[row].env.unwrapped)
@@ -113,7 +114,7 @@ class RealEnvs:
 
     @functools.cached_property
     def first_results(self) -> FirstResults:
-        """This steps the sample."""
+        """The sample's first results. The first read of this property steps the sample."""
         layout = Layout(self.ac_space, "action")
         action = layout.row(next(random_actions(self.ac_space, 1, 0)), 0)
         ob, reward, _, _, info = self.env.step(action)
@@ -127,7 +128,7 @@ class RealEnvs:
         return FirstResults(self._reset_info, action, reward, snapshot(info), has_dtypes_of_space)
 
     def change_every_env(self, change: Callable[[Any], None]) -> None:
-        """Call ``change`` with each real env without its wrappers, those made later included."""
+        """Call ``change`` on each unwrapped real env, including those that are made later."""
         self._change = change
         for gym_row in (self.sample, *self.rows.values()):
             change(gym_row.env.unwrapped)
@@ -139,7 +140,7 @@ class RealEnvs:
         return {**defaults, **getattr(self.core.spec, "kwargs", {})}
 
     def settings(self) -> dict[str, Any]:
-        """Return the time limit, and the arguments that the rows share with their class."""
+        """Return the class, the time limit, and the arguments that all rows share."""
         shared = {
             key: value for key, value in self.core.spec.kwargs.items() if key not in self.varies
         }

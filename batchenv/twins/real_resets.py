@@ -1,12 +1,12 @@
-"""Twins that take only the steps. Each row has its real env, which starts its episodes.
+"""Twins that implement only the steps. Each row has a real env, which does its resets.
 
-Such a twin need not know how a level is laid out or a goal is drawn. So it also serves a subclass
-that has changed those, and it is the kind that users write::
+Such a twin need not know how a level is generated or a goal is sampled. So it also works for a
+subclass that changes those, and it is the kind of twin that users write::
 
     reset:  the twin writes the row into its real env, resets that, and loads the row from it
     step:   the twin alone
 
-If it cannot load what a reset has made, the real envs take over before the next step.
+If the twin cannot load the state after a reset, the real envs replace it before the next step.
 """
 
 from __future__ import annotations
@@ -33,12 +33,13 @@ from batchenv.twins.shared_state import SharedState
 
 
 class RealResetTwin(TwinSavedAsRealEnvs):
-    """A family defines the three methods below, ``write_row``, ``load_row`` and ``steps_of``.
+    """The base class of twins whose real envs do the resets.
 
-    Its ``load_row`` raises ``NoTwinError`` for a state that it cannot follow.
+    A subclass defines the three methods below, ``write_row``, ``load_row`` and ``steps_of``. Its
+    ``load_row`` raises ``NoTwinError`` for a state that it cannot represent.
     """
 
-    may_hang = True  # since a user's reset may
+    may_hang = True  # a user's reset can block
 
     def step_rows(self, actions: list[np.ndarray], options: StepOptions) -> None:
         """Step all the rows that are not held, with no autoreset, and fill in the buffers."""
@@ -49,11 +50,11 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         return {}
 
     def reset_without_real_envs(self, request: ResetRequest) -> list[int]:
-        """Reset those of the requested rows that the twin can by itself, and return the others."""
+        """Reset the requested rows that need no real env, and return the others."""
         return request.rows
 
     def settings(self) -> Mapping[str, Any]:
-        """Return the attributes that the twin takes to be the same in all rows, by their paths."""
+        """Return the attributes that the twin assumes are equal in all rows, by their paths."""
         return {}
 
     def __init__(self, real: RealEnvs, seeds: Sequence[int | None]) -> None:
@@ -61,11 +62,13 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         example = real.first_results.info
         self._numpy_keys = [key for key, value in example.items() if isinstance(value, np.generic)]
         self._has_step = np.zeros(self.num, bool)
-        self._kept_infos: Mapping[str, np.ndarray] | None = None  # from before a reset
-        self.reset_infos: dict[int, dict[str, Any]] = {}  # by row, those that are not empty
-        self.is_loaded = np.zeros(self.num, bool)  # if not, the row's real env has its state
-        # What the program could change behind the twin's back: in modules and classes; and, by the
-        # id of an object that others hold too, a real env with the settings that it has from that.
+        # The step's infos, kept across a reset.
+        self._kept_infos: Mapping[str, np.ndarray] | None = None
+        self.reset_infos: dict[int, dict[str, Any]] = {}  # by row; empty ones are omitted
+        self.is_loaded = np.zeros(self.num, bool)  # where false, the state is in the real env only
+        # What the program could change without the twin noticing. `_shared` watches modules and
+        # classes. `_shared_settings` maps the id of an object that others also hold, and the path
+        # of a setting in it, to a real env that has this setting.
         self._shared = SharedState([type(real.core)] if real.has_a_users_twin else [])
         self._shared_settings: dict[tuple[int, str], Any] = {}
         self._begin(real, seeds)
@@ -113,7 +116,7 @@ class RealResetTwin(TwinSavedAsRealEnvs):
             self._reset_rows(ResetRequest.unseeded(ended.copy()))
 
     def check_reset(self, request: ResetRequest) -> None:
-        """The real env judges the options."""
+        """Accept any reset, since the real env validates the options."""
 
     def cut_short(self, mask: np.ndarray) -> None:
         self._has_step &= ~(mask & self.buffers.first)
@@ -206,7 +209,7 @@ class RealResetTwin(TwinSavedAsRealEnvs):
 
 
 def _id_if_shared(core: Any, name: str) -> int | None:
-    """Return the id of an attribute that can change, if anything but its env refers to it."""
+    """Return the id of a mutable attribute if anything besides its env refers to it."""
     own = vars(core)
     if name not in own or name == "model" or is_immutable(own[name]):
         return None

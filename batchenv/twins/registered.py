@@ -1,4 +1,4 @@
-"""The twins that users have written, and the rule by which a subclass keeps its base's twin."""
+"""The registry of users' twins, and the rule for when a subclass inherits its base's twin."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from batchenv.twins.real_envs import NoTwinError
 
 TWINS: dict[type, Any] = {}  # by the real env's class
 
-# What a subclass may define again without changing any step. Python adds the last three lines.
+# The names that a subclass may define without affecting `step`. Python itself adds those on the
+# last three lines.
 _HARMLESS = frozenset(
     {"__init__", "metadata", "__repr__", "__str__", "__del__", "__getstate__", "__setstate__"}
     | {"__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__annotations__"}
@@ -27,10 +28,10 @@ _HARMLESS = frozenset(
 
 
 def register(real_env: type, twin: Any) -> None:
-    """Have ``twin`` run in the place of every env of the class ``real_env``.
+    """Register ``twin`` to run in place of every env of the class ``real_env``.
 
-    ``make``, ``vectorize_gym``, the adapters and ``batchenv exec`` then use it, once it has given
-    the real env's results in a self-check.
+    ``make``, ``vectorize_gym``, the adapters and ``batchenv exec`` then use it, provided that it
+    gives the real env's results in a self-check.
 
     Args:
         real_env: A subclass of ``gymnasium.Env``.
@@ -49,8 +50,11 @@ def has_a_users_twin(kind: Any) -> bool:
 
 
 class TwinsForWorkers:
-    """Pickle this with whatever builds envs in a worker, which does not run the user's program.
-    Unpickling it registers the twins there. One that cannot be pickled is left behind."""
+    """Registers the user's twins in whichever process unpickles it.
+
+    Pickle it along with the function that builds envs in a worker, since a worker does not run the
+    user's program. A twin that cannot be pickled is skipped.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         packed = []
@@ -73,12 +77,12 @@ def expect_twin_class(twin: Any) -> None:
 
 
 def expect_same_step(kind: type, base: type, may_override: Collection[str]) -> None:
-    """Refuse a subclass of ``base`` that overrides any member but those of ``may_override``."""
+    """Raise ``NoTwinError`` if ``kind`` overrides a member of ``base`` not in ``may_override``."""
     for own in (each for each in kind.__mro__ if each not in base.__mro__):
         for name, member in vars(own).items():
             if name in _HARMLESS or name in may_override:
                 continue
-            # A property with a setter can stand in for an attribute that the base class assigns.
+            # A property with a setter can intercept an attribute that the base class assigns.
             is_a_hook = name.startswith("__") or getattr(member, "fset", None) is not None
             if is_a_hook or hasattr(base, name):
                 raise NoTwinError(f"{own.__name__} overrides {name} of {base.__name__}")

@@ -48,7 +48,7 @@ def expect_same(
     *,
     on_step: Callable[[], None] = lambda: None,
 ) -> None:
-    """Refuse a twin that differs from ``real``, whose rows must all have the same arguments."""
+    """Raise ``NoTwinError`` if the twin differs from ``real``, whose rows share their arguments."""
     if (patch := real_code.patch_in(real.env)) is not None:
         raise real.refusal(f"{patch} has been changed at run time")
     if (difference := _first_difference(real, make_twin, steps, policy, seed, on_step)) is not None:
@@ -56,8 +56,10 @@ def expect_same(
 
 
 def expect_same_as_before(real: RealEnvs, make_twin: MakeTwin) -> None:
-    """Do as ``expect_same`` does, but only the first time that a twin of ours meets a processor, a
-    release of a library or a set of arguments."""
+    """Run the check of ``expect_same`` on a built-in twin, and cache the result on disk.
+
+    It runs again only for a new processor, release of a library, or set of arguments.
+    """
     code = real_code.code_of(real.env)
     about = repr((_surroundings(), type(real.core), code, real.time_limit, _arguments(real)))
     name = f"twin-{hashlib.sha256(about.encode()).hexdigest()[:32]}"
@@ -74,7 +76,7 @@ def expect_same_as_before(real: RealEnvs, make_twin: MakeTwin) -> None:
 
 def _arguments(real: RealEnvs) -> list[Any]:
     arguments = {**real.arguments(), "render_mode": None, "render_kwargs": None}
-    model = vars(real.core).get("fullpath")  # a MuJoCo env's, which may be the user's
+    model = vars(real.core).get("fullpath")  # a MuJoCo env's model file, which may be the user's
     with np.printoptions(threshold=10**9, floatmode="unique"):
         return [real.name, repr(sorted(arguments.items())), model and Path(model).read_bytes()]
 
@@ -116,13 +118,13 @@ def _first_difference(
                 race.play_after_a_hand_over(lambda: next(actions))
         except NoTwinError as error:
             return error.message
-        except BatchEnvError as error:  # as for a feature that MuJoCo's batches lack
+        except BatchEnvError as error:  # for example, a feature that MuJoCo's batches lack
             return f"its self-check failed: {error.message}"
     return None
 
 
 class _Race:
-    """It raises ``NoTwinError`` at the first difference."""
+    """Steps the real envs and the twin together. A difference raises ``NoTwinError``."""
 
     def __init__(self, plain: Batch, fast: Batch, twin: Twin, on_step: Callable[[], None]) -> None:
         self._plain, self._fast, self._twin, self._on_step = plain, fast, twin, on_step
@@ -142,7 +144,7 @@ class _Race:
                 self._act(choose(), casts_actions=True)
 
     def play_out_of_bounds(self, choose: Callable[[], Any]) -> None:
-        """A Gaussian policy leaves the action space, and may give float64."""
+        """Test actions outside the space and in float64, as a Gaussian policy may produce."""
         if not self._plain._backend.ac_layout.is_leaf or choose().dtype.kind != "f":
             return
         self._circumstance = ", with an action outside its space"
@@ -154,7 +156,7 @@ class _Race:
             except BatchEnvError:
                 if self._plain._stack_progress.is_whole:
                     raise
-                self._reset(functools.partial(reset, seed=0))  # the real env refuses such actions
+                self._reset(functools.partial(reset, seed=0))  # the real env rejects such actions
                 return
 
     def play_after_a_hand_over(self, choose: Callable[[], Any]) -> None:
@@ -165,7 +167,7 @@ class _Race:
 
     def _act(self, ac: Any, casts_actions: bool) -> None:
         self._step += 1
-        # Without autoreset, what an episode's last step has done can still be seen.
+        # Without autoreset, the state after an episode's last step can still be compared.
         options = plain_options(not self._compares_attributes, casts_actions)
         self._do_in_both(lambda env: env._act(ac, options), are_changes_ours=True)
         self._compare_attributes()
@@ -179,7 +181,8 @@ class _Race:
         self._on_step()
         watches = are_changes_ours and self._compares_attributes
         before = list(map(_attributes_of, self._cores)) if watches else []
-        with keeping_global_generators():  # a reset may draw from them, and then both must alike
+        # A reset may use the global generators, so both sides must see the same state.
+        with keeping_global_generators():
             move(self._plain)
         move(self._fast)
         if self._twin.obstacle is not None:
@@ -218,7 +221,7 @@ def _attributes_of(core: Any) -> dict[str, Any]:
 
 
 def _is_equal_in_value(a: Any, b: Any) -> bool:
-    """A real env's integer may be Python's in one step and NumPy's in the next."""
+    """Compare by value, since a real env may switch between Python and NumPy integers."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_is_equal_in_value(a[key], b[key]) for key in a)
     if isinstance(a, tuple | list | np.ndarray) and isinstance(b, tuple | list | np.ndarray):

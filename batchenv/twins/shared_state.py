@@ -1,7 +1,8 @@
-"""Finds the state that a user's env shares with the rest of its program, to see if it changes.
+"""Watches the state that a user's env shares with the rest of its program.
 
-That is whatever the env's code names in a module, a class or a closure. It matters twice. A spare
-env must not change it, or the program would notice. And a twin does not follow a change to it.
+That state is whatever the env's code refers to in a module, a class or a closure. It matters for
+two reasons. A spare env must not change it, or the program would be affected. And if the program
+changes it, a twin does not see the change.
 """
 
 from __future__ import annotations
@@ -35,8 +36,7 @@ def _is_a_librarys(module: str | None) -> bool:
 
 
 def data_in(value: Any, depth: int = 0) -> Any:
-    """Return a copy of the plain data in ``value``, and in those of its objects that are a
-    user's."""
+    """Return a copy of the plain data in ``value``, including that in objects of user classes."""
     if is_plain_data(value):
         return snapshot(value)
     if depth == _MAX_DEPTH or isinstance(value, type | types.ModuleType | types.FunctionType):
@@ -54,24 +54,24 @@ def data_in(value: Any, depth: int = 0) -> Any:
 
 
 class SharedState:
-    """What the code of ``roots`` names, as it is now. They are classes, functions or objects."""
+    """A snapshot of the data that ``roots`` refer to. A root is a class, function or object."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._seen: set[int] = set()
-        # For each thing: its name, a function that reads it, and the data that it had.
+        # For each watched value: its name, a function that reads it, and its original data.
         self._watched: list[tuple[str, Any, Any]] = []
         for root in roots:
             self._note("an argument of the env", lambda root=root: root, ())
 
     def first_change(self) -> str | None:
-        """Return the name of something that is no longer as it was."""
+        """Return the name of the first watched value that has changed, or ``None``."""
         for name, read, data in self._watched:
             if (value := read()) is not data and not same(data_in(value), data):
                 return name
         return None
 
     def _note(self, name: str, read: Any, names: tuple[str, ...]) -> None:
-        """``names`` are those that the code which reads this could look up in it."""
+        """Watch the value of ``read()``. ``names`` are the attributes that may be read from it."""
         value = read()
         if isinstance(value, staticmethod | classmethod | types.MethodType):
             value = value.__func__

@@ -16,10 +16,9 @@ from batchenv.twins.table import whole_twin_of
 
 
 def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
-    """Return what ``GymRows.save`` would, for rows like ``envs`` in the state of a twin's
-    ``layer``.
+    """Convert a twin's saved ``layer`` to the state that ``GymRows.save`` gives for ``envs``.
 
-    A spare twin loads the state, and hands over to real envs of its own. ``envs`` are not changed.
+    A temporary twin loads the state, and hands over to its own real envs. ``envs`` are not changed.
     """
     specs = [getattr(env, "spec", None) for env in envs]
     if not all(map(whole_twin_of, specs)):

@@ -59,18 +59,21 @@ _SHIMMY = "shimmy.dm_control_compatibility:DmControlCompatibilityV0"
 _MINIGRID = "minigrid.minigrid_env:MiniGridEnv"
 _BABYAI = "minigrid.envs.babyai.core.roomgrid_level:RoomGridLevel"
 _GO_TO_LOCAL = "minigrid.envs.babyai.goto:GoToLocal"
-# The methods that only say how an episode begins.
+# The methods that affect only how an episode begins.
 _OF_MUJOCO = ("reset_model",)
 _OF_MINIGRID = ("_gen_grid", "_gen_mission", "gen_mission")
 _LIBRARIES = ("gymnasium.", "minigrid.", "shimmy.", "ale_py.")
 
 
 class TwinKind(NamedTuple):
-    """``prepare(*arguments, real)`` returns what makes a twin of a ``RealEnvs``, or refuses."""
+    """A kind of twin.
+
+    ``prepare(*arguments, real)`` returns a factory, or raises ``NoTwinError``.
+    """
 
     prepare: Callable[..., Callable[..., Twin]]
     arguments: tuple[Any, ...] = ()
-    own_arguments: tuple[str, ...] = ()  # of `make`, which the real env does not take
+    own_arguments: tuple[str, ...] = ()  # the arguments of `make` that are for the twin only
 
 
 def _own(path: str) -> Any:
@@ -83,7 +86,7 @@ def _path_of(kind: type) -> str:
 
 
 def whole_twin_of(spec: Any) -> TwinKind | None:
-    """Return the twin of an ``EnvSpec``, if it has one of ours that also does its resets."""
+    """Return the built-in twin of an ``EnvSpec`` that also does its resets, or ``None``."""
     entry_point = getattr(spec, "entry_point", None)
     if not isinstance(entry_point, str) or entry_point not in _WHOLE_TWINS:
         return None
@@ -94,7 +97,7 @@ def whole_twin_of(spec: Any) -> TwinKind | None:
 
 
 def twin_of_env(core: Any) -> TwinKind:
-    """Return the twin that takes the steps of a real env, which has no wrappers; or refuse."""
+    """Return the steps-only twin for an unwrapped real env, or raise ``NoTwinError``."""
     twin = _twin_of_class(type(core))
     if inspect.isfunction(twin):
         twin = twin(core)
@@ -107,9 +110,9 @@ def twin_of_env(core: Any) -> TwinKind:
 
 
 def _compiled_steps(rules: Any, *arguments: Any) -> Callable[..., Twin]:
-    """The last of the arguments is the ``RealEnvs``."""
+    """Return a factory for a ``CompiledStepTwin``. The last argument is the ``RealEnvs``."""
     make_rules = functools.partial(rules, *arguments[:-1])
-    make_rules(arguments[-1])  # which may refuse
+    make_rules(arguments[-1])  # this may raise NoTwinError
     return functools.partial(_own("compiled_steps:CompiledStepTwin"), make_rules)
 
 
@@ -137,7 +140,7 @@ def _twin_of_class(kind: type) -> Any:
 
 
 def _rules_of_minigrid(kind: type) -> tuple[Any, ...]:
-    """The library's own subclasses differ in their levels and in ``step``, and in no other way."""
+    """Return the rules for a MiniGrid class. Stock classes differ only in levels and ``step``."""
     owner = next(base for base in kind.__mro__ if "step" in vars(base))
     if _path_of(kind) == _GO_TO_LOCAL:
         return (_own("minigrid.babyai:GoToLocalRules"),)
@@ -151,7 +154,7 @@ def _rules_of_minigrid(kind: type) -> tuple[Any, ...]:
 
 
 def is_users(kind: Any) -> bool:
-    """Return whether a real env's class, or its twin, is code of a user's."""
+    """Return True if a real env's class, or its twin, is a user's code."""
     is_a_librarys = str(getattr(kind, "__module__", "")).startswith(_LIBRARIES)
     return registered.has_a_users_twin(kind) or not is_a_librarys
 
@@ -164,7 +167,7 @@ def creator_of(spec: Any) -> Any:
 
 
 def expect_twin(spec: Any) -> None:
-    """Refuse an ``EnvSpec`` that is known to have no twin, without making an env."""
+    """Raise ``NoTwinError`` if an ``EnvSpec`` is known to have no twin. This makes no env."""
     if getattr(spec, "additional_wrappers", ()):
         raise NoTwinError(f"{spec.id} has wrappers of its own")
     path = spec.entry_point if isinstance(spec.entry_point, str) else ""
@@ -173,7 +176,7 @@ def expect_twin(spec: Any) -> None:
     # Finding a class imports its package, which is slow.
     may_have_one = registered.TWINS or not path.startswith(("gymnasium.", "ale_py.", "shimmy."))
     creator = None
-    with contextlib.suppress(Exception):  # making the env will say what is wrong with it
+    with contextlib.suppress(Exception):  # making the env will report the error
         creator = creator_of(spec) if may_have_one else None
     if getattr(creator, "__name__", "") == "_make_dm_control_suite_env":
         if _own("dm_control.tasks:is_twinned")(spec.name):
@@ -186,12 +189,12 @@ def expect_twin(spec: Any) -> None:
             if not error.message.endswith(f"{creator.__name__} has no twin"):
                 raise NoTwinError(f"{spec.id} has no twin, since {error.message}") from None
     elif creator is not None and registered.TWINS:
-        return  # only the env that this function makes can tell
+        return  # the class is not known until this function has made an env
     raise NoTwinError(f"{spec.id} has no twin")
 
 
 def has_twin(spec: Any) -> bool:
-    """Return whether an ``EnvSpec`` of Gymnasium's has one, at least for its usual arguments."""
+    """Return True if a Gymnasium ``EnvSpec`` has a twin, at least for its usual arguments."""
     try:
         expect_twin(spec)
     except NoTwinError:
@@ -200,7 +203,7 @@ def has_twin(spec: Any) -> bool:
 
 
 def prepare(real: RealEnvs, whole: TwinKind | None) -> Callable[..., Twin]:
-    """Return what makes twins of ``real``, or refuse."""
+    """Return a factory for twins of ``real``, or raise ``NoTwinError``."""
     kind = whole or twin_of_env(real.core)
 
     def expect_same_twin(core: Any) -> None:

@@ -1,7 +1,7 @@
-"""Compiles a function of NumPy arrays, by noting what it does the first time that it is called.
+"""Compiles a function of NumPy arrays, by recording its operations during the first call.
 
-The function has no arguments. It reads and writes arrays that stay in place, and reaches each of
-those that can change through ``traced``::
+The function has no arguments. It reads and writes arrays that stay at the same address. It must
+access every array whose contents can change through ``traced``::
 
     speed, energy = traced(speeds), traced(energies)
 
@@ -10,9 +10,9 @@ those that can change through ``traced``::
 
     update = Compiled(update)
 
-Later calls repeat the same operations on the same memory, without running the function. So it may
-not branch on a value, and whatever else it reads is taken as a constant. The arrays that it returns
-are the same ones in every call, with new contents.
+Later calls repeat the same operations on the same memory, without running the function. So it must
+not branch on a value, and anything else that it reads is treated as a constant. It returns the same
+arrays in every call, with new contents.
 """
 
 from __future__ import annotations
@@ -79,14 +79,18 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _result_of(function: Callable[[], Any]) -> Traced:
-    """Return an array that gets the result of ``function`` in every run."""
+    """Return an array that is refilled with the result of ``function`` in every run."""
     result = np.array(function())
     _program.get().call(lambda: np.copyto(result, function()))
     return Traced(result)
 
 
 class Traced(np.lib.mixins.NDArrayOperatorsMixin):
-    """It is no ``ndarray``, so that whatever cannot be noted raises, and is never left out."""
+    """An array whose operations are recorded.
+
+    It is not an ``ndarray``, so an operation that cannot be recorded raises instead of being
+    skipped.
+    """
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
@@ -129,7 +133,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         return _result_of(functools.partial(function, *_plain(args), **_plain(kwargs)))
 
     def __pow__(self, exponent: Any) -> Any:
-        # NumPy's own operator takes these short cuts, which may round unlike `np.power`.
+        # NumPy's `**` uses these shortcuts, which may round differently from `np.power`.
         short_cuts = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
         if type(exponent) in (int, float) and exponent in short_cuts and self.dtype.kind == "f":
             return short_cuts[exponent](self)

@@ -1,8 +1,8 @@
 """The twins of classic control.
 
-They share their states, parameters and integrators with the ``native/`` envs. Where those rearrange
-a formula to vectorize it, these keep Gymnasium's order of operations, its precision, and the C
-library's sine and power.
+They share their states, parameters and integrators with the ``native/`` envs. Those envs rearrange
+some formulas to vectorize them. The twins instead keep Gymnasium's order of operations, its
+precision, and the C library's ``sin`` and ``pow``.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from batchenv.twins.base import Twin
 from batchenv.twins.compiled import CompiledTask
 from batchenv.twins.real_envs import RealEnvs
 
-# An adapter may hand on an action in float64, and the real env then works in that.
+# An adapter may pass on a float64 action, and the real env then computes in float64.
 _WIDE_ACTION = {"is_wide": bool, "wide_ac": float}
 
 
 def bounds(s: Any, first: float, second: float) -> tuple[float, float]:
-    """The two numbers that a reset's options may give, or else these."""
+    """Return the two bounds from the reset's options, or else ``first`` and ``second``."""
     if not s.has_options:
         return first, second
     s.has_options = False
@@ -42,13 +42,17 @@ class _Classic(CompiledTask):
     kept_state = {**pcg.FIELDS, "has_options": bool, "option_1": float, "option_2": float}
     state_names = ("state", "steps_beyond_terminated", "last_u")
     has_own_params = True
-    options: ClassVar[dict[str, float]]  # of a reset, with their defaults
+    options: ClassVar[dict[str, float]]  # the options of `reset`, with their defaults
     fields: ClassVar[tuple[str, ...]]  # in the order of the real env's `state`
-    attribute_names: ClassVar[dict[str, str]] = {}  # of the parameters, where they differ
+    # The real env's name for each parameter whose name differs.
+    attribute_names: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def for_real_envs(cls, real: RealEnvs) -> Callable[..., Twin]:
-        """A difference in the last bit could take thousands of steps to show, so look for it."""
+        """Return a twin factory, after checking that NumPy's sine and cosine equal C's.
+
+        A difference in the last bit could take thousands of steps to show up in the results.
+        """
         angles = np.linspace(-20, 20, 4001)
         for theirs, ours in ((np.sin, math.sin), (np.cos, math.cos)):
             if theirs(angles).tolist() != list(map(ours, angles.tolist())):
@@ -141,7 +145,7 @@ class CartPoleTwin(_Classic):
 class PendulumTwin(_Classic):
     kept_state = {**_Classic.kept_state, **_WIDE_ACTION}
     params = pendulum.Pendulum.params
-    # The observation and the next step both need the sine, which is most of a step's time.
+    # The sine takes most of a step's time, so it is cached for the observation and the next step.
     state = {**pendulum.Pendulum.state, "torque": float, "sine_is_of": float}
     state |= {"sine": float, "cosine": float, "torque_is_wide": bool}
     options = {"x_init": math.pi, "y_init": 1.0}
@@ -192,7 +196,7 @@ def note_angle(s: Any) -> None:
 
 
 def sine_and_cosine(s: Any) -> tuple[float, float]:
-    if s.sine_is_of == s.theta:  # as always, unless the angle has been loaded from a real env
+    if s.sine_is_of == s.theta:  # true unless the angle was loaded from a real env
         return s.sine, s.cosine
     return math.sin(s.theta), math.cos(s.theta)
 
@@ -216,7 +220,7 @@ def acrobot_rates(s: Any, motion: acrobot.Motion, torque: float) -> acrobot.Moti
 
 
 def unwind(angle: float) -> float:
-    """Turn by turn, since a remainder would round otherwise."""
+    """Wrap an angle into [-pi, pi] a turn at a time. A remainder would round differently."""
     if abs(angle) > 1e9:
         raise OverflowError("the acrobot's angle has run away")
     while angle > math.pi:
@@ -231,8 +235,11 @@ _OPENING = ("cos_1", "sin_1", "cos_2", "sin_2")
 
 
 class AcrobotTwin(_Classic):
-    """The real env's first state is float32, for which NumPy has a sine of its own. So NumPy is
-    asked for each first observation."""
+    """The twin of Acrobot.
+
+    The real env's initial state is float32, for which NumPy has its own implementation of the sine.
+    So the first observation of each episode is computed with NumPy.
+    """
 
     state = {**acrobot.Acrobot.state, **dict.fromkeys(_OPENING, np.float32)}
     options = {"low": -0.1, "high": 0.1}
@@ -269,7 +276,7 @@ class AcrobotTwin(_Classic):
         ob[0], ob[1] = math.cos(s.theta1), math.sin(s.theta1)
         ob[2], ob[3] = math.cos(s.theta2), math.sin(s.theta2)
         ob[4], ob[5] = s.theta1_dot, s.theta2_dot
-        if s.steps == 0 and s.cos_1:  # which `finish_resets` has had from NumPy
+        if s.steps == 0 and s.cos_1:  # `finish_resets` computed these with NumPy
             ob[0], ob[1], ob[2], ob[3] = s.cos_1, s.sin_1, s.cos_2, s.sin_2
 
 
@@ -305,8 +312,12 @@ def rounded(x: float, is_single: bool) -> float:
 
 
 class MountainCarContinuousTwin(_Car):
-    """The real env mixes float32, float64 and Python's numbers, which take the other operand's
-    precision. Its state is float32 from its first step on, and a clipped value is Python's."""
+    """The twin of MountainCarContinuous.
+
+    The real env mixes float32, float64 and Python numbers. A Python number takes the precision of
+    the other operand. The state is float32 from the first step on, and a clipped value is a Python
+    number.
+    """
 
     kept_state = {**_Classic.kept_state, **_WIDE_ACTION}
     params = mountain_car.MountainCarContinuous.params

@@ -1,1 +1,1 @@
-"""The twins of the dm_control suite, as Shimmy shows it to Gymnasium."""
+"""The twins of the dm_control suite, as Shimmy wraps it for Gymnasium."""

@@ -1,4 +1,4 @@
-"""What the suite's tasks have in common. Like them, it uses only the public ``MujocoTask``."""
+"""The base class of the suite's tasks. Like them, it uses only the public ``MujocoTask``."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from batchenv.system.extras import require
 from batchenv.twins import MujocoTask
 
 NO_BOUND = float("inf")
-# Places in a rotation matrix, which MuJoCo keeps as nine numbers.
+# Indices into a rotation matrix, which MuJoCo stores as nine numbers.
 XX, XZ, ZX, ZZ = 0, 2, 6, 8
 X_AND_Z = slice(0, 3, 2)
 
 
 class SuiteTask(MujocoTask):
-    """A subclass defines ``parts``, which is the observation in the suite's order, and ``reward``.
+    """The base class of the suite's tasks. A subclass defines ``parts`` and ``reward``.
 
-    ``self.env`` is Shimmy's env, and ``self.task`` the suite's own task, for their settings.
+    ``parts`` returns the observation, in the suite's order. To read settings, use ``self.env``,
+    which is Shimmy's env, and ``self.task``, which is the suite's own task.
     """
 
     is_compiled = True
@@ -38,7 +39,7 @@ class SuiteTask(MujocoTask):
         return env._env.physics.model.ptr, env._env.physics.data.ptr
 
     def physics(self) -> Sequence[tuple[str, int]]:
-        """The suite splits a step, so that positions and sensors are up to date after it."""
+        """Return the suite's calls, which split a step so that positions and sensors are fresh."""
         count, physics = self.env._env._n_sub_steps, self.env._env._physics
         runge_kutta = require("mujoco", "dm_control").mjtIntegrator.mjINT_RK4.value
         if not physics.legacy_step:
@@ -81,7 +82,7 @@ class SuiteTask(MujocoTask):
 def tolerance(
     x: Any, low: Any, high: Any, margin: Any, shape: str = "gaussian", at_margin: float = 0.1
 ) -> Any:
-    """Return 1 from ``low`` to ``high``. Outside, it falls to ``at_margin`` within ``margin``."""
+    """Return 1 between ``low`` and ``high``, falling to ``at_margin`` at a distance ``margin``."""
     distance = np.maximum(np.maximum(low - x, x - high), 0) / margin
     if shape == "linear":
         return np.fmax(1 - distance * (1 - at_margin), 0)
@@ -93,7 +94,7 @@ def tolerance(
 
 
 def _square(values: Any) -> Any:
-    """Where a real env has one number, NumPy squares it by ``pow``, which can round otherwise."""
+    """Square ``values``. A real env's scalar is squared by ``pow``, which can round differently."""
     return np.float_power(values, 2) if values.ndim == 1 else np.square(values)
 
 

@@ -414,7 +414,7 @@ def is_twinned(name: str) -> bool:
 
 
 def task_for(core: Any) -> type[SuiteTask]:
-    """Return the twin of one of Shimmy's envs. This is what ``register`` takes for its class."""
+    """Return the task class for one of Shimmy's envs. This has the form that ``register`` takes."""
     env = core._env
     if type(env) is not require("dm_control.rl.control", "dm_control").Environment:
         raise NoTwinError(f"dm_control's {type(env).__name__} is not a plain env of the suite")

@@ -23,21 +23,21 @@ from batchenv.twins.real_envs import NoTwinError
 NO_CLAUSE, GO_TO, OPEN_DOOR, PICK_UP, PUT_NEXT = range(5)
 _CLAUSES = {"GoToInstr": GO_TO, "OpenInstr": OPEN_DOOR, "PickupInstr": PICK_UP}
 _CLAUSES["PutNextInstr"] = PUT_NEXT
-# How far a clause or a part has got, and what the real verifier keeps for that.
+# The status of a clause or a part, and the value that the real verifier stores for each.
 UNTRIED, GOES_ON, SUCCESS, FAILURE = range(4)
 _STATUSES = (False, "continue", "success", "failure")
 
 STATE = {
     **things.STATE,
-    # For each slot: its kind of clause, whether a wrong object fails it, its status, and the thing
+    # For each slot: its kind of clause, whether a wrong object fails it, its status, and the object
     # that the agent held when it was last checked.
     **dict.fromkeys(["clauses", "is_strict", "status", "held_before"], (np.uint8, 4)),
     "part_status": (np.uint8, 2),
     "is_order_strict": bool,
-    # The bits of the descriptions that each thing fits, and each fixed object.
+    # For each movable object, and each fixed one, the bits of the descriptions that it matches.
     "thing_fits": (np.uint8, things.MAX_THINGS + 1),
     "cell_fits": (np.uint8, (LARGEST, LARGEST)),
-    # Where the verifier takes such objects to be. It looks again only when the agent tries to drop.
+    # Where the verifier believes the matching objects are. It updates this only on a drop action.
     "marks": (np.uint8, (LARGEST, LARGEST)),
 }
 
@@ -83,7 +83,7 @@ def check_clause(s: Any, slot: int, ac: int) -> int:
 
 
 def check_part(s: Any, part: int, ac: int) -> int:
-    """A part of two clauses never fails, even if one of them does."""
+    """Return the status of a part. A part of two clauses never fails, even if a clause does."""
     is_alone = s.clauses[2 * part + 1] == NO_CLAUSE
     done = 0
     for slot in range(2 * part, 2 * part + (1 if is_alone else 2)):
@@ -121,7 +121,7 @@ def _is_a(instruction: Any, name: str) -> bool:
 
 
 def _parts_of(instruction: Any) -> list[tuple[Any, str | None]]:
-    """Return the parts in their order, each with the attribute in which its status is kept."""
+    """Return the parts in order, each with the name of the attribute that stores its status."""
     if _is_a(instruction, "BeforeInstr"):
         return [(instruction.instr_a, "a_done"), (instruction.instr_b, "b_done")]
     if _is_a(instruction, "AfterInstr"):
@@ -130,7 +130,7 @@ def _parts_of(instruction: Any) -> list[tuple[Any, str | None]]:
 
 
 def _clauses_of(instruction: Any) -> Iterator[tuple[int, Any, Any, str | None]]:
-    """Yield each slot and its clause, with the owner and the name of its status, if it has one."""
+    """Yield each slot and its clause, with the object and attribute that store any status."""
     for index, (part, _) in enumerate(_parts_of(instruction)):
         if _is_a(part, "AndInstr"):
             yield 2 * index, part.instr_a, part, "a_done"
@@ -176,7 +176,8 @@ class BabyAIRules(LevelRules):
             s["clauses"][slot] = _CLAUSES[kind]
             s["is_strict"][slot] = getattr(clause, "strict", False)
             s["status"][slot] = _STATUSES.index(getattr(owner, name)) if name else UNTRIED
-            # A thing that is gone, as an opened box is, stands for one that fits no description.
+            # An object that is gone, such as an opened box, is loaded as one that matches no
+            # description.
             before = getattr(clause, "preCarrying", None)
             s["held_before"][slot] = numbers.get(id(before), things.MAX_THINGS)
             for bit, description in _descriptions_of(slot, clause):
@@ -212,7 +213,7 @@ class BabyAIRules(LevelRules):
                 description.obj_poss = list(map(tuple, np.argwhere(s["marks"] & bit).tolist()))
 
 
-# GoToLocal's episodes are so short that its levels are laid out in compiled code too.
+# GoToLocal's episodes are so short that its levels are generated in compiled code too.
 
 _KINDS = ("key", "ball", "box")
 _MISSIONS = np.array(
@@ -228,7 +229,7 @@ _TRIES = 1000
 
 
 def scatter_objects(s: Any) -> bool:
-    """Place the agent and the objects, which are listed in ``s.scattered``. This may fail."""
+    """Place the agent and the objects, and list those in ``s.scattered``. False on failure."""
     room = world.everywhere(s)
     world.fill(s, 0, 0, s.width, s.height, EMPTY)
     world.enclose(s, 0, 0, s.width, s.height)
@@ -245,7 +246,7 @@ def scatter_objects(s: Any) -> bool:
 
 
 def can_reach_every_object(s: Any) -> bool:
-    """This uses ``s.marks`` for the cells that have been reached."""
+    """Return True if the agent can reach every object. This overwrites ``s.marks``."""
     for x in range(s.width):
         for y in range(s.height):
             s.marks[x, y] = x == s.x and y == s.y
@@ -264,7 +265,10 @@ def can_reach_every_object(s: Any) -> bool:
 
 
 class GoToLocalRules(BabyAIRules):
-    """A row's real env lays the level out again, from the same random numbers, if it is needed."""
+    """The rules of GoToLocal, including its reset.
+
+    When a row's real env is needed, it regenerates the level from the same random numbers.
+    """
 
     can_reset = True
     state = {**STATE, "scattered": (np.uint8, things.MAX_THINGS)}
@@ -272,7 +276,8 @@ class GoToLocalRules(BabyAIRules):
 
     def __init__(self, real: Any) -> None:
         super().__init__(real)
-        self._openings: dict[int, Any] = {}  # by a real env's id: whence its level was drawn
+        # By a real env's id: the RNG state from which its level was generated.
+        self._openings: dict[int, Any] = {}
 
     @staticmethod
     def reset(s: Any) -> None:

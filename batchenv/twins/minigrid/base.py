@@ -1,4 +1,4 @@
-"""What the twins of MiniGrid's tasks have in common."""
+"""The base class of the twins of MiniGrid's tasks."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from batchenv.twins.real_envs import RealEnvs
 from batchenv.types import DictType
 
 PARAMS = {"width": 0, "height": 0, "max_steps": 0, "see_through_walls": False}
-# The twin's cell for each of MiniGrid's encodings. The first of the cells that share one wins.
+# The twin's cell for each of MiniGrid's encodings. If cells share an encoding, the first is used.
 _CELLS = {tuple(code): cell for cell, code in reversed(list(enumerate(world.ENCODING.tolist())))}
-# The real envs keep these from making a level, and their steps do not read them.
+# The real envs set these attributes while generating a level, and their steps do not read them.
 _OF_THE_LEVEL = ("room_grid", "rooms", "gap_pos")
 _OF_A_TASK = (
     *("obstacles", "targetType", "targetColor", "target_pos", "target_color"),
@@ -26,7 +26,7 @@ _OF_A_TASK = (
 
 
 class MiniGridTwin(CompiledTask):
-    """A subclass lays out its levels in ``reset``. Its parameters are the real env's attributes."""
+    """A subclass generates its levels in ``reset``. Its parameters are real env attributes."""
 
     state: ClassVar[dict[str, Any]] = world.STATE
     params = PARAMS
@@ -56,7 +56,7 @@ class MiniGridTwin(CompiledTask):
         return {key: getattr(core, key) for key in self.params if hasattr(core, key)}
 
     def _inner_cell(self, core: Any, prefix: str, position: Any) -> dict[str, int]:
-        """The parameters for a place that an argument may give, with -1 if it does not."""
+        """Return the x and y parameters for an optional position argument, with -1 for ``None``."""
         x, y = (-1, -1) if position is None else position
         if position is not None and not (0 < x < core.width - 1 and 0 < y < core.height - 1):
             raise self.real.refusal(f"the position {position} is not inside its walls")
@@ -83,7 +83,7 @@ class MiniGridTwin(CompiledTask):
     def write_level(self, s: np.ndarray, core: Any) -> None:
         cells = s["grid"][: s["width"], : s["height"]]
         changed = np.argwhere((core.grid.encode() != world.ENCODING[cells]).any(axis=2)).tolist()
-        # The real env's own objects are moved, since its other attributes refer to them.
+        # Reuse the real env's own objects, since its other attributes refer to them.
         loose = [core.carrying, *(core.grid.get(x, y) for x, y in changed)]
         for x, y in changed:
             core.grid.set(x, y, _object_for(int(cells[x, y]), loose, (x, y)))
@@ -136,7 +136,7 @@ def position_of(thing: Any, core: Any) -> tuple[int, int]:
 
 
 def _object_for(cell: int, loose: list[Any], position: tuple[int, int]) -> Any:
-    """Return MiniGrid's object for a cell. One of ``loose`` is taken, if one is of its kind."""
+    """Return MiniGrid's object for a cell, taking a matching one from ``loose`` if possible."""
     code = world.ENCODING[cell].tolist()
     new = require("minigrid.core.world_object", "MiniGrid").WorldObj.decode(*code)
     if new is None:

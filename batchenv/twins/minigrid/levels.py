@@ -1,4 +1,4 @@
-"""MiniGrid's steps, in levels that the real envs lay out. This is what a subclass gets."""
+"""Compiled MiniGrid steps in levels that the real envs generate. Subclasses get this twin."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from batchenv.types import DictType
 
 
 def _no_reset(s: Any) -> None:
-    """The real env starts every episode."""
+    """Do nothing, since the real env starts every episode."""
 
 
 def _within_grid(step: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
@@ -33,7 +33,7 @@ def _within_grid(step: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
 
 
 class LevelRules(StepRules):
-    """For an env whose ``step`` is that of ``MiniGridEnv``."""
+    """The rules of an env whose ``step`` is that of ``MiniGridEnv``."""
 
     pure_methods = MiniGridTwin.pure_methods
     state: ClassVar[dict[str, Any]] = things.STATE
@@ -98,8 +98,10 @@ class LevelRules(StepRules):
 
 
 class TaskLevelRules(LevelRules):
-    """For an env whose ``step`` is that of the real env of ``kind``, which adds rules of its
-    own."""
+    """The rules of an env that inherits ``step`` from the stock task whose twin is ``kind``.
+
+    That ``step`` adds the task's own rules to those of ``MiniGridEnv``.
+    """
 
     def __init__(self, kind: type[MiniGridTwin], real: RealEnvs) -> None:
         self.real = real
@@ -109,7 +111,7 @@ class TaskLevelRules(LevelRules):
 
     def load(self, s: np.ndarray, core: Any) -> None:
         for each in filter(None, (*core.grid.grid, core.carrying)):
-            things.cell_of(each)  # which refuses an object that is not MiniGrid's own
+            things.cell_of(each)  # this rejects an object that is not MiniGrid's own
         try:
             for key, value in self._task.params_of(core).items():
                 s[key] = value
@@ -117,7 +119,8 @@ class TaskLevelRules(LevelRules):
             self._task.load_level(s, core)
             for key, value in pcg.fields_of(core.np_random.bit_generator.state).items():
                 s[key] = value
-            # The record suits the stock levels. If it has lost nothing, it gives back the same.
+            # The record is designed for the stock levels. To check that it has lost nothing, write
+            # it back into a copy of the env and compare.
             written = object.__new__(type(core))
             vars(written).update(vars(core))
             self._task.write_task(s, written)

@@ -1,4 +1,4 @@
-"""The tasks whose levels are one room, or walls drawn by hand."""
+"""The tasks whose levels are one room, or have walls that the task places itself."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ class LavaGapTwin(_Obstructed):
 
 
 def next_river(rivers: int, after: int, side: int) -> int:
-    """The first line beyond ``after`` whose bit is in ``rivers``, or else the far wall."""
+    """Return the first line beyond ``after`` whose bit is in ``rivers``, or else the far wall."""
     line = after + 1
     while line < side - 1 and not rivers >> line & 1:
         line += 1
@@ -185,12 +185,12 @@ class CrossingTwin(_Obstructed):
         room_with_goal(s)
         s.x = s.y = 1
         side = s.width
-        lines = (side - 3) // 2  # on which a river may run, each way
+        lines = (side - 3) // 2  # the possible river positions in each direction
         for river in range(2 * lines):
             s.order[river] = river
         shuffle(s, s.order, 2 * lines)
         count = min(s.num_crossings, 2 * lines)
-        downwards = across = down_count = 0  # the first two have a bit for each river's line
+        downwards = across = down_count = 0  # the first two are bit masks of the rivers' lines
         for index in range(count):
             line = 2 + 2 * (np.int64(s.order[index]) % lines)
             if s.order[index] < lines:

@@ -1,4 +1,4 @@
-"""The tasks whose levels are rooms that doors join: in a grid, or in a chain."""
+"""The tasks whose levels are rooms joined by doors, in a grid or in a chain."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def area_of(s: Any, column: int, row: int) -> tuple[int, int, int, int]:
 
 
 def lay_out_rooms(s: Any) -> None:
-    """Each room draws where a door in its east wall, and in its south wall, would be."""
+    """Build the rooms, and choose random door positions in their east and south walls."""
     for row in range(s.num_rows):
         for column in range(s.num_cols):
             left, top, side, _ = area_of(s, column, row)
@@ -50,13 +50,13 @@ def lay_out_rooms(s: Any) -> None:
                 s.doorways[column, row, EAST] = integers(s, top + 1, top + side - 1)
             if row < s.num_rows - 1:
                 s.doorways[column, row, SOUTH] = integers(s, left + 1, left + side - 1)
-    # Objects keep away from here, though the agent is put elsewhere afterwards.
+    # Objects are placed away from this position, although the agent is moved afterwards.
     left, top, side, _ = area_of(s, s.num_cols // 2, s.num_rows // 2)
     s.x, s.y = left + side // 2, top + side // 2
 
 
 def doorway(s: Any, column: int, row: int, way: int) -> tuple[int, int]:
-    """The cell of the door between a room and its neighbour."""
+    """Return the position of the door between a room and its neighbour."""
     if way >= WEST:
         column, row, way = column + DX[way], row + DY[way], way - WEST
     left, top, side, _ = area_of(s, column, row)
@@ -73,7 +73,7 @@ def is_joined(s: Any, column: int, row: int, way: int) -> bool:
 
 
 def lock(s: Any, column: int, row: int, way: int) -> int:
-    """Add a locked door, and give its colour."""
+    """Add a locked door, and return its colour."""
     colour = any_colour(s)
     s.grid[doorway(s, column, row, way)] = LOCKED + colour
     return colour
@@ -89,7 +89,7 @@ def add_target(s: Any, column: int, row: int, kind: int) -> None:
 
 
 def start_in(s: Any, column: int, row: int) -> None:
-    """Not in front of an object or a door."""
+    """Place the agent in a room, so that it does not face an object or a door."""
     for _ in range(NO_LIMIT):
         place_agent(s, area_of(s, column, row), _TRIES)
         if s.grid[world.ahead(s)] <= world.PLAIN_WALL:
@@ -110,7 +110,7 @@ def are_all_joined(s: Any) -> bool:
 
 
 def join_all(s: Any, locked_room: tuple[int, int]) -> None:
-    """Add doors by chance until every room can be reached, but none to the locked room."""
+    """Add random doors until every room can be reached, but none to the locked room."""
     is_done = are_all_joined(s)
     for _ in range(_TRIES_TO_CONNECT + 1):
         if is_done:
@@ -206,7 +206,7 @@ class KeyCorridorTwin(_PickUp):
         join_all(s, (2, row))
 
 
-# A room of a chain is these numbers.
+# The fields of each room in a chain.
 LEFT, TOP, WIDTH, HEIGHT, DOOR_X, DOOR_Y = range(6)
 _LONGEST_CHAIN = 64
 
@@ -232,7 +232,11 @@ def try_room(s: Any, index: int, entry: int, x: int, y: int) -> bool:
 
 
 def try_chain(s: Any, count: int) -> bool:
-    """Each room gets eight tries, in a wall of the one before it other than that one's entry."""
+    """Try to place a chain of ``count`` rooms, and return True on success.
+
+    Each room gets eight tries. It may adjoin any wall of the previous room except that room's
+    entry.
+    """
     entry = WEST
     if not try_room(s, 0, entry, integers(s, 0, s.width - 2), integers(s, 0, s.width - 2)):
         return False
@@ -275,7 +279,7 @@ class MultiRoomTwin(MiniGridTwin):
         for index in range(count):
             left, top, width, height = area_in_chain(s, index)
             enclose(s, left, top, width, height)
-            if index:  # of another colour than the door before
+            if index:  # the door's colour must differ from the previous door's
                 colour = integers(s, 0, len(BY_NAME) - (index > 1))
                 last_colour = colour + (colour >= last_colour)
                 s.grid[s.rooms[index, DOOR_X], s.rooms[index, DOOR_Y]] = (

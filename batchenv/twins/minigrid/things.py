@@ -1,7 +1,7 @@
-"""Follows each object of a level that can move, so that the real env gets its own objects back.
+"""Tracks each movable object of a level, so that the real env gets its own objects back.
 
-A *thing* is a key, a ball, a box, or whatever a box holds. Each has a number from 1, in the order
-in which the level's rows are read. Walls, doors and the like stay where they are, and need none.
+A *thing* is a key, a ball, a box, or whatever a box holds. Things are numbered from 1, in row-major
+order of the grid. Walls, doors and the like never move, and need no number.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ STATE = {
     **world.STATE,
     "things": (np.uint8, (LARGEST, LARGEST)),
     "held": int,
-    # For each thing: its cell, the thing inside it, and where it was last put, or -1 while held.
+    # For each thing: its cell value, the thing inside it, and its last position (-1 while held).
     "thing_cells": (np.uint8, MAX_THINGS + 1),
     "contents": (np.uint8, MAX_THINGS + 1),
     "places": (np.int8, (MAX_THINGS + 1, 2)),
@@ -35,7 +35,7 @@ _USUAL_ATTRIBUTES = frozenset({"type", "color", "contains", "init_pos", "cur_pos
 
 
 def act(s: Any, ac: int) -> tuple[float, bool]:
-    """Do as ``world.act`` does, and move the things along."""
+    """Apply ``world.act``, and update the positions of the things."""
     x, y = ahead(s)
     carried, faces_box = s.carrying, s.grid[x, y] & KIND == BOX
     result = world.act(s, ac)
@@ -52,7 +52,7 @@ def act(s: Any, ac: int) -> tuple[float, bool]:
 
 
 def number_things(s: Any) -> None:
-    """Number the things of a level that compiled code has laid out, as ``list_things`` would."""
+    """Number the things of a level that compiled code generated, as ``list_things`` would."""
     count = 0
     for y in range(s.height):
         for x in range(s.width):
@@ -69,7 +69,7 @@ def _kinds_by_class() -> dict[type, int]:
 
 
 def cell_of(thing: Any) -> int:
-    """Return the twin's cell for one of MiniGrid's own objects, or refuse any other."""
+    """Return the twin's cell for a stock MiniGrid object. Raise ``NoTwinError`` for any other."""
     kind = _kinds_by_class().get(type(thing))
     own = vars(thing)
     if (
@@ -90,7 +90,7 @@ def cell_of(thing: Any) -> int:
 def list_things(core: Any) -> list[Any]:
     """Return the real object of each thing, after a ``None`` for the number 0."""
     loose = [x for x in (*core.grid.grid, core.carrying) if x is not None and x.can_pickup()]
-    for thing in loose:  # which grows, so that boxes in boxes are opened too
+    for thing in loose:  # the list grows, so that nested boxes are opened too
         if thing.type == "box" and thing.contains is not None:
             loose.append(thing.contains)
         if len(loose) > MAX_THINGS:

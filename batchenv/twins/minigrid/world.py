@@ -8,23 +8,23 @@ import numpy as np
 
 from batchenv.twins.pcg import integers
 
-LARGEST = 32  # side of a grid, or of the view
+LARGEST = 32  # the maximum side of a grid, or of the view
 STATE = {
     "grid": (np.uint8, (LARGEST, LARGEST)),
     **dict.fromkeys(["x", "y", "direction", "carrying", "mission"], int),
 }
 
-# A cell is one byte: its kind, plus its colour, plus WANTED on the very object that a task names.
+# A cell is one byte: its kind, plus its colour, plus WANTED on the task's target object.
 EMPTY, WALL, OPEN, CLOSED, LOCKED, KEY, BALL, BOX, GOAL, LAVA, FLOOR = range(0, 88, 8)
 KIND, COLOUR, WANTED = 0x78, 0x07, 0x80
 COLOURS = ("red", "green", "blue", "purple", "yellow", "grey")
 RED, GREEN, BLUE, PURPLE, YELLOW, GREY = range(6)
-BY_NAME = (BLUE, GREEN, GREY, PURPLE, RED, YELLOW)  # the order in which one is drawn by chance
+BY_NAME = (BLUE, GREEN, GREY, PURPLE, RED, YELLOW)  # the order used for a random colour
 PLAIN_WALL, GREEN_GOAL = WALL + GREY, GOAL + GREEN
 
 LEFT, RIGHT, FORWARD, PICK_UP, DROP, TOGGLE, DONE = range(7)
 DX, DY = (1, 0, -1, 0), (0, 1, 0, -1)
-NO_LIMIT = 10**7  # of tries, where the real env would go on for ever
+NO_LIMIT = 10**7  # the limit on tries where the real env would try for ever
 
 # For each kind, MiniGrid's number for its type and for its state.
 _TYPES = np.array([1, 2, 4, 4, 4, 5, 6, 7, 8, 9, 3, *[0] * 5])
@@ -54,7 +54,7 @@ def any_colour(s: Any) -> int:
 
 
 def find_room(s: Any, area: tuple[int, int, int, int], tries: int, gap: int) -> tuple[int, int]:
-    """An empty cell of ``area`` that is at least ``gap`` steps from the agent; or -1, -1."""
+    """Return a random empty cell of ``area`` at least ``gap`` steps from the agent, or -1, -1."""
     left, top = max(area[0], 0), max(area[1], 0)
     for _ in range(tries + 1):
         x = integers(s, left, min(left + area[2], s.width))
@@ -88,7 +88,7 @@ def ahead(s: Any) -> tuple[int, int]:
 
 
 def prize(s: Any) -> float:
-    """The reward for succeeding with the step that is being taken."""
+    """Return the reward for succeeding in the current step."""
     return 1 - 0.9 * ((s.steps + 1) / s.max_steps)  # type: ignore[no-any-return]
 
 
@@ -97,7 +97,7 @@ def is_last_step(s: Any) -> bool:
 
 
 def act(s: Any, ac: int) -> tuple[float, bool]:
-    """The reward, and whether the episode has terminated."""
+    """Apply an action, and return the reward and whether the episode has terminated."""
     x, y = ahead(s)
     cell = np.int64(s.grid[x, y])
     kind = cell & KIND
@@ -132,8 +132,11 @@ def seen_at(s: Any, x: int, y: int) -> int:
 
 
 def spread(seen: int, clear: int, side: int) -> tuple[int, int]:
-    """Sight goes on through the ``clear`` cells of one line of the view: to the right, then to the
-    left, and into the next line. All are masks. It gives what is seen of this line, and of that."""
+    """Propagate visibility through the ``clear`` cells of one line of the view.
+
+    It spreads to the right, then to the left, and into the next line. ``seen`` and ``clear`` are
+    bit masks. Return the masks of the visible cells in this line and in the next.
+    """
     whole = (1 << side) - 1
     for _ in range(side - 1):
         seen |= (seen & clear) << 1 & whole
@@ -150,7 +153,7 @@ def write_ob(s: Any, ob: Any) -> None:
 
 
 def write_view(s: Any, ob: Any) -> None:
-    """The agent is in the middle of the view's last line, and looks up it."""
+    """Write the agent's view. The agent is in the middle of the bottom line, facing up."""
     ob.direction = s.direction
     side = ob.image.shape[0]
     dx, dy = DX[s.direction], DY[s.direction]

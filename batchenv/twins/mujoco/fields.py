@@ -1,4 +1,4 @@
-"""MuJoCo's own way of reading fields, by name, for a batch of simulations."""
+"""MuJoCo's named access to fields, for a batch of simulations."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PREFIXES = {"joint": "jnt", "camera": "cam", "tendon": "ten", "equality": "eq"}
 
 
 class BatchedFields:
-    """Reads like ``template``, which is an ``MjData`` or an ``MjModel``, but with an axis for rows.
+    """Has the fields of ``template``, an ``MjData`` or ``MjModel``, with a leading axis for rows.
 
     ``field(name)`` returns the batch's array of a field, and ``wrap`` is applied to each result.
     """
@@ -25,7 +25,7 @@ class BatchedFields:
         self._template, self._any_field, self._wrap = template, field, wrap
 
     def _field(self, name: str) -> np.ndarray:
-        """The arrays are copies, so a write to one would never reach the simulation."""
+        """Return a read-only view. The array is a copy, so a write would have no effect."""
         view = self._any_field(name).view()
         view.flags.writeable = False
         return view
@@ -43,11 +43,11 @@ class BatchedFields:
                 f"{name} is not an array, so a twin lacks it. Read a constant from self.env, and "
                 "contacts through a touch sensor or cfrc_ext"
             )
-        setattr(self, name, value)  # so the next read is a plain one
+        setattr(self, name, value)  # cache it, so the next read skips `__getattr__`
         return value
 
     def part(self, kind: str, name: str, view: np.ndarray) -> Any:
-        """Return the batch's form of ``view``, which is a part of one of the template's fields."""
+        """Return the batched form of ``view``, which is a slice of one of the template's fields."""
         likely = [f"{_PREFIXES.get(kind, kind)}_{name}", f"{kind}_{name}", name, f"{kind}{name}"]
         for field in (*likely, f"dof_{name}"):
             whole = getattr(self._template, field, None)

@@ -1,4 +1,4 @@
-"""The fields of a MuJoCo model of which each row may have its own."""
+"""The fields of a MuJoCo model that can differ from row to row."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from batchenv.system.interrupts import Uninterrupted
 from batchenv.twins.mujoco.physics import Physics
 
 _LARGEST = 1e12
-# By MuJoCo's names, each with its least value. Sizes and positions are not here, since MuJoCo's
-# compiler derives more from them than a batch can.
+# Each field by its MuJoCo name, with its minimum value. Sizes and positions are left out, since
+# MuJoCo's compiler derives values from them that a batch cannot recompute.
 LEAST = {
     **dict.fromkeys(["body_mass", "body_inertia", "geom_friction", "jnt_stiffness"], 0.0),
     **dict.fromkeys(["dof_damping", "dof_armature", "dof_frictionloss"], 0.0),
@@ -29,7 +29,7 @@ _OPTIONS = ("gravity", "wind", "density", "viscosity")
 
 
 class RowModels:
-    """A field is the model's in every row until it is first set."""
+    """Each row's model fields. Until a field is first set, every row has the model's value."""
 
     def __init__(
         self, model: Any, physics: Physics, num: int, progress: Callable[[], Progress]
@@ -47,11 +47,11 @@ class RowModels:
         self._is_due = np.zeros(num, bool)
 
     def get_params(self) -> list[dict[str, Any]]:
-        """Return each row's fields of the model, as its current episode has them."""
+        """Return each row's model fields for its current episode."""
         return self.as_rows(self.current, list(LEAST))
 
     def get_next_params(self) -> list[dict[str, Any]]:
-        """Return the fields that have ever been set, as each row's next episode will have them."""
+        """Return each row's values for its next episode, for the fields that have been set."""
         return self.as_rows(self.upcoming, list(self.upcoming))
 
     def check_params(self, params: Any = None, **arrays: Any) -> list[None]:
@@ -97,7 +97,7 @@ class RowModels:
             self._is_due[due] = False
 
     def save(self) -> list[Any]:
-        """For each row, the fields that have been set: as they are, and as they are to be."""
+        """Return each row's current and upcoming values of the fields that have been set."""
         keys = list(self.current)
         if not keys:
             return [({}, {})] * self._num

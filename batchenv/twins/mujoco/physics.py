@@ -1,7 +1,7 @@
-"""Many simulations of one model, on MuJoCo's own threads.
+"""Runs many simulations of one model, on MuJoCo's own threads.
 
-This is the C interface under ``mujoco.batch``, of MuJoCo 3.17 to 4.2. Python's lacks ``mjb_apply``,
-without which the contact forces that Gymnasium computes after a step cannot be had.
+This calls the C interface under ``mujoco.batch``, in MuJoCo 3.17 to 4.2. The Python interface lacks
+``mjb_apply``, which is needed to get the contact forces that Gymnasium computes after a step.
 """
 
 from __future__ import annotations
@@ -36,9 +36,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "status": (_POINTER, _POINTER),
     "error": (_TEXT, _POINTER, _INT),
 }
-# What a thread does with one simulation. The plan is an array of words: a count, a function to call
-# that often, another to call once unless it is 0, and then the fields to copy out, up to a 0. Each
-# of those is where `mjData` keeps its address, the array to copy it into, and its size in bytes.
+# The work that a thread does on one simulation. The plan is an array of 64-bit words: a count, a
+# function to call that many times, a function to call once (or 0), and then the fields to copy out,
+# ending with a 0. Each field is three words: the offset of its pointer in `mjData`, the array to
+# copy it into, and its size in bytes.
 _WORK = """
 declare ptr @memcpy(ptr, ptr, i64)
 
@@ -88,7 +89,7 @@ exit:
 
 
 class _Owner:
-    """Every view of a batch's memory refers to this, and the batch is freed with it."""
+    """Every view of a batch's memory refers to this object. Freeing it frees the batch."""
 
 
 class _Config(ctypes.Structure):
@@ -97,7 +98,7 @@ class _Config(ctypes.Structure):
 
 @functools.cache
 def library() -> Any:
-    """MuJoCo's, or ``None`` if it has no batches."""
+    """Return MuJoCo's C library, or ``None`` if it has no batch functions."""
     mujoco = require("mujoco", "accelerating MuJoCo")
     folder = Path(mujoco.__file__).parent
     paths = [*folder.glob("libmujoco.*"), *folder.glob("mujoco.dll")]
@@ -120,7 +121,7 @@ def function_address(name: str) -> int:
 
 
 def expect_batches(real: RealEnvs) -> None:
-    """Refuse releases that cannot step a batch of simulations."""
+    """Raise ``NoTwinError`` if MuJoCo or Numba is too old to step a batch of simulations."""
     if library() is None:
         raise real.refusal("it needs MuJoCo 3.17 or newer: run `pip install -U mujoco`")
     if require("numba", "accelerating MuJoCo").version_info.short < (0, 62):
@@ -129,13 +130,13 @@ def expect_batches(real: RealEnvs) -> None:
 
 def thread_count(threads: int | None, num: int) -> int:
     if threads is None:
-        limit = os.environ.get("NUMBA_NUM_THREADS", "")  # as a pool sets it for its workers
+        limit = os.environ.get("NUMBA_NUM_THREADS", "")  # a pool sets this for its workers
         threads = max(int(limit), 1) if limit.isdigit() else usable_cores()
     return min(whole_number("threads", threads, 1, 4096), num)
 
 
 class MujocoThreads:
-    """One of MuJoCo's batches. Its threads end with the last view of its memory."""
+    """One of MuJoCo's batches. Its threads stop when the last view of its memory is freed."""
 
     def __init__(self, model: Any, num: int, threads: int) -> None:
         self._library = lib = library()
@@ -175,7 +176,7 @@ class MujocoThreads:
 
 
 class Physics(MujocoThreads):
-    """Simulations of the model of ``env``. The arrays of their states are MuJoCo's own memory."""
+    """Simulations of the model of ``env``. Their state arrays are views of MuJoCo's memory."""
 
     def __init__(self, env: Any, num: int, threads: int, needs_forces: bool) -> None:
         super().__init__(env.model, num, threads)
@@ -208,7 +209,7 @@ class Physics(MujocoThreads):
         self._step_plan, self._forward_plan = (plan.ctypes.data for plan in self._plans)
 
     def data_field(self, name: str) -> np.ndarray:
-        """A field of ``MjData``, which every later call refreshes in the rows that it works on."""
+        """Return a field of ``MjData``. Every later call updates it in the rows that it runs."""
         if name not in self._outputs:
             like = getattr(self.data, name)
             self._outputs[name] = array = np.zeros((self.num, *like.shape), like.dtype)
@@ -218,7 +219,7 @@ class Physics(MujocoThreads):
         return self._outputs[name]
 
     def model_field(self, name: str) -> np.ndarray:
-        """Return a field of ``MjModel``, of which each row has its own from now on."""
+        """Return a field of ``MjModel``, which from now on has a separate value for each row."""
         if name not in self._model_fields:
             self._model_fields[name] = self._expand(name, np.array(attrgetter(name)(self.model)))
         return self._model_fields[name]
@@ -239,7 +240,7 @@ class Physics(MujocoThreads):
         self.apply(self._work, self._forward_plan, rows)
 
     def derive_constants(self, rows: np.ndarray) -> None:
-        """After a change to their models, as by ``mj_setConst``."""
+        """Run ``mj_setConst`` for ``rows``, after a change to their models."""
         self._expect_threads()
         ids = rows.astype(np.int32)
         if self._library.mjb_setConst(self._batch, ids.ctypes.data, len(ids)):
@@ -247,12 +248,14 @@ class Physics(MujocoThreads):
 
 
 def _offset_of(field: np.ndarray, data: Any) -> int:
-    """Where in the C struct of ``data`` the address of one of its fields stands. Looking for it
-    spares us a copy of that struct's layout for each release."""
+    """Return the offset of the pointer to ``field`` in the C struct of ``data``.
+
+    Searching for it avoids keeping a copy of the struct's layout for each MuJoCo release.
+    """
     words, address = ctypes.cast(data._address, ctypes.POINTER(ctypes.c_int64)), field.ctypes.data
     return 8 * next(index for index in itertools.count() if words[index] == address)
 
 
 def _delete(lib: Any, batch: int, pid: int) -> None:
-    if os.getpid() == pid:  # or it would wait for threads that a fork has not copied
+    if os.getpid() == pid:  # in a fork, this would wait for threads that do not exist
         lib.mjb_deleteBatch(batch)

@@ -1,7 +1,7 @@
 """Steps the real envs' own ``MjModel`` and ``MjData`` on threads, and gathers what a task reads.
 
-Nothing is copied into a simulation but the controls. So whatever a reset has done to a model holds,
-and the real env can draw or save its row at any time.
+Only the controls are copied into a simulation. So any change that a reset makes to a model stays in
+effect, and the real env can render or save its row at any time.
 """
 
 from __future__ import annotations
@@ -30,8 +30,9 @@ from batchenv.twins.attributes import (
 from batchenv.twins.mujoco.physics import MujocoThreads, function_address
 from batchenv.twins.real_envs import NoTwinError
 
-# The plan has the address of each row's calls. A call is six words: a function, how often to call
-# it, and four arguments, of which it may take fewer. A function of 0 ends them.
+# The plan holds the address of each row's list of calls. A call is six 64-bit words: a function,
+# how many times to call it, and four arguments, which it need not all use. A function of 0 ends the
+# list.
 _WORK = """
 declare ptr @memcpy(ptr, ptr, i64)
 
@@ -79,7 +80,7 @@ def _work() -> machine_code.Code:
 
 
 class _Settings:
-    """Stands for a real env, or for an object of one, and reports the plain data that is read."""
+    """A proxy for a real env, or for an object in one, that reports the plain data read from it."""
 
     def __init__(self, owner: Any, path: str, report: Callable[[str, Any], None]) -> None:
         vars(self)["<parts>"] = owner, path, report
@@ -88,12 +89,12 @@ class _Settings:
         owner, path, report = vars(self)["<parts>"]
         value = getattr(owner, name)
         if inspect.ismethod(value) and value.__self__ is owner:
-            value = types.MethodType(value.__func__, self)  # so what it reads is reported too
+            value = types.MethodType(value.__func__, self)  # so that its reads are reported too
         elif is_plain_data(value) or inspect.isfunction(value) or type(value) is functools.partial:
             report(path + name, value)
         elif not inspect.isroutine(value):
             value = _Settings(value, f"{path}{name}.", report)
-        vars(self)[name] = value  # so the next read is a plain one
+        vars(self)[name] = value  # cache it, so the next read skips `__getattr__`
         return value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,9 +107,10 @@ class _Settings:
 
 
 class RealSimulations:
-    """``num`` rows, which ``load`` fills. ``sample`` is a spare real env that has taken a step.
+    """The simulations of ``num`` real envs, which are added by ``load``.
 
-    ``settings`` has what the task is known to read from it, which every row must have too.
+    ``sample`` is a spare real env that has taken a step. ``settings`` holds the values that the
+    task is known to read from it. Every row must have the same values.
     """
 
     def __init__(
@@ -126,10 +128,10 @@ class RealSimulations:
         self._model_fields: dict[str, np.ndarray] = {}
         self._rows: dict[int, tuple[Any, Any, Any]] = {}  # each real env, its model and its data
         self._physics: list[tuple[int, int]] = []
-        self._calls: dict[int, np.ndarray] = {}  # by row; those of a row may have to be made anew
+        self._calls: dict[int, np.ndarray] = {}  # by row; rebuilt when they are out of date
         self._plan = np.zeros(num, np.int64)
         self._plan_address = self._plan.ctypes.data
-        # A batch of empty models, for its threads, and since it catches MuJoCo's fatal errors.
+        # A batch of empty models. It provides the threads, and catches MuJoCo's fatal errors.
         self._threads = MujocoThreads(mujoco.MjModel.from_xml_string("<mujoco/>"), num, threads)
 
     # What a task reads.
@@ -229,12 +231,12 @@ class RealSimulations:
         calls = [copy(data.ctrl, self.controls[row])]
         calls += [[function, count, *simulator, 0, 0] for function, count in self._physics]
         for name, array in self._data_fields.items():
-            if name == "time":  # which Python gives only as a number
+            if name == "time":  # Python returns this as a number, not as a view of memory.
                 time = self._mujoco.mjtState.mjSTATE_TIME.value
                 getter = function_address("mj_getState")
                 calls.append([getter, 1, *simulator, array[row:].ctypes.data, time])
             else:
                 calls.append(copy(array[row], getattr(data, name)))
-        counts = data.warning.number  # each stands apart from the next
+        counts = data.warning.number  # these are not contiguous in memory
         calls += [copy(self.warnings[row, i:], counts[i : i + 1]) for i in range(len(counts))]
         return np.array([*calls, [0] * 6], ctypes.c_int64)

@@ -19,7 +19,7 @@ class Simulations(Protocol):
     """What a task reads. Each array has an axis for the rows, and is kept up to date in place."""
 
     num: int
-    env: Any  # a real env, for the settings that all rows share
+    env: Any  # a real env, from which to read the settings that all rows share
     model: Any  # an `MjModel` and an `MjData`, for their names and shapes
     data: Any
 
@@ -31,34 +31,34 @@ class Simulations(Protocol):
 
 
 class MujocoTask:
-    """The twin of a MuJoCo env. A subclass says in NumPy what the real ``step`` computes.
+    """The twin of a MuJoCo env. A subclass computes in NumPy what the real ``step`` computes.
 
     batchenv runs the physics of all rows on threads, and the real envs do the resets. A subclass
-    defines ``observation`` and ``reward``, and any of the other methods. Every array that it reads
-    or returns has one more axis than in the real env, at the front, for the rows.
+    defines ``observation`` and ``reward``, and may override any of the other methods. Every array
+    that it reads or returns has an extra leading axis for the rows.
 
     Attributes:
-        data: Reads like ``MjData``: ``data.qpos``, ``data.body("tip").xpos``,
+        data: Is read like ``MjData``: ``data.qpos``, ``data.body("tip").xpos``,
             ``data.joint("hinge").qvel``, ``data.sensor("touch").data``.
-        model: Reads like ``MjModel``, with each row's own values: ``model.geom("goal").size``.
+        model: Is read like ``MjModel``, with each row's own values: ``model.geom("goal").size``.
         env: The real env, for the settings that all rows share, such as ``env.dt``.
         num: The number of rows.
-        is_compiled: Set it to True to have the methods run only once, and their NumPy operations
-            repeated from then on in machine code. That pays with few rows. They may then use only
+        is_compiled: If True, the methods run only once, and their NumPy operations are then
+            replayed in machine code. That is faster with few rows. The methods may then use only
             operators, ufuncs, slices, ``concatenate`` and ``where``, and keep no Python state.
         raises_on_warnings: Set it to True if the real env raises when MuJoCo warns of an invalid
             state, as dm_control does.
-        pure_methods: The real env's methods that change nothing. A call of any other one makes the
-            real envs take over.
+        pure_methods: The real env's methods that have no side effects. Calling any other method
+            makes the real envs replace the twin.
     """
 
     is_compiled: ClassVar[bool] = False
     raises_on_warnings: ClassVar[bool] = False
     pure_methods: ClassVar[tuple[str, ...]] = ("state_vector",)
-    _has_spare_infos: ClassVar[bool] = False  # whether keys that the real env lacks are left out
+    _has_spare_infos: ClassVar[bool] = False  # whether to drop info keys that the real env lacks
 
     def __init__(self, simulations: Simulations) -> None:
-        """batchenv makes the task. A subclass need not define this."""
+        """Set up the task. batchenv calls this, and a subclass need not define it."""
         self._simulations = simulations
         self._wrap: Callable[[np.ndarray], Any] = traced if self.is_compiled else np.asarray
         self.num = simulations.num
@@ -67,11 +67,11 @@ class MujocoTask:
         self.model = BatchedFields(simulations.model, simulations.model_field, self._wrap)
 
     def attribute(self, name: str, dtype: Any = None) -> Any:
-        """Return an attribute that each row's real env has its own of, such as a goal.
+        """Return an array of an attribute that differs between the real envs, such as a goal.
 
-        It is read again after every reset. If the real ``step`` changes the attribute, change this
-        array in place. The name may have dots in it. Give a ``dtype`` if the attribute starts as an
-        int, and comes to hold floats.
+        The attribute is read again after every reset. If the real ``step`` changes it, change this
+        array in place. The name may contain dots. Pass a ``dtype`` if the attribute starts as an
+        int and later holds floats.
         """
         return self._wrap(self._simulations.attribute(name, dtype))
 
@@ -83,7 +83,7 @@ class MujocoTask:
         """Keep copies of what the reward needs from before the physics, such as a position."""
 
     def observation(self) -> Any:
-        """Return an array; a list of arrays to put side by side; or a dict, for a dict space."""
+        """Return an array, a list of arrays to concatenate, or a dict for a dict space."""
         raise NotImplementedError(f"{type(self).__name__} must define observation(self)")
 
     def reward(self, action: Any) -> Any:
@@ -95,7 +95,7 @@ class MujocoTask:
         return False
 
     def truncated(self) -> Any:
-        """Return whether the env itself cuts each episode short. A ``TimeLimit`` needs nothing."""
+        """Return whether the env itself truncates each episode. ``TimeLimit`` is automatic."""
         return False
 
     def info(self, action: Any) -> Mapping[str, Any]:
@@ -103,19 +103,26 @@ class MujocoTask:
         return {}
 
     def outcome(self, action: Any) -> Outcome:
-        """Return ``reward``, ``terminated`` and ``info``. Define this instead if they share
-        work."""
+        """Return ``reward``, ``terminated`` and ``info`` together.
+
+        Override this instead of those three methods if they share work.
+        """
         return self.reward(action), self.terminated(), dict(self.info(action))
 
     def position_info(self) -> Columns:
-        """Return any more of the info, which depends on the state alone. It is computed only if
-        somebody reads it."""
+        """Return any further info that depends only on the state.
+
+        This is computed only if the info is read.
+        """
         return {}
 
     @staticmethod
     def lengths(vectors: Any) -> Any:
-        """Return the length of each row's vector, rounded as ``np.linalg.norm`` rounds it for one
-        vector. With ``axis=1``, that function adds in another order."""
+        """Return the length of each row's vector, rounded as in a real env.
+
+        The result matches ``np.linalg.norm`` of a single vector. With ``axis=1``, that function
+        adds in a different order.
+        """
         vectors = vectors.copy()
         return np.sqrt(vectors[:, None] @ vectors[:, :, None])[:, 0, 0]
 
@@ -125,6 +132,8 @@ class MujocoTask:
         return env.model, env.data
 
     def physics(self) -> Sequence[tuple[str, int]]:
-        """Return the MuJoCo functions that a step calls, each with a count. These are the ones of
-        ``do_simulation(ctrl, frame_skip)``."""
+        """Return the MuJoCo functions that a step calls, each with a count.
+
+        The default matches ``do_simulation(ctrl, frame_skip)``.
+        """
         return [("mj_step", self.env.frame_skip), ("mj_rnePostConstraint", 1)]

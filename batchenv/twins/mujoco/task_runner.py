@@ -15,9 +15,10 @@ from batchenv.twins.tracing import Compiled, traced
 
 
 class TaskRunner:
-    """``steps`` has the length of each row's episode. The caller counts it, before ``after_step``.
+    """Runs a task's methods for each step.
 
-    The arrays that a method returns are good until its next call.
+    ``steps`` has the length of each row's episode, which the caller increments before
+    ``after_step``. The arrays that a method returns are valid until its next call.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class TaskRunner:
         self.position_info: Callable[[], Columns] = self._compile(task.position_info)
 
     def before_step(self, ac: np.ndarray) -> np.ndarray:
-        """Return the controls."""
+        """Run the task's ``before_step``, and return the controls for ``ac``."""
         if ac.dtype not in self._by_dtype:
             self._by_dtype[ac.dtype] = self._prepare_for(ac)
         actions, control, self.after_step = self._by_dtype[ac.dtype]

@@ -25,7 +25,7 @@ from batchenv.twins.real_resets import RealResetTwin
 
 
 def twin_of_task(kind: type[MujocoTask], real: RealEnvs) -> Callable[..., Twin]:
-    """Return what makes a twin of ``real``, or refuse."""
+    """Return a factory for twins of ``real``, or raise ``NoTwinError``."""
     physics.expect_batches(real)
     try:
         settings = _settings_read_by(kind, real)
@@ -35,7 +35,7 @@ def twin_of_task(kind: type[MujocoTask], real: RealEnvs) -> Callable[..., Twin]:
 
 
 def _failure_of(kind: type[MujocoTask], error: Exception) -> str:
-    """Describe an exception, with the last line of the task's own that it passed through."""
+    """Describe an exception, with the innermost line of the task's own code in its traceback."""
     methods = (member for base in kind.__mro__[:-2] for member in vars(base).values())
     files = {method.__code__.co_filename for method in methods if inspect.isfunction(method)}
     frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename in files]
@@ -45,7 +45,7 @@ def _failure_of(kind: type[MujocoTask], error: Exception) -> str:
 
 
 def _settings_read_by(kind: type[MujocoTask], real: RealEnvs) -> dict[str, Any]:
-    """Take one step of the spare env with the task, and return what the task read of that env."""
+    """Step the spare env once with the task, and return the settings that the task read."""
     action = np.array([real.first_results.action])
     simulations = RealSimulations(kind, real.core, 1, 1, {})
     simulations.load(0, real.core)
@@ -104,7 +104,7 @@ class TaskTwin(RealResetTwin):
             self._steps += 1
             self._run_task(ac, None)
         else:
-            # The task computes for all rows, so what it changes in the held ones is put back.
+            # The task computes all rows, so save the values of the held rows and restore them.
             self._steps += ~held
             arrays = [*buffers.arrays(), *self._simulations.attributes.values()]
             kept = [array[held] for array in arrays]

@@ -1,6 +1,6 @@
 """The eleven v5 tasks, each for a whole batch at once.
 
-Every sum is taken in the real env's order and precision, so it rounds as that does.
+Every sum uses the real env's order and precision, so that it rounds in the same way.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ lengths = MujocoTask.lengths
 
 def weighted_squares(weight: Any, values: np.ndarray) -> np.ndarray:
     sums = np.add.reduce(np.square(values.reshape(len(values), -1)), axis=1)
-    # The real env has a scalar here, which NumPy 1 widens beside a Python number.
+    # The real env has a scalar here, which NumPy 1 promotes when multiplied by a Python number.
     return weight * sums.astype((weight * sums.dtype.type(0)).dtype, copy=False)  # type: ignore[no-any-return]
 
 
 def squares(values: np.ndarray) -> np.ndarray:
-    """By the C library's ``pow``, as for one number."""
+    """Square ``values`` with the C library's ``pow``, as NumPy does for a scalar."""
     return np.float_power(values, 2)  # type: ignore[no-any-return]
 
 
@@ -31,7 +31,7 @@ def within(values: np.ndarray, bounds: tuple[float, float]) -> np.ndarray:
 
 
 class _Arguments:
-    """The real env's arguments, each of which it keeps under its name with an underscore."""
+    """Reads the real env's arguments, which it stores with a leading underscore."""
 
     def __init__(self, env: Any, fixed: dict[str, Any]) -> None:
         self._env = env
@@ -42,13 +42,15 @@ class _Arguments:
 
 
 class GymnasiumTask(MujocoTask):
-    """One of Gymnasium's own tasks. It also knows how an episode starts, so that a batch of it
-    needs no real env for each row."""
+    """One of Gymnasium's own tasks.
+
+    It also implements the reset, so a batch of it needs no real env for each row.
+    """
 
     is_compiled = _has_spare_infos = True
     outputs: ClassVar[tuple[str, ...]] = ()  # the derived fields of `MjData` that it reads
     has_normal_speeds: ClassVar[bool] = False
-    fixed: ClassVar[dict[str, Any]] = {}  # what this version of the env has no argument for
+    fixed: ClassVar[dict[str, Any]] = {}  # the settings that this version has no argument for
 
     def __init__(self, simulations: Simulations) -> None:
         super().__init__(simulations)
@@ -66,7 +68,7 @@ class GymnasiumTask(MujocoTask):
         return self.env.init_qvel.copy()  # type: ignore[no-any-return]
 
     def start(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """One row's first positions and speeds."""
+        """Return one row's initial positions and velocities."""
         noise, speeds = self.given.reset_noise_scale, len(self.init_qvel)
         qpos = self.init_qpos + rng.uniform(-noise, noise, len(self.init_qpos))
         if self.has_normal_speeds:
@@ -74,19 +76,19 @@ class GymnasiumTask(MujocoTask):
         return qpos, self.init_qvel + rng.uniform(-noise, noise, speeds)
 
     def write_start(self, core: Any, qpos: np.ndarray) -> None:
-        """Set what a real env keeps of its episode's first positions."""
+        """Set the attributes that a real env derives from its episode's initial positions."""
 
     def load_start(self, core: Any, qpos: np.ndarray) -> None:
-        """Fill in what ``write_start`` reads."""
+        """Do the reverse of ``write_start``: fill in ``qpos`` from those attributes."""
 
     def observation(self) -> list[np.ndarray]:
         return [self.qpos, self.qvel]
 
 
 class _Traveller(GymnasiumTask):
-    """A body that is paid for its speed along x."""
+    """A body that is rewarded for its velocity along x."""
 
-    hidden: ClassVar[int] = 1  # how many of its first positions say only where it is
+    hidden: ClassVar[int] = 1  # how many leading entries of `qpos` are only its location
 
     def place(self) -> np.ndarray:
         return self.qpos[:, : self.hidden].copy()
@@ -95,7 +97,7 @@ class _Traveller(GymnasiumTask):
         self._before = self.place()
 
     def travel(self) -> tuple[np.ndarray, Columns]:
-        """The reward for it, and the velocities for the info."""
+        """Return the forward reward, and the velocities for the info."""
         velocity = (self.place() - self._before) / self.env.dt
         columns = {"x_velocity": velocity[:, 0]}
         if self.hidden == 2:
@@ -112,7 +114,7 @@ class _Traveller(GymnasiumTask):
         )
 
     def survival(self, is_healthy: np.ndarray) -> tuple[np.ndarray, np.ndarray | bool]:
-        """The reward for it, and whether the episode has terminated."""
+        """Return the reward for being healthy, and whether the episode has terminated."""
         terminated = ~is_healthy if self.given.terminate_when_unhealthy else False
         return is_healthy * self.given.healthy_reward, terminated
 
@@ -210,7 +212,7 @@ class Humanoid(_Traveller):
     hidden = 2
 
     def place(self) -> np.ndarray:
-        """Of its centre of mass."""
+        """Return the x and y of the centre of mass."""
         moments = np.einsum("nb,nbj->nj", self.model.body_mass, self.data.xipos)
         return moments[:, :2] / self.model.body_mass.sum(axis=1)[:, None]  # type: ignore[no-any-return]
 
@@ -227,7 +229,7 @@ class Humanoid(_Traveller):
 
     def observation(self) -> list[np.ndarray]:
         parts = super().observation()
-        # Left out are the world, which is body 0, and the six degrees of freedom of the root.
+        # Leave out the world, which is body 0, and the six degrees of freedom of the root.
         for name, start in (("cinert", 1), ("cvel", 1), ("qfrc_actuator", 6), ("cfrc_ext", 1)):
             if getattr(self.given, f"include_{name}_in_observation") is True:
                 parts.append(getattr(self.data, name)[:, start:])
@@ -293,7 +295,7 @@ class _Arm(GymnasiumTask):
         return self.data.body(body).xpos  # type: ignore[no-any-return]
 
     def speeds(self, rng: np.random.Generator, still: int) -> np.ndarray:
-        """The first ones, of which the last ``still`` are those of objects that lie still."""
+        """Return initial velocities. The last ``still`` are zero, for objects at rest."""
         qvel = self.init_qvel + rng.uniform(-0.005, 0.005, len(self.init_qvel))
         qvel[-still:] = 0
         return qvel  # type: ignore[no-any-return]
@@ -326,7 +328,7 @@ class Reacher(_Arm):
 class Pusher(_Arm):
     def write_start(self, core: Any, qpos: np.ndarray) -> None:
         core.cylinder_pos = qpos[-4:-2].copy()
-        core.init_qpos[-4:] = qpos[-4:]  # which the real reset overwrites in place
+        core.init_qpos[-4:] = qpos[-4:]  # the real reset overwrites these in place
 
     def load_start(self, core: Any, qpos: np.ndarray) -> None:
         qpos[-4:-2] = core.cylinder_pos

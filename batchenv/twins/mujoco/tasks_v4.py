@@ -1,4 +1,4 @@
-"""The v4 tasks, by how they differ from those of v5. Pusher-v4 needs an older MuJoCo than we do."""
+"""The v4 tasks, as differences from v5. Pusher-v4 needs an older MuJoCo than the twins do."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from batchenv.twins.mujoco.tasks import GymnasiumTask, lengths, weighted_squares
 
 
 class _Version4(GymnasiumTask):
-    """A v4 reset has an empty info."""
+    """The base class of the v4 tasks, whose resets return an empty info."""
 
     def position_info(self) -> Columns:
         return {}
 
     def survival(self, is_healthy: np.ndarray) -> tuple[np.ndarray, np.ndarray | bool]:
-        """The step that ends an episode is paid for as a healthy one."""
+        """Return the healthy reward and termination. In v4, the final step gets the reward too."""
         if self.given.terminate_when_unhealthy:
             return np.full(len(is_healthy), float(self.given.healthy_reward)), ~is_healthy
         return is_healthy * float(self.given.healthy_reward), False
@@ -131,7 +131,7 @@ class InvertedDoublePendulumV4(_Version4, tasks.InvertedDoublePendulum):
 
 
 class ReacherV4(_Version4, tasks.Reacher):
-    """Its reward is for where the fingertip was before the step."""
+    """Reacher-v4, whose reward uses the fingertip's position from before the step."""
 
     def before_step(self) -> None:
         self._miss = -lengths(self.at("fingertip") - self.at("target"))

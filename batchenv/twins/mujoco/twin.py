@@ -27,10 +27,13 @@ from batchenv.twins.tracing import Compiled, traced
 
 
 class MujocoTwin(Twin):
-    """``params`` are fields of the model, each with a value for all rows or a ``PerRow``.
+    """The twin of one of Gymnasium's MuJoCo envs, including its resets.
+
+    ``params`` are fields of the model, each with one value for all rows or a ``PerRow``.
 
     After a step, the positions and contacts that MuJoCo derives lag behind its state. So each row
-    also keeps the state before its last step, and a real env is written by taking that step again.
+    also keeps the state from before its last step, and ``write_row`` repeats that step in the real
+    env.
     """
 
     own_arguments = tuple(LEAST)
@@ -57,10 +60,10 @@ class MujocoTwin(Twin):
         self._rngs = [np.random.default_rng(seed) for seed in seeds]
         self._first_qpos = np.zeros_like(self._physics.qpos)
         self._has_previous = np.zeros(num, bool)
-        self._drawn: Infos = {}  # what a state of version 1 has in place of `_previous`
+        self._drawn: Infos = {}  # checkpoints of version 1 have this instead of `_previous`
 
-        # The last step's info: the terms of its reward, and where the rows were, if some have been
-        # reset since. Otherwise that is worked out when it is asked for.
+        # The last step's info: its reward terms, and its position info. The position info is stored
+        # only if some rows have been reset since. Otherwise it is computed on request.
         self._terms: Infos = {}
         self._position_info: Infos | None = None
         self._has_step = np.zeros(num, bool)
@@ -76,7 +79,7 @@ class MujocoTwin(Twin):
         self._begin(real, seeds)
 
     def _build_physics(self) -> None:
-        """Make the simulations of the real env's model, as that is now."""
+        """Create the simulations from the real env's current model."""
         core = self.real.core
         kind = task_of(type(core))
         needs_forces = "cfrc_ext" in kind.outputs
@@ -109,7 +112,7 @@ class MujocoTwin(Twin):
         return MujocoTwin(self.real, [0] * self.num, self._threads, True)
 
     def release(self) -> None:
-        # The threads end with the last view of the batch's memory.
+        # The threads stop when the last view of the batch's memory is freed.
         for name in ("_physics", "_task", "_runner", "_count_step", "params", "_terms"):
             vars(self).pop(name, None)
 
@@ -177,13 +180,13 @@ class MujocoTwin(Twin):
             simulation.qpos[row], simulation.qvel[row] = self._task.start(self._rngs[row])
         self._first_qpos[rows] = simulation.qpos[rows]
         simulation.forward(rows)
-        if "cfrc_ext" in self._derived:  # only a step works them out
+        if "cfrc_ext" in self._derived:  # only a step computes these forces
             self._derived["cfrc_ext"][rows] = 0
         self._steps[rows] = 0
         self._runner.observe()
 
     def check_reset(self, request: ResetRequest) -> None:
-        """The real env ignores the options."""
+        """Accept any reset, since the real env ignores the options."""
 
     def cut_short(self, mask: np.ndarray) -> None:
         self._has_step &= ~(mask & self.buffers.first)
@@ -239,7 +242,7 @@ class MujocoTwin(Twin):
 
     def has_same_rules(self, core: Any, fresh: Any) -> bool:
         first_qpos = np.zeros_like(self._first_qpos[0])
-        with contextlib.suppress(AttributeError):  # before its first reset, it has no start
+        with contextlib.suppress(AttributeError):  # an env has no start before its first reset
             self._task.load_start(core, first_qpos)
             self._task.write_start(fresh, first_qpos)  # so that only the rules can differ
         return (
@@ -298,14 +301,17 @@ class MujocoTwin(Twin):
         return self._saved_model
 
     def _plan_base_model(self, saved: list[dict[str, Any]] | None) -> Restore | None:
-        """Plan to take over the saved model, if it differs, as it does once an XML is edited."""
+        """Return a function that adopts the saved model, or ``None`` if it equals ours.
+
+        The models differ once the XML file has been edited, for example.
+        """
         if saved is None:  # version 1 of the format has none
             return None
         if saved.count(saved[0]) != len(saved):
             raise StateError("the saved rows have different MuJoCo models, and a twin has one")
         if saved[0] == self._base_model():
             return None
-        Model(self.real.core.model).plan_restore(saved[0])  # which checks that it fits
+        Model(self.real.core.model).plan_restore(saved[0])  # this checks that it fits
 
         def take_over(core: Any) -> None:
             Model(core.model).plan_restore(saved[0])()
@@ -336,7 +342,7 @@ class MujocoTwin(Twin):
         def restore() -> None:
             if restore_base_model is not None:
                 restore_base_model()
-                self.plan_load(rows, trusted)()  # anew, for the new simulations
+                self.plan_load(rows, trusted)()  # plan again, for the new simulations
                 return
             restore_models()
             restore_arrays()

@@ -36,7 +36,7 @@ class _Tables:
 
 
 def first_above(thresholds: np.ndarray, draw: float) -> int:
-    """Where rounding has left the last threshold short of ``draw``, this gives -1."""
+    """Return the index of the first threshold above ``draw``, or -1 if rounding left none."""
     for index in range(len(thresholds)):
         if thresholds[index] > draw:
             return index
@@ -44,7 +44,7 @@ def first_above(thresholds: np.ndarray, draw: float) -> int:
 
 
 def _functions(tables: _Tables) -> tuple[Any, Any]:
-    """``reset`` and ``step``, with the tables as their constants."""
+    """Return ``reset`` and ``step`` functions that have the tables as constants."""
     starts, start_thresholds = tables.starts, tables.start_thresholds
     chances, thresholds = tables.chances, tables.thresholds
     states, rewards, endings = tables.states, tables.rewards, tables.endings
@@ -63,7 +63,7 @@ def _functions(tables: _Tables) -> tuple[Any, Any]:
 
 
 class TabularTwin(CompiledTask):
-    """Of an env whose rules are all in its table of transitions."""
+    """The twin of an env whose rules are all in its table of transitions."""
 
     state = {"state": int, "chance": float, "last_action": int}
     info = {"prob": float}
@@ -148,7 +148,7 @@ class TaxiTwin(TabularTwin):
     def write(self, s: np.ndarray, core: Any) -> None:
         super().write(s, core)
         core.fickle_step = bool(s["is_fickle"])
-        # The real taxi faces the way of the last move that was drawn in this episode.
+        # The real taxi faces in the direction of the last move that was rendered in this episode.
         if not s["has_been_drawn"]:
             core.taxi_orientation = 0
             s["has_been_drawn"] = True
@@ -159,7 +159,7 @@ class TaxiTwin(TabularTwin):
         s["has_been_drawn"] = True
 
     def adjust_infos(self, columns: InfoColumns) -> None:
-        """Its reset has the same types as its step."""
+        """Do nothing, since Taxi's reset info has the same types as its step info."""
 
 
 def card(s: Any) -> int:
@@ -167,11 +167,11 @@ def card(s: Any) -> int:
 
 
 def worth(total: int, has_ace: bool) -> int:
-    """Of a hand whose cards add up to ``total``, with aces as 1."""
+    """Return the value of a hand whose cards add up to ``total`` with aces counted as 1."""
     return total + 10 if has_ace and total <= 11 else total
 
 
-# A hand is also kept card by card, in four bits each, with the latest card lowest.
+# A hand is also stored card by card, in four bits each, with the latest card in the lowest bits.
 _CARDS_IN_A_WORD = 15
 
 
@@ -195,7 +195,7 @@ def _packed(hand: list[int]) -> int:
 
 
 def _unpacked(cards: int, hand: list[int], total: int, has_ace: bool, count: int) -> list[int]:
-    """A state of version 1 has no cards, so ``hand`` is filled up to one that plays alike."""
+    """Return a hand's cards. A version 1 state has none, so build an equivalent hand."""
     known = [int(digit, 16) for digit in f"{cards:x}"]
     if sum(known) == total:
         return known

@@ -1,1 +1,1 @@
-"""Gymnasium wrappers, run for a whole batch over a twin. One stage stands for each wrapper."""
+"""Gymnasium wrappers, run for a whole batch over a twin. Each wrapper becomes one stage."""

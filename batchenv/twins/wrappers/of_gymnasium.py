@@ -38,7 +38,7 @@ class Elementwise(Observations):
 
 
 class Rendering(Observations):
-    """Each row's real env draws its own frame."""
+    """The stage of ``AddRenderObservation``. Each row's real env renders its own frame."""
 
     reads_env = True
 
@@ -72,7 +72,7 @@ def _flattened(space: Any, batch: Any) -> np.ndarray:
 
 
 class Actions(Checked):
-    """``TransformAction``, whose function is the user's, is called for each row."""
+    """The stage of ``TransformAction``, which calls the user's function for each row."""
 
     changes_actions = True
 
@@ -104,12 +104,12 @@ class Rewards(Stage):
 
 
 class _Moments:
-    """The ``RunningMeanStd`` of every row, each of which takes in one value at a time."""
+    """The ``RunningMeanStd`` of every row. Each is updated with one value at a time."""
 
     def __init__(self, each: list[Any]) -> None:
         self.mean = np.array([moments.mean for moments in each])
         self.var = np.array([moments.var for moments in each])
-        # The real count is a Python number, which takes the dtype of the arrays that it meets.
+        # The real count is a Python number, so it takes the dtype of the other operand.
         self.count = np.array([moments.count for moments in each], float)
         self.count = self.count.reshape(-1, *[1] * (self.mean.ndim - 1))
 
@@ -117,7 +117,7 @@ class _Moments:
         self.mean[...], self.var[...], self.count[...] = other.mean, other.var, other.count
 
     def traced(self) -> _Moments:
-        """Return the same moments, for a compiled function."""
+        """Return a view of these moments with traced arrays, for a compiled function."""
         same = copy.copy(self)
         same.mean, same.var, same.count = traced(self.mean), traced(self.var), traced(self.count)
         return same
@@ -141,7 +141,7 @@ class _Moments:
 
 
 class NormalizingObservations(Observations):
-    _input: np.ndarray | None = None  # what the compiled form reads
+    _input: np.ndarray | None = None  # the input array of the compiled function
 
     def can_be_batched(self) -> bool:
         space = self.wrappers[0].env.observation_space
@@ -149,7 +149,7 @@ class NormalizingObservations(Observations):
         return is_plain and self.are_alike("epsilon", "_update_running_mean")
 
     def is_ready(self, results: Returned) -> bool:
-        """The real statistics start as float32, and are widened by their first observation."""
+        """Return False until the first observation has promoted the real float32 statistics."""
         each, batch = [wrapper.obs_rms for wrapper in self.wrappers], results.batch()
         dtypes = {array.dtype for moments in each for array in (moments.mean, moments.var)}
         moments = _Moments(each)
@@ -240,7 +240,7 @@ class NormalizingRewards(Checked):
         return rewards[index] / np.sqrt(moments.var[index] + wrapper.epsilon)
 
     def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
-        # Some releases of Gymnasium have a `reset` here, so the real one is always called.
+        # Some releases of Gymnasium define `reset` on this wrapper. If so, use the real one.
         if "reset" in vars(type(self.wrappers[0])):
             self.is_trusted = self.has_batched_form = False
             self._real.reset(results, seeds, options)
@@ -267,7 +267,7 @@ class _Observed:
 
 
 class Stacking(Checked):
-    """Resets always go through the real wrappers, which know their padding."""
+    """The stage of ``FrameStackObservation``. Resets use the real wrappers, for their padding."""
 
     def can_be_batched(self) -> bool:
         self._inner = _Observed(self.wrappers[0].env.observation_space)

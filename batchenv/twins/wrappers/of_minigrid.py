@@ -10,10 +10,10 @@ from batchenv.system.extras import require
 from batchenv.twins.minigrid import world
 from batchenv.twins.wrappers.stage import Observations
 
-_AGENT = 10  # its type in MiniGrid's encoding; its colour there is red, which is 0
+_AGENT = 10  # the agent's type in MiniGrid's encoding; its colour is red, which is 0
 _TYPES, _COLOURS, _STATES = 11, 6, 3
-_MAX_MISSIONS = 4096  # whose codes are kept, of the millions that BabyAI has
-_NO_AGENT = 4  # in place of the direction in which it faces
+_MAX_MISSIONS = 4096  # the size of the cache of encoded missions; BabyAI has millions
+_NO_AGENT = 4  # replaces the agent's direction in a tile without the agent
 
 
 class _OfMiniGrid(Observations):
@@ -73,7 +73,7 @@ class OneHotImage(_OfMiniGrid):
 
 
 class _Tiled(_OfMiniGrid):
-    """MiniGrid draws each kind of tile once, and a picture is put together from those."""
+    """Assembles images from tiles. MiniGrid renders each kind of tile only once."""
 
     reads_env = True
 
@@ -81,7 +81,7 @@ class _Tiled(_OfMiniGrid):
         super().__init__(wrappers, twin)
         self._size = wrappers[0].tile_size
         self._kinds = _TYPES, _COLOURS, _STATES, _NO_AGENT + 1, 2
-        self._places = np.full(np.prod(self._kinds), -1)  # of each kind, among the tiles
+        self._places = np.full(np.prod(self._kinds), -1)  # each kind's index in `_tiles`
         self._tiles = np.zeros((0, self._size, self._size, 3), np.uint8)
 
     def _view(self, index: Any) -> np.ndarray:
@@ -109,7 +109,7 @@ class PixelsOfView(_Tiled):
     def batched(self, batch: Any, index: Any) -> Any:
         view = self._view(index)
         agents = np.full(view.shape[:3], _NO_AGENT)
-        agents[:, view.shape[1] // 2, -1] = 3  # it looks up the picture
+        agents[:, view.shape[1] // 2, -1] = 3  # the agent faces up in the image
         return {**batch, "image": self._draw(view, agents, view[..., 0] > 0)}
 
 

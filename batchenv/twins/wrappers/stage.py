@@ -1,9 +1,9 @@
 """A stage runs one wrapper for all the rows of a batch.
 
-A stage may always run each row's real wrapper, which is right by construction. Where that is slow,
-it has a batched form in NumPy. That form is used once it has given the real wrapper's bytes on the
-batch's first few observations. That catches most changes in a new release of the wrapper's library,
-but not one that shows only later in an episode.
+A stage can always run each row's real wrapper, which is correct by construction. Where that is
+slow, the stage also has a batched form in NumPy. That form is used once it has matched the real
+wrapper byte for byte on the batch's first few observations. This catches most changes in a new
+release of the wrapper's library, but not one that only shows later in an episode.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ EVERY_ROW = slice(None)
 
 
 class Returned:
-    """What some rows have returned from a step or a reset. Each stage changes it in place.
+    """The results of a step or a reset for some rows. Each stage changes them in place.
 
     The lists have an item for each of ``rows``, of the type that a real wrapper would be given.
     Observations are converted between a batch and a list only when a stage needs the other form.
@@ -69,13 +69,14 @@ def unstacked(batch: Any) -> list[Any]:
         return [dict(zip(batch, items, strict=True)) for items in zip(*columns, strict=True)]
     if isinstance(batch, tuple):
         return list(zip(*map(unstacked, batch), strict=True))
-    if batch.ndim == 1 and batch.dtype.kind == "i":  # a real env gives a choice as Python's int
+    # A real env returns a discrete value as a Python int.
+    if batch.ndim == 1 and batch.dtype.kind == "i":
         return batch.tolist()  # type: ignore[no-any-return]
     return items_of(batch)
 
 
 def items_of(array: np.ndarray) -> list[Any]:
-    """Return ``list(array)``, without the exception by which an array signals its end."""
+    """Return ``list(array)``, avoiding the exception that ends iteration over an array."""
     return list(map(array.__getitem__, range(len(array))))
 
 
@@ -89,10 +90,13 @@ def is_identical(a: Any, b: Any) -> bool:
 
 
 class Stage:
-    """``wrappers`` has each row's real wrapper. ``twin`` is the twin of the envs beneath them."""
+    """The base class of stages.
+
+    ``wrappers`` has each row's real wrapper. ``twin`` is the twin of the envs beneath them.
+    """
 
     changes_actions = False
-    keeps_state_in_wrappers = False  # if so, their attributes are always up to date
+    keeps_state_in_wrappers = False  # if true, the real wrappers' attributes are always current
 
     def __init__(self, wrappers: list[Any], twin: Any) -> None:
         self.wrappers = wrappers
@@ -106,7 +110,7 @@ class Stage:
         pass
 
     def reset(self, results: Returned, seeds: Sequence[Any], options: Sequence[Any]) -> None:
-        """``seeds`` and ``options`` have an item for each row of the whole batch."""
+        """Process a reset. ``seeds`` and ``options`` have an item for each row of the batch."""
 
     def write_row(self, row: int) -> None:
         """Bring the real wrapper of ``row`` up to date."""
@@ -137,7 +141,7 @@ class _Inner:
 
 
 class RealWrappers(Stage):
-    """Calls each row's real ``step`` and ``reset``, for wrappers that never look at observations.
+    """Calls each row's real ``step`` and ``reset``, for wrappers that never read observations.
 
     They keep their own state, and write their own files. A row's wrapper may be ``None``.
     """
@@ -185,8 +189,7 @@ class RealWrappers(Stage):
 
 
 class Checked(Stage):
-    """A stage with a batched form, which is compared with the real wrappers before it is
-    trusted."""
+    """A stage with a batched form, which is used only after it has matched the real wrappers."""
 
     def __init__(self, wrappers: list[Any], twin: Any) -> None:
         super().__init__(wrappers, twin)
@@ -204,9 +207,9 @@ class Checked(Stage):
 
 
 class Observations(Checked):
-    """An ``ObservationWrapper``. A subclass defines ``batched``, or leaves it to the real ones."""
+    """The stage of an ``ObservationWrapper``. Without ``batched``, it runs the real wrappers."""
 
-    reads_env = False  # whether the real wrapper looks into the env itself
+    reads_env = False  # whether the real wrapper reads the env's state directly
 
     def batched(self, batch: Any, index: Any) -> Any:
         raise NotImplementedError
@@ -216,7 +219,7 @@ class Observations(Checked):
         return True
 
     def load(self) -> None:
-        """Take over the real wrappers' state, after a trial."""
+        """Copy the real wrappers' state into the stage, after a trial."""
 
     def step(self, results: Returned) -> None:
         if self.reads_env and self.twin.obstacle is not None:  # the twin lacks a row's state
