@@ -19,11 +19,12 @@ from batchenv.system.interrupts import Uninterrupted
 
 
 class ActionRepeat(StepWrapper, changes=("steps", "rewards", "infos"), row_state="_last_infos"):
-    """Takes each action ``repeat`` times, and gives the sum of the rewards.
+    """Repeats each action ``repeat`` times, and returns the sum of the rewards.
 
-    A row whose episode ends stops there, so no action reaches into the next episode. The
-    observation and the info are those of the row's last step. Over a twin, a compiled env or any
-    other batch in this process, the steps are one call of the batch, until an episode ends.
+    A row whose episode ends stops there, so no action carries over into the next episode. The
+    observation and the info are those of the row's last step. Directly over a twin, a compiled env
+    or any other batch in this process, the repeats take one call of the batch, until an episode
+    ends.
 
     >>> import batchenv
     >>> env = ActionRepeat(batchenv.make("CartPole-v1", num=2, seed=0), 4)

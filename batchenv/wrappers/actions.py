@@ -17,7 +17,7 @@ from batchenv.wrappers.map_ob import LeafMap, LeafMaps
 
 
 class TransformAction(Wrapper, changes="actions"):
-    """Takes actions of ``ac_space``, and passes on ``func(ac)``, which maps a whole batch.
+    """Takes actions of ``ac_space``, and passes on ``func(ac)``. ``func`` maps a whole batch.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = TransformAction(CountingEnv(), lambda ac: 1 - ac)
@@ -59,7 +59,7 @@ class _MapReals(TransformAction):
 
 
 class ClipAction(_MapReals):
-    """Takes any real actions, and clips them to the env's bounds. NaN is refused."""
+    """Clips continuous actions to the env's bounds. NaN raises an error."""
 
     def __init__(self, env: Env) -> None:
         def plan(leaf: TensorType, real: Real) -> LeafMap:
@@ -78,9 +78,10 @@ class ClipAction(_MapReals):
 
 
 class RescaleAction(_MapReals):
-    """Takes real actions from ``low`` to ``high``, and maps them linearly to the env's bounds.
+    """Maps continuous actions linearly from the range ``low`` to ``high`` to the env's bounds.
 
-    Those in range never land outside the bounds by rounding. Others stay as far outside.
+    Rounding never puts an action that is in range outside the bounds. An action that is out of
+    range is not clipped, and stays proportionally as far outside.
     """
 
     def __init__(self, env: Env, low: Any = -1.0, high: Any = 1.0) -> None:

@@ -57,10 +57,11 @@ class _ThreadedProgress(Progress):
 
 
 class AsynchronousWrapper(Wrapper, changes=()):
-    """Makes ``act`` return at once. It pays when the env releases the GIL, as C envs do.
+    """Steps the env on a thread, so that ``act`` returns at once.
 
-    Actions queue up, to 1,024 of them. Any other call waits for their steps, for at most
-    ``timeout`` seconds each, and raises what one raised; the actions after that one are dropped.
+    This helps when the env releases the GIL, as C envs do. Up to 1,024 actions can be queued. Any
+    other call waits for the queued steps, for at most ``timeout`` seconds each. If a step raised an
+    exception, that call raises it, and the actions queued after that step are dropped.
     """
 
     _can_be_copied = False

@@ -18,13 +18,15 @@ class EpisodeID(
     changes=("rewards", "boundaries", "infos"),
     row_state=("_next", "_shown", "_has_begun", "_is_hidden"),
 ):
-    """Row ``i`` numbers its episodes ``i``, ``i + num`` and so on, in
-    ``info["vectorized.episode_id"]``; on a boundary that is the one which has ended.
+    """Numbers the episodes, in ``info["vectorized.episode_id"]``.
+
+    Row ``i`` numbers its episodes ``i``, ``i + num`` and so on. In the step that ends an episode,
+    the id is that of the episode which has ended.
 
     ``done_to``, also in ``info["vectorized.done_to"]``, is the largest ``k`` such that episodes 0
-    to ``k`` are all over. A row whose next number is above ``episode_limit`` is parked: it runs on,
-    but has the id ``None``, no reward and no boundaries. A forced reset keeps a row's number unless
-    its episode had begun.
+    to ``k`` are all over. A row whose next number is above ``episode_limit`` keeps running, but
+    reports the id ``None``, no reward and no episode boundaries. A forced reset keeps a row's
+    number, unless the episode had already taken a step.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = EpisodeID(CountingEnv(2, episode_len=[1, 3]), episode_limit=3)

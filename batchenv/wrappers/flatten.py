@@ -16,7 +16,7 @@ _MOST_CLASSES = 1 << 20
 
 
 class FlattenObservation(MapOb):
-    """Joins the leaves into one vector, as Gymnasium does: choices become one-hot.
+    """Flattens each observation into one vector, as Gymnasium does. Discrete values are one-hot.
 
     >>> import batchenv
     >>> FlattenObservation(batchenv.make("Blackjack-v1")).ob_space

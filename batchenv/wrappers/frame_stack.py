@@ -16,9 +16,10 @@ from batchenv.types import TensorType, ValType, map_space, tensor_of
 
 
 class FrameStack(StepWrapper, changes="observations", row_state="_first"):
-    """Gives each leaf a new first axis with its last ``size`` values, oldest first.
+    """Stacks the last ``size`` observations along a new leading axis, oldest first.
 
-    An episode starts with copies of its first observation, or with ``padding="zero"``, zeros.
+    Each array of a dict or tuple is stacked separately. At the start of an episode, the stack is
+    padded with copies of the first observation, or with zeros if ``padding="zero"``.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = FrameStack(CountingEnv(episode_len=3), 3)

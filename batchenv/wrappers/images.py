@@ -35,7 +35,7 @@ class _MapImages(MapOb):
 
 
 class GrayscaleObservation(_MapImages):
-    """Turns RGB images grey. ``keep_dim`` leaves a channel axis of size 1."""
+    """Converts RGB images to grayscale. ``keep_dim`` keeps a channel axis of size 1."""
 
     def __init__(self, env: Env, keep_dim: bool = False) -> None:
         def plan(shape: tuple[int, ...]) -> _Plan | None:

@@ -22,8 +22,11 @@ _REACTION = ("observation", "processing", "thinking", "action")
 
 
 class Logger(StepWrapper, changes=()):
-    """Gives ``log`` a line every ``print_frequency`` seconds: speed, rewards, and where the infos
-    have them, a remote's traffic and lags. By default, that is ``logging`` at level INFO."""
+    """Calls ``log`` with a line of statistics every ``print_frequency`` seconds.
+
+    The line has the speed and the rewards, and a remote env's traffic and lags if the infos report
+    them. By default, ``log`` writes to ``logging`` at level INFO.
+    """
 
     _infos: list[dict[str, Any]]  # set by `prefetch`; a checkpoint must know it for ours
 

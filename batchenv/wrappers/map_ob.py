@@ -42,7 +42,7 @@ class MapOb(Wrapper, changes="observations"):
     """
 
     def map_ob(self, ob: Any) -> Any:
-        """A transformed batch. It may be called any number of times, and must not change ``ob``."""
+        """Return the transformed batch. This may be called many times; do not modify ``ob``."""
         raise NotImplementedError(f"{type(self).__name__} must define map_ob(ob)")
 
     def observe(self) -> tuple[np.ndarray, Any, np.ndarray]:
@@ -58,7 +58,7 @@ class MapOb(Wrapper, changes="observations"):
 
 
 class ExtractDictObWrapper(MapOb):
-    """Observes one key of a dict observation."""
+    """Replaces a dict observation with the value of one of its keys."""
 
     def __init__(self, env: Env, key: Any) -> None:
         expect_env(env, "env")
@@ -75,7 +75,7 @@ class ExtractDictObWrapper(MapOb):
 
 
 class Vision(MapOb):
-    """Keeps only the pixels: an observation that is an image already, or a dict's one image."""
+    """Keeps only the pixels: the one image in a dict, or an observation that is itself an image."""
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
@@ -93,9 +93,10 @@ class Vision(MapOb):
 
 
 class TransformObservation(MapOb):
-    """Observes ``func(ob)``, where ``func`` maps a whole batch and leaves its argument alone.
+    """Replaces observations with ``func(ob)``. ``func`` maps a whole batch, and must not modify it.
 
-    Without ``ob_space``, the shapes and dtypes are read off one result, and there are no bounds.
+    Without ``ob_space``, the shapes and dtypes are inferred from one result, and there are no
+    bounds.
 
     >>> from batchenv.testing import CountingEnv
     >>> TransformObservation(CountingEnv(2), lambda ob: {"half": ob / 2}).ob_space

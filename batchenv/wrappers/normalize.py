@@ -35,7 +35,7 @@ class Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
 
     @property
     def frozen(self) -> bool:
-        """Set it to stop the statistics from changing, as for evaluation."""
+        """Whether the statistics are fixed. Set it to True for evaluation, for example."""
         return self._frozen
 
     @frozen.setter
@@ -57,13 +57,13 @@ class Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
         return {"shapes": shapes, "epsilon": self._epsilon, "clip": self._clip}
 
     def state_dict(self) -> dict[str, Any]:
-        """The statistics, as plain data."""
+        """Return the statistics, as plain data."""
         self.catch_up()
         moments = {moments.name: moments.state() for moments in self._moments}
         return {"format": _FORMAT, "version": _VERSION, "moments": moments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over what ``state_dict`` gave, for any number of rows."""
+        """Load statistics from ``state_dict``. They may be of an env with any number of rows."""
         if not isinstance(state, dict) or state.get("format") != _FORMAT:
             raise UsageError("these are not statistics from state_dict() or save()")
         if state.get("version") != _VERSION:
@@ -81,7 +81,7 @@ class Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
             moments.load(*values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the statistics as JSON. An older file stays whole until the new one is."""
+        """Write the statistics as JSON. An existing file is replaced atomically."""
         replace_file(Path(path), json.dumps(self.state_dict()).encode(), durable=True)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -95,9 +95,11 @@ class Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
 
 
 class NormalizeObservation(Normalizer, changes="observations", shared_state="_blank"):
-    """Gives observations a running mean of 0 and variance of 1, as float32, within ``±clip``.
+    """Normalizes observations to a running mean of 0 and variance of 1.
 
-    In a dict or tuple it changes the real leaves only. Last observations are scaled, not counted.
+    The results are float32, and are clipped to ``±clip``. In a dict or tuple, only the
+    floating-point arrays are normalized. Final observations are normalized too, but do not update
+    the statistics.
 
     >>> import batchenv
     >>> env = NormalizeObservation(batchenv.make("CartPole-v1", num=256, seed=0))
@@ -187,7 +189,7 @@ class NormalizeObservation(Normalizer, changes="observations", shared_state="_bl
 class NormalizeReward(Normalizer, changes="rewards", row_state="_returns"):
     """Divides rewards by the running standard deviation of the discounted return.
 
-    Put ``EpisodeStatistics`` beneath it, to keep reporting the true returns.
+    Put ``EpisodeStatistics`` inside this wrapper, so that it still reports the true returns.
     """
 
     # These are set by the hooks. A checkpoint of a subclass must know them for ours.

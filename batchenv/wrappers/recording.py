@@ -85,11 +85,11 @@ class _Log:
 
 
 class Recording(StepWrapper, changes="infos"):
-    """Writes the episodes that ``policy`` picks, from a thread. ``read_recording`` reads them.
+    """Records the episodes that ``policy`` selects, on a thread. ``read_recording`` reads them.
 
     Args:
-        policy: ``"capped_cubic"``, ``"always"``, ``"never"``, or a test of an episode's number,
-            which counts across the batch.
+        policy: ``"capped_cubic"``, ``"always"``, ``"never"``, or a function that takes an episode's
+            number and returns whether to record it. Episodes are numbered across the whole batch.
         notes: Anything that JSON can hold, for the first line of each file.
 
     ``info["annotate"](**items)`` adds a line about that step.
@@ -207,9 +207,10 @@ class Recording(StepWrapper, changes="infos"):
 
 
 def read_recording(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-    """The lines of a ``.jsonl`` file, or of all in a directory, with their arrays in place.
+    """Yield the lines of a ``.jsonl`` recording, or of all those in a directory, as dicts.
 
-    It stops quietly at a last line that was cut short.
+    The arrays that a line refers to are loaded into it. An incomplete last line is silently
+    ignored.
     """
     path = Path(path).expanduser()
     names = sorted(path.glob("universe.recording.*.jsonl")) if path.is_dir() else [path]

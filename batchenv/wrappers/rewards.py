@@ -20,9 +20,10 @@ _REWARD = Leaf(TensorType(Real(), ()), "the reward from func")
 
 
 class TransformReward(StepWrapper, changes="rewards"):
-    """Gives ``func(rew)``, where ``func`` maps a whole batch and leaves its argument alone.
+    """Replaces rewards with ``func(rew)``. ``func`` maps a whole batch, and must not modify it.
 
-    The 0 of a new env or a forced reset is no step's reward, and stays 0.
+    A new env or a forced reset reports a reward of 0. That is not the reward of a step, so it stays
+    0.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = TransformReward(CountingEnv(), lambda rew: rew - 0.5)
@@ -69,7 +70,7 @@ class TransformReward(StepWrapper, changes="rewards"):
 
 
 class ClipReward(TransformReward):
-    """Clips rewards to ``low`` and ``high``. ``None`` is no bound."""
+    """Clips rewards to the range from ``low`` to ``high``. ``None`` means no bound."""
 
     def __init__(self, env: Env, low: float | None = -1.0, high: float | None = 1.0) -> None:
         least = -np.inf if low is None else low

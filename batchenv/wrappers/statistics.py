@@ -70,11 +70,12 @@ class EpisodeTotals:
 
 
 class EpisodeStatistics(StepWrapper, changes="infos"):
-    """Puts ``info["episode"] = {"r": return, "l": length, "t": seconds}`` on each boundary.
+    """Adds ``info["episode"] = {"r": return, "l": length, "t": seconds}`` when an episode ends.
 
-    ``episodes`` counts them, and ``returns`` and ``lengths`` hold the last ``window``, oldest
-    first. An episode that ``batchenv.reset`` cuts short counts, unless it had no step. Where
-    an Atari game's episodes end at lost lives, it counts whole games.
+    ``episodes`` is the number of finished episodes. ``returns`` and ``lengths`` hold the values of
+    the last ``window`` episodes, oldest first. An episode that ``batchenv.reset`` truncates is
+    counted, unless it had no step. If an Atari game's episodes end at each lost life, whole games
+    are counted instead.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = EpisodeStatistics(CountingEnv(num=2, episode_len=[1, 2]))

@@ -32,8 +32,11 @@ def expect_extensible(env: Env, wrapper: Env) -> None:
 
 
 class Throttle(StepWrapper, changes="infos"):
-    """``act`` sends the action at once, and returns when the step is due. A late step starts the
-    schedule afresh, and ``fps=None`` never waits. What a remote sends meanwhile joins the step.
+    """Limits the env to ``fps`` steps per second.
+
+    ``act`` sends the action at once, and returns when the step is due. A late step restarts the
+    schedule, and ``fps=None`` never waits. Anything that a remote env sends during the wait becomes
+    part of the step.
 
     Infos gain ``stats.throttle.sleep``, ``throttle.action.available_at`` and
     ``throttle.observation.available_at``.

@@ -14,7 +14,7 @@ from batchenv.errors import UsageError, whole_number
 
 
 class TimeLimit(StepWrapper, changes="boundaries", row_state="_steps"):
-    """Truncates each episode after ``max_episode_steps`` steps, by ``batchenv.reset``.
+    """Truncates each episode after ``max_episode_steps`` steps, using ``batchenv.reset``.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = TimeLimit(CountingEnv(episode_len=100), 1)

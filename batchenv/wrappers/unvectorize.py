@@ -13,9 +13,10 @@ from batchenv.system.extras import require
 
 
 class Unvectorize:
-    """An env of one row with Gymnasium's calls and no batch axis, which needs no Gymnasium.
+    """Gives an env of one row Gymnasium's ``reset`` and ``step``, with no batch axis.
 
-    Over a remote, ``step`` also takes a list of events, as in Universe.
+    It does not need Gymnasium to be installed. For a remote env, ``step`` also takes a list of
+    events, as in Universe.
 
     >>> from batchenv.testing import CountingEnv
     >>> env = Unvectorize(CountingEnv(episode_len=1))
@@ -51,7 +52,7 @@ class Unvectorize:
         return self._stepper.deliver(self._stepper.step_one(action))
 
     def render(self) -> Any:
-        """The current frame, if the env was made with ``render_mode="rgb_array"``."""
+        """Return the current frame, if the env was made with ``render_mode="rgb_array"``."""
         return self._stepper.frames()[0]
 
     def close(self) -> None:
