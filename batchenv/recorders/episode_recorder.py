@@ -71,10 +71,10 @@ class EpisodeRecorder(Recorder, changes=()):
 
     @one_thread_at_a_time
     def annotate(self, **extras: Any) -> None:
-        """Keep the agent's own values beside the coming step, as in ``annotate(logp=logp)``.
+        """Record the agent's own values with the next step, as in ``annotate(logp=logp)``.
 
-        Each is an array or a tensor of numbers, with an item for each row. An episode then has it
-        under that name, with an item for each step; so every step needs the same names.
+        Each value is an array or a tensor of numbers, with an item for each row. The saved episode
+        has it under the same name, with an item for each step. So every step needs the same names.
         """
         self.catch_up()
         arrays = {name: self._extra_array(name, value) for name, value in extras.items()}

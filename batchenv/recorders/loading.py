@@ -96,11 +96,12 @@ class Trajectories(Sequence[dict[str, Any]]):
 def load_trajectories(
     path: str | os.PathLike[str], *, unfinished: bool = False, trusted: bool = False
 ) -> Trajectories:
-    """The episodes in a directory, or in one file: pickles by their names, and a dataset's in
-    order.
+    """Return the episodes in a directory, or in one file.
+
+    Pickles are ordered by file name, and a dataset's episodes keep their order.
 
     Args:
-        unfinished: Also give those that are not whole, after the rest.
+        unfinished: Also include incomplete episodes, after the complete ones.
         trusted: Unpickle anything. By default only plain data and NumPy values are read.
     """
     root = Path(path).expanduser()

@@ -49,9 +49,9 @@ def export_minari(
 ) -> Any:
     """Store the episodes at ``path`` as the local Minari dataset ``name``, and return it.
 
-    ``name`` is like ``"cartpole/random-v0"``; without a version it gets ``-v0``. With
-    ``unfinished``, episodes that are not whole go in too, as truncated if their end is missing.
-    Images are not compressed.
+    ``name`` has the form ``"cartpole/random-v0"``. If it has no version, ``-v0`` is added. With
+    ``unfinished``, incomplete episodes are included, and marked as truncated if their end is
+    missing. Images are not compressed.
     """
     minari, spaces = require("minari", _PURPOSE), require("gymnasium.spaces", _PURPOSE)
     require("h5py", _PURPOSE)

@@ -21,11 +21,12 @@ class TrajectoryRecorderWrapper(EpisodeRecorder, changes=()):
 
     Args:
         rows: The rows to record; by default all.
-        episodes: Which of each row's episodes, counted from 0: every nth, or a test of the number.
+        episodes: Which of each row's episodes to record, counting from 0. An int ``n`` selects
+            every nth. A function takes the episode's number and returns whether to record it.
         drop_info: The info keys to leave out, such as ``["rgb"]``; or ``True`` for all.
-        background: Write on a thread. Otherwise an episode is saved by the ``act`` that ends it;
-            or, over a pool's part, by the call after that.
-        queue_bytes: How far that thread may fall behind before steps wait for it.
+        background: Write on a thread. Otherwise an episode is saved during the ``act`` that ends
+            it, or during the following call if the env is one of a pool's ``parts``.
+        queue_bytes: How many bytes may be queued for that thread before steps wait for it.
 
     >>> import batchenv, tempfile
     >>> with tempfile.TemporaryDirectory() as directory:

@@ -27,25 +27,28 @@ _MOST_SCALE = 64
 
 
 class VideoRecorderWrapper(Recorder, changes=()):
-    """Films each episode of row ``env_index`` to ``{prefix}{number}.mp4``, a frame for each action.
+    """Records each episode of row ``env_index`` as ``{prefix}{number}.mp4``, one frame per action.
 
-    Frames come from ``info[info_key]`` or ``ob[ob_key]``. With neither, they come from the
-    observation if it is a picture, and otherwise from ``"rgb"`` in the observation or the info.
+    Frames come from ``info[info_key]`` or ``ob[ob_key]``. If neither key is given, they come from
+    the observation if it is an image, and otherwise from ``"rgb"`` in the observation or the info.
 
     Args:
         writer_kwargs: Options of imageio's ffmpeg writer, such as ``codec`` and ``output_params``.
         render: Also show the frames in a window.
-        grid: The rows to show side by side, or ``True`` for all. Files still follow ``env_index``.
-        episodes: Which to film, counted from 0: every nth, or a test of the number.
+        grid: The rows to show side by side, or ``True`` for all. Each file still covers one episode
+            of ``env_index``.
+        episodes: Which episodes to record, counting from 0. An int ``n`` selects every nth. A
+            function takes the episode's number and returns whether to record it.
         format: ``"mp4"``, ``"webm"`` or ``"gif"``.
         overlay: Show the step and the return under each frame.
-        scale: Enlarge each pixel to this many a side.
-        layout: The frames' axes, where their shape does not tell, such as ``"chw"`` or ``"thw"``.
-        value_range: The values of black and of white, where they are not the usual ones.
-        last_frame: End each video with the frame that the last action led to, where the env can
-            show it.
+        scale: Enlarge the frames by this integer factor.
+        layout: The order of the frames' axes, such as ``"chw"`` or ``"thw"``, if their shape is
+            ambiguous.
+        value_range: The pixel values of black and of white, if they are not the usual ones.
+        last_frame: End each video with the frame that the last action led to, if the env can
+            provide it.
 
-    ``videopath`` is the latest file.
+    ``videopath`` is the path of the latest file.
     """
 
     def __init__(

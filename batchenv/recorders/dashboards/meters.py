@@ -35,15 +35,17 @@ def _average(sums: list[float], value: Any) -> list[float]:
 
 
 class MeterLogger:
-    """Gathers values in meters, for each of the modes train, val and test, until ``flush``.
+    """Accumulates values in named meters, and sends them to dashboards on ``flush``.
+
+    The modes train, val and test each have their own values.
 
     Args:
-        title: Starts each pane's title.
-        env, server, port: Visdom's. With ``server=None``, nothing is posted.
+        title: The prefix of each pane's title.
+        env, server, port: Visdom's settings. With ``server=None``, nothing is posted to Visdom.
         log_to_filename: A file for Visdom's ``replay_log``, which is written with or without a
             server.
-        plotstylecombined: One pane for all modes of a line, instead of one for each.
-        nclass: The side of a heatmap.
+        plotstylecombined: Plot all modes of a line meter in one pane, instead of one pane each.
+        nclass: The number of rows, and of columns, in a heatmap.
         tensorboard: A directory for TensorBoard's files.
 
     >>> with MeterLogger("demo", server=None) as meters:
@@ -74,7 +76,7 @@ class MeterLogger:
         self._meters: dict[str, dict[str, Any]] = {mode: {} for mode in MODES}
 
     def add_meter(self, name: str, kind: str = "line") -> None:
-        """A meter that is not added is a line."""
+        """Declare a meter's kind. A meter that is used without being declared is a line."""
         if kind not in KINDS:
             raise UsageError(f"kind must be one of {KINDS}; got {kind!r}")
         if self._kinds.setdefault(name, kind) != kind:
@@ -88,9 +90,12 @@ class MeterLogger:
         return self._meters[mode.lower()]
 
     def update(self, name: str, value: Any, mode: str = "train") -> None:
-        """Lines average their values, and a stacked line those of each key of its dicts. A heatmap
-        sums matrices, and a histogram gathers numbers. An image or a video, which is a file or
-        frames, keeps the latest. Text is appended."""
+        """Add ``value`` to the meter ``name``. The effect depends on the meter's kind.
+
+        A line averages its values. A stacked line takes dicts, and averages each key. A heatmap
+        sums matrices, and a histogram collects numbers. An image or a video keeps the latest value;
+        a video is a file or an array of frames. Text is appended.
+        """
         meters = self._of(mode)
         kind = self._kinds.get(name, "line")
         try:
@@ -132,7 +137,7 @@ class MeterLogger:
         )
 
     def peek(self, mode: str = "train") -> dict[str, Any]:
-        """What each meter has gathered."""
+        """Return each meter's current value, without clearing it."""
         values = dict(self._of(mode))
         for name, value in values.items():
             if self._kinds[name] == "line":
@@ -142,7 +147,7 @@ class MeterLogger:
         return values
 
     def flush(self, step: float, mode: str = "train") -> dict[str, Any]:
-        """Show the mode's meters at ``step``, empty them, and give what they held."""
+        """Plot the mode's meters at ``step``, clear them, and return the values that they held."""
         values = self.peek(mode)
         step = number("step", step, 0)
         mode = mode.lower()
@@ -158,7 +163,7 @@ class MeterLogger:
         return values
 
     def close(self) -> None:
-        """Wait up to 10 s for what is still on its way. What was not flushed is not shown."""
+        """Wait up to 10 s for pending posts. Values that were not flushed are not shown."""
         self._dashboards.close()
 
     def __enter__(self) -> MeterLogger:

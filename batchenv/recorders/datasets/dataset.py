@@ -25,14 +25,16 @@ _MOST_STEPS = 1 << 28  # in one sample
 
 
 class Dataset:
-    """The episodes at ``path``: a dataset, a directory of our or gym3's pickles, or a Minari
-    dataset. ``ds[i]`` is the dict that ``load_trajectories`` gives.
+    """The recorded episodes at ``path``.
 
-    It has the episodes that were whole when it was opened, so a recorder may still be writing.
-    ``damaged`` lists what has been found unreadable.
+    ``path`` is a dataset, a directory of batchenv's or gym3's pickles, or a Minari dataset.
+    ``ds[i]`` is an episode, as the same dict that ``load_trajectories`` returns.
+
+    The dataset has the episodes that were complete when it was opened, so it is safe to open while
+    a recorder is still writing. ``damaged`` lists what has been found unreadable.
 
     Args:
-        unfinished: Also give those that are not whole, after the rest.
+        unfinished: Also include incomplete episodes, after the complete ones.
         trusted: Unpickle anything. By default only plain data and NumPy values are read.
     """
 
@@ -43,8 +45,10 @@ class Dataset:
         self.refresh()
 
     def refresh(self) -> None:
-        """Open it again, with the episodes that have been written since. Another thread may be
-        sampling meanwhile."""
+        """Reopen the dataset, to include the episodes that have been written since.
+
+        Another thread may be sampling meanwhile.
+        """
         if self._arguments is None:
             raise UsageError("this is a part of a dataset; refresh the whole, and choose again")
         episodes = open_recording(*self._arguments)
@@ -60,13 +64,13 @@ class Dataset:
         return len(self._selection.episodes)
 
     def __getitem__(self, index: Any) -> Any:
-        """An episode; or for a slice, a mask or several indices, a ``Dataset`` of those."""
+        """Return an episode, or a ``Dataset`` for a slice, a mask or a list of indices."""
         if isinstance(index, slice) or np.ndim(index):
             return self.filter(index)
         return self._selection.episodes[index]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """It warns of a damaged episode, and goes on."""
+        """Iterate over the episodes. A damaged episode is skipped with a warning."""
         return (episode for _, episode in self._numbered(self._selection))
 
     def _numbered(self, selection: Selection) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -103,8 +107,11 @@ class Dataset:
         return self._selection.entries["length"].copy()  # type: ignore[no-any-return]
 
     def filter(self, keep: Any) -> Dataset:
-        """Some of the episodes: by a mask, as in ``ds.filter(ds.returns > 100)``, by their indices,
-        or by a function of an episode's dict, which reads them all."""
+        """Return a ``Dataset`` of the episodes that ``keep`` selects.
+
+        ``keep`` is a mask, as in ``ds.filter(ds.returns > 100)``, or a list of indices, or a
+        function of an episode's dict. With a function, every episode is read.
+        """
         selection = self._selection
         if callable(keep):
             keep = [index for index, episode in self._numbered(selection) if keep(episode)]
@@ -120,10 +127,10 @@ class Dataset:
         return part
 
     def split(self, fraction: float = 0.9, seed: int | None = 0) -> tuple[Dataset, Dataset]:
-        """About that share of the episodes, chosen at random, and the rest.
+        """Split the episodes at random into two datasets, with about ``fraction`` in the first.
 
-        With the same ``seed``, an episode stays on its side however the recording grows or is
-        filtered. So the share may be off by a few episodes.
+        With the same ``seed``, an episode stays in the same part even if the recording grows or is
+        filtered. As a result, the fraction may be off by a few episodes.
         """
         share, selection = number("fraction", fraction, 0, 1), self._selection
         values = (selection.split_values + _generator("seed", seed).random()) % 1
@@ -140,15 +147,17 @@ class Dataset:
         rng: np.random.Generator | int | None = None,
         keys: Iterable[str] | None = None,
     ) -> dict[str, Any]:
-        """``count`` runs of ``window`` steps, each as likely as any other that lies in one episode.
+        """Sample ``count`` windows of ``window`` consecutive steps.
 
-        It gives ``ob``, ``act``, ``reward``, ``next_ob``, ``terminated``, ``truncated`` and the
-        extras, or only ``keys``. Each array begins with the axes ``(count, window)``; or without a
-        ``window``, with ``(count,)``.
+        Every window that lies within one episode is equally likely. The result has ``ob``, ``act``,
+        ``reward``, ``next_ob``, ``terminated``, ``truncated`` and any arrays added by ``annotate``,
+        or only ``keys`` if that is given. Each array begins with the axes ``(count, window)``, or
+        with ``(count,)`` if there is no ``window``.
 
-        If a recording lacks an episode's last observation, ``next_ob`` cannot be had for its last
-        step. That step is left out if the episode was truncated. If it terminated, nothing is
-        bootstrapped from it, so it is kept, with ``has_next_ob`` false and ``ob`` as ``next_ob``.
+        If a recording lacks an episode's final observation, its last step has no ``next_ob``. That
+        step is left out if the episode was truncated. If the episode terminated, nothing is
+        bootstrapped from the step, so it is kept, with ``has_next_ob`` false and ``ob`` as
+        ``next_ob``.
         """
         size = 1 if window is None else whole_number("window", window, 1, _MOST_STEPS)
         count = whole_number("count", count, 1, _MOST_STEPS // size)
@@ -167,7 +176,7 @@ class Dataset:
                 selection.leave_out(error)
 
     def windows(self, window: int | None = None, keys: Iterable[str] | None = None) -> Windows:
-        """Every run of ``window`` steps, as a sequence for a torch ``DataLoader``."""
+        """Return all windows of ``window`` steps, as a sequence for a torch ``DataLoader``."""
         if window is not None:
             whole_number("window", window, 1, _MOST_STEPS)
         dataset = self[:]

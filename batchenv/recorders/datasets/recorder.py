@@ -15,9 +15,10 @@ from batchenv.system.locks import one_thread_at_a_time
 
 
 class DatasetRecorderWrapper(EpisodeRecorder, changes=()):
-    """Saves what ``TrajectoryRecorderWrapper`` does, compressed without loss, in one file that
-    ``Dataset`` can sample from at once. It writes as it goes, on a thread, and is never more than a
-    second behind. The options are that recorder's.
+    """Records episodes in one losslessly compressed file, which ``Dataset`` can sample directly.
+
+    It saves the same data as ``TrajectoryRecorderWrapper``, and its options mean the same. It
+    writes continuously on a thread, and is never more than a second behind.
 
     >>> import batchenv, tempfile
     >>> with tempfile.TemporaryDirectory() as directory:

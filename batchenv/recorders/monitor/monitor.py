@@ -141,18 +141,19 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
 
 
 class Monitor:
-    """Writes each episode's length and return, and films some, in the format of gym 0.21's Monitor.
+    """Records episode lengths, returns and some videos, in the format of gym 0.21's Monitor.
 
-    Given a Gymnasium or gym env instead of an ``Env``, it is an env of that kind, with the
-    attributes of gym's Monitor, and a subclass may override ``step`` and ``reset``.
+    If it wraps a Gymnasium or gym env instead of an ``Env``, the result is an env of that library.
+    It then has the attributes of gym's Monitor, and a subclass may override ``step`` and ``reset``.
 
     Args:
-        video_callable: Which episodes to film, by their number across all rows. ``None`` is the
-            cubes below 1,000 and then every 1,000th, and ``False`` is none.
+        video_callable: Which episodes to record on video, by their number across all rows. ``None``
+            selects the cubes below 1,000 and then every 1,000th. ``False`` selects none.
         force: Delete the ``openaigym.*`` files of earlier runs.
-        resume: Add to them. With neither, a directory that has some is refused.
+        resume: Add to the files of earlier runs. Without ``force`` or ``resume``, a directory that
+            has such files is an error.
         write_upon_reset: Has no effect: the statistics are always written at once.
-        uid: Goes into the files' names, instead of the process's id.
+        uid: Used in the file names, instead of the process id.
         mode: ``"training"`` or ``"evaluation"``.
 
     >>> import batchenv, tempfile
@@ -229,7 +230,7 @@ def show_videos(monitor: Monitor, dashboards: Dashboards) -> None:
 
 
 class VisdomMonitor(Monitor):
-    """A ``Monitor`` that posts each finished video to Visdom, and to its log file if any."""
+    """A ``Monitor`` that posts each finished video to Visdom, and to any Visdom log file."""
 
     def __init__(
         self,

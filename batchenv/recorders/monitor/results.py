@@ -33,11 +33,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def load_results(directory: str | os.PathLike[str]) -> dict[str, Any]:
-    """Every run in a Monitor's directory, with the keys of gym's ``load_results``.
+    """Return the results of every run in a Monitor's directory, with the same keys as in gym.
 
     ``timestamps``, ``episode_lengths``, ``episode_rewards``, ``episode_types`` and ``data_sources``
-    have an item for each episode, in the order of their ends. ``videos`` pairs each file with its
-    ``.meta.json``.
+    have an item for each episode, in the order in which the episodes ended. ``videos`` pairs each
+    video file with its ``.meta.json``.
     """
     place = Path(directory).expanduser()
     if not (manifests := manifests_in(place)):
