@@ -11,7 +11,7 @@ MOST_ROWS = 2**24
 
 
 class BatchEnvError(Exception):
-    """The base of every error of ours. ``rows`` are the rows at fault, where known."""
+    """The base class of batchenv's errors. ``rows`` are the rows at fault, where known."""
 
     def __init__(self, message: str = "", rows: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -47,11 +47,11 @@ class MissingExtraError(BatchEnvError, ImportError):
 
 
 class EnvError(BatchEnvError, RuntimeError):
-    """An env's own code raised."""
+    """An env's own code raised an exception."""
 
 
 class SubprocError(EnvError):
-    """A worker process raised, died or stopped answering."""
+    """A worker process raised an exception, died or stopped answering."""
 
 
 class WorkerTimeoutError(SubprocError, TimeoutError):
@@ -67,7 +67,7 @@ class WindowError(BatchEnvError, RuntimeError):
 
 
 class RemoteError(BatchEnvError, ConnectionError):
-    """A remote cannot be reached, refused us, or has gone away."""
+    """A remote env cannot be reached, has refused the connection, or has disconnected."""
 
 
 class RefusedError(RemoteError):

@@ -50,8 +50,8 @@ class ScalarType:
 class Real(ScalarType):
     """A floating-point element.
 
-    ``low`` and ``high`` are numbers, or arrays that broadcast to the tensor's shape. They guide
-    sampling and adapters, and are not enforced. A bound that is not stated equals any bound, so
+    ``low`` and ``high`` are numbers, or arrays that broadcast to the tensor's shape. Sampling and
+    adapters use them, but they are not enforced. An omitted bound compares equal to any bound, so
     ``Real()`` still matches every float32 space, as it does in gym3.
 
     >>> Real(low=-1, high=1) == Real()
@@ -204,7 +204,7 @@ class TensorType(ValType):
 
 
 class ObjectType(ValType):
-    """A value that travels whole: text, a graph, a sequence. A batch is an object array.
+    """An opaque Python value, such as text, a graph or a sequence. A batch is an object array.
 
     ``space`` is the Gymnasium space that describes the value, if there is one; ``kind`` is the
     Python class that an action must have.
@@ -229,7 +229,7 @@ class ObjectType(ValType):
 
 
 class DictType(ValType):
-    """Spaces by name. Keys that are not strings go in a mapping, as the first argument.
+    """A dict of spaces. For keys that are not strings, pass a mapping as the first argument.
 
     >>> DictType(speed=TensorType(Real(), ()), gear=discrete_scalar(5))["gear"]
     <TensorType: D5[]>
@@ -267,7 +267,7 @@ class DictType(ValType):
 
 
 class TupleType(ValType):
-    """Spaces by position. A batch is a tuple of batches.
+    """A tuple of spaces. A batch is a tuple of batches.
 
     >>> TupleType(discrete_scalar(32), discrete_scalar(11))
     <TupleType: Tuple(D32[], D11[])>
@@ -293,7 +293,7 @@ class TupleType(ValType):
 
 
 def discrete_scalar(n: int) -> TensorType:
-    """One integer from 0 to ``n - 1``."""
+    """Return the space of a single integer from 0 to ``n - 1``."""
     return TensorType(Discrete(n), ())
 
 
@@ -347,7 +347,7 @@ def _is_tuple_node(x: Any) -> bool:
 def multimap(f: Callable[..., Any], *xs: Any) -> Any:
     """Apply ``f`` to the matching leaves of spaces or values, and keep their structure.
 
-    Dicts and tuples of arrays are structure; keys are visited in sorted order.
+    It descends into dicts and into tuples of arrays. Keys are visited in sorted order.
 
     >>> multimap(lambda a, b: a + b, {"x": 1, "y": {"z": 2}}, {"x": 10, "y": {"z": 20}})
     {'x': 11, 'y': {'z': 22}}

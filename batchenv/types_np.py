@@ -15,12 +15,12 @@ __all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
 
 
 def concat(xs: Sequence[Any], axis: int = 0) -> Any:
-    """Join values of one structure along an existing axis."""
+    """Concatenate values that have the same structure, along an existing axis."""
     return multimap(lambda *leaves: np.concatenate(leaves, axis=axis), *xs)
 
 
 def stack(xs: Sequence[Any], axis: int = 0) -> Any:
-    """Join values of one structure along a new axis."""
+    """Stack values that have the same structure, along a new axis."""
     return multimap(lambda *leaves: np.stack(leaves, axis=axis), *xs)
 
 
@@ -35,7 +35,7 @@ def split(x: Any, sections: Sequence[int]) -> list[Any]:
 
 
 def dtype(tt: TensorType | ObjectType) -> np.dtype:
-    """The dtype of a leaf's arrays."""
+    """Return the dtype of a leaf's arrays."""
     if isinstance(tt, ObjectType):
         return np.dtype(object)
     if not isinstance(tt, TensorType):
@@ -44,7 +44,7 @@ def dtype(tt: TensorType | ObjectType) -> np.dtype:
 
 
 def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
-    """Zeros with the batch shape ``bshape``. Object leaves hold ``None``."""
+    """Return zeros with the batch shape ``bshape``. Object leaves hold ``None``."""
 
     def leaf(tt: TensorType | ObjectType) -> np.ndarray:
         shape = (*bshape, *tt.shape)
@@ -58,10 +58,10 @@ def sample(
     bshape: tuple[int, ...],
     rng: np.random.RandomState | np.random.Generator | None = None,
 ) -> Any:
-    """Random values with the batch shape ``bshape``.
+    """Return random values with the batch shape ``bshape``.
 
-    Integers and bounded reals are uniform, reals with one bound exponential, and others normal.
-    ``rng`` defaults to NumPy's global generator.
+    Integers and bounded floats are uniform. Floats with one bound are exponential, and unbounded
+    floats are normal. ``rng`` defaults to NumPy's global generator.
 
     >>> from batchenv.types import discrete_scalar
     >>> sample(discrete_scalar(4), (3,), np.random.default_rng(0))

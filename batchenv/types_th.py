@@ -22,29 +22,31 @@ __all__ = ["concat", "dtype", "sample", "split", "stack", "zeros"]
 
 
 def concat(xs: Sequence[Any], dim: int = 0) -> Any:
-    """Join values of one structure along an existing axis."""
+    """Concatenate values that have the same structure, along an existing axis."""
     return multimap(lambda *leaves: torch.cat(leaves, dim=dim), *xs)
 
 
 def stack(xs: Sequence[Any], dim: int = 0) -> Any:
-    """Join values of one structure along a new axis."""
+    """Stack values that have the same structure, along a new axis."""
     return multimap(lambda *leaves: torch.stack(leaves, dim=dim), *xs)
 
 
 def dtype(tt: TensorType) -> torch.dtype:
-    """The dtype of a leaf's tensors."""
+    """Return the dtype of a leaf's tensors."""
     if not isinstance(tt, TensorType):
         raise UsageError(f"only a TensorType has a torch dtype; got {tt!r}")
     return getattr(torch, tt.eltype.dtype_name)  # type: ignore[no-any-return]
 
 
 def zeros(vt: ValType, bshape: tuple[int, ...]) -> Any:
-    """Zeros with the batch shape ``bshape``."""
+    """Return zeros with the batch shape ``bshape``."""
     return multimap(lambda tt: torch.zeros((*bshape, *tt.shape), dtype=dtype(tt)), vt)
 
 
 def sample(vt: ValType, bshape: tuple[int, ...], rng: torch.Generator | None = None) -> Any:
-    """Random values, distributed as ``types_np.sample``'s. ``rng`` defaults to torch's global one.
+    """Return random values, with the same distributions as ``types_np.sample``.
+
+    ``rng`` defaults to torch's global generator.
 
     >>> from batchenv.types import discrete_scalar
     >>> sample(discrete_scalar(4), (3,)).dtype

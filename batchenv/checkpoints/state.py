@@ -26,7 +26,7 @@ from batchenv.system.interrupts import Uninterrupted
 
 
 class EnvState:
-    """What ``get_state`` gives. It never changes, and can be restored any number of times."""
+    """A saved state, from ``get_state``. It is immutable, and can be restored many times."""
 
     def __init__(self, saved: Saved, spaces: str, is_trusted: bool) -> None:
         self._saved = saved
@@ -35,11 +35,11 @@ class EnvState:
 
     @property
     def num(self) -> int:
-        """How many rows it has."""
+        """The number of rows in the state."""
         return self._saved.num
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it to a file, whole or not at all, in place of any that is there."""
+        """Write the state to a file atomically, replacing any file that is there."""
         replace_file(Path(path), file.to_bytes(self._saved, self._spaces), durable=True)
 
     def __repr__(self) -> str:
@@ -47,10 +47,11 @@ class EnvState:
 
 
 def get_state(env: Env | Adapter) -> EnvState:
-    """Save all that decides what ``env`` shows now and does next, through its wrappers and workers.
+    """Return the complete state of ``env``, including its wrappers and workers.
 
-    The state resumes exactly, or saving is refused. The first save of a class that batchenv does
-    not know takes a moment, since it proves that on a copy of the env.
+    The state covers everything that determines the env's current and future results. If the env
+    could not be resumed exactly, this raises an error. The first save of a class that batchenv does
+    not know takes a moment, since it checks on a copy of the env that the class resumes exactly.
 
     ``env`` may also be one of batchenv's adapters, such as a ``ToGymnasiumVectorEnv``.
 
@@ -82,8 +83,9 @@ def get_state(env: Env | Adapter) -> EnvState:
 def set_state(
     env: Env | Adapter, state: EnvState, source: Sequence[int] | np.ndarray | None = None
 ) -> None:
-    """Put ``env`` into a state that it, or an env made like it, was in. A state that does not fit
-    is refused, and nothing changes.
+    """Restore a state that was saved from ``env``, or from an env made in the same way.
+
+    If the state does not fit, this raises an error and changes nothing.
 
     With ``source``, row ``i`` gets the saved row ``source[i]``. The state may then have any number
     of rows.
@@ -116,8 +118,11 @@ def _restore(env: Env, adapter: Adapter | None, state: EnvState, rows: np.ndarra
 
 
 def load_state(path: str | os.PathLike[str], *, trusted: bool = False) -> EnvState:
-    """The state that ``EnvState.save`` wrote. Unless it is ``trusted``, neither this nor
-    ``set_state`` runs any code that the file names."""
+    """Read a state that ``EnvState.save`` wrote.
+
+    Unless ``trusted`` is true, neither this function nor ``set_state`` runs any code that the file
+    names.
+    """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"path must be that of a saved state; got {path!r:.80}")
     return read_state(Path(path).expanduser(), str(path), trusted)

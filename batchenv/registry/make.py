@@ -51,35 +51,38 @@ def make(
     env_kwargs: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Env:
-    """``num`` rows of the env that ``id`` names.
+    """Return a batch of ``num`` copies of the env that ``id`` names. Each copy is called a *row*.
 
     Args:
         id: Any Gymnasium id, such as ``"CartPole-v1"``, ``"ALE/Pong-v5"`` or ``"module:Name-v0"``;
-            a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; a
-            procgen game, such as ``"procgen/coinrun"``; EnvPool's, as ``"envpool/Pong-v5"``;
-            PettingZoo's, as ``"pettingzoo/classic/rps-v2"``, with a row for each agent;
-            a computer task, as ``"miniwob/click-button"`` or ``"computer/module:function"``;
-            or remotes, as ``"vnc://host:5900+15900"``, with the options of ``VNCEnv``. A list of
-            ids gives each an equal run of the rows, and one row if ``num`` is left out.
+            a compiled env, such as ``"native/CartPole-v1"`` or ``"native/module:Class"``; a procgen
+            game, such as ``"procgen/coinrun"``; an EnvPool env, such as ``"envpool/Pong-v5"``; a
+            PettingZoo game, such as ``"pettingzoo/classic/rps-v2"``, with a row for each agent; a
+            computer task, such as ``"miniwob/click-button"`` or ``"computer/module:function"``; or
+            remote envs, such as ``"vnc://host:5900+15900"``, which take the options of ``VNCEnv``.
+            With a list of ids, each id gets an equal number of consecutive rows, or one row if
+            ``num`` is left out.
         seed: An int gives row ``i`` the seed ``seed + i``; a list gives each row its own.
-        workers: 0 steps the rows in this process, and ``None`` uses every core. ``"auto"`` times
-            one spare env and takes whichever is faster, unless a worker gives other results.
+        workers: The number of worker processes. 0 steps the rows in this process, and ``None`` uses
+            every core. ``"auto"`` times one spare env and chooses the faster setup, but does not
+            use workers if they give different results.
         render_mode: ``"rgb_array"`` puts the current frame in each info, under ``"rgb"``.
-        copy, timeout, restarts, start_method: As for ``PoolEnv``. With ``restarts``, ``"auto"``
-            always uses one; with a ``timeout`` of your own, it does so or says why not.
-        cluster: The address of a Ray cluster, ``"auto"`` or ``"local"``. The rows then go to a
-            ``RayEnv`` with a host on each node, and ``workers`` counts the workers of each.
-        accelerate: ``True`` gives a twin of the Gymnasium env: many times faster, with the same
-            results to the bit. It runs in this process unless ``workers`` is a number, and takes
-            ``threads``. An env with no twin is refused; or with ``"auto"``, made as usual.
-            ``False`` gives the real envs. The default is ``"auto"``, unless ``workers`` or an
-            option of the pool is given.
-        wrappers: Gymnasium wrappers to put on each row, innermost first. Each is a function of an
-            env, or text such as ``"FrameStackObservation(4)"``.
-        env_kwargs: The env's own arguments, as a dict. Use it for those that are named like one of
-            these, such as ``seed``. Any other may also be given as a keyword.
-        keywords: Passed to the env; a ``per_row`` gives each row its own. An Atari game also takes
-            ``atari=True``, or a dict of options, for the standard preprocessing.
+        copy, timeout, restarts, start_method: As for ``PoolEnv``. With ``restarts``,
+            ``workers="auto"`` always uses a pool. With a ``timeout`` of your own, it uses a pool or
+            says why it does not.
+        cluster: The address of a Ray cluster, ``"auto"`` or ``"local"``. The rows then run in a
+            ``RayEnv`` with a host on each node, and ``workers`` is the number of workers per host.
+        accelerate: ``True`` uses a *twin* of the Gymnasium env: a version that is many times
+            faster, with bit-identical results. It runs in this process unless ``workers`` is a
+            number, and accepts the keyword ``threads``. For an env with no twin, ``True`` raises an
+            error, and ``"auto"`` makes the env as usual. ``False`` uses the real envs. The default
+            is ``"auto"``, unless ``workers`` or an option of the pool is given.
+        wrappers: Gymnasium wrappers to put on each row, innermost first. Each is a function that
+            takes an env, or a string such as ``"FrameStackObservation(4)"``.
+        env_kwargs: The env's own arguments, as a dict. Use it for those whose names clash with an
+            argument of ``make``, such as ``seed``. Any other may also be given as a keyword.
+        keywords: Passed to the env. Use ``per_row`` to give each row its own value. An Atari game
+            also takes ``atari=True``, or a dict of options, for the standard preprocessing.
 
     >>> with make("CartPole-v1", num=64, seed=0) as env:
     ...     env.observe()[1].shape

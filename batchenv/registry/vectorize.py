@@ -147,11 +147,12 @@ def vectorize_gym(
     start_method: str | None = None,
     accelerate: bool | Literal["auto"] | None = None,
 ) -> Env:
-    """``num`` rows, each an env from ``env_fn(**env_kwargs)``; by default ``gymnasium.make``.
+    """Return a batch of ``num`` envs, each made by ``env_fn(**env_kwargs)``.
 
-    A list of functions, as ``env_fn`` or in place of both, gives each row its own. An int ``seed``
-    gives row ``i`` the seed ``seed + i``. ``use_subproc=False`` or ``workers=0`` steps them in this
-    process. ``accelerate`` is as for ``make``, and the other options are ``PoolEnv``'s.
+    ``env_fn`` defaults to ``gymnasium.make``. To give each row its own function, pass a list of
+    functions, either as ``env_fn`` or in place of both ``num`` and ``env_fn``. An int ``seed``
+    gives row ``i`` the seed ``seed + i``. ``use_subproc=False`` or ``workers=0`` steps the envs in
+    this process. ``accelerate`` is as for ``make``, and the other options are as for ``PoolEnv``.
 
     >>> with vectorize_gym(4, env_kwargs={"id": "Pendulum-v1"}, seed=0, workers=2) as env:
     ...     env.observe()[1].shape
@@ -198,11 +199,12 @@ def vectorize_pettingzoo(
     restarts: int = 0,
     start_method: str | None = None,
 ) -> Env:
-    """``games`` games from ``fn()``, each with a row for every agent, as in ``FromPettingZooEnv``.
+    """Return a batch of ``games`` PettingZoo games, each made by ``fn()``.
 
-    A game stays in one worker, and takes the seed of its first row. In a turn-based game a step is
-    one move: ``agent_mask`` is true for whoever is to move, and the others' actions are dropped.
-    The other options are ``vectorize_gym``'s.
+    Each game has a row for every agent, as in ``FromPettingZooEnv``. A game stays in one worker,
+    and uses the seed of its first row. In a turn-based game, a step is one move: ``agent_mask`` is
+    true for the agent whose turn it is, and the other agents' actions are ignored. The other
+    options are as for ``vectorize_gym``.
     """
     function, games = find_func(fn), whole_number("games", games, 1)
     check_limits(timeout, restarts, workers)

@@ -10,9 +10,10 @@ from batchenv.core.explanation import explain_lines
 
 
 def explain(env: Any) -> str:
-    """Return what runs when ``env`` steps, and what keeps it from being faster.
+    """Return a description of how ``env`` runs, and of what keeps it from being faster.
 
-    ``env`` is an ``Env`` or one of batchenv's adapters, under any of another library's wrappers.
+    ``env`` is an ``Env`` or one of batchenv's adapters. It may be inside another library's
+    wrappers.
 
     >>> import batchenv
     >>> print(explain(batchenv.make("CartPole-v1", num=8)))

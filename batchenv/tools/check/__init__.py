@@ -25,10 +25,10 @@ def check_env(
     The error's ``problems`` each have a ``kind`` and a ``message``.
 
     Args:
-        make: Builds a new Gymnasium env, or a new ``batchenv.Env``, each time.
+        make: A function that returns a new Gymnasium env, or a new ``batchenv.Env``, on each call.
         steps: How many random actions each trial takes.
-        timeout: The seconds that the check may take. It runs in a process of its own, so that a
-            crash or a hang is a finding.
+        timeout: The time limit for the check, in seconds. The check runs in its own process, so a
+            crash or a hang is reported as a problem.
 
     >>> import gymnasium
     >>> check_env(lambda: gymnasium.make("CartPole-v1"))

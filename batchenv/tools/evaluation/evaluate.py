@@ -42,24 +42,26 @@ def evaluate(
     success_key: str | None = None,
     video_options: dict[str, Any] | None = None,
 ) -> Evaluation:
-    """Play ``episodes`` episodes, of which number ``k`` has the seed ``seed + k``.
+    """Run ``policy`` for ``episodes`` episodes, and return an ``Evaluation``.
 
-    So the result does not depend on the number of rows, or favour short episodes. The returns are
-    the env's own, for whole games, whatever wrappers it is under. If the rows are ``n`` different
-    tasks, episode ``k`` is of task ``k % n``. Normalizers learn nothing meanwhile.
+    Episode ``k`` has the seed ``seed + k``. So the result does not depend on the number of rows,
+    and is not biased towards short episodes. The returns are the env's own, for whole games,
+    whatever wrappers it has. If the rows are ``n`` different tasks, episode ``k`` is of task
+    ``k % n``. Normalizers do not update their statistics during the evaluation.
 
-    Afterwards the env is as it was before, even after an error. If it cannot be saved, its wrappers
-    and generators are as they were, and its rows begin new episodes.
+    Afterwards the env is restored to its previous state, even after an error. If the env cannot be
+    saved, its wrappers and random generators are restored, and its rows begin new episodes.
 
     Args:
-        policy: ``policy(ob)`` returns a batch of actions. One that has a second parameter,
-            ``policy(ob, first)``, is also given the mask of the rows that begin an episode. A model
-            of Stable-Baselines3 is asked for its deterministic actions.
-        video: A directory in which to film the episodes that row 0 plays.
-        max_steps: An episode that is this long is stopped, and counts as it stands.
+        policy: ``policy(ob)`` returns a batch of actions. A policy with a second parameter,
+            ``policy(ob, first)``, also gets the mask of the rows that begin an episode. A
+            Stable-Baselines3 model is asked for its deterministic actions.
+        video: A directory in which to save videos of the episodes that row 0 plays.
+        max_steps: An episode is stopped at this length, and counts with its return so far.
         success_key: The info key that says whether an episode succeeded. By default, ``"success"``
-            counts at any step, and ``"is_success"`` at the last. Any other key counts at the last.
-        video_options: Those of ``VideoRecorderWrapper``.
+            is read at every step, and ``"is_success"`` at the last step. Any other key is read at
+            the last step.
+        video_options: Options for ``VideoRecorderWrapper``.
 
     >>> import batchenv
     >>> with batchenv.make("CartPole-v1", num=2) as env:

@@ -15,19 +15,19 @@ _FEW_DEGREES, _Z = (12.7062, 4.3027, 3.1824, 2.7764), 1.959964
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The episodes that ``evaluate`` has played. Each array has an item for each, by its seed.
+    """The results of ``evaluate``. Each array has an item for each episode, in order of seed.
 
     Attributes:
-        returns: The sums of the env's own rewards, whatever wrappers have done to them.
-        lengths: The numbers of actions.
+        returns: The sum of the env's own rewards, before any wrapper has changed them.
+        lengths: The number of actions in the episode.
         cut: Whether the episode was stopped at ``max_steps``.
-        successes: Whether it succeeded; ``None`` if no info said.
-        shaped_returns: The sums of the rewards that the wrappers gave; ``None`` if they are the
-            same.
-        tasks: The number of its task; ``None`` if there is only one. Every task has the same weight
-            in ``mean`` and in ``success_rate``.
-        repeats: Whether it is a mere copy of an earlier one, because the env ignored its seed. Such
-            an episode does not narrow the interval. ``None`` if there is none.
+        successes: Whether the episode succeeded. ``None`` if no info reported that.
+        shaped_returns: The sum of the rewards after the wrappers. ``None`` if these equal
+            ``returns``.
+        tasks: The number of the episode's task. ``None`` if there is only one task. Every task has
+            the same weight in ``mean`` and in ``success_rate``.
+        repeats: Whether the episode is a copy of an earlier one, because the env ignored its seed.
+            Such an episode does not narrow ``interval``. ``None`` if there are no copies.
     """
 
     returns: np.ndarray
