@@ -173,8 +173,14 @@ def _text(figures: dict[str, Any], prefix: str) -> str:
 
 
 _own = Profile()
-enable, disable, export = _own.enable, _own.disable, _own.export
-push, pop, timing, incr, gauge = _own.push, _own.pop, _own.timing, _own.incr, _own.gauge
+enable = _own.enable
+disable = _own.disable
+export = _own.export
+push = _own.push
+pop = _own.pop
+timing = _own.timing
+incr = _own.incr
+gauge = _own.gauge
 
 if _frequency := os.environ.get("PYPROFILE_FREQUENCY"):  # Universe's switch
     try:

@@ -1,4 +1,4 @@
-"""Draws the chart of docs/performance.md from its first table."""
+"""Draws the chart of docs/performance.md from its table of twins."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ DOCS = Path(__file__).parent.parent / "docs"
 OURS, PEER = "#1f6fb4", "#a9b0b8"
 
 
-def _first_table() -> list[list[str]]:
+def _table_of_twins() -> list[list[str]]:
     """As rows of cells, without its rule."""
-    block = re.findall(r"(?:^\|.*\n)+", (DOCS / "performance.md").read_text(), re.M)[0]
+    section = (DOCS / "performance.md").read_text("utf-8").partition("## Accelerated envs")[2]
+    block = re.findall(r"(?:^\|.*\n)+", section, re.M)[0]
     head, _, *rows = [line[1:-1].split("|") for line in block.splitlines()]
     return [[re.sub(r"[*`]", "", cell).strip() for cell in row] for row in (head, *rows)]
 
 
 def rates() -> Figure:
-    head, *rows = _first_table()
+    head, *rows = _table_of_twins()
     figure = Figure(figsize=(11, 5.5), layout="constrained")
     for axes, (name, *cells) in zip(figure.subplots(4, 3).flat, rows, strict=False):
         shown = [(who, cell) for who, cell in zip(head[1:], cells, strict=True) if cell]

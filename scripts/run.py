@@ -3,6 +3,7 @@
     python scripts/run.py batchenv ARGUMENTS    the batchenv command
     python scripts/run.py test [ARGUMENTS]      the checks and the tests; arguments go to pytest
     python scripts/run.py benchmark [NAMES]     the speed of batchenv beside its peers
+    python scripts/run.py docs                  serves the manual as a site, on loopback
     python scripts/run.py soak                  half an hour of kills and stops
     python scripts/run.py pin                   moves constraints.txt to the newest releases
 
@@ -115,6 +116,12 @@ def benchmark(arguments: list[str]) -> int:
     return call(PYTHON, "-m", "benchmarks", *arguments)
 
 
+def docs(arguments: list[str]) -> int:
+    os.chdir(ROOT)
+    set_up("test")  # the reference imports every extra
+    return call(PYTHON, "-m", "mkdocs", *(arguments or ["serve"]))
+
+
 def soak(arguments: list[str]) -> int:
     os.chdir(ROOT)
     set_up("test")
@@ -146,7 +153,7 @@ def pin(arguments: list[str]) -> int:
 
 
 def main() -> int:
-    commands = {each.__name__: each for each in (batchenv, test, benchmark, soak, pin)}
+    commands = {each.__name__: each for each in (batchenv, test, benchmark, docs, soak, pin)}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         print(__doc__, file=sys.stderr)
         return 2

@@ -16,7 +16,8 @@ import pytest
 from websockets.sync.client import connect
 
 import batchenv
-from batchenv.system import files, host
+from batchenv.checkpoints import proof
+from batchenv.system import files, host, sandbox
 from batchenv.system.trial import TrialTimeout, leaving_no_trace
 from tests import scripts
 from tests.gym_envs import Counter
@@ -89,6 +90,10 @@ class Hidden(Counter):
 class Tally(batchenv.Wrapper):
     steps = 0
 
+    def __init__(self, env):
+        super().__init__(env)
+        self.lock = threading.Lock()  # which pickle refuses
+
     def act(self, ac):
         Tally.steps += 1
         super().act(ac)
@@ -98,8 +103,20 @@ class Tally(batchenv.Wrapper):
         return rew + Tally.steps, ob, first
 
 
-def test_a_users_env_is_proved_or_refused():
-    with batchenv.vectorize_gym(1, Counter, workers=0) as env:
+class Ages(batchenv.StepWrapper, changes="rewards", row_state="ages"):
+    def __init__(self, env):
+        super().__init__(env)
+        self.ages = np.zeros(env.num)
+
+    def on_step(self, step):
+        self.ages += 1
+        return self.ages
+
+
+def test_a_users_env_is_proved_or_refused_without_a_fork(monkeypatch):
+    for module in (sandbox, proof):
+        monkeypatch.setattr(module, "CAN_FORK", False)
+    with Ages(batchenv.vectorize_gym(1, Counter, workers=0)) as env:
         state = batchenv.get_state(env)
         expected = play(env, 5)
         batchenv.set_state(env, state)

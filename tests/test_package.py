@@ -3,6 +3,8 @@ import graphlib
 import os
 import re
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 import batchenv
-from scripts import reference
+from scripts import surface
 from tests import scripts
 from tests.needs import need
 from tests.remote.servers import XServer
@@ -108,7 +110,7 @@ def test_the_http_service_imports_nothing_of_vnc():
 
 def test_the_public_names_signatures_flags_and_routes_are_as_pinned():
     """See CONTRIBUTING.md before changing a line of the pin."""
-    assert reference.surface() == reference.SURFACE.read_text()
+    assert surface.surface() == surface.SURFACE.read_text()
 
 
 def failed_check():
@@ -146,7 +148,7 @@ def test_the_attributes_that_the_guides_name_are_on_real_objects(tmp_path):
         "check_env": failed_check,
         "load_trajectories": lambda: batchenv.load_trajectories(FIXTURES / "episodes-v1"),
     }
-    for name, attributes in reference.ATTRIBUTES.items():
+    for name, attributes in surface.ATTRIBUTES.items():
         thing = builders[name.removeprefix("batchenv.")]()
         try:
             for attribute in attributes:
@@ -155,8 +157,12 @@ def test_the_attributes_that_the_guides_name_are_on_real_objects(tmp_path):
             getattr(thing, "close", lambda: None)()
 
 
-def test_the_reference_is_up_to_date():
-    assert reference.page() == reference.PAGE.read_text(), "run `python scripts/reference.py`"
+def test_the_site_builds_strictly_with_its_reference_and_its_search(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=scripts.ROOT, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr  # as it does not for a link that leads nowhere
+    assert 'id="batchenv.Env.observe"' in (tmp_path / "api.html").read_text()
+    assert "CleanRL" in (tmp_path / "search" / "search_index.json").read_text()
 
 
 def test_type_checkers_see_every_name_that_is_imported_on_use():
@@ -205,21 +211,6 @@ def test_the_examples_in_the_docs_run(page, tmp_path):
     need(*EXAMPLES_NEED.get(page, ()))
     variables = {**os.environ, "MINARI_DATASETS_PATH": str(tmp_path)}
     scripts.run("\n".join(EXAMPLES[page]), tmp_path, env=variables)  # which fails if they do
-
-
-def prose(page):
-    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_in_the_docs_lead_somewhere(page):
-    text = re.sub(r"`[^`]*`", "", prose(page))
-    for path, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', text):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", prose(target).lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], path
 
 
 def test_the_example_of_a_remote_runs_against_its_server(tmp_path):

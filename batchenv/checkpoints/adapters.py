@@ -40,6 +40,9 @@ class Adapter:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} over {vars(self).get('_adapted')!r}>"
 
+    def _wait_for_queued_steps(self) -> None:
+        """Wait for any steps that a library, such as JAX, has accepted and not yet taken."""
+
     def _is_between_steps(self) -> bool:
         return self._stepper.is_between_steps
 

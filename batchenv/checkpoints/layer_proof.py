@@ -6,7 +6,6 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from batchenv import types_np
@@ -17,6 +16,7 @@ from batchenv.core.layout import Layout
 from batchenv.core.saved import Saveable
 from batchenv.core.snapshot import snapshot
 from batchenv.core.wrapper import Wrapper
+from batchenv.system.sandbox import pickle_for_sandbox
 
 _EPISODE_STEPS = 7
 
@@ -29,6 +29,7 @@ class LayerSubject(ProofSubject):
         self.objects = [env]
         self._env = env
         self._restore = restore
+        self.saves_itself = saves_itself
         self._stand_in = _StandIn(env.env) if isinstance(env, Wrapper) else None
         # A wrapper may need more of its env than the stand-in has.
         self.is_declared = saves_itself or self._stand_in is not None
@@ -37,7 +38,7 @@ class LayerSubject(ProofSubject):
         beneath = getattr(self._env, "env", None)
         self.prepare()
         try:
-            pickled = cloudpickle.dumps(self)
+            pickled = pickle_for_sandbox(self)
         finally:
             if self._stand_in is not None:
                 self._env.env = beneath  # type: ignore[attr-defined]

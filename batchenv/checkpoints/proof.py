@@ -25,7 +25,7 @@ import numpy as np
 from batchenv.checkpoints.kinds import is_known_class
 from batchenv.checkpoints.settings import describe
 from batchenv.core.saved import StateError
-from batchenv.system.sandbox import CAN_FORK, SandboxError, run_in_sandbox
+from batchenv.system.sandbox import CAN_FORK, SandboxError, UnsendableError, run_in_sandbox
 
 _T = TypeVar("_T")
 
@@ -47,6 +47,7 @@ class ProofSubject:
     objects: Sequence[Any]  # the instances whose attributes are saved
     # Whether a subject that cannot run in a sandbox is taken at its author's word.
     is_declared = False
+    saves_itself = False  # whether it has methods get_state and set_state
 
     def recipe(self) -> Callable[[], ProofSubject]:
         """Return a function that can be pickled, and that builds a spare at the saved moment."""
@@ -92,7 +93,7 @@ def prove(subject: ProofSubject) -> frozenset[str]:
     try:
         truth = _on_a_copy(subject, _go_on, None, 0)
     except SandboxError as error:
-        if subject.is_declared:
+        if subject.saves_itself if isinstance(error, UnsendableError) else subject.is_declared:
             return frozenset()
         raise _refusal(subject, f"a copy of it could not be stepped on its own ({error})") from None
     try:
@@ -106,10 +107,7 @@ def prove(subject: ProofSubject) -> frozenset[str]:
 
 def _on_a_copy(subject: ProofSubject, function: Callable[..., _T], *arguments: Any) -> _T:
     """Return ``function(copy, report_progress, *arguments)``, computed in a sandbox."""
-    try:
-        get_copy = (lambda: subject) if CAN_FORK else subject.recipe()
-    except Exception as error:
-        raise SandboxError(f"it cannot be sent to another process: {error}") from None
+    get_copy: Callable[[], ProofSubject] = (lambda: subject) if CAN_FORK else subject.recipe()
     return run_in_sandbox(lambda report: function(get_copy(), report, *arguments))
 
 

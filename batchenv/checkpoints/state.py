@@ -63,12 +63,12 @@ def get_state(env: Env | Adapter) -> EnvState:
     ...     bool((env.observe()[1] == before[1]).all())
     True
     """
+    batch, adapter = _env_and_adapter(env)
     if isinstance(env, Adapter) and not env._is_between_steps():
         raise StateError(
             "this adapter's last step or reset has not returned its results; finish the step, or "
             "call reset(), and then save"
         )
-    batch, adapter = _env_and_adapter(env)
 
     def save_both() -> Saved:
         is_whole = adapter is not None and adapter._is_between_steps()
@@ -165,7 +165,10 @@ def _env_and_adapter(given: Any) -> tuple[Env, Adapter | None]:
     expect_env(env, "env")
     if env.closed:
         raise ClosedError(f"this {type(env).__name__} is closed; make a new env")
-    return env, given if isinstance(given, Adapter) else adapter_over(env)
+    adapter = given if isinstance(given, Adapter) else adapter_over(env)
+    if adapter is not None:
+        adapter._wait_for_queued_steps()
+    return env, adapter
 
 
 def _rows_of(source: Any, num: int, saved: int) -> np.ndarray:

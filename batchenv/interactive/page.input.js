@@ -12,13 +12,16 @@ const BROWSERS_OWN = /^(Key[RLTWN]|Minus|Equal|Digit0|Numpad(Add|Subtract|0)|Tab
 const DEAD_ZONE = 0.12;
 const TILT_FOR_AN_ARROW = 0.5;
 
-let offered = { game: [], controls: [], has_sticks: false };
+let offered = { game: [], controls: [], has_sticks: false, others: [] };
+const usesKey = (key) =>
+  offered.others.includes(key) || [...offered.game, ...offered.controls].some(([name]) => name === key);
 const gameUses = (ending) => offered.game.some(([name]) => name.endsWith(ending));
 
 // The keyboard.
 
 function isForTheBrowser(event) {
   if (socket.readyState !== WebSocket.OPEN || event.metaKey || event.code === "F11") return true;
+  if (/^(F\d+|Tab)$/.test(event.code) && !usesKey(event.code.toUpperCase())) return true;
   if (event.ctrlKey && (!gameUses("_CONTROL") || BROWSERS_OWN.test(event.code))) return true;
   return event.altKey && !gameUses("_ALT");
 }
@@ -116,7 +119,8 @@ let sentSticks = "0,0,0,0,0,0";
 function readGamepad() {
   requestAnimationFrame(readGamepad);
   const pads = document.hasFocus() ? [...(navigator.getGamepads?.() ?? [])] : [];
-  const pad = pads.find((each) => each?.connected);
+  // In any other layout, a trigger at rest may read as a stick at its limit.
+  const pad = pads.find((each) => each?.connected && each.mapping === "standard");
   const value = (index) => pad?.buttons[index]?.value ?? 0;
   const isDown = (index) => Boolean(pad?.buttons[index]?.pressed);
   const axis = (index) => pad?.axes[index] ?? 0;

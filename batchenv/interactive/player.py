@@ -18,6 +18,7 @@ from batchenv.core.layout import Layout
 from batchenv.core.policy import Policy
 from batchenv.core.reset import reset
 from batchenv.core.snapshot import same
+from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError, per_second
 from batchenv.interactive.controls import COMMON_BUTTONS, PAUSED, modifiers_in
 from batchenv.interactive.defaults import default_keys, human_tps, is_turn_based
@@ -166,6 +167,7 @@ class Interactive:
             [(key, labels.get(key, "")) for key in game],
             [(key, label) for key, label in controls if key not in game],
             bool(getattr(self._keys_to_act, "axes", None)) and not self._synchronous,
+            [*_CONTROLS, _TAKE_OVER],
         )
 
     def _read_other_input(self, screen: Screen) -> None:
@@ -451,7 +453,11 @@ class Interactive:
 
     def _restart(self) -> None:
         try:
-            reset(self._env)
+            with contextlib.ExitStack() as stack:
+                for layer in layers(self._env):
+                    if hasattr(type(layer), "_abandoning"):
+                        stack.enter_context(layer._abandoning())  # type: ignore[attr-defined]
+                reset(self._env)
         except NoMethodError:
             self._tell("this env cannot restart")
         else:

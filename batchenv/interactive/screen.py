@@ -37,6 +37,7 @@ class Buttons(NamedTuple):
     game: Sequence[tuple[str, str]] = ()
     controls: Sequence[tuple[str, str]] = ()
     has_sticks: bool = False  # whether a gamepad's sticks are wanted as numbers, and not as arrows
+    others: Sequence[str] = ("F1", "F3")  # function keys that have a use but no button
 
 
 class Input:

@@ -10,7 +10,6 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from batchenv import types_np
@@ -24,6 +23,7 @@ from batchenv.errors import BatchEnvError, blame
 from batchenv.interop.gym_api import GymRow, from_four_values
 from batchenv.interop.gym_state import RECORDERS, GymState
 from batchenv.pool import registrations
+from batchenv.system.sandbox import UnsendableError, pickle_for_sandbox
 
 
 class GymCheckpoints:
@@ -134,14 +134,15 @@ class _GymSubject(ProofSubject):
         self.objects = state.layers
         unknown = [layer for layer in state.layers if not kinds.is_known_class(type(layer))]
         self.is_declared = bool(unknown) and all(layer in state.by_methods for layer in unknown)
+        self.saves_itself = self.is_declared
 
     def recipe(self) -> Callable[[], ProofSubject]:
         try:
             make = self._make_again
-            cloudpickle.dumps(make)
-        except Exception:  # it refers to the batch, or to something else that cannot travel
+            pickle_for_sandbox(make)
+        except UnsendableError:  # it refers to the batch, or to something else that cannot travel
             make = None
-        make = make or functools.partial(pickle.loads, cloudpickle.dumps(self._row.env))
+        make = make or functools.partial(pickle.loads, pickle_for_sandbox(self._row.env))
         return functools.partial(_spare, registrations.pack(), make, self._saved)
 
     def prepare(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -239,13 +239,27 @@ class EpisodeRecorder(Recorder, changes=()):
                 self._tape.origins.next_params = call_in_passing(self.env, GET_NEXT_PARAMS)
             self._param_changes = changes
 
+    _abandons_episodes = False
+
+    @contextlib.contextmanager
+    def _abandoning(self) -> Iterator[None]:
+        """A reset within this block saves the episodes under way as unfinished."""
+        self.catch_up()
+        self._abandons_episodes = True
+        try:
+            yield
+            self.catch_up()
+        finally:
+            self._abandons_episodes = False
+
     def on_reset(self, reset: Reset) -> None:
         tape = self._tape
         for index, row in enumerate(self._rows):
             if reset.mask[row]:
                 # A worker's restart is a truncation to the agent too. An episode in which a step
                 # has failed has no known end.
-                tape.cut(index, truncated=reset.is_restart or not reset.after_failure)
+                is_whole = reset.is_restart or not reset.after_failure
+                tape.cut(index, truncated=is_whole and not self._abandons_episodes)
                 has_new_worker = bool(self._infos) and WORKER_ERROR in self._infos[row]
                 track = tape.mark_unusual(index)
                 if reset.after_failure or has_new_worker:

@@ -27,6 +27,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -56,10 +57,15 @@ _BLOCKED_EVENTS = frozenset(
 )
 _MAX_COPIED_BYTES = 1 << 28
 _MAP_FIXED = 0x10
+_LOCK_MAKERS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 class SandboxError(Exception):
     """The function did not return. The message says what happened instead."""
+
+
+class UnsendableError(SandboxError):
+    """The function was not run at all, since it cannot be pickled for a new interpreter."""
 
 
 class BlockedError(PermissionError):
@@ -140,11 +146,26 @@ def _serve(function: Callable[[Callable[[], None]], Any], writer: int) -> NoRetu
         os._exit(0)
 
 
-def _run_in_new_interpreter(function: Callable[[Callable[[], None]], Any]) -> Any:
+class _SandboxPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """As in a fork's sandbox, a lock is the copy's own, and what it writes is discarded."""
+        if type(value) in _LOCK_MAKERS:
+            return _LOCK_MAKERS[type(value)], ()
+        if isinstance(value, io.IOBase) and "r" not in str(getattr(value, "mode", "r")):
+            return open, (os.devnull, "w" if isinstance(value, io.TextIOBase) else "wb")
+        return super().reducer_override(value)
+
+
+def pickle_for_sandbox(value: Any) -> bytes:
     try:
-        pickled = cloudpickle.dumps(function)
+        _SandboxPickler(data := io.BytesIO()).dump(value)
     except Exception as error:
-        raise SandboxError(f"it cannot be sent to another process: {error}") from None
+        raise UnsendableError(f"it cannot be sent to another process: {error}") from None
+    return data.getvalue()
+
+
+def _run_in_new_interpreter(function: Callable[[Callable[[], None]], Any]) -> Any:
+    pickled = pickle_for_sandbox(function)
     try:
         finished = subprocess.run(
             [sys.executable, "-B", "-c", _BOOTSTRAP, *map(str, sys.path)],

@@ -417,3 +417,14 @@ def test_sticks_and_triggers_reach_the_whole_range_of_a_car():
     keys.sticks = [-0.5, 0, 0, 0, 0.25, 1]
     assert keys([]).tolist() == [[-0.5, 1, 0.25]]
     assert keys(["RIGHT"]).tolist() == [[1, 1, 0.25]]
+
+
+@pytest.mark.parametrize("Recorder", ["TrajectoryRecorderWrapper", "DatasetRecorderWrapper"])
+def test_a_game_that_is_restarted_is_no_demonstration_and_the_next_replays(Recorder, tmp_path):
+    source = batchenv.make("CliffWalking-v1", seed=0, max_episode_steps=3)
+    with getattr(batchenv, Recorder)(source, tmp_path) as env:
+        player = Interactive(env)
+        for key in ["LEFT", "LEFT", "F2", "UP", "UP", "UP"]:
+            tap(player, key)
+    assert [episode["act"].tolist() for episode in batchenv.Dataset(tmp_path)] == [[0, 0, 0]]
+    assert replay(tmp_path).steps == 5

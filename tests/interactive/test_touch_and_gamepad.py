@@ -20,7 +20,7 @@ from tests.scripts import eventually
 
 # Chromium cannot be given a gamepad without one, so this takes the place of its API.
 GAMEPAD = """
-window.pad = { connected: true, axes: [0, 0, 0, 0], buttons: [] };
+window.pad = { connected: true, mapping: "standard", axes: [0, 0, 0, 0], buttons: [] };
 navigator.getGamepads = () => [null, pad];
 """
 
@@ -96,8 +96,10 @@ def test_sticks_give_continuous_actions_and_a_reload_waits_for_a_key(driver, mon
     use_a_phone(driver, False)
     env = Spy(batchenv.make("Pendulum-v1", seed=0, render_mode="rgb_array", max_episode_steps=9999))
     with playing(driver, env, monkeypatch):
-        driver.execute_script(GAMEPAD + "pad.axes[0] = 0.05")  # a stick at rest is never quite 0
-        time.sleep(0.2)
+        # A stick at rest is never quite 0, and other layouts may rest at -1.
+        for change in ("pad.axes[0] = -1; pad.mapping = ''", "pad.axes[0] = 0.05"):
+            driver.execute_script(GAMEPAD + change)
+            time.sleep(0.2)
         assert not env.actions
         driver.execute_script("pad.axes[0] = -0.56")
         eventually(lambda: env.actions and np.isclose(env.actions[-1], -1))

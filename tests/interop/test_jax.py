@@ -308,3 +308,32 @@ def test_the_example_solves_cartpole(tmp_path):
 def test_the_example_learns_hopper(tmp_path):
     arguments = ["--env", "Hopper-v5", "--seeds", "1", "--horizon", "128", "--updates", "120"]
     assert last_returns(tmp_path, *arguments)[0] > 1000
+
+
+class Delayed(batchenv.Wrapper, changes="actions"):
+    previous = np.zeros(1, int)
+
+    def act(self, ac):
+        ac, self.previous = self.previous, ac
+        self.env.act(ac)
+
+
+def test_a_wrapper_may_keep_its_action(way):
+    actions = np.array([[1], [0], [1], [1], [0]])
+
+    def make():
+        return Delayed(batchenv.make("CartPole-v1", seed=0))
+
+    with ToJaxEnv(make()) as envs, make() as env:
+        _, steps = jax.lax.scan(envs.step, envs.reset(0)[0], actions)
+        for ac, ob in zip(actions, steps.ob, strict=True):
+            env.act(ac)
+            assert (env.observe()[1] == ob).all()
+
+
+def test_a_checkpoint_waits_for_the_steps_that_jax_has_queued():
+    with ToJaxEnv(batchenv.make("CartPole-v1", seed=0)) as envs:
+        run = jax.jit(lambda handle: jax.lax.scan(envs.step, handle, jnp.zeros((9999, 1), int)))
+        _, steps = run(envs.reset()[0])
+        batchenv.set_state(envs, batchenv.get_state(envs))
+        assert (envs.resume()[1] == steps.ob[-1]).all()

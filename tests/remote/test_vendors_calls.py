@@ -106,6 +106,7 @@ def test_every_call_of_openais_is_read_with_all_its_fields():
         ({"action": "type", "text": "a", "coordinate": [1, 2]}, "cannot follow 'coordinate'"),
         ({"type": "type", "text": "a", "x": 1}, "cannot follow 'x'"),
         ({"type": "wait", "until": "idle"}, "cannot follow 'until'"),
+        ({"name": "browser", "input": {"action": "wait"}}, "tool 'browser'"),
         ({"name": "left_click", "toolset_name": "browser", "input": {}}, "toolset 'browser'"),
         (computer_call(actions=[{"type": "wait"}], status="incomplete"), "incomplete"),
         (
@@ -143,7 +144,8 @@ def test_a_page_gets_the_calls_and_its_values_keep_javascripts_meaning(tmp_path)
         for call, expected in [
             ({"type": "keypress", "keys": ["META", "K"]}, ["meta k"]),
             ({"action": "key", "text": "Down", "repeat": 5}, ["ArrowDown"] * 5),
-            (Key("Down Down"), ["ArrowDown"] * 2),
+            (Key("Down Down u p"), ["ArrowDown", "ArrowDown", "u", "p"]),
+            (Key("u p"), ["u", "p"]),
             (Key("ISO_Left_Tab KP_Multiply parenleft"), ["back", "*", "("]),
             (computer_call(actions=[*clicks, {"type": "type", "text": "a"}]), [1, 1, "a"]),
         ]:

@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from batchenv.adapters.jax.host import Host, ObservationTree, Output, action_leaves, jax
+from batchenv.adapters.jax.host import (
+    Host,
+    ObservationTree,
+    Output,
+    action_leaves,
+    jax,
+    wait_for_running_calls,
+)
 from batchenv.core.layout import Layout
 from batchenv.errors import UsageError
 
@@ -23,6 +30,7 @@ class XlaFunctions:
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
+        pool._wait_for_queued_steps = wait_for_running_calls
         self._host = Host()
         self._observations = ObservationTree(pool.ob_space)
         self._ac_layout = Layout(pool.ac_space, "action")
@@ -63,7 +71,8 @@ class XlaFunctions:
         return handle, (self._observations.tree(ob), reward, terminated, truncated, info)
 
     def _send_on_host(self, inputs: Sequence[np.ndarray]) -> list[Any]:
-        self._pool.send(self._ac_layout.build(inputs[2:]), inputs[1])
+        rows, *actions = (array.copy() for array in inputs[1:])  # a wrapper may keep its action
+        self._pool.send(self._ac_layout.build(actions), rows)
         return [self._handle]
 
     def _recv_on_host(self, inputs: Sequence[np.ndarray]) -> list[Any]:

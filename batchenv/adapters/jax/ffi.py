@@ -214,6 +214,9 @@ class ForeignCall:
         call = jax.ffi.ffi_call(_TARGET, shapes, has_side_effect=True)
         return list(call(*arguments, words=np.int64(self._array.ctypes.data)))
 
+    def replace_function(self, function: Callable[[int], None]) -> None:
+        self._function = function
+
     def _run(self) -> bool:
         """Call the function, and return True on success. Only a Ctrl-C is raised from here."""
         if not vars(_threads):

@@ -14,7 +14,7 @@ import numpy as np
 from batchenv.adapters.jax import ffi
 from batchenv.adapters.jax.ctrl_c import CtrlCWatch
 from batchenv.core.layout import ActionCheck, Layout, Reals
-from batchenv.errors import SpaceError, UsageError
+from batchenv.errors import ClosedError, SpaceError, UsageError
 from batchenv.system.extras import require
 from batchenv.types import DictType, ObjectType, TupleType, ValType
 
@@ -29,6 +29,10 @@ def wait_for_running_calls() -> None:
     """Wait for JAX's asynchronous work. Its errors are left to whoever reads the results."""
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         jax.effects_barrier()
+
+
+def _refuse_as_closed(run_id: int) -> None:
+    raise ClosedError("this env is closed; make a new one")
 
 
 class Host:
@@ -57,6 +61,12 @@ class Host:
             }
             self._calls[key] = self._make_call(function, given, wanted, narrowed)
         return self._calls[key](*inputs)
+
+    def release(self) -> None:
+        """The env is closed. Compiled code may still make these calls, but they let go of it."""
+        for call in self._calls.values():
+            if isinstance(call, ffi.ForeignCall):
+                call.replace_function(_refuse_as_closed)
 
     def _make_call(
         self, function: HostFunction, given: Any, wanted: Any, narrowed: dict[int, str]

@@ -127,7 +127,11 @@ class ToJaxEnv(Adapter):
         """Wait for the steps that JAX still has queued, and close the env."""
         wait_for_running_calls()
         with self._host.lock:
+            self._host.release()
             self.env.close()
+
+    def _wait_for_queued_steps(self) -> None:
+        wait_for_running_calls()
 
     def __enter__(self) -> ToJaxEnv:
         return self
@@ -230,7 +234,9 @@ class ToJaxEnv(Adapter):
         if not is_current or self._moves != env._stack_progress.moves or env.closed:
             raise self._why_handle_is_bad(inputs[0])
         moves, self._moves = self._moves, None
-        ac = self._ac_layout.build(inputs[1:])
+        # A wrapper may keep its action, and the next call overwrites these arrays.
+        leaves = inputs[1:] if self._is_direct else [leaf.copy() for leaf in inputs[1:]]
+        ac = self._ac_layout.build(leaves)
         attempt = Attempt(env)
         try:
             results = self._step_directly(ac) if self._is_direct else self._step_by_stepper(ac)

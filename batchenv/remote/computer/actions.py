@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 import unicodedata
@@ -86,13 +87,12 @@ def _codes(keys: str) -> list[int]:
 
 def chords_in(keys: str) -> list[list[int]]:
     """Return the keysyms of one chord; or of several, such as ``"Down Down"``, as xdotool does."""
-    try:
-        return [_codes(keys)]
-    except UsageError:
-        if not isinstance(keys, str) or len(keys.split()) < 2:
-            raise
-    whole_number("the number of keys", len(keys.split()), 1, MAX_ACTIONS)
-    return list(map(_codes, keys.split()))
+    words = keys.split() if isinstance(keys, str) else []
+    if len(words) > 1:
+        whole_number("the number of keys", len(words), 1, MAX_ACTIONS)
+        with contextlib.suppress(UsageError):  # it may be one name, such as "Page Down"
+            return list(map(_codes, words))
+    return [_codes(keys)]
 
 
 def _holding(keys: str, script: Script) -> Script:

@@ -113,6 +113,8 @@ def _from_whole_call(fields: _Fields, kind: Any, name: Any) -> Action | None:
         toolset = fields.take("toolset_name", None)
         if toolset not in (None, "computer"):
             raise UsageError(f"the call is of the toolset {toolset!r:.40}, and not of 'computer'")
+        if toolset is None and name not in (None, "computer"):
+            raise UsageError(f"the call is of the tool {name!r:.40}, and not of 'computer'")
         if toolset is not None and "action" in inner:
             raise UsageError(f"cannot follow 'action' in a call of {name!r:.40}; leave that out")
         return parse(inner if toolset is None else {**inner, "action": name})
