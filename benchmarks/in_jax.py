@@ -21,7 +21,8 @@ def _scan(step: Any, handle: Any, space: Any, num: int, steps: int) -> Any:
     """Return a function that plays ``steps`` random actions, and keeps every step's results."""
     import jax
 
-    actions = jax.numpy.asarray(np.stack(compare.action_cycle(space, num)[:steps]))
+    drawn = np.stack(compare.action_cycle(space, num)[:steps])
+    actions = jax.numpy.asarray(drawn, space.eltype.dtype_name if drawn.dtype.kind == "f" else None)
     play = jax.jit(lambda handle: jax.lax.scan(step, handle, actions))
     handles = [handle]
 
@@ -45,8 +46,11 @@ def ours(id: str, num: int, steps: int, **options: Any) -> Entry:
 @contextlib.contextmanager
 def envpool_xla(id: str, num: int, steps: int, **options: Any) -> Entry:
     import envpool
+    import jax
 
     envs = envpool.make(id, env_type="gymnasium", num_envs=num, seed=0, **options)
+    # Its MuJoCo takes only float64 actions, and crashes unless this is set before `xla`.
+    jax.config.update("jax_enable_x64", bool(envs.action_space.dtype == np.float64))
     handle, _, _, xla_step = envs.xla()
     envs.reset()
 

@@ -168,7 +168,7 @@ def main():
     parser.add_argument("--rows", type=int, default=32, help="how many envs each agent has")
     parser.add_argument("--horizon", type=int, default=64, help="the steps between two updates")
     parser.add_argument("--updates", type=int, default=80)
-    parser.add_argument("--rate", type=float, default=2e-3, help="the first learning rate")
+    parser.add_argument("--rate", type=float, default=1e-3, help="the first learning rate")
     args = parser.parse_args()
 
     env = batchenv.make(args.env, num=args.seeds * args.rows, seed=0)

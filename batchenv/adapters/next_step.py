@@ -29,7 +29,7 @@ class NextStepper(Stepper):
             why = "a recorder or EpisodeStatistics in this env would take it for a real one"
             fix = "Use Gymnasium's own wrapper for that, above the adapter, or"
         elif not can_restart(env):
-            why = "this env's rows can neither wait nor be reset one by one"
+            why = "this env cannot skip a step in one row, or reset one row alone"
             fix = "Give it restart(), or"
         else:
             return

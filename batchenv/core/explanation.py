@@ -19,5 +19,5 @@ def explain_lines(env: Env) -> list[str]:
         lines = [f"The rows are those of a {type(source).__name__}."]
     if wrappers:
         names = ", ".join(type(wrapper).__name__ for wrapper in reversed(wrappers))
-        lines.insert(1, f"Over the batch stand {names}.")
+        lines.insert(1, f"The batch is under these wrappers: {names}.")
     return lines

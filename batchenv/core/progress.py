@@ -69,8 +69,9 @@ class FrameLease:
 def out_of_step() -> ClosedError:
     """Return the error for a batch in which only some rows have finished a step or reset."""
     return ClosedError(
-        "an earlier call failed or was interrupted after only some rows had moved, or another "
-        "thread is still in it; call batchenv.reset(env) to start new episodes, or make a new env"
+        "an earlier call failed or was interrupted after only some rows had moved, or it is still "
+        "running in another thread; call batchenv.reset(env) to start new episodes, or make a new "
+        "env"
     )
 
 

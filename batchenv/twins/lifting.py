@@ -116,7 +116,7 @@ def expect_liftable(envs: list[Any]) -> None:
     _expect_known_layers(envs)
     if (part := part_held_elsewhere(envs)) is not None:
         raise NoTwinError(
-            f"the program keeps a reference to an env's {part}, which must go on moving"
+            f"the program keeps a reference to an env's {part}, and a twin would not update that"
         )
     if (patch := real_code.patch_in(envs[0])) is not None:
         raise NoTwinError(f"{patch} has been changed at run time")

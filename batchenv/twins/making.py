@@ -141,8 +141,8 @@ def _check_out_of_sight(make_env: MakeEnv, creator: Any, kwargs: dict[str, Any],
             refusal = error.message
         if (name := shared.first_change()) is not None:
             refusal = (
-                f"the env changes {name}, which it shares with the rest of the program, so the "
-                "spare env that a twin needs would be noticed"
+                f"the env changes {name}, which it shares with the rest of the program, and a "
+                "twin needs a spare env, which would change that too"
             )
         return refusal, is_registered
 

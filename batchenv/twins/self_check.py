@@ -198,7 +198,7 @@ class _Race:
                 for difference in _differences(name, theirs[row][name], ours[row][name]):
                     self._report(*difference)
             if not self._twin.has_state_of(core, row):
-                self._report("the hidden state", "one", "another")
+                self._report("the hidden state", "one thing", "another")
         self._compare_attributes()
 
     def _compare_attributes(self) -> None:

@@ -300,8 +300,8 @@ def last_returns(tmp_path, *arguments):
 
 
 def test_the_example_solves_cartpole(tmp_path):
-    returns = last_returns(tmp_path, "--seeds", "2")
-    assert len(returns) == 2 and min(returns) >= 475
+    returns = last_returns(tmp_path)
+    assert len(returns) == 8 and min(returns) >= 475
 
 
 @pytest.mark.sweep

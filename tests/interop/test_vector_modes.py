@@ -122,7 +122,7 @@ def test_a_filler_step_that_would_pass_for_real_is_refused(tmp_path):
         (wrappers.EpisodeStatistics(Plain(CountingEnv(2))), "EpisodeStatistics"),
         (Plain(wrappers.EpisodeStatistics(CountingEnv(2))), "EpisodeStatistics"),
         (batchenv.FromBaselinesVecEnv(batchenv.ToBaselinesVecEnv(CountingEnv(2))), "one by one"),
-        (TimingEnv(num=2), "neither wait nor be reset"),
+        (TimingEnv(num=2), "cannot skip a step in one row"),
     ]:
         with env, pytest.raises(BatchEnvError, match=f"next-step mode.*{words}.*SameStep"):
             ToGymnasiumVectorEnv(env, "NextStep")

@@ -231,7 +231,7 @@ VEC_ENVS = {"sb3", "baselines"}
 # beneath one of those.
 REFUSALS = [
     ("would take it for a real one", {"as vector, NextStep"}, {*RECORDERS, "statistics"}),
-    ("neither wait nor be reset one by one", {"as vector, NextStep"}, VEC_ENVS),
+    ("cannot skip a step in one row", {"as vector, NextStep"}, VEC_ENVS),
     ("cannot reset only some rows", {"as vector, NextStep", "as vector, Disabled"}, VEC_ENVS),
     ("cannot end the episodes of", {"time limit"}, VEC_ENVS),
     ("cannot see through an AsynchronousWrapper", {"envpool rows"}, {"thread"}),
