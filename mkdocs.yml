@@ -36,7 +36,6 @@ plugins:
             show_signature_annotations: true
             separate_signature: true
             merge_init_into_class: true
-            inherited_members: true
             docstring_section_style: list
             # Several arguments may share one description.
             docstring_options: { warnings: false }

@@ -60,5 +60,6 @@ def _reference() -> str:
                 *getattr(value, "__dataclass_fields__", ()),
                 *surface.ATTRIBUTES.get(path, ()),
             ]
-            blocks.append(f"::: {path}\n    options:\n      members: {json.dumps(members)}")
+            options = dict.fromkeys(["members", "inherited_members"], members or False)
+            blocks.append(f"::: {path}\n    options: {json.dumps(options)}")
     return "\n\n".join(blocks)

@@ -54,7 +54,8 @@ class Stepper:
     Args:
         autoreset: False if the adapter returns final observations, and resets in a later call. The
             rows of an unwrapped batch then wait for that call. Under wrappers they start their next
-            episodes at once, and the stepper keeps those until the adapter asks for a reset.
+            episodes at once, and the stepper hides the first observations of those episodes until
+            the adapter asks for a reset.
         uncast_actions: True if the envs should get continuous actions in the caller's dtype.
     """
 

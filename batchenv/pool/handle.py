@@ -52,8 +52,8 @@ _FLAGS = (1 << FLAG_BITS) - 1
 class SharedReset:
     """A reset that has been sent to ``handles``.
 
-    If it succeeds in all of them, it is counted in ``progress``. That is ``None`` for a reset that
-    does not count as a move.
+    If it succeeds in all of them, it is counted in ``progress``, which counts the calls that have
+    changed the rows. That is ``None`` for a reset that wrappers are not to be told of.
     """
 
     handles: list[WorkerHandle]

@@ -139,7 +139,7 @@ class Twin(Backend):
     def describe(self) -> str:
         return f"the twin of {self.real.name}"
 
-    # The methods that lifting uses.
+    # These methods let Gymnasium's wrappers run over the whole twin. See `lifting.py`.
 
     def adopt(self, bases: dict[int, GymRow]) -> None:
         """Take the place of envs that a user has made, and continue their random streams."""
