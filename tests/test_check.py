@@ -137,6 +137,7 @@ SOUND = {
 }
 
 
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_env_passes_in_silence(name):
     assert find_problems(SOUND[name], 40) == []

@@ -81,6 +81,7 @@ def test_bench_times_atari_beside_gymnasium():
         assert words in done.stdout
 
 
+@pytest.mark.sweep
 def test_bench_shows_once_what_every_row_prints(tmp_path, monkeypatch):
     (tmp_path / "noisy.py").write_text(
         "import gymnasium, os\n"
@@ -94,6 +95,7 @@ def test_bench_shows_once_what_every_row_prints(tmp_path, monkeypatch):
     assert done.stderr.count("hello") == 1 and "failed" not in done.stdout
 
 
+@pytest.mark.sweep
 def test_bench_recommends_a_placement_near_the_fastest():
     report = result_of("bench", "Blackjack-v1", "--num", 2, "--seconds", 0.1)
     rates = {

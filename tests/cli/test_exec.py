@@ -100,6 +100,7 @@ def test_an_exception_is_the_programs_own(tmp_path):
     assert "KeyError: 'mine'" in ours.stderr and "nothing changed" in ours.stderr
 
 
+@pytest.mark.sweep
 def test_rl_zoo_ends_with_the_same_weights_and_monitor_files(tmp_path):
     need("rl_zoo3")
     runs = []

@@ -124,6 +124,7 @@ def test_a_taxi_that_delivers(kwargs):
     assert any(rew == 20 for rew, _ in compare(TAXI, 400, toward_the_destination, **kwargs))
 
 
+@pytest.mark.sweep(keep=6)
 @pytest.mark.parametrize(
     ("id", "kwargs"),
     [
@@ -224,7 +225,7 @@ def test_mujoco_frames(tmp_path):
         desktop.stop()
 
 
-@pytest.mark.sweep(keep=3)
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("id", ["Hopper-v5", "Acrobot-v1", "MiniGrid-DoorKey-5x5-v0"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_conformance(id, workers):
@@ -338,6 +339,7 @@ def test_a_twin_that_differs_is_refused_and_the_verdict_is_remembered(tmp_path, 
     assert batchenv.make("CartPole-v1", accelerate=True).observe()[2].all()
 
 
+@pytest.mark.sweep
 def test_the_commands_know_of_it(capsys):
     need("envpool")
 

@@ -87,6 +87,7 @@ def test_a_real_env_that_is_written_has_every_attribute_of_one_that_ran(id):
                         assert as_bytes(values[0]) == as_bytes(values[1]), name
 
 
+@pytest.mark.sweep(keep=12)
 @pytest.mark.parametrize("id", [*SMALL, *MUJOCO, *GRIDS])
 def test_a_write_hands_over_in_mid_episode_and_states_load_both_ways(id, tmp_path):
     real, twin = pair(id)

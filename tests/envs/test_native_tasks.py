@@ -121,6 +121,7 @@ def test_parameters_change_with_each_rows_next_episode(workers):
         assert env.observe()[1]["x"].tolist() == [0.5, -1, 0.5]
 
 
+@pytest.mark.sweep(keep=6)
 @pytest.mark.parametrize(
     ("args", "kwargs", "words"),
     [

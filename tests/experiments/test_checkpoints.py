@@ -48,7 +48,7 @@ def play(env, steps, seed=0):
     return digests
 
 
-@pytest.mark.sweep(keep=5)
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("name", envs.SOURCES)
 def test_a_stack_goes_on_alike_from_a_file_with_other_workers(name, tmp_path):
     with envs.stack(name, 0, 0) as env, envs.stack(name, 77, 2) as other:
@@ -63,6 +63,7 @@ def test_a_stack_goes_on_alike_from_a_file_with_other_workers(name, tmp_path):
                 play(loader, 1)
 
 
+@pytest.mark.sweep
 def test_a_state_is_restored_in_a_new_process(tmp_path):
     names = ["Ant", "preprocessed Breakout", "Dynamic-Obstacles", "procgen", "twin Ant", "plain"]
     expected = []
@@ -96,7 +97,7 @@ def test_an_atari_game_is_whole_where_the_emulators_own_state_is_not(game):
             assert play(other, 4, trial) == play(env, 4, trial)
 
 
-@pytest.mark.sweep(keep=3)
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["Humanoid", "twin Ant", "native Pendulum", "procgen", "plain"])
 def test_source_gives_each_row_the_future_of_a_saved_row(name, workers):
@@ -407,8 +408,8 @@ def test_only_a_path_that_every_emulator_has_leads_to_the_video_chip():
 
     from batchenv.interop import ale_state
 
-    with open("/proc/self/mem", "rb", buffering=0) as memory:
-        search = ale_state._MemorySearch(ale_py, memory.fileno())
+    with ale_state.host.reading_own_memory() as read_memory:
+        search = ale_state._MemorySearch(ale_py, read_memory)
         start = ale_state._address_of(search._ale)
         true_path = next(search._paths_to_chip(start))
         # Stale memory, early in the system, seems to hold the chip.

@@ -387,7 +387,7 @@ def test_copies_of_one_episode_give_no_false_interval():
         assert interval == pytest.approx(evaluate(env, idle, 3).interval)
 
 
-@pytest.mark.sweep(keep=3)
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("failure", [None, ZeroDivisionError, KeyboardInterrupt])
 def test_it_leaves_the_env_as_it_found_it(failure, workers):
     class Failing(gymnasium.Wrapper):

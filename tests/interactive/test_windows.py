@@ -131,7 +131,7 @@ def test_the_viewer_pauses_steps_and_lets_training_go_on_when_closed(desktop):
         desktop.do("key", "o", "p", "s", "s")
         eventually(lambda: inner.get_state()[0]["steps"] == 3)
         tile = enlarged(inner.observe()[1][3], 3)
-        eventually(lambda: np.array_equal(desktop.grab()[198:, 198:], tile))
+        eventually(lambda: np.array_equal(desktop.grab()[198:, 198:390], tile))
         desktop.do("key", "Escape")
         agent.join(60)
         assert env._steps == 501
@@ -175,7 +175,9 @@ def test_a_replay_can_be_paused_and_sought(desktop, launch, tmp_path):
         (["Next", "End", "Left"], 1, -1),
     ]:
         desktop.do("key", *keys)
-        shows(desktop, enlarged(episodes[number]["ob"][step], 12))
+        # The rest of the window says that it is paused.
+        picture = enlarged(episodes[number]["ob"][step], 12)
+        eventually(lambda picture=picture: np.array_equal(desktop.grab()[:, :768], picture))
     desktop.do("key", "Escape")
     assert process.wait(60) == 0
 

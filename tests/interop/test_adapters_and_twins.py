@@ -52,7 +52,7 @@ def as_numbers(value):
     return np.asarray(value).tolist() if isinstance(value, int | np.integer) else value
 
 
-@pytest.mark.sweep(keep=12)
+@pytest.mark.sweep(keep=7)
 @pytest.mark.parametrize("accelerate", [False, True], ids=["real", "twin"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("id", IDS)

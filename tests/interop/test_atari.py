@@ -8,6 +8,7 @@ from batchenv.core.snapshot import same
 from batchenv.interop import atari_screen
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize(
     ("game", "ours", "theirs"),
     [

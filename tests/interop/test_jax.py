@@ -299,6 +299,7 @@ def last_returns(tmp_path, *arguments):
     return [float(word) for word in scripts.run(source, tmp_path).splitlines()[-2].split()[1:]]
 
 
+@pytest.mark.sweep
 def test_the_example_solves_cartpole(tmp_path):
     returns = last_returns(tmp_path)
     assert len(returns) == 8 and min(returns) >= 475

@@ -120,7 +120,7 @@ def hand_over(ours, theirs):
         envs.set_attr("mark", 1)
 
 
-@pytest.mark.sweep(keep=8)
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("id", CHOICES)
 @settings(max_examples=5)

@@ -34,7 +34,7 @@ def comparable(layout, ob):
     return [list(value) if leaf.is_object else value for leaf, value in leaves]
 
 
-@pytest.mark.sweep(keep=2)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("id", IDS)
 def test_ten_thousand_steps_are_identical_for_any_number_of_workers(id):
     num, episodes = 4, 0
@@ -66,6 +66,7 @@ def test_ten_thousand_steps_are_identical_for_any_number_of_workers(id):
     assert episodes >= 4
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize(
     "make_one",
     [

@@ -121,7 +121,7 @@ def test_a_filler_step_that_would_pass_for_real_is_refused(tmp_path):
         (batchenv.TrajectoryRecorderWrapper(CountingEnv(2), tmp_path), "a recorder"),
         (wrappers.EpisodeStatistics(Plain(CountingEnv(2))), "EpisodeStatistics"),
         (Plain(wrappers.EpisodeStatistics(CountingEnv(2))), "EpisodeStatistics"),
-        (batchenv.FromBaselinesVecEnv(batchenv.ToBaselinesVecEnv(CountingEnv(2))), "one by one"),
+        (batchenv.FromBaselinesVecEnv(batchenv.ToBaselinesVecEnv(CountingEnv(2))), "one row alone"),
         (TimingEnv(num=2), "cannot skip a step in one row"),
     ]:
         with env, pytest.raises(BatchEnvError, match=f"next-step mode.*{words}.*SameStep"):

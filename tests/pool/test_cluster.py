@@ -111,6 +111,7 @@ def assert_only_these_were_cut(env, rows, steps):
     assert step(env)[1].tolist() == [1 if x else steps + 2 for x in lost]
 
 
+@pytest.mark.sweep
 def test_it_conforms(cluster):
     def make(rows):
         return CountingEnv(len(rows), [2 + row for row in rows])
@@ -223,6 +224,7 @@ def test_a_stuck_step_and_a_frozen_actor_time_out(cluster, monkeypatch):
                 actor.kill()
 
 
+@pytest.mark.sweep
 def test_a_killed_node_is_an_error_or_a_restart_wherever_there_is_room(cluster):
     node = cluster.add_node(num_cpus=1, resources={"rare": 1}, **SMALL)
     with (
@@ -357,6 +359,7 @@ def test_whatever_changes_arrives_exactly(changes, is_private, random):
         assert same(*([leaf[ours.first] for leaf in end.last_ob] for end in (ours, theirs)))
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize(
     "names",
     [

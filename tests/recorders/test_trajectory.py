@@ -329,6 +329,7 @@ BUSY = """
 """
 
 
+@pytest.mark.sweep(keep=2)
 @both_modes
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
 def test_every_file_is_whole_after_a_signal_at_any_moment(tmp_path, background, signum):

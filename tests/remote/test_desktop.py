@@ -34,6 +34,7 @@ def example(name):
     return module
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize(("name", "episodes"), [("xterm_task", 4), ("click_task", 2)])
 def test_the_scripted_agent_of_each_example_wins_and_the_random_one_mostly_does_not(name, episodes):
     task = example(name)

@@ -107,6 +107,7 @@ def test_a_client_cannot_hurry_the_server():
         assert remote._controller.status.fps == 10
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize(
     ("id", "remote_id", "table"),
     [

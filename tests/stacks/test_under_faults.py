@@ -309,7 +309,7 @@ def random_stack(rng):
     return rng.choice([*sorted(oracle.SOURCES), "compiled", "compiled"]), names, rng.randint(1, 4)
 
 
-@pytest.mark.sweep(keep=40)
+@pytest.mark.sweep(keep=25)
 @pytest.mark.filterwarnings("ignore:a dm_env takes no seed", "ignore:reset is ignored")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_fault_costs_any_stack_a_step(seed):

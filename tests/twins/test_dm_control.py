@@ -89,7 +89,7 @@ def test_the_lists_have_every_benchmark():
     assert {*TASKS, *OTHERS} > {f"{domain}-{task}" for domain, task in suite.BENCHMARKING}
 
 
-@pytest.mark.sweep(keep=5)
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("task", TASKS)
 def test_short_episodes(task):
     summary, _ = play(short(task, 0.6), 70, mode="NextStep")

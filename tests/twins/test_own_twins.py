@@ -59,6 +59,7 @@ def test_the_example_runs():
     assert "32 rows run as the twin of Puck-v0" in scripts.run(source, scripts.ROOT / "examples")
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_task_under_wrappers(puck, mode, is_compiled):
@@ -428,12 +429,14 @@ def with_lava(base):
     return WithLava
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 def test_a_level_of_ones_own(mode):
     events = {100: save_wander_and_restore, 290: hand_over}
     play(lambda: FullyObsWrapper(Attic()), 300, num=3, mode=mode, events=events)
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 @pytest.mark.parametrize("wrap", [FullyObsWrapper, lambda env: env])
 def test_an_object_of_ones_own_hands_over(mode, wrap):
