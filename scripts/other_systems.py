@@ -61,7 +61,7 @@ def windows_python(*arguments: str) -> int:
     """Run Windows' Python with these arguments, and return its exit status."""
     if not shutil.which("wine"):
         apt_install("wine", "wine64")
-    folder = VENV / "windows"
+    folder = VENV / "windows" / "python"  # one level up, it would take itself for part of the venv
     wheels = ["--platform", "win_amd64", *_FOR_TWINS, *_FOR_WINDOWS]
     _install(folder, "win-64", ["vc14_runtime", "ucrt"], "Lib/site-packages", wheels)
     if not (folder / "Lib/site-packages/fastapi").exists():

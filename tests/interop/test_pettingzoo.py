@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from pettingzoo.butterfly import knights_archers_zombies_v11
-from pettingzoo.classic import rps_v2
+from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
+from pettingzoo.classic.rps import rps
 from pettingzoo.test import parallel_api_test
 
 import batchenv
@@ -62,8 +62,8 @@ def test_agents_leave_and_join_at_boundaries_and_empty_rows_are_masked():
 
 
 def test_a_real_game_gives_each_agent_its_own_steps():
-    game = knights_archers_zombies_v11.parallel_env(max_cycles=150, spawn_delay=2)
-    twin = knights_archers_zombies_v11.parallel_env(max_cycles=150, spawn_delay=2)
+    game = knights_archers_zombies.parallel_env(max_cycles=150, spawn_delay=2)
+    twin = knights_archers_zombies.parallel_env(max_cycles=150, spawn_delay=2)
     env, (obs, _), left_early = FromPettingZooEnv(game, seed=1), twin.reset(seed=1), 0
     actions, rows = random_actions(env.ac_space, 4, 0), {a: i for i, a in enumerate(env.agents)}
     for _ in range(400):
@@ -82,7 +82,7 @@ def test_a_real_game_gives_each_agent_its_own_steps():
 
 
 def test_games_join_into_one_batch_across_processes():
-    games = [batchenv.SubprocEnv(lambda: FromPettingZooEnv(rps_v2.parallel_env())) for _ in "ab"]
+    games = [batchenv.SubprocEnv(lambda: FromPettingZooEnv(rps.parallel_env())) for _ in "ab"]
     with batchenv.ConcatEnv(games) as env:
         env.act([0, 1, 2, 2])
         assert env.observe()[0].tolist() == [-1, 1, 0, 0]
@@ -94,7 +94,7 @@ def test_mistakes_are_named():
             return spaces.Discrete(len(agent))
 
     for use, words in [
-        (lambda: FromPettingZooEnv(rps_v2.env()), "parallel_env"),
+        (lambda: FromPettingZooEnv(rps.env()), "parallel_env"),
         (lambda: FromPettingZooEnv(Unlike()), "row 1: steady has the spaces"),
         (lambda: batchenv.reset(FromPettingZooEnv(Relay()), mask=[True, False, True]), "at once"),
         (lambda: batchenv.Wrapper(Relay()), "wrap it in FromPettingZooEnv"),

@@ -1,7 +1,7 @@
 """A layer's own questions must not end a run whose pool is about to replace a worker."""
 
 import pytest
-from pettingzoo.classic import rps_v2
+from pettingzoo.classic.rps import rps
 
 import batchenv
 from batchenv.wrappers import EpisodeStatistics
@@ -36,7 +36,7 @@ def test_statistics_keep_the_episodes_of_a_game_that_ends_as_another_is_lost():
                 lose_first_worker(self.env, "agent_mask")
 
     def make(rows):
-        return batchenv.FromPettingZooEnv(rps_v2.parallel_env(max_cycles=2))
+        return batchenv.FromPettingZooEnv(rps.parallel_env(max_cycles=2))
 
     pool = batchenv.PoolEnv(make, 4, 2, agents=2, restarts=1)
     with EpisodeStatistics(LosesAWorker(pool)) as env:
