@@ -23,7 +23,7 @@ _FOR_TWINS = [
 _FOR_WINDOWS = [
     *("ale-py", "opencv-python-headless", "box2d", "dm-env", "pettingzoo", "imageio-ffmpeg"),
     *("zstandard", "uvicorn", "httptools", "websockets", "requests", "tqdm"),
-    *("matplotlib", "colorama"),
+    *("matplotlib", "colorama", "dm-tree"),
 ]
 
 
