@@ -133,6 +133,7 @@ def test_workers_get_one_blas_thread_unless_the_user_chose(monkeypatch):
         assert inside(pool, variables) == [["3", None]]
 
 
+@pytest.mark.posix  # test_surroundings.py has the same for Windows
 def test_processes_that_an_env_started_end_with_the_pool():
     with PoolEnv(Probe, 1) as pool:
         (pid,) = inside(pool, lambda _: subprocess.Popen(["sleep", "600"]).pid)
@@ -196,6 +197,7 @@ def test_large_observations_do_not_go_through_dev_shm():
         assert mapped() <= before
 
 
+@pytest.mark.posix
 def test_a_lack_of_shared_memory_is_found_at_the_start(monkeypatch):
     def fallocate(fd, offset, size, real=os.posix_fallocate):
         if size > 64e6:
