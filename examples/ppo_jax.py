@@ -1,7 +1,7 @@
 """PPO as one compiled JAX function, over real envs, for several seeds at once.
 
     python examples/ppo_jax.py
-    python examples/ppo_jax.py --env Hopper-v5 --seeds 2 --rows 32 --horizon 128 --updates 120
+    python examples/ppo_jax.py --env Hopper-v5 --seeds 2 --horizon 128 --updates 120 --rate 2e-3
 
 Any env will do that observes a vector, and takes either a choice or a vector.
 """

@@ -308,7 +308,7 @@ def test_the_example_solves_cartpole(tmp_path):
 @pytest.mark.sweep
 def test_the_example_learns_hopper(tmp_path):
     arguments = ["--env", "Hopper-v5", "--seeds", "1", "--horizon", "128", "--updates", "120"]
-    assert last_returns(tmp_path, *arguments)[0] > 1000
+    assert last_returns(tmp_path, *arguments, "--rate", "2e-3")[0] > 1000
 
 
 class Delayed(batchenv.Wrapper, changes="actions"):

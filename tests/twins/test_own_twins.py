@@ -459,7 +459,10 @@ def test_an_object_of_ones_own_hands_over(mode, wrap):
     ],
 )
 def test_a_stock_task_in_another_level(base):
-    play(limited(with_lava(base), 60), 300, events={150: save_wander_and_restore, 280: hand_over})
+    kind = with_lava(base)
+    if base is grids.MemoryEnv:  # which refuses its own default size
+        kind = functools.partial(kind, size=7)
+    play(limited(kind, 60), 300, events={150: save_wander_and_restore, 280: hand_over})
 
 
 # Compiled twins.
