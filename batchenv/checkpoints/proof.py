@@ -5,7 +5,7 @@ generator may be global. So the first save makes an experiment, in sandboxes tha
 feels. One sandbox steps on from the saved moment. Another first moves far away from that moment,
 restores the state, and takes the same steps. The results must be the same, byte for byte.
 
-Where a sandbox is no fork, as on Windows, each has a spare instance that has loaded the state.
+Windows cannot fork. There each sandbox builds a spare instance, and loads the state into that.
 """
 
 from __future__ import annotations
@@ -93,7 +93,9 @@ def prove(subject: ProofSubject) -> frozenset[str]:
     try:
         truth = _on_a_copy(subject, _go_on, None, 0)
     except SandboxError as error:
-        if subject.saves_itself if isinstance(error, UnsendableError) else subject.is_declared:
+        # A subject that could not even be sent is trusted only if it has its own state methods.
+        was_tried = not isinstance(error, UnsendableError)
+        if subject.saves_itself or (was_tried and subject.is_declared):
             return frozenset()
         raise _refusal(subject, f"a copy of it could not be stepped on its own ({error})") from None
     try:

@@ -162,12 +162,13 @@ class Interactive:
         labels = getattr(self._keys_to_act, "labels", {})
         game = [key for key in sorted(NAMES - {"ESCAPE"}) if self._means_something([key])]
         controls = [*COMMON_BUTTONS, ("BACKSPACE", "rewind"), ("F2", "restart")]
-        controls += [(_TAKE_OVER, "take over")] * (self._autopilot is not None)
+        if self._autopilot is not None:
+            controls.append((_TAKE_OVER, "take over"))
         return Buttons(
-            [(key, labels.get(key, "")) for key in game],
-            [(key, label) for key, label in controls if key not in game],
-            bool(getattr(self._keys_to_act, "axes", None)) and not self._synchronous,
-            [*_CONTROLS, _TAKE_OVER],
+            game=[(key, labels.get(key, "")) for key in game],
+            controls=[(key, label) for key, label in controls if key not in game],
+            has_sticks=bool(getattr(self._keys_to_act, "axes", None)) and not self._synchronous,
+            others=[*_CONTROLS, _TAKE_OVER],
         )
 
     def _read_other_input(self, screen: Screen) -> None:

@@ -239,7 +239,7 @@ class EpisodeRecorder(Recorder, changes=()):
                 self._tape.origins.next_params = call_in_passing(self.env, GET_NEXT_PARAMS)
             self._param_changes = changes
 
-    _abandons_episodes = False
+    _abandons_episodes = False  # true only within `_abandoning`
 
     @contextlib.contextmanager
     def _abandoning(self) -> Iterator[None]:
