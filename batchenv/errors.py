@@ -7,7 +7,7 @@ import math
 import numbers
 from collections.abc import Iterable
 
-MOST_ROWS = 2**24
+MAX_ROWS = 2**24
 
 
 class BatchEnvError(Exception):
@@ -121,7 +121,7 @@ def whole_number(name: str, value: object, minimum: int, maximum: int | None = N
 
 def row_count(num: object) -> int:
     """``num`` as the number of rows of a batch."""
-    return whole_number("num", num, 1, MOST_ROWS)
+    return whole_number("num", num, 1, MAX_ROWS)
 
 
 def chosen_rows(name: str, rows: Iterable[int] | None, num: int) -> list[int]:

@@ -26,7 +26,8 @@ from batchenv.interop.gym_rows import GymRows
 from batchenv.interop.isolation import is_immutable
 from batchenv.pool.env import PoolEnv
 from batchenv.registry.vectorize import GymFactory, check_accelerate, in_workers
-from batchenv.twins.base import HandedOverRows, Twin
+from batchenv.twins.base import Twin
+from batchenv.twins.hand_over import HandedOverRows
 from batchenv.twins.harmless_calls import DESCRIPTIONS
 
 EnvFunctions = Sequence[Callable[[], Any]]

@@ -22,7 +22,7 @@ from batchenv.system.progress_bar import progress_bar
 from batchenv.tools import compare
 
 _ROUNDS = 10
-_MOST_ASYNC_ROWS = 16  # it starts a process for each
+_MAX_ASYNC_ROWS = 16  # it starts a process for each
 _LOOP, _CLUSTER = "plain loop", "batchenv, on Ray"
 _TWIN = "batchenv, accelerated"
 _WIDEST_SPREAD = 0.15
@@ -109,7 +109,7 @@ def _contestants(
     if is_gymnasium(args.id) or (args.id.startswith(NATIVE) and _is_in_gymnasium(namesake)):
         one = partial(gym_maker(namesake), **(kwargs if namesake == args.id else {}))
         many = args.num if namesake == args.id else min(args.num, 256)
-        few = min(args.num, _MOST_ASYNC_ROWS)
+        few = min(args.num, _MAX_ASYNC_ROWS)
         contestants[_LOOP] = partial(compare.loop_steps, one, many)
         for kind, num in (("SyncVectorEnv", many), ("AsyncVectorEnv", few)):
             limit = "" if num == args.num else f" ({num} rows)"

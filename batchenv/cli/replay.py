@@ -11,7 +11,7 @@ from batchenv.recorders.playback import watch
 from batchenv.recorders.replay import replay
 from batchenv.system.progress_bar import progress_bar
 
-_MOST_REASONS = 5
+_MAX_REASONS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +51,6 @@ def main(args: argparse.Namespace) -> int:
     )
     if report.skipped:
         heading = f"{terminal.count(len(report.skipped), 'file')} could not be replayed:"
-        more = ["..."] if len(report.skipped) > _MOST_REASONS else []
-        print(heading, *report.skipped[:_MOST_REASONS], *more, sep="\n  ", file=sys.stderr)
+        more = ["..."] if len(report.skipped) > _MAX_REASONS else []
+        print(heading, *report.skipped[:_MAX_REASONS], *more, sep="\n  ", file=sys.stderr)
     return 1 if report.skipped else 0

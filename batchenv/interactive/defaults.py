@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchenv.core.calls import ask, own_rate
@@ -12,7 +11,7 @@ from batchenv.core.layout import Layout, plain_form
 from batchenv.core.wrapper import unwrap
 from batchenv.errors import NoMethodError, SpaceError
 from batchenv.interactive.desktop import ComputerControls, DesktopControls
-from batchenv.interactive.keymaps import Chords, Elements
+from batchenv.interactive.keymaps import Chords, Elements, FunctionKeyMap, KeyMap
 from batchenv.types import DictType, Discrete
 
 DEFAULT_TPS = 15.0
@@ -38,14 +37,14 @@ _STICK = {"UP": "UP", "DOWN": "DOWN", "LEFT": "LEFT", "RIGHT": "RIGHT", "FIRE": 
 _WASD = {"UP": "W", "DOWN": "S", "LEFT": "A", "RIGHT": "D", "FIRE": "SPACE"}
 
 
-def default_keys(env: Env) -> Callable[[Iterable[str]], Any]:
+def default_keys(env: Env) -> KeyMap:
     """The env's own ``keys_to_act``, as in gym3; or else the best map that can be found for it."""
     try:
         env.callmethod("keys_to_act", [[]])
     except (NoMethodError, AttributeError):
         pass
     else:
-        return lambda keys: env.callmethod("keys_to_act", [keys])[0]
+        return FunctionKeyMap(lambda keys: env.callmethod("keys_to_act", [keys])[0])
     if plain_form(env.ac_space) is not None:
         return ComputerControls(ask(env, "get_size"))
     if (codes := ask(env, "get_keysyms")) is not None and isinstance(env.ac_space, DictType):

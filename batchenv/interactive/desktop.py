@@ -11,6 +11,7 @@ import numpy as np
 
 from batchenv import types_np
 from batchenv.interactive.key_names import CHARACTERS
+from batchenv.interactive.keymaps import KeyMap
 from batchenv.remote.computer.actions import BUTTONS, Action, Click, Done, Drag, Key, Scroll, Type
 from batchenv.remote.keysyms import is_modifier, keysym, name_of
 from batchenv.types import DictType
@@ -56,27 +57,23 @@ def key_of(code: int) -> str | None:
     return _KEYS.get(code)
 
 
-class DesktopControls:
-    """A key map for a ``VNCEnv``'s own actions. The player also tells it of the mouse."""
+class DesktopControls(KeyMap):
+    """A key map for a ``VNCEnv``'s own actions. It also reads the mouse."""
 
     help = ["keys and the mouse go to the remote", "F4: its Escape"]
-    has_caps_lock = False
 
     def __init__(self, space: DictType, codes: Sequence[int]) -> None:
+        super().__init__()
         self._space, self._places = space, {code: index for index, code in enumerate(codes)}
         self.uses = {name for name in _NAMES if _code(name, False) in self._places}
         # Every change of the buttons waits for a step of its own, so that no quick click is lost.
         self._pointer = collections.deque([(0.0, 0.0, 0)], maxlen=256)
         self._codes: dict[str, int] = {}  # of the held keys, which Shift must not press anew
 
-    def fires(self, keys: list[str]) -> bool:
-        return keys[-1] in self.uses
-
-    def point(self, x: float, y: float, buttons: int) -> None:
-        """``x`` and ``y`` are shares of the picture's sides."""
+    def point(self, across: float, down: float, buttons: int) -> None:
         if len(self._pointer) > 1 and self._pointer[-1][2] == self._pointer[-2][2] == buttons:
             self._pointer.pop()
-        self._pointer.append((x, y, buttons))
+        self._pointer.append((across, down, buttons))
 
     def __call__(self, keys: Iterable[str]) -> Any:
         ac, keys = types_np.zeros(self._space, (1,)), [key for key in keys if key in _NAMES]
@@ -97,24 +94,22 @@ class DesktopControls:
         return ac
 
 
-class ComputerControls:
+class ComputerControls(KeyMap):
     """A key map for a ``ComputerEnv``: each key, click, drag or turn of the wheel is one action."""
 
     help = ["keys, mouse: go to the task", "F10: done", "F4: its Escape"]
     # F5 would reload a page, and so fail its task, for a person who only meant to save.
     uses = frozenset(_NAMES) - {"F5"}
-    has_caps_lock = False
 
     def __init__(self, size: tuple[int, int]) -> None:
+        super().__init__()
         self._size = size
         self._pressed: tuple[int, int, str] | None = None  # where which button went down
-        self.waiting: collections.deque[list[Action]] = collections.deque(maxlen=256)
 
     def fires(self, keys: list[str]) -> bool:
         return keys[-1] in self.uses and not is_modifier(_code(keys[-1], False))
 
     def point(self, across: float, down: float, buttons: int) -> None:
-        """The first two are shares of the picture's sides."""
         width, height = self._size
         x, y = (
             np.clip([across * width, down * height], 0, [width - 1, height - 1])

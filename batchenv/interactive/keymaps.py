@@ -1,18 +1,15 @@
-"""Turns the keys that are down into an action.
-
-A map is called with those keys, oldest first, and gives a batch of one action, or ``None`` if none
-of them means anything. Its ``help`` has a line for each control, and ``uses`` has all its keys.
-Its ``labels``, if it has them, say in a word what single keys do.
-"""
+"""Key maps, which turn the keys that are down into an action."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchenv.core.layout import ActionCheck, Layout
+from batchenv.core.snapshot import same
 from batchenv.errors import UsageError
 from batchenv.interactive.key_names import key_name
 from batchenv.types import Discrete, ValType
@@ -35,7 +32,63 @@ def idle_action(space: ValType) -> list[np.ndarray]:
     return [np.asarray(np.clip(np.zeros((), leaf.dtype), *leaf.bounds()))[None] for leaf in leaves]
 
 
-class Chords:
+class KeyMap:
+    """The base class of key maps. The defaults are those of a map that reads only the keyboard."""
+
+    help: Sequence[str] = ()  # a line for each control
+    uses: Collection[str] = ()  # all the keys of the map, if they are known
+    labels: Mapping[str, str] = {}  # what single keys do, each in a word
+    # The player sets these two from the screen.
+    has_caps_lock = False
+    sticks: Sequence[float] = ()
+
+    def __init__(self) -> None:
+        # The actions that the mouse has made, and that no step has taken yet.
+        self.waiting: deque[Any] = deque(maxlen=256)
+
+    def __call__(self, keys: Sequence[str]) -> Any:
+        """Return a batch of one action for ``keys``, which are oldest first, or else ``None``."""
+        raise NotImplementedError
+
+    def fires(self, keys: list[str]) -> bool:
+        """Return True if pressing the newest of ``keys`` asks for an action."""
+        return keys[-1] in self.uses
+
+    def means_something(self, keys: list[str]) -> bool:
+        """Return True if any of ``keys`` belongs to the game."""
+        return any(key in self.uses for key in keys)
+
+    def point(self, across: float, down: float, buttons: int) -> None:
+        """Take a move or a click of the mouse. The position is in shares of the picture's sides."""
+
+    @property
+    def has_sticks(self) -> bool:
+        return False
+
+    @property
+    def is_tilted(self) -> bool:
+        """True if a stick that the map reads is away from its centre."""
+        return False
+
+
+class FunctionKeyMap(KeyMap):
+    """A user's ``keys_to_act``, as in gym3. Its keys can be found only by calling it."""
+
+    def __init__(self, function: Callable[[Sequence[str]], Any]) -> None:
+        super().__init__()
+        self._function = function
+
+    def __call__(self, keys: Sequence[str]) -> Any:
+        return self._function(keys)
+
+    def fires(self, keys: list[str]) -> bool:
+        return True
+
+    def means_something(self, keys: list[str]) -> bool:
+        return not same(self(keys), self([]))
+
+
+class Chords(KeyMap):
     """A whole action for each set of keys. The largest set that is held wins, and then the newest.
 
     ``table`` is as from Gymnasium's ``get_keys_to_action``; the empty set is for no key.
@@ -44,6 +97,7 @@ class Chords:
     def __init__(
         self, space: ValType, table: Mapping[Any, Any], labels: Mapping[Any, str] | None = None
     ) -> None:
+        super().__init__()
         self._check = ActionCheck(space, 1)
         self._actions: dict[frozenset[str], list[np.ndarray]] = {}
         meanings: dict[str, list[str]] = {}
@@ -80,7 +134,7 @@ class Chords:
         )
 
     def fires(self, keys: list[str]) -> bool:
-        """Whether the newest of ``keys`` completes a chord."""
+        """Return True if the newest of ``keys`` completes a chord."""
         return keys[-1] in (self._best(keys) or ())
 
 
@@ -91,25 +145,25 @@ def _as_keys(keys: Any) -> Iterable[Any]:
     return keys if isinstance(keys, Iterable) else [keys]
 
 
-class Elements:
+class Elements(KeyMap):
     """Keys for each element of any action, for as long as there are keys.
 
-    A real, or an integer with many values, gets a pair for its two ends, which cancel when both
-    are held. An integer with few gets a key for each.
+    A float, or an integer with many values, gets a pair of keys for its two ends, which cancel when
+    both are held. An integer with few values gets a key for each.
 
-    The first reals also follow ``sticks``, which are a gamepad's. One that rests at its lowest
-    value, as a car's throttle does, gets a trigger. The others get the sticks' axes in turn.
+    The first floats also follow a gamepad's ``sticks``. A float that rests at its lowest value, as
+    a car's throttle does, gets a trigger. The others get the sticks' axes in turn.
     """
 
     def __init__(self, space: ValType) -> None:
+        super().__init__()
         self._layout, self._idle = Layout(space, "action"), idle_action(space)
         self._settings: dict[str, tuple[int, tuple[int, ...], Any]] = {}
         self._opposites: dict[str, str] = {}
         self.help: list[str] = []
         self.uses = self._settings.keys()
-        self.sticks: Sequence[float] = ()
         # By the index in `sticks`: the leaf, the place in it, and its lowest and highest values.
-        self.axes: dict[int, tuple[int, tuple[int, ...], float, float]] = {}
+        self._axes: dict[int, tuple[int, tuple[int, ...], float, float]] = {}
         free = [*_SINGLES, *(key for pair in _PAIRS for key in pair)]
         for number, leaf in enumerate(self._layout.leaves):
             lows, highs = leaf.bounds()
@@ -137,15 +191,16 @@ class Elements:
 
     def _give_axis(self, number: int, index: tuple[int, ...], low: float, high: float) -> None:
         wanted = [*_TRIGGERS] * int(self._idle[number][index] == low) + [*_STICKS]
-        if (axis := next((x for x in wanted if x not in self.axes), None)) is not None:
-            self.axes[axis] = number, index, low, high
+        if (axis := next((x for x in wanted if x not in self._axes), None)) is not None:
+            self._axes[axis] = number, index, low, high
+
+    @property
+    def has_sticks(self) -> bool:
+        return bool(self._axes)
 
     @property
     def is_tilted(self) -> bool:
-        return any(tilt and axis in self.axes for axis, tilt in enumerate(self.sticks))
-
-    def fires(self, keys: list[str]) -> bool:
-        return keys[-1] in self._settings
+        return any(tilt and axis in self._axes for axis, tilt in enumerate(self.sticks))
 
     def __call__(self, keys: Iterable[str]) -> Any:
         known = [key for key in keys if key in self._settings]
@@ -153,8 +208,8 @@ class Elements:
             return None
         leaves = [array.copy() for array in self._idle]
         for axis, tilt in enumerate(self.sticks):
-            if axis in self.axes:
-                number, index, low, high = self.axes[axis]
+            if axis in self._axes:
+                number, index, low, high = self._axes[axis]
                 rest = float(self._idle[number][index])
                 leaves[number][index] = np.interp(tilt, (-1, 0, 1), (low, rest, high))
         for key in known:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,29 +14,29 @@ from batchenv.core.env import Env, expect_env
 from batchenv.core.layout import Layout
 from batchenv.core.policy import Policy
 from batchenv.core.reset import reset
-from batchenv.core.snapshot import same
 from batchenv.core.wrapper import layers
 from batchenv.errors import BatchEnvError, NoMethodError, UsageError, per_second
-from batchenv.interactive.controls import COMMON_BUTTONS, PAUSED, modifiers_in
+from batchenv.interactive.controls import COMMON_BUTTONS, PAUSED
 from batchenv.interactive.defaults import default_keys, human_tps, is_turn_based
 from batchenv.interactive.key_names import NAMES
-from batchenv.interactive.keymaps import Chords, Elements, idle_action
+from batchenv.interactive.keyboard import Keyboard
+from batchenv.interactive.keymaps import Chords, FunctionKeyMap, KeyMap, idle_action
 from batchenv.interactive.opening import open_screen
 from batchenv.interactive.screen import Buttons, Screen, Web, check_size, title_for
-from batchenv.interactive.status import RateMeter, Score, texts_in
+from batchenv.interactive.screenshot import save_screenshot
+from batchenv.interactive.status import ProgressPrinter, RateMeter, Score, texts_in
 from batchenv.interactive.takeover import Autopilot, History
 from batchenv.pictures.camera import Camera
 from batchenv.pictures.text import draw_text
-from batchenv.system.extras import require
 from batchenv.types import discrete_scalar
 
-_END_SECONDS = 3.0  # that an episode's end stays on screen
-_SKIP_AFTER = 1.0  # before which a key is still part of the game, and does not skip it
+_END_SECONDS = 3.0  # how long an episode's end stays on screen
+_SKIP_AFTER = 1.0  # a key that comes sooner after the end was meant for the game, and is ignored
 _NOTICE_SECONDS = 3.0
 _CATCH_UP_STEPS, _CATCH_UP_SECONDS = 4, 0.05  # after a stall, whichever is more
 _FRAME_SECONDS = 1 / 60
 _TURNS_A_SECOND = 3.0  # of a policy in a turn-based game
-_MOST_KEY_LINES = 12
+_MAX_KEY_LINES = 12
 _TAKE_OVER = "TAB"
 
 # Each key's meaning, and the method that it calls.
@@ -95,9 +92,7 @@ class Interactive:
             raise UsageError(f"one keyboard plays one row; got num={env.num}")
         check_size(width, height)
         self._env, self._size = env, (width, height)
-        if isinstance(keys_to_act, Mapping):
-            keys_to_act = Chords(env.ac_space, keys_to_act)
-        self._keys_to_act = keys_to_act or default_keys(env)
+        self._key_map = _key_map_of(env, keys_to_act)
         if synchronous is None:  # a gym3 program that leaves this out expects real time
             synchronous = keys_to_act is None and tps is None and is_turn_based(env)
         self._synchronous = synchronous
@@ -109,17 +104,15 @@ class Interactive:
         self._camera = Camera(env, ob_key, info_key, or_text=True)
         self._camera.keep_last([0])
         # A cart is pushed one way or the other, so the nearest to doing nothing is to take turns.
-        is_either_or = env.ac_space == discrete_scalar(2) and isinstance(self._keys_to_act, Chords)
+        is_either_or = env.ac_space == discrete_scalar(2) and isinstance(self._key_map, Chords)
         self._alternates = is_either_or and keys_to_act is None
 
         self._clock = 0.0  # the seconds for which the game has run
         self._due = 0.0  # steps that the clock has asked for
-        self._taps: deque[list[str]] = deque()  # those that no step has seen yet
-        self._held: list[str] = []
         self._steps = 0
         self._score = self._final_score = Score()
         self._meter = RateMeter()
-        self._printed_at = self._printed_total = 0.0
+        self._printer = ProgressPrinter(synchronous)
         self._picture: np.ndarray | None = None
         self._is_picture_current = False
         self._texts: list[str] = []
@@ -129,7 +122,7 @@ class Interactive:
         self._is_paused = self._shows_help = self._has_quit = False
         self._waits_for_keys = self._holds_end = self._awaits_start = False
         self._is_remote = env._stack_traits.is_real_time  # which runs on regardless
-        self._last_keys: Sequence[str] = ()
+        self._keyboard = Keyboard(self._key_map, synchronous, self._is_remote)
         self._shows_panel = True
         self._times_left = 0
 
@@ -159,32 +152,29 @@ class Interactive:
                         shown, next_frame = scene, max(next_frame + _FRAME_SECONDS, now)
 
     def _buttons(self) -> Buttons:
-        labels = getattr(self._keys_to_act, "labels", {})
-        game = [key for key in sorted(NAMES - {"ESCAPE"}) if self._means_something([key])]
+        labels = self._key_map.labels
+        game = [key for key in sorted(NAMES - {"ESCAPE"}) if self._key_map.means_something([key])]
         controls = [*COMMON_BUTTONS, ("BACKSPACE", "rewind"), ("F2", "restart")]
         if self._autopilot is not None:
             controls.append((_TAKE_OVER, "take over"))
         return Buttons(
             game=[(key, labels.get(key, "")) for key in game],
             controls=[(key, label) for key, label in controls if key not in game],
-            has_sticks=bool(getattr(self._keys_to_act, "axes", None)) and not self._synchronous,
+            has_sticks=self._key_map.has_sticks and not self._synchronous,
             others=[*_CONTROLS, _TAKE_OVER],
         )
 
     def _read_other_input(self, screen: Screen) -> None:
-        """Take in the mouse, the sticks and Caps Lock, and whether the person has turned away."""
-        keys: Any = self._keys_to_act
+        """Read the mouse, the sticks and Caps Lock, and whether the person has left the window."""
+        key_map = self._key_map
+        is_stopped = self._is_paused or self._shows_help
         for across, down, buttons in screen.take_pointer():
-            if hasattr(keys, "point"):
-                keys.point(across, down, 0 if self._is_paused or self._shows_help else buttons)
-        if hasattr(keys, "has_caps_lock"):
-            keys.has_caps_lock = screen.has_caps_lock
-        if isinstance(keys, Elements):
-            was_tilted = keys.is_tilted
-            keys.sticks = screen.sticks
-            is_in_play = not (self._is_paused or self._shows_help or self._is_between_episodes)
-            if keys.is_tilted and not was_tilted and is_in_play:
-                self._awaits_start = False
+            key_map.point(across, down, 0 if is_stopped else buttons)
+        key_map.has_caps_lock = screen.has_caps_lock
+        was_tilted = key_map.is_tilted
+        key_map.sticks = screen.sticks
+        if key_map.is_tilted and not (was_tilted or is_stopped or self._is_between_episodes):
+            self._awaits_start = False
         if screen.times_left != self._times_left:
             self._times_left = screen.times_left
             self._awaits_start |= self._waits_for_keys and not self._synchronous
@@ -212,22 +202,20 @@ class Interactive:
     ) -> None:
         """Let ``dt`` seconds pass, in which some keys went down, and after which some are held."""
         self._notice_left -= dt
-        self._held, taps = _in_order(keys_pressed), []
-        if any(not self._means_something([key]) for key in modifiers_in(self._held)):
-            self._held, keys_clicked = [], []  # it is a shortcut of the system's
-        for key in _in_order(keys_clicked):
-            if key not in _CONTROLS or (key != "ESCAPE" and self._means_something([key])):
+        taps = []
+        for key in self._keyboard.read(keys_clicked, keys_pressed):
+            if key not in _CONTROLS or (key != "ESCAPE" and self._key_map.means_something([key])):
                 taps.append(key)
             elif key in ("F1", "ESCAPE") or not self._shows_help:
                 getattr(self, _CONTROLS[key][1])()
-        clicks = getattr(self._keys_to_act, "waiting", [])
+        clicks = self._key_map.waiting
         if self._shows_help or self._is_paused or self._has_quit:
             taps = []
             clicks.clear()
-            self._taps.clear()
+            self._keyboard.taps.clear()
             if self._is_paused or self._has_quit or not self._is_remote:
                 return
-            self._held = []  # a remote goes on behind the help
+            self._keyboard.held = []  # a remote goes on behind the help
         if self._is_between_episodes:
             # A key so soon after the end was meant for the game.
             if (taps or clicks) and self._end_left < _END_SECONDS - _SKIP_AFTER:
@@ -236,9 +224,11 @@ class Interactive:
             self._end_left = max(self._end_left - dt, 0)
             return
         if taps:
-            self._note(taps)
+            self._keyboard.queue(taps)
             # Shift alone starts no game, since it may be the start of a shortcut.
-            if self._means_something(taps) or not all(key.endswith("_SHIFT") for key in taps):
+            if self._key_map.means_something(taps) or not all(
+                key.endswith("_SHIFT") for key in taps
+            ):
                 self._awaits_start = False
         if self._awaits_start and not self._synchronous:
             return
@@ -256,50 +246,28 @@ class Interactive:
 
     def _take_turns(self) -> None:
         """A step for each tap, and for each thing that the mouse has done."""
-        waiting: deque[Any] = getattr(self._keys_to_act, "waiting", deque())
-        while (waiting or self._taps) and not self._is_between_episodes:
-            ac = waiting.popleft() if waiting else self._keys_to_act(self._taps.popleft())
+        waiting = self._key_map.waiting
+        while (waiting or self._keyboard.taps) and not self._is_between_episodes:
+            ac = waiting.popleft() if waiting else self._key_map(self._keyboard.taps.popleft())
             if ac is not None:
                 self._act(ac)
                 self._due = -_TURNS_A_SECOND  # so that a policy lets the person take another
         waiting.clear()
 
     def _wants_control(self) -> bool:
-        is_tilted = getattr(self._keys_to_act, "is_tilted", False)
-        return is_tilted or _TAKE_OVER in self._held or self._means_something(self._held)
-
-    def _note(self, taps: list[str]) -> None:
-        """Queue the keys that were down at a tap, for a step of their own."""
-        keys = [key for key in self._held if key not in taps] + taps
-        fires = getattr(self._keys_to_act, "fires", None)
-        if fires is None:
-            keys = taps if self._synchronous else keys  # as in gym3
-        elif not any(fires([*keys, tap]) for tap in taps):
-            return  # Alt-Tab must not take a turn
-        if self._taps and not self._synchronous and set(self._taps[-1]) <= set(keys) - set(taps):
-            self._taps.pop()  # those keys have not come up since: this is the same chord, grown
-        self._taps.append(keys)
+        held = self._keyboard.held
+        return self._key_map.is_tilted or _TAKE_OVER in held or self._key_map.means_something(held)
 
     def _wait_for_players(self) -> None:
         """Begin each episode only at a key, and keep its result on screen until the next."""
         self._waits_for_keys = not self._is_remote and self._autopilot is None
         self._awaits_start = self._waits_for_keys and not self._synchronous
 
-    def _means_something(self, keys: list[str]) -> bool:
-        uses = getattr(self._keys_to_act, "uses", None)
-        if uses is not None:
-            return any(key in uses for key in keys)
-        return not same(self._keys_to_act(keys), self._keys_to_act([]))
-
     def _step(self) -> None:
         """Act on the oldest tap that no step has seen, or else on the keys that are held."""
-        is_persons = self._autopilot is None or bool(self._taps) or self._wants_control()
-        if self._is_remote and self._taps and self._taps[0][-1] in self._last_keys:
-            keys = self._taps[0][:-1]  # a key that is typed twice must come up in between
-        else:
-            keys = self._taps.popleft() if self._taps else self._held
-        self._last_keys = keys
-        ac = self._keys_to_act(keys) if is_persons else None
+        is_persons = self._autopilot is None or bool(self._keyboard.taps) or self._wants_control()
+        keys = self._keyboard.keys_for_step()
+        ac = self._key_map(keys) if is_persons else None
         self._act(self._idle_action() if is_persons and ac is None else ac)
 
     def _idle_action(self) -> Any:
@@ -319,23 +287,9 @@ class Interactive:
         self._score = self._score.after(float(rew[0]), env.get_info()[0], self._is_remote)
         self._meter.add(self._clock)
         self._is_picture_current = False
-        if self._synchronous or first[0] or self._clock - self._printed_at >= 1:
-            self._print_progress(bool(first[0]))
+        self._printer.after_step(self._clock, self._steps, self._score, bool(first[0]))
         if first[0]:
             self._end_episode("truncated" if env.ending().truncated[0] else "over")
-
-    def _print_progress(self, has_ended: bool) -> None:
-        """In gym3's words."""
-        score = self._score
-        gain = f"episode_return_delta={score.total - self._printed_total:g}"
-        print(
-            f"first={has_ended:d} steps={self._steps} episode_steps={score.steps}",
-            f"rew={score.last_reward:g}" if self._synchronous else gain,
-            f"episode_return={score.total:g}",
-            flush=True,
-        )
-        self._printed_at = self._clock
-        self._printed_total = 0.0 if has_ended else score.total
 
     def _end_episode(self, how: str) -> None:
         self._final_score = score = self._score
@@ -353,7 +307,7 @@ class Interactive:
         self._end_left, self._due = _END_SECONDS, 0
         self._holds_end = self._waits_for_keys
         self._awaits_start = self._waits_for_keys and not self._synchronous
-        self._taps.clear()
+        self._keyboard.taps.clear()
 
     def _current_picture(self) -> np.ndarray:
         keeps_last = self._is_between_episodes and self._picture is not None
@@ -369,8 +323,8 @@ class Interactive:
     def _scene(self) -> tuple[np.ndarray, str, str]:
         """The picture, the panel's text, and what stands out above that."""
         picture = self._current_picture()
-        keys = list(getattr(self._keys_to_act, "help", []))
-        taken = set(getattr(self._keys_to_act, "uses", ())) - {"ESCAPE"}
+        keys = list(self._key_map.help)
+        taken = set(self._key_map.uses) - {"ESCAPE"}
         if self._autopilot is not None:
             hints = {_TAKE_OVER: "take over, and do nothing", "BACKSPACE": "rewind"}
             keys += [f"{key}: {what}" for key, what in hints.items() if key not in taken]
@@ -386,7 +340,7 @@ class Interactive:
         sections = [
             self._texts,
             [*score.lines(), *self._pace_lines()],
-            [*keys[:_MOST_KEY_LINES], "F1: more keys"],
+            [*keys[:_MAX_KEY_LINES], "F1: more keys"],
             score.info_lines(),
             [self._notice] if self._notice_left > 0 else [],
         ]
@@ -421,7 +375,7 @@ class Interactive:
             return
         self._is_paused = True
         self._awaits_start = False
-        self._taps.clear()
+        self._keyboard.taps.clear()
         if self._is_between_episodes:  # the person sees the new episode before it takes a step
             self._go_on()
         elif self._synchronous:
@@ -446,11 +400,11 @@ class Interactive:
 
     def _jump(self, score: Score) -> None:
         self._score = score
-        self._printed_total = score.total
+        self._printer.printed_total = score.total
         self._is_picture_current = False
         self._go_on()
         self._awaits_start = self._waits_for_keys and not self._synchronous
-        self._taps.clear()
+        self._keyboard.taps.clear()
 
     def _restart(self) -> None:
         try:
@@ -491,18 +445,13 @@ class Interactive:
         self._awaits_start = self._autopilot is not None or not self._synchronous
 
     def _screenshot(self) -> None:
-        image = require("PIL.Image", "a screenshot").fromarray(self._current_picture())
-        names = (Path(f"screenshot-{number:03d}.png") for number in itertools.count())
-        path = next(name for name in names if not name.exists())
-        try:
-            with path.open("xb") as file:
-                image.save(file, "png")
-        except OSError as error:  # not worth ending the game for
-            self._tell(f"cannot write {path}: {error.strerror}")
-        else:
-            self._tell(f"saved {path}")
+        self._tell(save_screenshot(self._current_picture()))
         print(self._notice, flush=True)
 
 
-def _in_order(keys: Collection[str]) -> list[str]:
-    return sorted(keys) if isinstance(keys, set | frozenset) else list(keys)
+def _key_map_of(env: Env, keys_to_act: Any) -> KeyMap:
+    if keys_to_act is None:
+        return default_keys(env)
+    if isinstance(keys_to_act, Mapping):
+        return Chords(env.ac_space, keys_to_act)
+    return keys_to_act if isinstance(keys_to_act, KeyMap) else FunctionKeyMap(keys_to_act)

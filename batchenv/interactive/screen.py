@@ -17,8 +17,8 @@ from batchenv.errors import whole_number
 Web: TypeAlias = bool | int | str
 
 _LONGEST_SIDE = 8192
-_MOST_EVENTS = 1000  # that wait for a caller who is not reading them
-_MOST_MOVES = 100  # of the mouse alone, which must leave room for keys and clicks
+_MAX_EVENTS = 1000  # that wait for a caller who is not reading them
+_MAX_MOVES = 100  # of the mouse alone, which must leave room for keys and clicks
 
 
 def check_size(width: int, height: int) -> None:
@@ -51,9 +51,9 @@ class Input:
 
     def add(self, *event: Any) -> None:
         """Keys and the mouse share one queue, so that a click cannot overtake what was typed."""
-        room = _MOST_EVENTS
+        room = _MAX_EVENTS
         if event[0] == "pointer":
-            room = _MOST_MOVES if event[3] == self._buttons else _MOST_EVENTS
+            room = _MAX_MOVES if event[3] == self._buttons else _MAX_EVENTS
             self._buttons = event[3]
         if self.events.qsize() < room or event[0] == "closed":
             self.events.put(event)
@@ -79,7 +79,7 @@ class Screen:
         self._held: list[str] = []
         self.has_caps_lock = False
         self.times_left = 0  # how often the person has turned to another window or tab
-        self._pointer: collections.deque[list[Any]] = collections.deque(maxlen=_MOST_EVENTS)
+        self._pointer: collections.deque[list[Any]] = collections.deque(maxlen=_MAX_EVENTS)
 
     @property
     def is_open(self) -> bool:

@@ -1,4 +1,4 @@
-"""What there is to say of a game, besides its picture."""
+"""The score, the pace and the other text that go with a game's picture."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from batchenv.core.info import without_unread_frame
 
-_MOST_INFOS, _LONGEST_INFO, _LARGEST_ARRAY = 6, 48, 8
+_MAX_INFOS, _LONGEST_INFO, _LARGEST_ARRAY = 6, 48, 8
 _RATE_SECONDS = 2.0
 
 
@@ -26,7 +26,7 @@ def texts_in(ob: Any, index: int) -> list[str]:
 
 @dataclass
 class Score:
-    """Of the episode that is under way."""
+    """The score of the current episode."""
 
     steps: int = 0
     total: float = 0.0
@@ -52,13 +52,35 @@ class Score:
 
     def info_lines(self) -> list[str]:
         with np.printoptions(precision=3):
-            pairs = itertools.islice(self.info.items(), _MOST_INFOS)
+            pairs = itertools.islice(self.info.items(), _MAX_INFOS)
             lines = [f"{k}: {v:.5g}" if isinstance(v, float) else f"{k}: {v}" for k, v in pairs]
         return [line.partition("\n")[0][:_LONGEST_INFO] for line in lines]
 
 
+class ProgressPrinter:
+    """Prints a game's progress in gym3's words: after each turn, or else once a second."""
+
+    def __init__(self, is_turn_based: bool) -> None:
+        self.printed_total = 0.0  # the episode's return in the last line
+        self._is_turn_based = is_turn_based
+        self._printed_at = 0.0
+
+    def after_step(self, now: float, steps: int, score: Score, has_ended: bool) -> None:
+        if not (self._is_turn_based or has_ended or now - self._printed_at >= 1):
+            return
+        gain = f"episode_return_delta={score.total - self.printed_total:g}"
+        print(
+            f"first={has_ended:d} steps={steps} episode_steps={score.steps}",
+            f"rew={score.last_reward:g}" if self._is_turn_based else gain,
+            f"episode_return={score.total:g}",
+            flush=True,
+        )
+        self._printed_at = now
+        self.printed_total = 0.0 if has_ended else score.total
+
+
 class RateMeter:
-    """The steps a second that have really been reached, of late."""
+    """Measures the steps a second of the last few moments."""
 
     def __init__(self) -> None:
         self._times: collections.deque[float] = collections.deque()

@@ -37,7 +37,7 @@ _FILES = {
     "/page.input.js": ("page.input.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
-_MOST_BROWSERS, _MOST_BEHIND, _LARGEST_MESSAGE = 8, 2, 1024
+_MAX_BROWSERS, _MAX_BEHIND, _LARGEST_MESSAGE = 8, 2, 1024
 _STICK_AXES = 6
 _RETURN_SECONDS = 10.0  # for which a page that was closed may come back, as it does when reloaded
 # Where the names of a browser's keys are not among our spellings.
@@ -161,9 +161,9 @@ class _PageServer:
         path = request.path.partition("?")[0]
         refusal = why_refused(headers, path, self._token)
         if refusal is None and path == "/socket":
-            if len(self.browsers) < _MOST_BROWSERS:
+            if len(self.browsers) < _MAX_BROWSERS:
                 return None
-            refusal = 503, f"at most {_MOST_BROWSERS} browsers may watch"
+            refusal = 503, f"at most {_MAX_BROWSERS} browsers may watch"
         if refusal is None and path in _FILES:
             name, kind = _FILES[path]
             response = connection.respond(200, Path(__file__).with_name(name).read_text("utf-8"))
@@ -249,7 +249,7 @@ class _PageServer:
         with contextlib.suppress(require("websockets", "playing in a browser").ConnectionClosed):
             while True:
                 scene = self.scene
-                if scene is None or scene is sent or browser.behind >= _MOST_BEHIND:
+                if scene is None or scene is sent or browser.behind >= _MAX_BEHIND:
                     await browser.has_news.wait()
                     browser.has_news.clear()
                     continue

@@ -11,7 +11,7 @@ from batchenv.pictures.text import font_for
 from batchenv.system.extras import require
 
 _RED, _WHITE = (230, 30, 50), (255, 255, 255)
-_MOST_CHARACTERS = 60
+_MAX_CHARACTERS = 60
 
 
 def describe(action: Mapping[str, Any]) -> str:
@@ -26,7 +26,7 @@ def describe(action: Mapping[str, Any]) -> str:
     else:
         given = [repr(action[key]) for key in ("text", "answer") if action.get(key) is not None]
         words = [action["type"], *given, action.get("keys", "")]
-    return " ".join(" ".join(words).split())[:_MOST_CHARACTERS]
+    return " ".join(" ".join(words).split())[:_MAX_CHARACTERS]
 
 
 def mark(picture: np.ndarray, action: Mapping[str, Any]) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 from batchenv.system.extras import require
 
 CELL_WIDTH, CELL_HEIGHT = 6, 12
-_MOST_COLUMNS, _MOST_LINES = 200, 100
+_MAX_COLUMNS, _MAX_LINES = 200, 100
 _MARGIN = 3
 _ESCAPE = re.compile(r"\x1b\[([0-9;]*)([A-Za-z])")
 # The eight colours of a terminal.
@@ -72,8 +72,8 @@ def _glyph(character: str) -> np.ndarray:
 
 def draw_text(text: str) -> np.ndarray:
     """White on black, with a terminal's colour codes obeyed."""
-    lines = text.strip("\n").translate(_LOOK_ALIKES).expandtabs().split("\n")[:_MOST_LINES]
-    width = min(max(1, *(len(_ESCAPE.sub("", line)) for line in lines)), _MOST_COLUMNS)
+    lines = text.strip("\n").translate(_LOOK_ALIKES).expandtabs().split("\n")[:_MAX_LINES]
+    width = min(max(1, *(len(_ESCAPE.sub("", line)) for line in lines)), _MAX_COLUMNS)
     glyphs = np.zeros((len(lines), width, CELL_HEIGHT, CELL_WIDTH), bool)
     inks, papers = np.zeros((2, len(lines), width), np.uint8)
     ink, paper = _WHITE, _BLACK

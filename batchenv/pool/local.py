@@ -15,7 +15,7 @@ from batchenv.pool.process import Process, stop
 from batchenv.pool.surroundings import Surroundings
 from batchenv.system.host import host
 
-MOST_WORKERS = 4096
+MAX_WORKERS = 4096
 
 
 class LocalLauncher(Launcher):
@@ -34,8 +34,8 @@ class LocalLauncher(Launcher):
             raise UsageError("start_method='fork' needs Linux or macOS; leave it out on Windows")
         cores = usable_cores()
         count = cores if workers is None else whole_number("workers", workers, 1)
-        if min(count, num) > MOST_WORKERS:
-            raise UsageError(f"workers must be at most {MOST_WORKERS:,}; got {count:,}")
+        if min(count, num) > MAX_WORKERS:
+            raise UsageError(f"workers must be at most {MAX_WORKERS:,}; got {count:,}")
         super().__init__(split_rows(num, count, whole_number("agents", agents, 1)), timeout)
         self.may_spin = 1 < cores >= len(self.shares)
         ids = allowed_cores()

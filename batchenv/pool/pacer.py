@@ -6,7 +6,7 @@ import statistics
 from collections import deque
 
 _WINDOW_SECONDS = 0.02
-_MOST_WINDOWS_BETWEEN_TRIALS = 128
+_MAX_WINDOWS_BETWEEN_TRIALS = 128
 
 
 class Pacer:
@@ -47,7 +47,7 @@ class Pacer:
                 self._patience = 2  # the win may have been luck, so run another trial soon
             else:
                 self.spin = not self.spin
-                self._patience = min(4 * self._patience, _MOST_WINDOWS_BETWEEN_TRIALS)
+                self._patience = min(4 * self._patience, _MAX_WINDOWS_BETWEEN_TRIALS)
             self._windows_left = self._patience
             return
         # One slow window may be a pause in the caller's loop. Two mean that another program is

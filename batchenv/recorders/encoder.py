@@ -122,9 +122,13 @@ def _can_defragment(program: str) -> bool:
 
 
 class _Watchdog:
-    """Kills ffmpeg if a write to it takes too long, which makes that write fail."""
+    """Kills ffmpeg if a write to it takes too long, which makes that write fail.
 
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+    If ``encoder`` is dropped without ``close``, the watchdog lets ffmpeg finish the file and exit.
+    """
+
+    def __init__(self, process: subprocess.Popen[bytes], encoder: Encoder) -> None:
+        self._encoder = weakref.ref(encoder)
         self.writing_since: float | None = None
         self.has_killed = False
         self._process = process
@@ -134,10 +138,20 @@ class _Watchdog:
 
     def _watch(self) -> None:
         while not self._is_stopped.wait(1):
+            if self._encoder() is None:
+                self._finish_for_dropped_encoder()
+                return
             since = self.writing_since
             if since is not None and time.monotonic() - since > _STALL_SECONDS:
                 self.has_killed = True
                 self._process.kill()
+
+    def _finish_for_dropped_encoder(self) -> None:
+        try:
+            self._process.communicate(timeout=_STALL_SECONDS)  # this closes ffmpeg's input
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
 
     def stop(self) -> None:
         self._is_stopped.set()
@@ -179,7 +193,7 @@ class Encoder:
 
             with contextlib.suppress(OSError):  # room for a frame, so that it encodes while we step
                 fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
-        self._watchdog = _Watchdog(self._process)
+        self._watchdog = _Watchdog(self._process, self)
 
     def write(self, picture: np.ndarray) -> None:
         if picture.shape[0] > self._height or picture.shape[1] > self._width:

@@ -24,7 +24,7 @@ from batchenv.system.extras import require
 from batchenv.system.files import writing
 
 _COMFORTABLE_SIDE = 256
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 _MAX_FILE_BYTES = 200_000_000  # a notebook keeps a copy of what it shows
 _MEDIA_TYPES = {"mp4": "video/mp4", "webm": "video/webm", "gif": "image/gif", "png": "image/png"}
 
@@ -81,9 +81,7 @@ def show(
             raise UsageError("a file is shown as it is; leave out rows and scale")
         return _read_file(Path(env_or_trajectory).expanduser())
     if isinstance(env := env_or_trajectory, Env):
-        shown = choose_view(0, range(min(env.num, _MOST_ROWS)) if rows is None else rows, env.num)[
-            1
-        ]
+        shown = choose_view(0, range(min(env.num, _MAX_ROWS)) if rows is None else rows, env.num)[1]
         picture = enlarged(compose.tile(Camera(env, or_text=True).pictures(shown)))
         require("PIL.Image", "show").fromarray(picture).save(png := io.BytesIO(), "png")
         return Shown("png", png.getvalue())

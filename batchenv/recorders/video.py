@@ -23,7 +23,7 @@ from batchenv.recorders.filming import Filming
 from batchenv.recorders.recorder import Recorder, Schedule, as_schedule
 from batchenv.system.files import Series, prepare_directory
 
-_MOST_SCALE = 64
+_MAX_SCALE = 64
 
 
 class VideoRecorderWrapper(Recorder, changes=()):
@@ -78,8 +78,8 @@ class VideoRecorderWrapper(Recorder, changes=()):
         self._schedule = as_schedule(episodes)
         self._overlay = overlay
         self._scale = whole_number("scale", scale, 1)
-        if scale > _MOST_SCALE:
-            raise UsageError(f"scale must be at most {_MOST_SCALE}; got {scale}")
+        if scale > _MAX_SCALE:
+            raise UsageError(f"scale must be at most {_MAX_SCALE}; got {scale}")
         self._camera = Camera(env, ob_key, info_key, layout=layout, value_range=value_range)
         self._settings = Settings(format, fps, writer_kwargs or {})
         self._series = Series(prepare_directory(directory), prefix, 5, f".{format}")

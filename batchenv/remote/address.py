@@ -11,7 +11,7 @@ from batchenv.system.sockets import is_loopback
 
 SCHEME = "vnc://"
 DEFAULT_PASSWORD = "openai"
-MOST_REMOTES = 1024
+MAX_REMOTES = 1024
 _ENTRY = re.compile(r"([A-Za-z0-9._-]{1,253})(?::([0-9]{1,5}))?(?:\+([0-9]{1,5}))?")
 _FORM = "vnc://HOST:VNC_PORT+REWARDER_PORT, where either port may be left out"
 
@@ -44,8 +44,8 @@ def parse_remotes(text: str, lowest_port: int = 1) -> tuple[list[Address], str |
     if "@" in entries:
         raise UsageError("give the password at the end of the address, as ?password=...")
     addresses = [_parse_entry(entry.strip(), lowest_port) for entry in entries.split(",")]
-    if len(addresses) > MOST_REMOTES:
-        raise UsageError(f"a batch has at most {MOST_REMOTES} remotes; got {len(addresses)}")
+    if len(addresses) > MAX_REMOTES:
+        raise UsageError(f"a batch has at most {MAX_REMOTES} remotes; got {len(addresses)}")
     if len({(a.vnc_port is None, a.rewarder_port is None) for a in addresses}) > 1:
         raise UsageError(f"every remote must name the same kinds of port; got {entries}")
     return addresses, urllib.parse.unquote(query.removeprefix("password=")) if query else None

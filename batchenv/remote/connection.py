@@ -23,7 +23,7 @@ from batchenv.system.extras import require
 
 _CALIBRATION_SECONDS = 300.0
 _GOODBYE_SECONDS = 0.5
-_MOST_UNSENT_BYTES = 1 << 23
+_MAX_UNSENT_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ async def open_websocket(host: str, port: int, headers: dict[str, str], timeout:
         additional_headers=headers,
         proxy=None,
         compression=None,
-        max_size=messages.MOST_BYTES,
+        max_size=messages.MAX_BYTES,
         open_timeout=None,
         ping_interval=timeout / 2,
         ping_timeout=timeout / 2,
@@ -103,7 +103,7 @@ class _VncSocket(asyncio.Protocol):
         if self._connection.failure is not None:
             return
         self.transport.write(data)
-        if self.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+        if self.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             self._connection.fail(RemoteError("its VNC server has stopped reading"))
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -203,7 +203,7 @@ class Connection:
 
     def _queue(self, text: str) -> None:
         self._unsent += len(text)
-        if self._unsent > _MOST_UNSENT_BYTES:
+        if self._unsent > _MAX_UNSENT_BYTES:
             self.fail(RemoteError("its rewarder has stopped reading"))
         else:
             self._writes.put_nowait(text)

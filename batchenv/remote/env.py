@@ -26,7 +26,7 @@ from batchenv.errors import (
     whole_number,
 )
 from batchenv.remote import controls, events, stamps
-from batchenv.remote.address import DEFAULT_PASSWORD, MOST_REMOTES, Address, parse_remotes
+from batchenv.remote.address import DEFAULT_PASSWORD, MAX_REMOTES, Address, parse_remotes
 from batchenv.remote.connection import ConnectionSettings
 from batchenv.remote.diagnostics import Diagnostics
 from batchenv.remote.io_thread import IoThread
@@ -43,7 +43,7 @@ from batchenv.system.sockets import is_loopback
 from batchenv.types import Discrete, TensorType
 
 DEFAULT_KEYS = ("up", "down", "left", "right", "z", "space")
-_MOST_QUEUED_EVENTS = 1 << 17
+_MAX_QUEUED_EVENTS = 1 << 17
 _FIRST_FRAME_SECONDS = 1.0  # so that a first step is not masked only for being quick
 
 
@@ -185,7 +185,7 @@ class VNCEnv(Batch, changes=()):
         if isinstance(remotes, list | tuple):
             raise UsageError("remotes must be one string, with commas between the addresses")
         count = int(remotes) if isinstance(remotes, str) else remotes
-        self._local = undo.enter_context(start(whole_number("remotes", count, 1, MOST_REMOTES)))
+        self._local = undo.enter_context(start(whole_number("remotes", count, 1, MAX_REMOTES)))
         return self._local.addresses, self._local.password
 
     def _local_server(self, env_id: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -248,8 +248,8 @@ class VNCEnv(Batch, changes=()):
         these = [events.read_event(event) for event in given if event is not events.PeekReward]
         if these and self._observer:
             raise UsageError("an observer sends no input")
-        if len(row.queued) + len(these) > _MOST_QUEUED_EVENTS:
-            raise UsageError(f"one step takes at most {_MOST_QUEUED_EVENTS:,} events")
+        if len(row.queued) + len(these) > _MAX_QUEUED_EVENTS:
+            raise UsageError(f"one step takes at most {_MAX_QUEUED_EVENTS:,} events")
         if row.connection.rewarder is None and any(
             isinstance(e, events.JoystickEvent) for e in these
         ):

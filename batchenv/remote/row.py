@@ -15,7 +15,7 @@ from batchenv.remote.diagnostics import Diagnostics
 from batchenv.remote.events import Event
 from batchenv.remote.merge import TEXT, merge_info
 from batchenv.remote.reconnector import Reconnector
-from batchenv.remote.rewarder.buffer import ARTIFICIAL, MOST_BYTES, Popped
+from batchenv.remote.rewarder.buffer import ARTIFICIAL, MAX_BYTES, Popped
 from batchenv.remote.rewarder.messages import RUNNING
 from batchenv.types import ValType
 
@@ -157,7 +157,7 @@ class Row:
             self._held_text, self._held_bytes = [], 0
         elif text:
             self._held_bytes += len(repr(text))
-            if self._held_bytes <= MOST_BYTES:
+            if self._held_bytes <= MAX_BYTES:
                 self._held_text += text
             else:
                 merge_info(self.info, {"stats.messages.dropped": len(text)})

@@ -12,7 +12,7 @@ from batchenv.remote.rfb.client import Updated
 from batchenv.remote.rfb.wire import Rect, bounding
 from batchenv.remote.stamps import Stamp, StampReader
 
-_MOST_RECTS = 64
+_MAX_RECTS = 64
 
 
 class Taken(NamedTuple):
@@ -49,7 +49,7 @@ class FrameBuffer:
                     self._frame[rect.slices] = frame[rect.slices]
             if self._stale is not None:
                 self._stale += update.rects
-                if len(self._stale) > _MOST_RECTS:
+                if len(self._stale) > _MAX_RECTS:
                     self._stale = [bounding(self._stale)]
             if not self.is_complete:
                 for rect in update.rects:

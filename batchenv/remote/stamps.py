@@ -17,7 +17,7 @@ PROBE_KEY = 0xBEEF1
 WIDTH, HEIGHT = 6, 2
 _TOP, _BOTTOM = bytes.fromhex("1234567890ab"), bytes.fromhex("234567890abc")
 _SEARCH_SECONDS = 1.0
-_MOST_CANDIDATES = 1000
+_MAX_CANDIDATES = 1000
 
 
 class Stamp(NamedTuple):
@@ -72,7 +72,7 @@ def _is_anchor(frame: np.ndarray, x: int, y: int) -> bool:
 
 def _search(frame: np.ndarray) -> tuple[int, int] | None:
     data, at = frame.tobytes(), -1
-    for _ in range(_MOST_CANDIDATES):
+    for _ in range(_MAX_CANDIDATES):
         if (at := data.find(_TOP, at + 1)) < 0:
             break
         y, x = divmod(at // 3, frame.shape[1])

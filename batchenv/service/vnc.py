@@ -21,7 +21,7 @@ from batchenv.registry.ids import is_remote, known_ids, render_mode_of
 from batchenv.registry.make import make
 from batchenv.remote.address import DEFAULT_PASSWORD, expect_safe
 from batchenv.remote.keysyms import keysym
-from batchenv.remote.server.controller import MOST_FPS
+from batchenv.remote.server.controller import MAX_FPS
 from batchenv.remote.server.hosted_env import Game, HostedEnv, Mode
 from batchenv.remote.server.remote import Remote
 from batchenv.system.sockets import listen
@@ -90,7 +90,7 @@ def serve_env(
     others: Sequence[str] = (),
     synchronous: bool = False,
     low_dimensional: bool = False,
-    fps: float = MOST_FPS,
+    fps: float = MAX_FPS,
     idle_timeout: float | None = None,
     key_file: str | os.PathLike[str] | None = None,
     **env_kwargs: Any,

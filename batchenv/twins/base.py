@@ -16,19 +16,17 @@ steps. So reading a mutable attribute, such as MuJoCo's ``data``, also causes a 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from batchenv.core.backend import Backend
-from batchenv.core.calls import SET_PARAMS, slice_arguments
+from batchenv.core.calls import slice_arguments
 from batchenv.core.reset import ResetRequest
 from batchenv.core.row_calls import RowCall
 from batchenv.core.saved import Columns, Restore, StateError, in_turn
-from batchenv.core.snapshot import IMMUTABLE, same, snapshot
+from batchenv.core.snapshot import same, snapshot
 from batchenv.core.step_options import StepOptions
 from batchenv.core.traits import Traits
 from batchenv.errors import BatchEnvError, UsageError, blame
@@ -36,28 +34,24 @@ from batchenv.interop.foreign import refuse_stepping
 from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import REAL_KIND, TWIN_KIND, GymRows, call_row
 from batchenv.interop.isolation import is_immutable
+from batchenv.twins.hand_over import PARAM_CALLS, HandedOverRows, Replaceable
 from batchenv.twins.harmless_calls import DESCRIPTIONS, changes_nothing, name_read_by
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
+from batchenv.twins.rules import are_rules_same, time_limits_of
 
 _log = logging.getLogger("batchenv")
 
-PARAM_CALLS = ("get_params", "get_next_params", "set_params", "check_params")
-# When a twin loads from a real env, these attributes may differ from those of a new env.
-NOT_RULES = (*DESCRIPTIONS, "_np_random", "_np_random_seed", "_ezpickle_args", "_ezpickle_kwargs")
 _UNKNOWN_SEED = -1  # Gymnasium's value for an unknown seed
 
 
-class Twin(Backend):
+class Twin(Replaceable):
     """The base class of twins. A subclass calls ``_begin`` at the end of its constructor."""
 
     traits = Traits(counts_moves=True, can_hold=True, is_exact=True)
     can_wait = True
     # The arguments of `make` that are for the twin, and that the real env does not take.
     own_arguments: ClassVar[tuple[str, ...]] = ()
-    # The real env's attributes that `write_row` sets, and its methods that have no side effects.
-    state_names: Sequence[str] = ()
-    pure_methods: Sequence[str] = ()
-    params: Any = None  # an object with the methods of `PARAM_CALLS`, if the rows have parameters
+    state_names: Sequence[str] = ()  # the real env's attributes that `write_row` sets
 
     obstacle: str | None = None  # the reason, if the twin cannot take another step
     is_lifted = False  # if true, the `LiftedTwin` around this twin does any hand-over
@@ -97,9 +91,6 @@ class Twin(Backend):
     def make_like_new(self) -> Twin:
         """Return a new twin of the same real envs, with their own parameters."""
         raise NotImplementedError
-
-    def release(self) -> None:
-        """Free what the twin holds, but not the real envs."""
 
     # Steps and resets.
 
@@ -309,7 +300,6 @@ class Twin(Backend):
         self.release()
 
     def load_from(self, rows: GymRows) -> bool:
-        """Load every row from its real env. Return False if the twin cannot represent one."""
         if not self.load_rows(rows):
             return False
         self.continue_from(rows)
@@ -355,14 +345,7 @@ class Twin(Backend):
             return self.has_same_rules(gym_row.env.unwrapped, fresh.unwrapped)
 
     def has_same_rules(self, core: Any, fresh: Any) -> bool:
-        own, first = vars(core), vars(fresh)
-        if any(callable(own[name]) for name in own.keys() - first.keys()):
-            return False
-        names = first.keys() - {*self.state_names, *NOT_RULES}
-        # An attribute that starts as None and later holds an object is assumed to be a window or an
-        # image, and is ignored.
-        rules = [name for name in names if first[name] is not None or _is_data(own.get(name))]
-        return all(same(own.get(name), first[name]) for name in rules)
+        return are_rules_same(core, fresh, self.state_names)
 
     # Checkpoints.
 
@@ -426,87 +409,3 @@ class TwinSavedAsRealEnvs(Twin):
             return load
 
         return self._plan_load_into_real_envs(plan)
-
-
-class HandedOverRows(GymRows):
-    """Real envs that have replaced a twin.
-
-    After a checkpoint of real envs has been restored, they replace it only until the next step.
-    They are needed that long because they hold the infos of the last step. ``next_twin`` then loads
-    from them, and takes over again.
-    """
-
-    next_twin: Twin | None = None
-
-    def __init__(self, envs: list[Any], real: RealEnvs, seeds: list[int | None]) -> None:
-        super().__init__(envs, None, seeds, real.make_again)
-        self._real = real
-
-    def give_back(self) -> Twin | None:
-        """Switch back to the twin and return it, or return ``None`` if that is not possible."""
-        twin, self.next_twin = self.next_twin, None
-        if twin is None:
-            return None
-        if not twin.load_from(self):
-            _log.info("the twin of %s cannot follow the restored envs", self._real.name)
-            self.why_no_twin = "it cannot follow the restored envs"
-            twin.release()
-            return None
-        self.replace_with(twin)
-        return twin
-
-    def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
-        if self.next_twin is not None:
-            keeps_infos = options.held is not None and (options.held & ~self.buffers.waiting).any()
-            if not keeps_infos and (twin := self.give_back()) is not None:
-                twin.step(actions, options)
-                return
-        super().step(actions, options)
-
-    def call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        twin = self.next_twin
-        if twin is not None and twin.params is not None and method in PARAM_CALLS:
-            if method == SET_PARAMS or method == "get_params":
-                twin = self.give_back()
-            if twin is not None:
-                return twin.call(method, args, kwargs)
-        is_call = args or kwargs or callable(self.rows[0].peek(method))
-        if method == "set_attr" or self.rows[0].has_attribute(method):
-            self._note(
-                RowCall("call", (method, (), {})) if is_call else RowCall("peek", (method,)), 0
-            )
-        return super().call(method, args, kwargs)
-
-    def call_real_envs(self, calls: Sequence[RowCall | None]) -> list[Any]:
-        for row, call in enumerate(calls):
-            if call is not None:
-                self._note(call, row)
-        return super().call_real_envs(calls)
-
-    def _note(self, call: RowCall, row: int) -> None:
-        """Cancel the switch back to the twin if ``call`` may change or expose the env's state."""
-        twin = self.next_twin
-        if twin is not None and not changes_nothing(call, self.rows[row], twin.pure_methods):
-            self.keep_for_good()
-
-    def keep_for_good(self) -> None:
-        """Cancel any planned switch back to the twin, so that the real envs stay in use."""
-        twin, self.next_twin = self.next_twin, None
-        if twin is not None:
-            twin.release()
-
-    def close(self) -> None:
-        self.keep_for_good()
-        super().close()
-        if self._real.owns_sample:
-            self._real.sample.env.close()
-
-
-def _is_data(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return all(map(_is_data, value))
-    return type(value) in IMMUTABLE or type(value) is np.ndarray or inspect.isroutine(value)
-
-
-def time_limits_of(gym_row: GymRow) -> list[Any]:
-    return [layer for layer in gym_row.layers() if type(layer).__name__ == "TimeLimit"]

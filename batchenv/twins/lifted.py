@@ -19,7 +19,8 @@ from batchenv.core.step_options import StepOptions, plain_options
 from batchenv.errors import blame
 from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import GymRows
-from batchenv.twins.base import HandedOverRows, Twin, TwinSavedAsRealEnvs
+from batchenv.twins.base import Twin, TwinSavedAsRealEnvs
+from batchenv.twins.hand_over import HandedOverRows
 from batchenv.twins.harmless_calls import name_read_by
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
 from batchenv.twins.wrappers.stage import EVERY_ROW, Returned, Stage

@@ -17,9 +17,10 @@ from batchenv.envs.native.blueprint import Blueprint, Param
 from batchenv.envs.native.cloning import Cloner
 from batchenv.envs.native.fingerprint import names_in
 from batchenv.twins.attributes import has_setting, is_plain_data, load_attribute, write_attribute
-from batchenv.twins.base import NOT_RULES, Twin
+from batchenv.twins.base import Twin
 from batchenv.twins.compiled_steps import CompiledStepTwin, StepRules
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
+from batchenv.twins.rules import NOT_RULES
 
 
 class NativeRules(StepRules):

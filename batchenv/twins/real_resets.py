@@ -27,8 +27,9 @@ from batchenv.interop.gym_api import GymRow
 from batchenv.interop.gym_rows import GymRows
 from batchenv.interop.isolation import is_immutable
 from batchenv.twins.attributes import has_setting
-from batchenv.twins.base import TwinSavedAsRealEnvs, time_limits_of
+from batchenv.twins.base import TwinSavedAsRealEnvs
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
+from batchenv.twins.rules import time_limits_of
 from batchenv.twins.shared_state import SharedState
 
 

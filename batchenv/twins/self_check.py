@@ -25,9 +25,10 @@ from batchenv.system import machine_code
 from batchenv.system.trial import keeping_global_generators
 from batchenv.twins import real_code
 from batchenv.twins.attributes import MISSING
-from batchenv.twins.base import NOT_RULES, Twin
+from batchenv.twins.base import Twin
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
 from batchenv.twins.real_resets import RealResetTwin
+from batchenv.twins.rules import NOT_RULES
 from batchenv.twins.shared_state import data_in
 
 _STEPS_OF_OURS, _STEPS_OF_A_USERS, _EXTRA_STEPS = 120, 300, 10

@@ -25,7 +25,7 @@ from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.locks import Locks, one_thread_at_a_time
 
 _CLOSE_SECONDS = 5.0
-_MOST_QUEUED = 1024
+_MAX_QUEUED = 1024
 
 
 class _Promise:
@@ -87,7 +87,7 @@ class AsynchronousWrapper(Wrapper, changes=()):
     def act(self, ac: Any) -> None:
         own = self._check.layout.build([array.copy() for array in self._check(ac)])
         steps = self._steps
-        while steps and (len(steps) >= _MOST_QUEUED or not steps[0].task or steps[0].task.is_done):
+        while steps and (len(steps) >= _MAX_QUEUED or not steps[0].task or steps[0].task.is_done):
             self._wait_for_oldest()
         self._count_reset()
         with Uninterrupted():

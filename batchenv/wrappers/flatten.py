@@ -12,7 +12,7 @@ from batchenv.errors import UsageError
 from batchenv.types import TensorType, gym_kind, tensor_of
 from batchenv.wrappers.map_ob import MapOb
 
-_MOST_CLASSES = 1 << 20
+_MAX_CLASSES = 1 << 20
 
 
 class FlattenObservation(MapOb):
@@ -56,10 +56,10 @@ class FlattenObservation(MapOb):
             low, high = eltype._limits()
             return each(low), each(high)
         sizes = each(eltype.n)
-        if (total := sum(sizes.tolist())) > _MOST_CLASSES:
+        if (total := sum(sizes.tolist())) > _MAX_CLASSES:
             raise UsageError(
                 f"{leaf.name} would be one-hot in {total:,} columns, over the limit of "
-                f"{_MOST_CLASSES:,}; make it a real with TransformObservation first"
+                f"{_MAX_CLASSES:,}; make it a real with TransformObservation first"
             )
         self._places.append(self._width + sizes.cumsum() - sizes - each(eltype.start))
         return np.zeros(total, leaf.dtype), np.ones(total, leaf.dtype)

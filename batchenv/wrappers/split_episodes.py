@@ -12,7 +12,7 @@ from batchenv.core.events import Reset, Step
 from batchenv.core.layout import Layout
 from batchenv.core.step_wrapper import StepWrapper
 
-_MOST_BYTES = 1 << 30  # of observations, over all rows
+_MAX_BYTES = 1 << 30  # of observations, over all rows
 
 
 class SplitLongEpisodes(StepWrapper, changes="boundaries", row_state=("_steps", "_is_cut")):
@@ -22,7 +22,7 @@ class SplitLongEpisodes(StepWrapper, changes="boundaries", row_state=("_steps", 
         super().__init__(env, actions=False)
         leaves = Layout(env.ob_space, "observation").leaves
         size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-        self._limit = max(1, _MOST_BYTES // max(size * self.num, 1))
+        self._limit = max(1, _MAX_BYTES // max(size * self.num, 1))
         self._steps = np.zeros(self.num, np.int64)
         self._is_cut = np.zeros(self.num, bool)
 

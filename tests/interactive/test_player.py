@@ -163,7 +163,7 @@ def test_what_an_env_cannot_do_is_said_and_its_own_keys_come_first():
 )
 def test_envs_come_with_keys_and_a_pace(id, expected, tps, synchronous):
     _, player = game(id)
-    assert {keys: player._keys_to_act(keys.split())[0] for keys in expected} == expected
+    assert {keys: player._key_map(keys.split())[0] for keys in expected} == expected
     assert (player._tps, player._synchronous) == (tps, synchronous)
 
 
@@ -374,15 +374,15 @@ def test_a_computer_is_played_by_keys_and_mouse(tmp_path):
 
         def click(x, y):
             for buttons in (1, 0):
-                player._keys_to_act.point(x / 160, y / 210, buttons)
+                player._key_map.point(x / 160, y / 210, buttons)
             player._update(0, [], [])
 
         click(40, 64)
         tap(player, "F5")  # which must not reload the page
-        player._keys_to_act.has_caps_lock = True
+        player._key_map.has_caps_lock = True
         tap(player, "A")
         player._update(0, ["G"], ["LEFT_SHIFT", "G"])
-        player._keys_to_act.has_caps_lock = False
+        player._key_map.has_caps_lock = False
         for key in ["U", "S", "P", "BACKSPACE", *"TINA"]:
             tap(player, key)
         click(50, 100)

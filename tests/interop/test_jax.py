@@ -1,6 +1,8 @@
 """A batch inside JAX gives the transitions of a plain loop, and fails in words."""
 
+import gc
 import os
+import weakref
 import signal
 import subprocess
 import sys
@@ -338,3 +340,14 @@ def test_a_checkpoint_waits_for_the_steps_that_jax_has_queued():
         _, steps = run(envs.reset()[0])
         batchenv.set_state(envs, batchenv.get_state(envs))
         assert (envs.resume()[1] == steps.ob[-1]).all()
+
+
+def test_a_closed_env_is_freed_although_its_compiled_step_lives_on():
+    envs = ToJaxEnv(batchenv.make("CartPole-v1", 2, 0))
+    compiled = jax.jit(envs.step).lower(handle := envs.reset()[0], np.zeros(2, int)).compile()
+    jax.block_until_ready(compiled(handle, np.zeros(2, int)))
+    inner = weakref.ref(envs.env)
+    envs.close()
+    del envs
+    gc.collect()
+    assert inner() is None

@@ -160,7 +160,7 @@ def test_tensorboard_reads_all_seven_kinds(tmp_path):
 def test_a_server_that_is_down_or_stuck_costs_one_warning_and_no_wait(
     is_down, caplog, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(sink, "_MOST_POSTS", 300)
+    monkeypatch.setattr(sink, "_MAX_POSTS", 300)
     monkeypatch.setattr(sink, "_CLOSE_SECONDS", 2)
     over = threading.Event()
     with TcpServer(lambda connection: over.wait(60)) as stuck:

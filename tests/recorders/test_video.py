@@ -290,3 +290,14 @@ def test_a_video_of_two_frames_reaches_tensorboard(tmp_path):
     sink.video("pane", 0, env.videopath)
     sink.close()
     assert b"GIF89a" in next((tmp_path / "board").iterdir()).read_bytes()
+
+
+def test_an_encoder_that_is_dropped_finishes_its_file_and_exits(tmp_path):
+    picture = flag(16, 16)
+    dropped = encoder.Encoder(tmp_path / "a.mp4", encoder.Settings("mp4", 10, {}), picture)
+    for _ in range(3):
+        dropped.write(picture)
+    pid = dropped._process.pid
+    del dropped
+    scripts.eventually(lambda: not psutil.pid_exists(pid))
+    assert len(read(tmp_path / "a.mp4")) == 3

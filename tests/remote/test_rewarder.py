@@ -381,7 +381,7 @@ def test_an_agent_that_never_steps_holds_bounded_memory_and_loses_no_count():
         buffer.push(
             Message(messages.REWARD, {"reward": 1, "done": True, "info": {}}, episode=episode), 0
         )
-    assert len(buffer._episodes) <= buffers.MOST_EPISODES
+    assert len(buffer._episodes) <= buffers.MAX_EPISODES
     info = buffer.pop().info
     assert len(info["env_status.complete.text"]) == 16 and info["stats.messages.dropped"] == 2984
     assert np.isclose(info["stats.reward.dropped"], 2998)

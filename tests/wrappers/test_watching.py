@@ -80,7 +80,7 @@ def test_episodes_are_numbered_and_rows_parked_at_the_limit():
 
 
 def test_an_episode_that_is_too_large_to_record_is_shown_as_several(monkeypatch):
-    monkeypatch.setattr(split_episodes, "_MOST_BYTES", 16)
+    monkeypatch.setattr(split_episodes, "_MAX_BYTES", 16)
     env = split_episodes.SplitLongEpisodes(CountingEnv(1, 5))
     seen = [(env.act([0]), env.observe()[2][0], env.ending().ob[0])[1:] for _ in range(7)]
     assert seen == [(0, 1), (1, 2), (0, 3), (1, 4), (1, 5), (0, 1), (1, 2)]

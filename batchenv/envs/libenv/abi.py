@@ -22,8 +22,8 @@ OBSERVATION, ACTION, INFO = 1, 2, 3
 _DTYPES = {1: "uint8", 2: "int32", 3: "float32"}
 _REAL, _DISCRETE = 1, 2
 _FUNCTIONS = ("version", "make", "get_tensortypes", "set_buffers", "observe", "act", "close")
-_NAME_BYTES, _MOST_AXES = 127, 16
-_MOST_TENSORS, _MOST_ELEMENTS = 4096, 2**31
+_NAME_BYTES, _MAX_AXES = 127, 16
+_MAX_TENSORS, _MAX_ELEMENTS = 4096, 2**31
 
 
 class LibraryError(BatchEnvError):
@@ -137,8 +137,8 @@ def _option_array(key: str, value: Any) -> np.ndarray:
 def read_space(ffi: Any, library: Any, handle: Any, which: int) -> DictType:
     word = {OBSERVATION: "observation", ACTION: "action", INFO: "info"}[which]
     count = library.libenv_get_tensortypes(handle, which, ffi.NULL)
-    if not 0 <= count <= _MOST_TENSORS:
-        raise LibraryError(f"the {word} space has {count} tensors; the limit is {_MOST_TENSORS}")
+    if not 0 <= count <= _MAX_TENSORS:
+        raise LibraryError(f"the {word} space has {count} tensors; the limit is {_MAX_TENSORS}")
     records = ffi.new("struct libenv_tensortype[]", count)
     if count:
         library.libenv_get_tensortypes(handle, which, records)
@@ -155,11 +155,11 @@ def read_space(ffi: Any, library: Any, handle: Any, which: int) -> DictType:
 
 
 def _tensor(record: Any) -> TensorType:
-    if not 0 <= record.ndim <= _MOST_AXES:
-        raise UsageError(f"ndim is {record.ndim}, and must be from 0 to {_MOST_AXES}")
+    if not 0 <= record.ndim <= _MAX_AXES:
+        raise UsageError(f"ndim is {record.ndim}, and must be from 0 to {_MAX_AXES}")
     shape, dtype = tuple(record.shape[0 : record.ndim]), _DTYPES.get(record.dtype)
-    if math.prod(shape) > _MOST_ELEMENTS:
-        raise UsageError(f"its shape {shape} has more than {_MOST_ELEMENTS} elements")
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise UsageError(f"its shape {shape} has more than {_MAX_ELEMENTS} elements")
     if dtype is None or record.scalar_type != (_REAL if dtype == "float32" else _DISCRETE):
         raise UsageError("it must be REAL with FLOAT32, or DISCRETE with UINT8 or INT32")
     low, high = getattr(record.low, dtype), getattr(record.high, dtype)

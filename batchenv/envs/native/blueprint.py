@@ -35,7 +35,7 @@ _SIGNATURES = {
     "write_frame": "s, frame",
 }
 _LANES = 64
-_MOST_AGENTS = 4096
+_MAX_AGENTS = 4096
 
 
 class Param(NamedTuple):
@@ -84,7 +84,7 @@ class Blueprint:
         info = _dtypes(f"{name}.info", env.info, ()) if "write_info" in functions else {}
         return cls(
             name=name,
-            agents=whole_number(f"{name}.agents", env.agents, 1, _MOST_AGENTS),
+            agents=whole_number(f"{name}.agents", env.agents, 1, _MAX_AGENTS),
             ob_space=ob_space,
             ac_space=ac_space,
             info_space=DictType({key: space_of(dtype) for key, dtype in info.items()}),

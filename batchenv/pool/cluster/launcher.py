@@ -27,7 +27,7 @@ from batchenv.pool.process import close_seconds
 GRACE_SECONDS = 15.0
 # Enough to keep a host off a node that offers no CPU, and to have Ray spread the hosts.
 _TOKEN_CPU = 0.001
-_MOST_WAIT_SECONDS = 86_400.0
+_MAX_WAIT_SECONDS = 86_400.0
 _LEAST_WAIT_SECONDS = 2.0  # Ray takes a moment even when the resources are free
 
 
@@ -51,7 +51,7 @@ class RayLauncher(Launcher):
         self._group: Any = None
         super().__init__([], timeout)
         wait = IMPORT_SECONDS if timeout is None or timeout == math.inf else timeout
-        self._room_seconds = min(max(wait, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
+        self._room_seconds = min(max(wait, _LEAST_WAIT_SECONDS), _MAX_WAIT_SECONDS)
         self._had_room = 0.0  # the last time at which every host was known to have a node
         self._connection = RayLease(address)
         _close_at_exit(self)

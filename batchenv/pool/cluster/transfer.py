@@ -18,7 +18,7 @@ from batchenv.pool.memory import Shared, numbers_in
 
 _SMALL_BYTES = 32_768
 # If a larger fraction of the words has changed, finding them costs more than sending everything.
-_MOST_CHANGED = 1 / 16
+_MAX_CHANGED = 1 / 16
 _WHOLE_STEPS = 64  # how many steps to send in full after there were too many changes
 _WORD = np.dtype(np.uint64)
 
@@ -74,7 +74,7 @@ class _Changes:
     def pack(self) -> list[Any]:
         if self._is_large and not self._whole_steps:
             changed = np.not_equal(self._now, self._sent, out=self._changed)
-            if np.count_nonzero(changed) <= _MOST_CHANGED * len(changed):
+            if np.count_nonzero(changed) <= _MAX_CHANGED * len(changed):
                 where = changed.nonzero()[0]
                 self._sent[where] = words = self._now[where]
                 return [where.astype(np.uint32).tobytes(), words.tobytes(), self._rest.tobytes()]

@@ -18,7 +18,7 @@ from batchenv.recorders.dashboards.visdom import visdom_sinks
 
 KINDS = ("line", "stacked_line", "heatmap", "histogram", "image", "video", "text")
 MODES = ("train", "val", "test")
-_MOST_VALUES = 1 << 20  # of a histogram or a text, between two flushes; older ones are dropped
+_MAX_VALUES = 1 << 20  # of a histogram or a text, between two flushes; older ones are dropped
 
 
 def _numbers(value: Any) -> np.ndarray:
@@ -121,10 +121,10 @@ class MeterLogger:
         if kind == "histogram":
             values = _numbers(value).astype(float).reshape(-1)
             return np.concatenate([[] if old is None else old, values[np.isfinite(values)]])[
-                -_MOST_VALUES:
+                -_MAX_VALUES:
             ]
         if kind == "text":
-            return (str(value) if old is None else f"{old}\n{value}")[-_MOST_VALUES:]
+            return (str(value) if old is None else f"{old}\n{value}")[-_MAX_VALUES:]
         if kind == "video" and isinstance(value, str | os.PathLike):
             if not Path(value).is_file():
                 raise ValueError("there is no such file")

@@ -17,7 +17,7 @@ from batchenv.recorders.encoder import Encoder, Settings
 from batchenv.system.executor import SerialExecutor
 
 _log = logging.getLogger("batchenv")
-_MOST_POSTS, _MOST_BYTES = 10_000, 1 << 28  # that wait for one sink; more are dropped
+_MAX_POSTS, _MAX_BYTES = 10_000, 1 << 28  # that wait for one sink; more are dropped
 _CLOSE_SECONDS = 10.0
 _VIDEO_FPS = 30
 
@@ -27,8 +27,8 @@ class VideoFile:
 
     def __init__(self, path: Path) -> None:
         self.name, self.nbytes = path.name, path.stat().st_size
-        if self.nbytes > _MOST_BYTES:
-            raise ValueError(f"it is over the limit of {_MOST_BYTES:,} bytes")
+        if self.nbytes > _MAX_BYTES:
+            raise ValueError(f"it is over the limit of {_MAX_BYTES:,} bytes")
         self.data = path.read_bytes()
 
 
@@ -79,7 +79,7 @@ class _SinkQueue:
     def add(self, kind: str, pane: str, step: float, value: Any, *more: Any) -> None:
         size = getattr(value, "nbytes", 0)
         executor = self.executor
-        is_full = executor.backlog >= _MOST_POSTS or executor.backlog_size + size > _MOST_BYTES
+        is_full = executor.backlog >= _MAX_POSTS or executor.backlog_size + size > _MAX_BYTES
         if executor.backlog and is_full:
             self.warn("it is too slow")
         elif self._is_open:

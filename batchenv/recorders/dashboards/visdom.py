@@ -22,7 +22,7 @@ from batchenv.system.http_link import HttpLink
 
 BINS = 20
 _SECONDS, _RETRY_SECONDS = 5.0, 5.0
-_MOST_POINTS, _MOST_LINES = 4096, 1000  # kept of a pane, to open it again on a server that lost it
+_MAX_POINTS, _MAX_LINES = 4096, 1000  # kept of a pane, to open it again on a server that lost it
 _LARGEST_VIDEO = 1 << 26
 
 
@@ -118,7 +118,7 @@ class VisdomSink(Sink):
             )
             trace = traces.setdefault(name, {**additions[-1], "x": [], "y": []})
             for axis in "xy":
-                trace[axis] = trace[axis][:: 1 + (len(trace[axis]) >= _MOST_POINTS)] + point[axis]
+                trace[axis] = trace[axis][:: 1 + (len(trace[axis]) >= _MAX_POINTS)] + point[axis]
         self._extend(pane, additions, list(traces.values()))
 
     def line(self, pane: str, step: float, value: float, trace: str | None = None) -> None:
@@ -163,7 +163,7 @@ class VisdomSink(Sink):
 
     def text(self, pane: str, step: float, text: str) -> None:
         line = html.escape(text).replace("\n", "<br>")
-        self._kept[pane] = lines = [*self._kept.get(pane, [])[1 - _MOST_LINES :], line]
+        self._kept[pane] = lines = [*self._kept.get(pane, [])[1 - _MAX_LINES :], line]
         self._extend(
             pane,
             [{"type": "text", "content": line}],

@@ -43,7 +43,7 @@ PIECE = np.dtype(
 
 _UNIT = tarfile.BLOCKSIZE
 _BEGINNING = re.compile(rb"(\d{9})/" + re.escape(CONTENTS.encode()) + rb"\0")
-_MOST_SHRINKAGE = 50_000  # no frame of Zstandard holds more times its own size
+_MAX_SHRINKAGE = 50_000  # no frame of Zstandard holds more times its own size
 
 
 @dataclass
@@ -209,7 +209,7 @@ def _read_block(
     codings = {name: Coding.read(entry) for name, entry in listing["columns"].items()}
     for name, coding in codings.items():
         stored = int(frames[name][-1] - frames[name][0])
-        is_absurd = records * coding.value_bytes > _MOST_SHRINKAGE * stored
+        is_absurd = records * coding.value_bytes > _MAX_SHRINKAGE * stored
         if is_absurd or len(frames[name]) - 1 != -(-records // coding.chunk):
             raise ValueError(f"it claims {records:,} values of {name} in {stored:,} bytes")
     return Block(number, pieces, records, codings, dict(listing["extras"]), frames), offset

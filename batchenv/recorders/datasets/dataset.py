@@ -21,7 +21,7 @@ from batchenv.recorders.episode_file import DamagedFileError
 from batchenv.recorders.loading import open_recording, warn_if_other_files
 from batchenv.system.notebooks import html_table
 
-_MOST_STEPS = 1 << 28  # in one sample
+_MAX_STEPS = 1 << 28  # in one sample
 
 
 class Dataset:
@@ -159,8 +159,8 @@ class Dataset:
         bootstrapped from the step, so it is kept, with ``has_next_ob`` false and ``ob`` as
         ``next_ob``.
         """
-        size = 1 if window is None else whole_number("window", window, 1, _MOST_STEPS)
-        count = whole_number("count", count, 1, _MOST_STEPS // size)
+        size = 1 if window is None else whole_number("window", window, 1, _MAX_STEPS)
+        count = whole_number("count", count, 1, _MAX_STEPS // size)
         selection, generator = self._selection, _generator("rng", rng)
         names = _keys_of(selection, keys)
         while True:  # each turn leaves out some more of the episodes, until none are left
@@ -178,7 +178,7 @@ class Dataset:
     def windows(self, window: int | None = None, keys: Iterable[str] | None = None) -> Windows:
         """Return all windows of ``window`` steps, as a sequence for a torch ``DataLoader``."""
         if window is not None:
-            whole_number("window", window, 1, _MOST_STEPS)
+            whole_number("window", window, 1, _MAX_STEPS)
         dataset = self[:]
         return Windows(dataset, window, _keys_of(dataset._selection, keys))
 

@@ -34,7 +34,7 @@ _MODES = {None: "t", "training": "t", "evaluation": "e"}
 _started: weakref.WeakSet[Run] = weakref.WeakSet()
 # Pixels below and beside an episode's first page of text, since later ones vary.
 _TEXT_ROOM = 48, 96
-_MOST_FILMS = 16  # at one time, since each has an ffmpeg
+_MAX_FILMS = 16  # at one time, since each has an ffmpeg
 
 
 def _cubes(episode: int) -> bool:
@@ -169,11 +169,11 @@ class Run:
         self.end_film(row)
         if self.schedule is None or not self.schedule(episode):
             return
-        if len(self.films) < _MOST_FILMS:
+        if len(self.films) < _MAX_FILMS:
             self.films[row] = _Film(episode)
         elif not self._has_warned:
             self._has_warned = True
-            _log.warning("%d episodes are being filmed, so some others are not", _MOST_FILMS)
+            _log.warning("%d episodes are being filmed, so some others are not", _MAX_FILMS)
 
     def add_frame(self, row: int, picture: np.ndarray) -> None:
         film = self.films[row]

@@ -19,7 +19,7 @@ from batchenv.system.plain_pickle import is_plain
 
 BUTTONS = {"left": 1, "middle": 2, "right": 4}
 _WHEEL_UP, _WHEEL_DOWN, _WHEEL_LEFT, _WHEEL_RIGHT = 8, 16, 32, 64
-_MOST_CHARACTERS, _MOST_NOTCHES, _MOST_POINTS, _MOST_SECONDS = 100_000, 1000, 1000, 100
+_MAX_CHARACTERS, _MAX_NOTCHES, _MAX_POINTS, _MAX_SECONDS = 100_000, 1000, 1000, 100
 MAX_ACTIONS = 1000  # in one turn
 # What a page, and a model, call Meta is X11's Super. X11's own Meta is on the Alt key.
 _SUPER_FOR_META = {keysym(f"{side}meta"): keysym(f"{side}super") for side in "lr"}
@@ -163,7 +163,7 @@ class Drag(Action):
             pairs = [(x, y) for x, y in self.via]
         except (TypeError, ValueError):
             raise UsageError(f"via must be a list of (x, y); got {self.via!r:.80}") from None
-        whole_number("the number of points", len(pairs), 0, _MOST_POINTS)
+        whole_number("the number of points", len(pairs), 0, _MAX_POINTS)
         via = tuple((_pixel("x", x), _pixel("y", y)) for x, y in pairs)
         self._set(to_x=_pixel("to_x", self.to_x), to_y=_pixel("to_y", self.to_y), via=via)
         _button(self.button)
@@ -197,7 +197,7 @@ class Scroll(Action):
     def __post_init__(self) -> None:
         self._check_place(self.x, self.y)
         for name in ("dx", "dy"):
-            self._set(**{name: whole_number(name, vars(self)[name], -_MOST_NOTCHES, _MOST_NOTCHES)})
+            self._set(**{name: whole_number(name, vars(self)[name], -_MAX_NOTCHES, _MAX_NOTCHES)})
         _holding(self.keys, [])
 
     def _script(self, hand: Hand) -> Script:
@@ -214,8 +214,8 @@ class Type(Action):
     text: str
 
     def __post_init__(self) -> None:
-        if not isinstance(self.text, str) or len(self.text) > _MOST_CHARACTERS:
-            raise UsageError(f"text must be a string of up to {_MOST_CHARACTERS:,} characters")
+        if not isinstance(self.text, str) or len(self.text) > _MAX_CHARACTERS:
+            raise UsageError(f"text must be a string of up to {_MAX_CHARACTERS:,} characters")
         self._set(text=str(self.text))
         for character in set(self.text) - set("\n\r\t\b"):
             if unicodedata.category(character) in ("Cc", "Cs"):
@@ -237,7 +237,7 @@ class Key(Action):
 
     def __post_init__(self) -> None:
         chords_in(self.keys)
-        self._set(seconds=number("seconds", self.seconds, 0, _MOST_SECONDS))
+        self._set(seconds=number("seconds", self.seconds, 0, _MAX_SECONDS))
 
     def _script(self, hand: Hand) -> Script:
         script: Script = []
@@ -256,7 +256,7 @@ class Wait(Action):
     seconds: float = 0.5
 
     def __post_init__(self) -> None:
-        self._set(seconds=number("seconds", self.seconds, 0, _MOST_SECONDS))
+        self._set(seconds=number("seconds", self.seconds, 0, _MAX_SECONDS))
 
     def _script(self, hand: Hand) -> Script:
         return [self.seconds]

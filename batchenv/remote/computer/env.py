@@ -18,7 +18,7 @@ from batchenv.core.reset import ResetRequest
 from batchenv.core.seeds import Seed, row_seeds
 from batchenv.errors import BatchEnvError, EnvError, UsageError, blame, number, whole_number
 from batchenv.interop.foreign import ForeignRows
-from batchenv.remote.address import MOST_REMOTES, parse_remotes
+from batchenv.remote.address import MAX_REMOTES, parse_remotes
 from batchenv.remote.computer.actions import Done
 from batchenv.remote.computer.machines import (
     Episode,
@@ -67,7 +67,7 @@ class ComputerEnv(Batch, changes=()):
         settle_timeout: float = 2.0,
         render_mode: str | None = None,
     ) -> None:
-        num = whole_number("num", num, 1, MOST_REMOTES)
+        num = whole_number("num", num, 1, MAX_REMOTES)
         size = None if size is None else check_size(size)
         for name, function in (("setup", setup), ("check", check)):
             if not (function is None or callable(function)):
@@ -78,7 +78,7 @@ class ComputerEnv(Batch, changes=()):
             number("settle_timeout", settle_timeout, 0, 3600),
         )
         with contextlib.ExitStack() as stack:
-            threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(MOST_REMOTES))
+            threads = stack.enter_context(concurrent.futures.ThreadPoolExecutor(MAX_REMOTES))
             self._machines = self._start_machines(command, num, size, stack)
             rows = DesktopRows(self._machines, threads, setup, check, limit, settling)
             stack.callback(rows.give_up_work)

@@ -15,7 +15,7 @@ from batchenv.remote.rewarder import messages
 from batchenv.system.files import writing
 
 _VERSION = 1
-_LONGEST_LINE = 8 * messages.MOST_BYTES  # escaping can make a message six times as long
+_LONGEST_LINE = 8 * messages.MAX_BYTES  # escaping can make a message six times as long
 
 
 class RewardsWriter:

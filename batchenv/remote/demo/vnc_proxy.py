@@ -17,7 +17,7 @@ from batchenv.remote.server.viewers import Viewer
 
 _log = logging.getLogger("batchenv.server")
 _CONNECT_SECONDS = 10.0
-_MOST_UNSENT_BYTES = 1 << 22
+_MAX_UNSENT_BYTES = 1 << 22
 # What playback can decode, and the levels of compression. With no quality, there is no JPEG.
 _PLAYABLE = {
     wire.RAW,
@@ -116,7 +116,7 @@ class ProxiedViewer(Viewer):
         except RecordingError as error:
             self._recorder.fail(error)
         self._upstream.write(data)
-        if self._upstream.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+        if self._upstream.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             raise RemoteError("the server has stopped reading")
 
     def pause_writing(self) -> None:

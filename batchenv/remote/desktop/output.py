@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 
 _LONGEST_LINE = 1 << 16
-_MOST_BYTES = 1 << 20  # at one read; a program that prints faster waits
+_MAX_BYTES = 1 << 20  # at one read; a program that prints faster waits
 
 
 class Output:
@@ -28,7 +28,7 @@ class Output:
         texts: list[str] = []
         for fd, data in self._rests.items():
             with contextlib.suppress(BlockingIOError):
-                while len(data) < _MOST_BYTES and (more := os.read(fd, 1 << 16)):
+                while len(data) < _MAX_BYTES and (more := os.read(fd, 1 << 16)):
                     data += more
             *whole, rest = (data + b"\n" if is_last and data else data).split(b"\n")
             self._rests[fd] = rest[:_LONGEST_LINE]

@@ -16,7 +16,7 @@ from batchenv.remote.events import Event, KeyEvent, PointerEvent, typed
 from batchenv.remote.server.controller import TryAgain
 from batchenv.system.extras import require
 
-_VERSION, _MOST_FILE_BYTES = 1, 1 << 20
+_VERSION, _MAX_FILE_BYTES = 1, 1 << 20
 _AGAIN_SECONDS = 2.0  # after which an input that has changed nothing is given again
 
 
@@ -128,7 +128,7 @@ class Macro:
         path = Path(path)
         try:
             with path.open("rb") as file:
-                data = json.loads(file.read(_MOST_FILE_BYTES), object_pairs_hook=_unique)
+                data = json.loads(file.read(_MAX_FILE_BYTES), object_pairs_hook=_unique)
             if not isinstance(data, dict) or not isinstance(data.get("states"), dict):
                 raise ValueError(
                     'it must be like {"version": 1, "states": {"title": {"image": ...}}}'

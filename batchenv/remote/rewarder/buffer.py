@@ -10,8 +10,8 @@ from batchenv.remote.merge import TEXT, merge_info
 from batchenv.remote.rewarder import messages
 from batchenv.remote.rewarder.messages import Message
 
-MOST_EPISODES = 1024  # that wait to be popped; older ones count as skipped
-MOST_BYTES = 1 << 24  # of text and infos between two pops; more is dropped, but never a reward
+MAX_EPISODES = 1024  # that wait to be popped; older ones count as skipped
+MAX_BYTES = 1 << 24  # of text and infos between two pops; more is dropped, but never a reward
 ARTIFICIAL = "env_status.artificial.done"
 
 
@@ -111,15 +111,15 @@ class RewardBuffer:
                 if body["done"]:
                     episode.done, episode.info["reward_buffer.done_time"] = True, now
                     episode.info.pop(ARTIFICIAL, None)
-            if len(self._episodes) > MOST_EPISODES:
+            if len(self._episodes) > MAX_EPISODES:
                 waiting = (other for other in self._episodes.values() if other is not self._current)
                 self._discard(min(waiting, key=lambda other: other.id), as_skipped=True)
 
     def _has_room(self, message: Message) -> bool:
         self._bytes += message.size
-        if self._bytes > MOST_BYTES:
+        if self._bytes > MAX_BYTES:
             merge_info(self._notes, {"stats.messages.dropped": 1})
-        return self._bytes <= MOST_BYTES
+        return self._bytes <= MAX_BYTES
 
     def _find(self, id: int) -> _Episode:
         if id not in self._episodes:
@@ -141,7 +141,7 @@ class RewardBuffer:
         self._drop(episode.reward)
         if (
             as_skipped
-            and len(skipped := self._notes.setdefault("env_status.skipped", [])) < MOST_EPISODES
+            and len(skipped := self._notes.setdefault("env_status.skipped", [])) < MAX_EPISODES
         ):
             skipped.append(
                 {"episode_id": str(episode.id), "reward": episode.reward, "done": episode.done}

@@ -12,7 +12,7 @@ from typing import Any
 from batchenv.remote.rewarder import messages
 from batchenv.system.extras import require
 
-MOST_CONNECTIONS = 256
+MAX_CONNECTIONS = 256
 _QUIET = logging.Logger("batchenv.websockets", logging.CRITICAL)  # probes come and go by design
 
 
@@ -40,7 +40,7 @@ async def serve_websockets(
         given = ",".join(websocket.request.headers.get_all("authorization"))
         if not hmac.compare_digest(given.encode(errors="replace"), expected):
             await reject(websocket, messages.Composer(clock), "the password is wrong")
-        elif len(server.connections) > MOST_CONNECTIONS:
+        elif len(server.connections) > MAX_CONNECTIONS:
             await reject(websocket, messages.Composer(clock), "there are too many connections")
         else:
             await attend(websocket)
@@ -49,7 +49,7 @@ async def serve_websockets(
         handle,
         sock=listener,
         compression=None,
-        max_size=messages.MOST_BYTES,
+        max_size=messages.MAX_BYTES,
         close_timeout=0.5,
         logger=_QUIET,
     )

@@ -22,8 +22,8 @@ RESET_REPLY, PING_REPLY, ERROR = "v0.reply.env.reset", "v0.reply.control.ping", 
 RESETTING, RUNNING = "resetting", "running"
 OBSERVER_HEADER = "openai-observer"
 
-MOST_BYTES = 1 << 20
-MOST_NESTING = 32
+MAX_BYTES = 1 << 20
+MAX_NESTING = 32
 _NUMBER, _NONE = (int, float), type(None)
 _BODIES: dict[str, dict[str, Any]] = {
     RESET: {"env_id": (str, _NONE), "seed": (int, _NONE), "fps": (*_NUMBER, _NONE)},
@@ -66,8 +66,8 @@ def parse(data: str | bytes) -> Message:
     headers, body = envelope.get("headers"), envelope.get("body")
     if not isinstance(headers, dict) or not isinstance(body, dict):
         raise ProtocolError(f"it sent a {method} without headers or a body")
-    if nesting(body) > MOST_NESTING:
-        raise ProtocolError(f"it sent a {method} that is nested more than {MOST_NESTING} deep")
+    if nesting(body) > MAX_NESTING:
+        raise ProtocolError(f"it sent a {method} that is nested more than {MAX_NESTING} deep")
     fields: dict[str, Any] = {"message_id": int, "sent_at": _NUMBER}
     fields |= {"parent_message_id": int} if method.startswith("v0.reply.") else {}
     for part, kinds in ((headers, fields), (body, _BODIES[method])):

@@ -12,7 +12,7 @@ from batchenv.remote.rfb.decoders import Canvas
 from batchenv.remote.rfb.pixels import PixelFormat
 from batchenv.remote.rfb.wire import Rect, Steps, pack, unpack
 
-_MOST_RECTS = 256  # beyond which an update's damage is told as one box
+_MAX_RECTS = 256  # beyond which an update's damage is told as one box
 _LARGEST_CURSOR = 1024
 
 
@@ -112,7 +112,7 @@ def _read_update(canvas: Canvas) -> Steps[Updated]:
             yield from canvas.draw(rect, encoding)
             pixels += rect.width * rect.height
             rects.append(rect)
-            if len(rects) > _MOST_RECTS:
+            if len(rects) > _MAX_RECTS:
                 rects = [wire.bounding(rects)]
     return Updated(rects, pixels, resized)
 

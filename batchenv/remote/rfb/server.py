@@ -12,7 +12,7 @@ from batchenv.remote.rfb import wire
 from batchenv.remote.rfb.pixels import PixelFormat
 from batchenv.remote.rfb.wire import Rect, Steps, pack, unpack
 
-_MOST_ENCODINGS = 1024
+_MAX_ENCODINGS = 1024
 
 
 class Encodings(NamedTuple):
@@ -55,7 +55,7 @@ def read_messages() -> Steps[None]:
             yield PixelFormat.read((yield 19)[3:])
         elif kind == 2:
             (count,) = yield from unpack("xH")
-            wire.expect_at_most("a list of encodings", 4 * count, 4 * _MOST_ENCODINGS)
+            wire.expect_at_most("a list of encodings", 4 * count, 4 * _MAX_ENCODINGS)
             yield Encodings((yield from unpack(f"{count}i")))
         elif kind == 3:
             incremental, *box = yield from unpack("?4H")

@@ -21,8 +21,8 @@ NO_SECURITY, VNC_SECURITY = 1, 2
 FENCE_REQUEST, FENCE_FLAGS = 1 << 31, 0b011  # handling messages in order meets both blocking flags
 
 LONGEST_SIDE = 8192
-MOST_TEXT_BYTES = 1 << 16  # of a desktop's name, or a reason for a refusal
-MOST_CLIPBOARD_BYTES = 1 << 26  # which are skipped, not stored
+MAX_TEXT_BYTES = 1 << 16  # of a desktop's name, or a reason for a refusal
+MAX_CLIPBOARD_BYTES = 1 << 26  # which are skipped, not stored
 
 
 class Rect(NamedTuple):
@@ -94,7 +94,7 @@ def sized(what: str, limit: int) -> Steps[bytearray]:
 
 
 def text(what: str) -> Steps[str]:
-    raw = (yield from sized(what, MOST_TEXT_BYTES)).decode("utf-8", "replace")
+    raw = (yield from sized(what, MAX_TEXT_BYTES)).decode("utf-8", "replace")
     return "".join(filter(str.isprintable, raw))[:500]  # it may be shown on a terminal
 
 
@@ -105,7 +105,7 @@ def skip(length: int) -> Steps[None]:
 
 def skip_clipboard() -> Steps[None]:
     (length,) = yield from unpack("3xI")
-    expect_at_most("a clipboard text", length, MOST_CLIPBOARD_BYTES)
+    expect_at_most("a clipboard text", length, MAX_CLIPBOARD_BYTES)
     yield from skip(length)
 
 

@@ -20,8 +20,8 @@ from batchenv.remote.rewarder.messages import Message
 from batchenv.system.extras import require
 
 _log = logging.getLogger("batchenv.server")
-_MOST_UNSENT_BYTES = 1 << 22  # to one client, which is then dropped
-_MOST_REQUESTS = 64
+_MAX_UNSENT_BYTES = 1 << 22  # to one client, which is then dropped
+_MAX_REQUESTS = 64
 
 
 class Status(NamedTuple):
@@ -44,7 +44,7 @@ class Agent:
     def tell(self, method: str, body: dict[str, Any], **headers: Any) -> None:
         """It never waits."""
         transport = self.websocket.transport
-        if transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:
+        if transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
             transport.abort()
         else:
             self._write([self.websocket], self.compose(method, body, **headers)[1])
@@ -147,8 +147,8 @@ class AgentConn:
             request = AgentReset(agent, message, time.monotonic())
             if agent.is_observer:  # Universe's ask too, and wait for an episode's id
                 self.reply(request, messages.RESET_REPLY, {}, episode_id=self._described.episode_id)
-            elif len(self.requests) >= _MOST_REQUESTS:
-                return f"more than {_MOST_REQUESTS} resets are waiting"
+            elif len(self.requests) >= _MAX_REQUESTS:
+                return f"more than {_MAX_REQUESTS} resets are waiting"
             else:
                 self.requests.append(request)
                 self._wake()

@@ -14,7 +14,7 @@ from batchenv.remote.rewarder import messages
 from batchenv.remote.server.agents import AgentConn, AgentReset, Status
 
 _log = logging.getLogger("batchenv.server")
-MOST_FPS = 60
+MAX_FPS = 60
 _TRIES, _FAILED_CHECKS = 5, 6
 _CHECK_SECONDS = 1.0
 
@@ -144,8 +144,8 @@ class EnvController:
         refusal = None
         if not self._program.knows(env_id or ""):
             refusal = f"this server has {self._program.env_id}, and no env {env_id!r:.200}"
-        elif not 0.01 <= fps <= MOST_FPS:
-            refusal = f"fps must be from 0.01 to {MOST_FPS}; got {fps}"
+        elif not 0.01 <= fps <= MAX_FPS:
+            refusal = f"fps must be from 0.01 to {MAX_FPS}; got {fps}"
         elif seed is not None and (isinstance(seed, bool) or not 0 <= seed < 2**63):
             refusal = f"a seed must be from 0 to 2**63; got {seed}"
         elif after > 2**53:

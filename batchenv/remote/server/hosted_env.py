@@ -28,7 +28,7 @@ from batchenv.remote.server.keyboard import Keyboard
 from batchenv.remote.wrappers import STEP_KEY
 from batchenv.system.nesting import nesting
 
-_MOST_INFO_BYTES = 1 << 16
+_MAX_INFO_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -177,5 +177,5 @@ def _fitting(info: dict[str, Any]) -> dict[str, Any]:
         text = json.dumps(info, default=messages.plain, skipkeys=True) if info else "{}"
     except (ValueError, RecursionError):
         return {}
-    fits = len(text) <= _MOST_INFO_BYTES and nesting(info) < messages.MOST_NESTING - 2
+    fits = len(text) <= _MAX_INFO_BYTES and nesting(info) < messages.MAX_NESTING - 2
     return info if fits else {}

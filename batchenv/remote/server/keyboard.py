@@ -8,8 +8,8 @@ from collections.abc import Hashable
 
 from batchenv.remote.events import KeyEvent
 
-_MOST_KEYS = 256  # down at once
-_MOST_STEPS = 1024  # that wait in synchronous mode
+_MAX_KEYS = 256  # down at once
+_MAX_STEPS = 1024  # that wait in synchronous mode
 
 
 class Keyboard:
@@ -26,7 +26,7 @@ class Keyboard:
                 was_down = (source, event.keysym) in self._down
                 self._down.pop((source, event.keysym), None)
                 return was_down
-            if len(self._down) < _MOST_KEYS and len(self._tapped) < _MOST_KEYS:
+            if len(self._down) < _MAX_KEYS and len(self._tapped) < _MAX_KEYS:
                 self._down[source, event.keysym] = self._tapped[event.keysym] = None
             return False
 
@@ -42,5 +42,5 @@ class Keyboard:
             return list(keys)
 
     def queue_step(self) -> None:
-        if len(self.steps) < _MOST_STEPS:
+        if len(self.steps) < _MAX_STEPS:
             self.steps.append(self.take())

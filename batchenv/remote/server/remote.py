@@ -10,7 +10,7 @@ from batchenv.errors import number
 from batchenv.remote.address import Address, expect_safe
 from batchenv.remote.io_thread import IoThread
 from batchenv.remote.server.agents import AgentConn, Status
-from batchenv.remote.server.controller import MOST_FPS, EnvController, Program
+from batchenv.remote.server.controller import MAX_FPS, EnvController, Program
 from batchenv.system.sockets import listen
 
 _log = logging.getLogger("batchenv.server")
@@ -26,11 +26,11 @@ class Remote(contextlib.AbstractContextManager):  # type: ignore[type-arg]
         host: str,
         password: str,
         rewarder_port: int = 0,
-        fps: float = MOST_FPS,
+        fps: float = MAX_FPS,
         idle_timeout: float | None = None,
     ) -> None:
         expect_safe(host, password)
-        fps, self._idle_timeout = number("fps", fps, 0.01, MOST_FPS), idle_timeout
+        fps, self._idle_timeout = number("fps", fps, 0.01, MAX_FPS), idle_timeout
         with contextlib.ExitStack() as undo:
             listener = undo.enter_context(listen(host, rewarder_port, "agents"))
             self._io = io = IoThread()

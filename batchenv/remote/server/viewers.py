@@ -12,7 +12,7 @@ from batchenv.errors import RemoteError
 from batchenv.remote.rfb.server import Admitted, RfbServer
 
 _log = logging.getLogger("batchenv.server")
-MOST_VIEWERS = 64
+MAX_VIEWERS = 64
 HANDSHAKE_SECONDS = 60.0  # a person may have to type the password
 
 
@@ -37,7 +37,7 @@ class Viewer(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
         self._deadline = asyncio.get_running_loop().call_later(HANDSHAKE_SECONDS, transport.abort)
-        if len(self._viewers) >= MOST_VIEWERS:  # strangers must not be able to keep others out
+        if len(self._viewers) >= MAX_VIEWERS:  # strangers must not be able to keep others out
             next((v for v in self._viewers if not v.is_admitted), self).drop()
         self._viewers.append(self)
         self.data_received(b"")

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from batchenv.errors import UsageError
-from batchenv.service.http.json_values import MOST_NESTING
+from batchenv.service.http.json_values import MAX_NESTING
 from batchenv.system.extras import require
 
 MEDIA_TYPE = "application/vnd.batchenv"
@@ -45,11 +45,9 @@ def pack(value: Any) -> bytes:
             return item
         if isinstance(item, bytes):
             return {"bytes": [len(item), store(item, len(item))]}
-        if depth < MOST_NESTING and isinstance(item, Mapping):
+        if depth < MAX_NESTING and isinstance(item, Mapping):
             return {"dict": [[node(k, depth + 1), node(v, depth + 1)] for k, v in item.items()]}
-        if depth < MOST_NESTING and (
-            isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
-        ):
+        if depth < MAX_NESTING and (isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0):
             children = [node(child, depth + 1) for child in item]
             if isinstance(item, list):
                 return children
@@ -75,8 +73,8 @@ def unpack(data: bytes) -> Any:
         return memoryview(data)[start + offset : start + offset + length]
 
     def value(node: Any, depth: int) -> Any:
-        if depth > MOST_NESTING + 1:
-            raise ValueError(f"it is nested more than {MOST_NESTING} deep")
+        if depth > MAX_NESTING + 1:
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
         if not isinstance(node, dict):
             return [value(child, depth + 1) for child in node] if isinstance(node, list) else node
         ((kind, content),) = node.items()

@@ -45,7 +45,7 @@ from batchenv.system.http_link import HttpLink
 _log = logging.getLogger("batchenv.server")
 HARMLESS_ARGUMENTS = ("max_episode_steps",)
 _CLOSE_SECONDS = 30.0
-_MOST_STUCK = 1024
+_MAX_STUCK = 1024
 _LONGEST_TEXT = 1 << 16
 
 
@@ -152,7 +152,7 @@ class InstanceTable:
         self._stuck = [closing for closing in self._stuck if not closing.done()]
         for id, entry in self._entries.copy().items():
             is_stuck = entry.instance is None and time.monotonic() - entry.used > self.timeout
-            if is_stuck and len(self._stuck) < _MOST_STUCK:
+            if is_stuck and len(self._stuck) < _MAX_STUCK:
                 self._stuck.append(_retire(self._entries, self._lock, id))
 
     def _may_import(self, env_id: str) -> bool:

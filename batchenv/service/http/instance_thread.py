@@ -10,7 +10,7 @@ from typing import Any
 from batchenv.errors import BatchEnvError, EnvError
 from batchenv.system.executor import SerialExecutor
 
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 
 
 class BusyError(BatchEnvError):
@@ -19,8 +19,8 @@ class BusyError(BatchEnvError):
 
 def submit(thread: SerialExecutor, function: Callable[[], Any]) -> Future[Any]:
     """Have ``function`` called, unless whoever asked has given up by then."""
-    if thread.backlog >= _MOST_WAITING:
-        raise BusyError(f"{_MOST_WAITING} requests are waiting for this instance already")
+    if thread.backlog >= _MAX_WAITING:
+        raise BusyError(f"{_MAX_WAITING} requests are waiting for this instance already")
     future: Future[Any] = Future()
 
     def call() -> None:

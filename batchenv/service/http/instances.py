@@ -30,7 +30,7 @@ from batchenv.system.files import replace_file
 from batchenv.types import ValType
 from batchenv.wrappers.statistics import EpisodeTotals
 
-_MOST_PICTURES, _RECENT_EPISODES = 100_000, 200
+_MAX_PICTURES, _RECENT_EPISODES = 100_000, 200
 
 
 class Instance:
@@ -105,8 +105,8 @@ class Instance:
         raise NotImplementedError
 
     def render(self) -> Path:
-        if self._pictures >= _MOST_PICTURES:
-            raise RecordingError(f"an instance renders at most {_MOST_PICTURES:,} pictures")
+        if self._pictures >= _MAX_PICTURES:
+            raise RecordingError(f"an instance renders at most {_MAX_PICTURES:,} pictures")
         data, directory = png(self.picture()), inside(self._root, f"monitor/{self.id}/rendered")
         path = directory / f"{self._pictures}.png"
         for target in (path, directory / "latest.png"):

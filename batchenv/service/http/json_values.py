@@ -16,7 +16,7 @@ from batchenv.system.extras import require
 from batchenv.system.nesting import nesting
 from batchenv.types import DictType, ObjectType, TensorType, TupleType, ValType
 
-MOST_NESTING = 32
+MAX_NESTING = 32
 _HUGE = 1e100  # for infinity, as in gym-http-api
 
 
@@ -31,12 +31,12 @@ def loads(data: bytes, what: str = "the body") -> Any:
     try:
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         value = _decode(text) if data.strip() else None
-        if data.count(b"[") + data.count(b"{") > MOST_NESTING and nesting(value) > MOST_NESTING:
+        if data.count(b"[") + data.count(b"{") > MAX_NESTING and nesting(value) > MAX_NESTING:
             raise RecursionError
     except ValueError as error:
         raise UsageError(f"{what} is not valid JSON: {error}") from None
     except RecursionError:
-        raise UsageError(f"{what} is nested more than {MOST_NESTING} deep") from None
+        raise UsageError(f"{what} is nested more than {MAX_NESTING} deep") from None
     return value
 
 
@@ -52,7 +52,7 @@ def plain(value: Any, depth: int = 0) -> Any:
         if value.dtype.kind in "biu" or (value.dtype.char in "efd" and np.isfinite(value).all()):
             return value.tolist()
         return plain((value.astype(float) if value.dtype.kind == "f" else value).tolist(), depth)
-    if depth < MOST_NESTING:
+    if depth < MAX_NESTING:
         value = value._asdict() if hasattr(value, "edge_links") else value
         if isinstance(value, Mapping):
             return {str(key): plain(item, depth + 1) for key, item in value.items()}

@@ -27,7 +27,7 @@ from batchenv.system.web_guard import PAGE_HEADERS, expect_token
 LARGEST_BODY = 1 << 24
 _BODY_SECONDS, _GOODBYE_SECONDS = 60.0, 3
 _FIRST_REQUEST_SECONDS, _KEEP_ALIVE_SECONDS = 10.0, 600
-_MOST_CONNECTIONS = 1000
+_MAX_CONNECTIONS = 1000
 _GLANCE_SECONDS = 0.0004  # for which the loop waits for a step: waking it again takes half as long
 _STEPPING = re.compile(r"/v1/envs/([^/]+)/(step|act)")
 _PAGE = {"/": "page.html", "/page.js": "page.js", "/page.css": "page.css"}
@@ -234,7 +234,7 @@ class Server:
             ws="none",
             proxy_headers=False,
             server_header=False,
-            limit_concurrency=_MOST_CONNECTIONS,
+            limit_concurrency=_MAX_CONNECTIONS,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             http=_protocol(),
             timeout_graceful_shutdown=_GOODBYE_SECONDS,

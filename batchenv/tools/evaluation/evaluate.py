@@ -18,7 +18,7 @@ from batchenv.core.env import Env, expect_env
 from batchenv.core.policy import Policy
 from batchenv.core.reset import can_restart, reset
 from batchenv.core.saved import StateError
-from batchenv.errors import MOST_ROWS, BatchEnvError, NoMethodError, UsageError, whole_number
+from batchenv.errors import MAX_ROWS, BatchEnvError, NoMethodError, UsageError, whole_number
 from batchenv.recorders.video import VideoRecorderWrapper, film_options
 from batchenv.system.interrupts import Uninterrupted
 from batchenv.system.progress_bar import progress_bar
@@ -71,7 +71,7 @@ def evaluate(
     expect_env(env, "env")
     keys = SUCCESS_KEYS if success_key is None else (success_key,)
     run = Playthrough(
-        whole_number("episodes", episodes, 1, MOST_ROWS),
+        whole_number("episodes", episodes, 1, MAX_ROWS),
         whole_number("seed", seed, 0),
         whole_number("max_steps", max_steps, 1),
         keys,

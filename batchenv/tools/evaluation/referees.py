@@ -29,7 +29,7 @@ from batchenv.pool.env import WorkerBatch
 from batchenv.tools.evaluation import tasks
 from batchenv.tools.evaluation.gym_referee import GymReferee, shadow
 from batchenv.tools.evaluation.outcomes import FINGERPRINT_STEPS, EpisodeScore
-from batchenv.twins.base import HandedOverRows
+from batchenv.twins.hand_over import HandedOverRows
 from batchenv.twins.lifted import LiftedTwin
 from batchenv.wrappers.normalize import Normalizer
 
