@@ -473,7 +473,7 @@ def test_an_interrupted_step_of_an_env_that_counts_nothing_is_a_jump():
 def test_mistakes_in_a_subclass_are_named():
     with pytest.raises(batchenv.BatchEnvError, match="some of .*'rewards'.*got 'reward'"):
         type("Misspelt", (Wrapper,), {}, changes="reward")
-    with pytest.raises(batchenv.BatchEnvError, match="within on_step"):
+    with pytest.raises(batchenv.BatchEnvError, match="only inside on_step"):
         Told(CountingEnv()).truncate([True])
     with pytest.raises(batchenv.BatchEnvError, match="keeps must be"):
         StepWrapper(CountingEnv(), keeps="all")

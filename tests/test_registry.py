@@ -141,7 +141,7 @@ def test_auto_stays_in_process_where_a_worker_would_give_other_results(
     monkeypatch.setitem(SETTINGS, "bonus", 5)
     env = batchenv.make(slow_id, 2)
     env.act([0, 0])
-    assert env.observe()[0].tolist() == [5, 5] and "other results" in caplog.text
+    assert env.observe()[0].tolist() == [5, 5] and "different results" in caplog.text
     monkeypatch.setattr(gymnasium.registry[slow_id], "entry_point", Unseedable)
     with batchenv.make(slow_id, 2) as env:
         assert workers_of(env) == 2

@@ -68,7 +68,7 @@ class Mover:
     def __init__(self, reason: str | None, ties: Ties) -> None:
         self.reason = reason
         if sys.platform != "linux" or not hasattr(os, "fork"):
-            self.reason = "only on Linux is it safe to fork them"
+            self.reason = "moving them needs fork, which is safe only on Linux"
         self.is_timing = self.reason is None
         self._constants = ties.constants
         self._values: list[Any] = []
@@ -102,7 +102,7 @@ class Mover:
         )
         if not workers:
             self.reason = (
-                f"a step of them all takes {seconds * 1e6:,.0f} µs, too little to share out"
+                f"a step of all the envs takes {seconds * 1e6:,.0f} µs, too short for workers"
             )
             return None
         return self._fork(rows, workers)

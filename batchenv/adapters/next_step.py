@@ -26,7 +26,7 @@ class NextStepper(Stepper):
         if env.num == 1 or env._stack_traits.can_hold:
             return
         if not env._stack_traits.allows_dummy_steps:
-            why = "a recorder or EpisodeStatistics in this env would take it for a real one"
+            why = "a recorder or EpisodeStatistics in this env would count it as a real step"
             fix = "Use Gymnasium's own wrapper for that, above the adapter, or"
         elif not can_restart(env):
             why = "this env cannot skip a step in one row, or reset one row alone"

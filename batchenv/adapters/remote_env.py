@@ -21,7 +21,7 @@ from batchenv.interop.gym_api import LeftInPlace
 
 def _refuse_change(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
     raise UsageError(
-        "this is a copy of what an env has, so the env would not see a change to it. Assign a new "
+        "this value is a copy from a worker, so changing it would not change the env. Assign a new "
         "value to the attribute; or keep the envs in this process, with workers=0"
     )
 

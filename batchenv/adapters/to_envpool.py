@@ -147,7 +147,7 @@ class ToEnvPool(Adapter):
     def _finished(self) -> list[_PartState]:
         if len(self._sent) < self._parts_per_batch:
             fix = "send actions for the rows received" if self._has_started else "call async_reset"
-            raise UsageError(f"recv would wait for ever, since too few rows are stepping; {fix}")
+            raise UsageError(f"recv would wait forever, since too few rows are stepping; {fix}")
         # `_sent` is in the order of sending, so the part that has waited longest comes first.
         finished = set(ready(self._sent, self._parts_per_batch))
         states = [state for env, state in self._sent.items() if env in finished]
@@ -168,7 +168,7 @@ class ToEnvPool(Adapter):
     def get_info(self) -> list[dict[str, Any]]:
         """Return the envs' own infos for the rows of the last ``recv``. Call before ``send``."""
         if not self._received or any(state.env in self._sent for state in self._received):
-            raise UsageError("get_info belongs between recv and send")
+            raise UsageError("call get_info after recv and before send")
         return [info for state in self._received for info in state.infos()]
 
     def send(self, action: Any, env_id: Any = None) -> None:
@@ -207,13 +207,14 @@ class ToEnvPool(Adapter):
             is_kept = self._taken is not None and state in self._received
             if state.env in self._sent or is_kept or not self._has_started:
                 raise UsageError(
-                    "these have not been received; call recv, and pass the env_id that it gives",
+                    "these rows have not been received; call recv, and pass the env_id that it "
+                    "returns",
                     rows,
                 )
             if missing := [row for row in rows if row not in place]:
                 raise UsageError(
                     f"{name_rows(rows)} step together, but env_id lacks {name_rows(missing)}; "
-                    "pass the env_id that recv gave"
+                    "pass the env_id that recv returned"
                 )
             places[state] = [place[row] for row in rows]
         return places
@@ -256,7 +257,7 @@ class ToEnvPool(Adapter):
         has_same_parts = [len(part[1]) for part in parts] == [x.env.num for x in self._states]
         if not (has_same_parts and np.array_equal(rows["row"], np.arange(self.num_envs))):
             raise StateError(
-                "a ToEnvPool takes only a state of a ToEnvPool that has the same parts"
+                "a ToEnvPool can load only a state that a ToEnvPool with the same parts saved"
             )
         pairs = list(zip(self._states, parts, strict=True))
 

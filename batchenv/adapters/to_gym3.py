@@ -68,7 +68,7 @@ def _space(space: ValType) -> Any:
     is_discrete = isinstance(eltype, Discrete)
     if not isinstance(space, TensorType) or (is_discrete and np.any(np.less(eltype.start, 0))):  # type: ignore[union-attr]
         raise UsageError(
-            f"gym3 has no space like {space}; turn it into dicts of reals, or of integers from 0, "
+            f"gym3 has no space like {space}; turn it into dicts of floats, or of integers from 0, "
             "with FlattenObservation, TransformObservation or TransformAction"
         )
     name = space.eltype.dtype_name

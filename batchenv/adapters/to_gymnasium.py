@@ -23,7 +23,7 @@ from batchenv.system.extras import require
 if TYPE_CHECKING:
     import gymnasium
 else:
-    gymnasium = require("gymnasium", "showing an env to Gymnasium")
+    gymnasium = require("gymnasium", "adapting an env to Gymnasium")
 
 Mode = gymnasium.vector.AutoresetMode
 

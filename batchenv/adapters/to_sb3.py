@@ -161,7 +161,8 @@ class ToSB3VecEnv(VectorAdapter, VecEnv):  # type: ignore[misc]
         rows, num = self._rows(indices), self.num_envs
         if len(set(rows)) < num:
             raise UsageError(
-                f"this env's rows are one batch, so {method_name} is called on all; drop indices"
+                f"this env's rows are one batch, so {method_name} is called on all of them; leave "
+                "out indices"
             )
         each = {key: [value] * num for key, value in method_kwargs.items()}
         results = self._adapted.callmethod(

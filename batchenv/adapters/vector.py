@@ -61,7 +61,10 @@ class VectorAdapter(Adapter):
         if isinstance(env, list | tuple):
             self._use(self._make(list(env), workers, accelerate, pool))
         elif workers is not None or accelerate is not None or pool:
-            raise UsageError("a pool's options go with a list of functions; give them to make")
+            raise UsageError(
+                "pool options apply only to a list of env functions; pass them to batchenv.make "
+                "instead"
+            )
         else:
             expect_env(env, "env")
             self._use(env)  # type: ignore[arg-type]
@@ -104,7 +107,7 @@ class VectorAdapter(Adapter):
     def env(self) -> Env:
         """The batch beneath the adapter."""
         if self._mover is not None:
-            self._mover.forbid("the program has taken the adapter's `env`")
+            self._mover.forbid("the program has accessed the adapter's `env`")
         return self._adapted
 
     @property
@@ -119,7 +122,7 @@ class VectorAdapter(Adapter):
         call_real_envs(env, RowCall("has_attribute", ("spec",)), [0])
         backend = None if self._source is None else self._source._backend
         if isinstance(backend, Twin):
-            backend = backend.hand_over("the program has taken the adapter's `envs`")
+            backend = backend.hand_over("the program has accessed the adapter's `envs`")
         if isinstance(backend, HandedOverRows):
             backend.keep_for_good()
         if isinstance(backend, GymRows):
@@ -186,7 +189,9 @@ class VectorAdapter(Adapter):
         if self._mover is not None and self._mover.reason and not self._has_moved:
             notes.append(f"The envs stay in this process, since {self._mover.reason}.")
         elif self._mover is not None and self._mover.is_timing:
-            notes.append("The envs will move to workers, if their first steps show that to pay.")
+            notes.append(
+                "The envs will move to workers, if their first steps show that this is faster."
+            )
         if self._pauser.pauses:
             notes.append("Torch's idle threads are paused during each step, which was faster.")
         return notes

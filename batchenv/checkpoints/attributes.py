@@ -166,7 +166,7 @@ class Attributes:
         except NotPlainError as error:
             raise untrusted(f"the state of {self._name}", error) from None
         if len(saved_values) != len(values):
-            raise StateError(f"the saved {self._name} had other wrappers than this one has")
+            raise StateError(f"the saved {self._name} had different wrappers from this one")
         kept = [[*names, *new_names.get(str(i), ())] for i, names in enumerate(set_up)]
         restore_owners = self.plan_assignments(saved_values, values, kept)
 
@@ -233,7 +233,7 @@ class Attributes:
                     continue
                 if not path.startswith(GIVEN_LATER):
                     raise StateError(
-                        f"the saved {self._name} was made with another {name} than this one; make "
+                        f"the saved {self._name} was made with a different {name}; make "
                         "the env as it was made when the state was saved"
                     )
                 unlinked.append(path)

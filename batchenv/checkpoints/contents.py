@@ -94,7 +94,7 @@ def contents_of(value: Any) -> Any:
 def expect_fillable(path: str, value: Any, contents: Any) -> None:
     is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
     if is_read_only and contents != contents_of(value):
-        raise StateError(f"the read-only array {path} has other values than the saved one had")
+        raise StateError(f"the read-only array {path} has different values from the saved one")
 
 
 def fill(value: Any, contents: Any, kept_names: Collection[str] = ()) -> None:

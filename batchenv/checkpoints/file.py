@@ -54,7 +54,7 @@ def read(file: Path | io.BytesIO, path: str, trusted: bool) -> tuple[Saved, str]
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise RecordingError(f"cannot read {path}: {error.strerror}") from error
     except Exception as error:
-        raise RecordingError(f"{path} is damaged, or is no saved state: {error!r}") from error
+        raise RecordingError(f"{path} is damaged, or is not a saved state: {error!r}") from error
 
 
 def _as_data(saved: Saved) -> dict[str, Any]:

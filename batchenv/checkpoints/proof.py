@@ -125,7 +125,7 @@ def _compare(subject: ProofSubject, truth: _Run, replay: _Run) -> None:
     if replay.results != truth.results:
         pairs = zip(truth.results, replay.results, strict=False)
         step = next((i for i, (a, b) in enumerate(pairs, 1) if a != b), len(replay.results))
-        raise InexactError(_refusal(subject, _differs(f"other results at step {step}")).message)
+        raise InexactError(_refusal(subject, _differs(f"different results at step {step}")).message)
     keys = [key for key in truth.infos if truth.infos[key] != replay.infos.get(key)]
     if keys:
         # A value that also differs without any restore, as a clock does, is no part of the state.
@@ -137,8 +137,8 @@ def _compare(subject: ProofSubject, truth: _Run, replay: _Run) -> None:
 
 def _differs(what: str) -> str:
     return (
-        f"a restored copy gave {what}. Some of its state is outside its attributes, as in a "
-        "simulator that it reaches by a number, a global variable, a file, or the order of a set"
+        f"a restored copy gave {what}. Some of its state is outside its attributes, such as in "
+        "a simulator that it refers to by id, a global variable, a file, or the order of a set"
     )
 
 

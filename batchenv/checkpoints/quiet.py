@@ -25,7 +25,7 @@ from batchenv.system.locks import Locks, holding, locks_of
 
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 5.0
-_ADVICE = "Set a flag there instead, and have the loop that steps the env do it after the step"
+_ADVICE = "Set a flag there instead, and save or restore in your main loop, between steps"
 _MOVING_METHODS = frozenset(
     {
         "act",
@@ -54,8 +54,8 @@ def between_steps(env: Env, action: Callable[[], _T], *, can_repeat: bool) -> _T
     me = threading.get_ident()
     if _has_interrupted_a_call(stack) or any(_checkpointing.get(key) == me for key in stack):
         raise StateError(
-            "this env is in the middle of a call, as it may be when a signal handler runs, so it "
-            f"has no whole state to save or to replace. {_ADVICE}"
+            "this env is in the middle of a call, as it may be when a signal handler runs, so its "
+            f"state cannot be saved or restored now. {_ADVICE}"
         )
     unguarded = _unguarded_layers(env)
     outermost_lock = next(filter(None, map(locks_of, layers(env))), None)

@@ -212,6 +212,6 @@ def expect_same_settings(name: str, saved: Settings, own: Settings) -> None:
         )
         now = f"another {key}" if now == was else now
         raise StateError(
-            f"the state is of {name} with {was}, and this one has {now}; make the env as it was "
-            "made when the state was saved"
+            f"the state was saved from {name} with {was}, and this one has {now}; make the env as "
+            "it was made when the state was saved"
         )

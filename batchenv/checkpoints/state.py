@@ -97,7 +97,8 @@ def set_state(
     rows = _rows_of(source, env.num, state.num)
     if state._spaces != _describe_spaces(env):
         raise StateError(
-            f"the state is of an env with {state._spaces}, and this one has {_describe_spaces(env)}"
+            f"the state was saved from an env with {state._spaces}, and this one has "
+            f"{_describe_spaces(env)}"
         )
     between_steps(env, lambda: _restore(env, adapter, state, rows), can_repeat=False)
 
@@ -173,7 +174,10 @@ def _env_and_adapter(given: Any) -> tuple[Env, Adapter | None]:
 
 def _rows_of(source: Any, num: int, saved: int) -> np.ndarray:
     if source is None and saved != num:
-        raise StateError(f"the state has {saved} rows, and the env {num}; say which with source=")
+        raise StateError(
+            f"the state has {saved} rows, and the env {num}; choose the saved row for each with "
+            "source="
+        )
     try:
         rows = np.arange(num) if source is None else np.asarray(source)
     except ValueError:  # it is ragged, and is refused below

@@ -52,8 +52,8 @@ class Layer:
     def _placed_otherwise(self) -> StateError:
         return StateError(
             f"{self.kind} keeps state for all of its rows together, so it must be restored with as "
-            "many workers as it was saved with, and rows cannot move between them. To lift that, "
-            "put it above the pool"
+            "many workers as it was saved with, and rows cannot move between them. To avoid this "
+            "limit, put it around the pool"
         )
 
 

@@ -40,8 +40,8 @@ def kind_as_text(kind: str, settings: Mapping[str, Any]) -> str:
 def expect_same_text(saved: str, own: str) -> None:
     if _normalized(saved) != _normalized(own):
         raise StateError(
-            f"the state is of {saved}, and the env is {own}; make the env as it was made when the "
-            "state was saved"
+            f"the state was saved from {saved}, but the env is {own}; make the env as it was made "
+            "when the state was saved"
         )
 
 
@@ -62,7 +62,9 @@ def expect_same_numbers(saved: Sequence[str], wrappers: Sequence[Any]) -> None:
         own = getattr(wrapper, "_saved_kwargs", {})
         for key, _, value in (each.partition("=") for each in listed.split(", ")):
             if key in own and _normalized(repr(own[key])) != value:
-                raise StateError(f"the state is of {text}, and the env has {key}={own[key]!r}")
+                raise StateError(
+                    f"the state was saved with {text}, but the env has {key}={own[key]!r}"
+                )
 
 
 def plan_attributes(
@@ -82,7 +84,7 @@ def plan_attributes(
     except NotPlainError as error:
         raise untrusted(f"the state of {type(owners[-1]).__name__}", error) from None
     if len(saved) != len(owners):
-        raise StateError(f"the saved {type(owners[-1]).__name__} had other wrappers or spaces")
+        raise StateError(f"the saved {type(owners[-1]).__name__} had different wrappers or spaces")
     generators = [own["_np_random"] for own, _ in saved[: len(spaces)]]
     saved = saved[len(spaces) :]
     fills, kept = [], []

@@ -31,7 +31,7 @@ def add_wrappers(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="Gymnasium's, MiniGrid's, batchenv's or FILE.py:NAME, "
+        help="a wrapper from Gymnasium, MiniGrid or batchenv, or FILE.py:NAME, "
         "such as 'FrameStackObservation(4)'; may be repeated",
     )
 
@@ -60,7 +60,7 @@ def open_env(
     wrappers = [find_wrapper(_as_import_path(text)) for text in args.wrapper]
     is_outer = [is_for_batches(each) or not is_gymnasium(args.id) for each in wrappers]
     if is_outer != sorted(is_outer):
-        raise UsageError("Gymnasium's wrappers go beneath batchenv's, so name them first")
+        raise UsageError("Gymnasium's wrappers go inside batchenv's wrappers, so name them first")
     inner = wrappers[: is_outer.count(False)]
     flags = {"accelerate": getattr(args, "accelerate", False), "wrappers": inner}
     given = {name: value for name, value in flags.items() if value}

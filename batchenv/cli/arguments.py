@@ -112,7 +112,7 @@ def add_placement(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
         choices=["auto"],
-        help="run the env's twin, which is faster and the same; with auto, only if it has one",
+        help="run the env's twin, a faster exact copy; with auto, only if there is one",
     )
 
 
@@ -142,7 +142,7 @@ def add_video(parser: argparse.ArgumentParser, help: str) -> None:
         type=at_least(1),
         default=1,
         metavar="N",
-        help="film every Nth episode of a row",
+        help="record a video of every Nth episode of a row",
     )
     group.add_argument("--fps", type=positive, help="(default: the env's own rate)")
     group.add_argument(
@@ -158,7 +158,8 @@ def add_web(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
         metavar="[HOST:]PORT",
-        help="use a browser, not a window. It goes after ID; another host needs $BATCHENV_TOKEN",
+        help="use a browser instead of a window; put this after ID. "
+        "Any host but loopback needs $BATCHENV_TOKEN",
     )
 
 
@@ -171,7 +172,9 @@ def import_module(name: str) -> None:
 
 def refuse_remote(args: argparse.Namespace) -> None:
     if is_remote(args.id):
-        raise UsageError("a remote runs in real time, so this cannot judge it; try `run --profile`")
+        raise UsageError(
+            "a remote runs in real time, so this command does not apply to it; try `run --profile`"
+        )
 
 
 def check_video(args: argparse.Namespace) -> None:

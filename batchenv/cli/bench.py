@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds",
         type=arguments.positive,
         default=2.0,
-        help="how long to time each way (default: %(default)s)",
+        help="how long to time each configuration (default: %(default)s)",
     )
     arguments.add_cluster(parser, "also time the rows on this Ray cluster")
     arguments.add_json(parser)

@@ -22,7 +22,9 @@ _WRITERS = {"dataset": write_dataset, "pickles": write_pickles}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_recording(parser)
     parser.add_argument("target", metavar="OUT", type=Path, help="a new or empty directory")
-    parser.add_argument("--to", choices=list(_WRITERS), help="(default: the one that DIR is not)")
+    parser.add_argument(
+        "--to", choices=list(_WRITERS), help="(default: the other format than DIR's)"
+    )
 
 
 def main(args: argparse.Namespace) -> int:

@@ -15,7 +15,9 @@ from batchenv.remote.keysyms import name_of
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    add = actions.add_parser("record", help="stand between viewers and a remote").add_argument
+    add = actions.add_parser(
+        "record", help="record what VNC viewers do on a remote, through a proxy"
+    ).add_argument
     add("directory", nargs="?", default="demos", metavar="DIR", help="(default: %(default)s)")
     add(
         "-r",
@@ -39,7 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PORT",
         help="(default: %(default)s)",
     )
-    add("--bot-demonstration", action="store_true", help="record the screen with no viewer too")
+    add(
+        "--bot-demonstration",
+        action="store_true",
+        help="also record the screen while no viewer is connected",
+    )
     add("-v", "--verbose", action="count", default=0)
 
     export = actions.add_parser("export", help="turn recordings into trajectories")
@@ -59,9 +65,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="the keys of an action (default: all that were used)",
     )
-    add("--size", type=arguments.size, metavar="WxH", help="keep this much of the top left")
+    add(
+        "--size",
+        type=arguments.size,
+        metavar="WxH",
+        help="crop the screen to this size, from its top left",
+    )
     add("--dataset", action="store_true", help="write a dataset, which is far smaller than pickles")
-    add("--video", dest="films", metavar="DIR", help="also film each episode into this directory")
+    add(
+        "--video",
+        dest="films",
+        metavar="DIR",
+        help="also write a video of each episode into this directory",
+    )
 
 
 def main(args: argparse.Namespace) -> int:

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{name}", metavar="MODULE:FUNCTION", help=f"reads the {screen} off the screen"
         )
     add("--ready", metavar="FILE", help="a macro that leads from the launch to play")
-    add("--max-steps", type=arguments.at_least(1), help="cut an episode after this many frames")
+    add(
+        "--max-steps", type=arguments.at_least(1), help="truncate an episode after this many frames"
+    )
     add("--no-cursor", action="store_true", help="show no mouse cursor")
     add(
         "-e",

@@ -24,14 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=arguments.at_least(0), default=0, help="episode k gets this seed + k"
     )
-    parser.add_argument("--num", type=whole, help="rows to play them in (default: 4 for each core)")
     parser.add_argument(
-        "--max-steps", type=whole, default=100_000, help="of one episode (default: %(default)s)"
+        "--num", type=whole, help="how many episodes to run at once (default: 4 for each core)"
     )
-    parser.add_argument("--success-key", metavar="KEY", help="the info key that tells a success")
+    parser.add_argument(
+        "--max-steps",
+        type=whole,
+        default=100_000,
+        help="the most steps in one episode (default: %(default)s)",
+    )
+    parser.add_argument("--success-key", metavar="KEY", help="the info key that reports success")
     arguments.add_placement(parser)
     arguments.add_json(parser)
-    recorders.add_arguments(parser, "film the episodes of row 0 into this directory")
+    recorders.add_arguments(parser, "write videos of row 0's episodes into this directory")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--monitor",
         metavar="DIR",
-        help="write statistics, and film some episodes, as gym's Monitor did",
+        help="write statistics, and videos of some episodes, as gym's Monitor did",
     )
     add("--resume", action="store_true", help="add to the earlier results in that directory")
     add("--force", action="store_true", help="delete them instead")

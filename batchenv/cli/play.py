@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     agents.add_policy(parser, "that plays until you hold a key")
     agents.add_wrappers(parser)
     arguments.add_web(parser)
-    recorders.add_arguments(parser, "film the game into this directory")
+    recorders.add_arguments(parser, "write videos of the game into this directory")
 
 
 def _window(env: Env) -> tuple[int, int]:

@@ -19,7 +19,11 @@ from batchenv.wrappers.split_episodes import SplitLongEpisodes
 
 def add_arguments(parser: argparse.ArgumentParser, video_help: str) -> None:
     parser.add_argument("--record", metavar="DIR", help="save every episode in this directory")
-    parser.add_argument("--dataset", metavar="DIR", help="the same, compressed, for training")
+    parser.add_argument(
+        "--dataset",
+        metavar="DIR",
+        help="save every episode in this directory, as a compressed dataset for training",
+    )
     arguments.add_video(parser, video_help)
 
 

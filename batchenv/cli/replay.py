@@ -16,7 +16,7 @@ _MAX_REASONS = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_recording(parser)
-    arguments.add_video(parser, "film each episode into this directory")
+    arguments.add_video(parser, "write a video of each episode into this directory")
     parser.add_argument("--watch", action="store_true", help="play it back in a window instead")
     arguments.add_web(parser)
     parser.add_argument("--import", dest="module", help="a module that registers the env")

@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=1000,
         help="steps to take in each row (default: %(default)s)",
     )
-    parser.add_argument("--seed", type=arguments.at_least(0), help="for the envs and the actions")
+    parser.add_argument(
+        "--seed", type=arguments.at_least(0), help="the seed of the envs and the actions"
+    )
     agents.add_policy(parser, "(default: random actions)")
     agents.add_wrappers(parser)
     arguments.add_placement(parser)
@@ -46,12 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --watch or a remote, steps a second (default: the env's)",
     )
     parser.add_argument(
-        "--full-speed", action="store_true", help="with --watch, drop frames instead"
+        "--full-speed", action="store_true", help="with --watch, run at full speed and drop frames"
     )
     parser.add_argument("--profile", action="store_true", help="show where a step's time goes")
     arguments.add_json(parser)
     live.add_arguments(parser)
-    recorders.add_arguments(parser, "film the episodes of row 0 into this directory")
+    recorders.add_arguments(parser, "write videos of row 0's episodes into this directory")
 
 
 def _open(

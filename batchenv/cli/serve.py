@@ -16,10 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--host",
         "--listen",
         default="127.0.0.1",
-        help="any but loopback needs $BATCHENV_TOKEN (default: %(default)s)",
+        help="any address but loopback needs $BATCHENV_TOKEN (default: %(default)s)",
     )
     add(
-        "-p", "--port", type=vnc_options.port, default=5000, help="(default: %(default)s); 0 is any"
+        "-p",
+        "--port",
+        type=vnc_options.port,
+        default=5000,
+        help="the port (default: %(default)s); 0 picks a free one",
     )
     add(
         "--root",
@@ -53,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=arguments.positive,
         default=120,
         metavar="SECONDS",
-        help="for one call of an env (default: %(default)s)",
+        help="the time limit of one call to an env (default: %(default)s)",
     )
     add(
         "--import",

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--remotes",
         default="vnc://127.0.0.1:5900",
         metavar="ADDRESS",
-        help="where the screen listens (default: %(default)s); port 0 is any",
+        help="where the screen listens (default: %(default)s); port 0 picks a free one",
     )
     add("--rewarder-port", type=port, default=15900, metavar="PORT", help="(default: %(default)s)")
     add(
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="demos",
         metavar="DIR",
-        help="the same, and record the screen with no viewer too",
+        help="also record the viewers, and record the screen while no viewer is connected",
     )
     add("-v", "--verbose", action="count", default=0, help="log episodes and clients")
 

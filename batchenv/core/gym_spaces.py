@@ -72,7 +72,9 @@ def to_gym_space(space: ValType, spaces: Any) -> Any:
         return spaces.Tuple([to_gym_space(child, spaces) for child in space])
     if isinstance(space, ObjectType):
         if space.space is None:
-            raise UsageError("an ObjectType needs a space to be shown to gym: ObjectType(space)")
+            raise UsageError(
+                "an ObjectType needs a Gymnasium space for this; write: ObjectType(space)"
+            )
         return copy.deepcopy(space.space)
     if not isinstance(space, TensorType):
         raise UsageError(f"expected one of batchenv.types; got {space!r}")

@@ -23,8 +23,8 @@ def join_spaces(ob_space: ValType, ac_space: ValType, other: Any, rows: Iterable
         return _widened("ob_space", ob_space, other.ob_space)
     except SpaceError as error:
         raise SpaceError(
-            f"{error.message}; all rows of a batch need the same spaces, but for the bounds of "
-            "observations. Wrap the envs to agree, or make a batch of each kind",
+            f"{error.message}; all rows of a batch need the same spaces, except for the bounds of "
+            "observations. Wrap the envs so that their spaces match, or make a batch of each kind",
             rows,
         ) from None
 

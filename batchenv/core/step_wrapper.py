@@ -237,7 +237,9 @@ class StepWrapper(Wrapper, changes=()):
         able to reset individual rows.
         """
         if not self.__is_in_on_step:
-            raise UsageError("truncate belongs within on_step; elsewhere, call batchenv.reset")
+            raise UsageError(
+                "truncate can be called only inside on_step; elsewhere, call batchenv.reset"
+            )
         self.__expect_declared(Change.BOUNDARIES, "truncates episodes")
         rows = row_mask(mask, self.num)
         self.__to_truncate = rows if self.__to_truncate is None else rows | self.__to_truncate
@@ -578,7 +580,7 @@ class StepWrapper(Wrapper, changes=()):
     def __expect_declared(self, change: Change, deed: str) -> None:
         if change not in self._declared.changes:
             raise UsageError(
-                f"{type(self).__name__} {deed}, but says that it does not; add "
+                f"{type(self).__name__} {deed}, but its class does not declare that; add "
                 f"{str(change.name).lower()!r} to the changes= of its class"
             )
 

@@ -282,8 +282,8 @@ class Stepper:
         buffers = cast(Batch, self._source)._backend.buffers
         if self._users_layers and not np.array_equal(buffers.rew, step.rew, equal_nan=True):
             raise UsageError(
-                f"{' or '.join(self._users_layers)} has changed the rewards, but says that it does "
-                "not; add 'rewards' to the changes= of its class"
+                f"{' or '.join(self._users_layers)} has changed the rewards, but its class does "
+                "not declare that; add 'rewards' to the changes= of its class"
             )
         truncated = buffers.exact_truncated & step.ended if step.rows else step.truncated
         return buffers.exact_rew.copy(), truncated
@@ -296,9 +296,9 @@ class Stepper:
         name = self.env._stack_traits.last_ob_hidden_by
         cause, cure = "the env's ending() has no observation", "Have it return one"
         if name is not None:
-            cause = f"{name} changes what is observed but not ending()"
+            cause = f"{name} changes the observations, but not the final observations in ending()"
             cure = (
-                "If it leaves observations alone, say what it does change, as in "
+                "If it does not change observations, declare what it does change, as in "
                 f"`class {name}(..., changes='rewards')`; otherwise subclass batchenv.MapOb, or "
                 "define ending()"
             )
@@ -312,7 +312,7 @@ class Stepper:
             self._has_warned = True
             warnings.warn(
                 f"{cause}, so the last observation of an episode is not known, and the one before "
-                f"it stands in. {cure}",
+                f"it is used instead. {cure}",
                 stacklevel=2,
             )
 

@@ -57,8 +57,8 @@ def check_conformance(
                 _expect(
                     same(env.observe(), expected),
                     f"step {time} differs between two runs with the same actions: the env is not "
-                    "seeded, keeps the caller's action array, or changes state when it is asked "
-                    "something or refuses an action",
+                    "seeded, keeps the caller's action array, or changes state when it is read "
+                    "or when it refuses an action",
                 )
         _check_checkpoints(make, history)
 
@@ -136,9 +136,9 @@ class _Trial:
 
     def check_start(self) -> None:
         rew, _, first = self.env.observe()
-        _expect(first.all(), "a new env must give first all true")
-        _expect(not rew.any(), "a new env must give rew all 0")
-        _expect(not self.env.ending().truncated.any(), "a new env must have nothing truncated")
+        _expect(first.all(), "in a new env, first must be true in every row")
+        _expect(not rew.any(), "in a new env, rew must be 0 in every row")
+        _expect(not self.env.ending().truncated.any(), "in a new env, no row may be truncated")
         with _must_raise("callmethod with an unknown name must raise a BatchEnvError"):
             self.env.callmethod("no_such_method")
 
@@ -169,7 +169,10 @@ class _Trial:
             "ending().ob must hold the current observation in rows that did not end",
         )
         for row, info in enumerate(self.env.get_info()):
-            _expect(first[row] or "reset_info" not in info, "reset_info is there in mid-episode")
+            _expect(
+                first[row] or "reset_info" not in info,
+                "an info has reset_info in the middle of an episode",
+            )
         _expect(same(self.env.observe(), seen), "observe, ending or get_info has a side effect")
 
     def check_refusals(self, ac: Any) -> None:

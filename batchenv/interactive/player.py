@@ -89,7 +89,7 @@ class Interactive:
     ) -> None:
         expect_env(env, "env")
         if env.num != 1:
-            raise UsageError(f"one keyboard plays one row; got num={env.num}")
+            raise UsageError(f"Interactive needs an env with num=1; got num={env.num}")
         check_size(width, height)
         self._env, self._size = env, (width, height)
         self._key_map = _key_map_of(env, keys_to_act)

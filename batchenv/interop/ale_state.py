@@ -125,11 +125,14 @@ class Emulator:
         places = _places()
         if build != places.build:
             raise StateError(
-                f"the state is of {build}, and this is {places.build}; install the same wheel"
+                f"the state was saved with {build}, but this is {places.build}; install the same "
+                "wheel"
             )
         game, numbers, drawn, sound = rest or (self.identity(), [], None, [])
         if game != self.identity():
-            raise StateError("the state is of another Atari game, or of one with other options")
+            raise StateError(
+                "the state was saved from another Atari game, or with different options"
+            )
         height, width = self._ale.getScreenDims()
         sound_sizes = [size for _, size in self._sound(_follow(self._start, places.chip))]
         is_sound = (
@@ -202,7 +205,7 @@ def _places() -> _Places:
     except (OSError, StopIteration, ValueError, IndexError) as error:
         raise StateError(
             f"a game of ale-py {ale_py.__version__} on {sys.platform} cannot be saved exactly, "
-            "since ALE's own state is not whole; ale-py 0.12 on Linux or Windows can be"
+            "since ALE's own state is incomplete. Use ale-py 0.12 on Linux or Windows"
         ) from error
 
 

@@ -166,7 +166,9 @@ class CompiledScreens:
 
 def _plan_restore(own: dict[str, np.ndarray], saved: dict[str, np.ndarray]) -> Restore:
     if own.keys() != saved.keys():
-        raise StateError("of the saved game and this one, only one is preprocessed with Numba")
+        raise StateError(
+            "the saved game and this one must both be preprocessed with Numba, or both without it"
+        )
     return store(own, saved)
 
 

@@ -143,7 +143,7 @@ class ForeignRows(Backend):
 def refuse_stepping(method: str) -> None:
     if method in ("step", "reset", "restart", "close"):
         raise UsageError(
-            f"calling {method!r} behind the batch's back would corrupt its transitions; "
+            f"calling {method!r} directly on the rows would corrupt the batch's transitions; "
             "use env.act(ac), batchenv.reset(env) or env.close()"
         )
 

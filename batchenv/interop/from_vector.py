@@ -192,9 +192,9 @@ class VectorRows(ForeignRows):
     def _refusal(self, what: str) -> UsageError:
         return UsageError(
             f"{type(self.vector_env).__name__} is in autoreset mode {self._mode}, and cannot reset "
-            f"only some rows: with a reset_mask it {what}. In next-step mode its filler steps "
-            "would then pass for real ones. Make it with autoreset_mode='SameStep', leave out the "
-            "vector wrapper that is in the way, or use batchenv.make(id, num)"
+            f"only some rows: with a reset_mask it {what}. In next-step mode its dummy steps "
+            "would then be counted as real ones. Make it with autoreset_mode='SameStep', leave "
+            "out the vector wrapper that is in the way, or use batchenv.make(id, num)"
         )
 
     def _frames(self) -> Sequence[Any]:

@@ -232,7 +232,9 @@ class GymState:
         if isinstance(saved, tuple):
             return self._plan_version_1(saved, trusted)
         if saved["kind"] != self._kind:
-            raise StateError(f"the state is of {saved['kind']}, and the env is {self._kind}")
+            raise StateError(
+                f"the state was saved from {saved['kind']}, but the env is {self._kind}"
+            )
         if saved["settings"] is not self._settings:
             for layer, *pair in zip(self.layers, saved["settings"], self._settings, strict=True):
                 expect_same_settings(type(layer).__name__, *pair)

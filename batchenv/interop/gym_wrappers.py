@@ -79,8 +79,9 @@ def read_wrappers(wrappers: Any) -> list[GymWrapper]:
     for wrapper in found:
         if is_for_batches(wrapper) or not callable(wrapper):
             raise UsageError(
-                f"each of wrappers must take a Gymnasium env and give one; got {wrapper!r:.100}. "
-                "Give its options by functools.partial, and put batchenv's around what make returns"
+                f"each of wrappers must take a Gymnasium env and return one; got {wrapper!r:.100}. "
+                "Pass its options with functools.partial, and put batchenv's wrappers around the "
+                "env that make returns"
             )
     return found
 

@@ -68,7 +68,7 @@ class Model:
     def plan_restore(self, saved: dict[str, Any]) -> Restore:
         expect_version(saved["version"], self.version)
         if saved["kind"] != self._kind:
-            raise StateError("the state is of another MuJoCo model")
+            raise StateError("the state was saved from another MuJoCo model")
         return _plan_copy(self._arrays, saved["arrays"])
 
 
@@ -126,7 +126,7 @@ class Simulation:
         model, data = self.live
         expect_version(kind[0], self._model.version)
         if kind[1:] != (data.nbuffer, model.nbuffer):
-            raise StateError("the state is of another MuJoCo model")
+            raise StateError("the state was saved from another MuJoCo model")
         spans = _merged([span for name, span in _arrays_of(model) if not name.startswith(_ASSETS)])
         arrays = [self.memory[0], *(self._model.block[span] for span in spans), data.energy]
         restore_arrays = _plan_copy([array.view(np.uint8) for array in arrays], contents)
@@ -146,14 +146,14 @@ class Simulation:
 def expect_version(saved: str, own: str) -> None:
     if saved != own:
         raise StateError(
-            f"the state is of MuJoCo {saved}, and this is {own}, whose physics may differ; run "
-            f"`pip install mujoco=={saved}`"
+            f"the state was saved with MuJoCo {saved}, but this is {own}, whose physics may "
+            f"differ; run `pip install mujoco=={saved}`"
         )
 
 
 def _plan_copy(arrays: list[np.ndarray], contents: list[bytes]) -> Restore:
     if list(map(len, contents)) != list(map(len, arrays)):
-        raise StateError("the state is of another MuJoCo model")
+        raise StateError("the state was saved from another MuJoCo model")
 
     def restore() -> None:
         for array, content in zip(arrays, contents, strict=True):
@@ -220,7 +220,7 @@ def _layout() -> _Layout:
     except (AttributeError, StopIteration) as error:
         raise StateError(
             f"a simulation of MuJoCo {mujoco.__version__} cannot be saved exactly, since its "
-            "structs are not laid out as expected; MuJoCo 4.2 can be"
+            "structs are not laid out as expected. Use MuJoCo 4.2"
         ) from error
 
 

@@ -100,8 +100,8 @@ def _workers(part: Env) -> list[tuple[WorkerGroup, WorkerHandle]]:
     while isinstance(part, Wrapper):
         if isinstance(part, AsynchronousWrapper):
             raise UsageError(
-                "ready cannot see through an AsynchronousWrapper; a pool's parts need none, since "
-                "their act returns at once"
+                "ready does not support an AsynchronousWrapper; a pool's parts do not need one, "
+                "since their act returns at once"
             )
         part = part.env
     if isinstance(part, ConcatEnv):

@@ -208,7 +208,9 @@ class Encoder:
                 rest = rest[self._pipe.write(rest) :]
         except OSError:
             has_stalled = self._watchdog.has_killed
-            self.close(f"took nothing for {_STALL_SECONDS:g} s" if has_stalled else "exited early")
+            self.close(
+                f"accepted no data for {_STALL_SECONDS:g} s" if has_stalled else "exited early"
+            )
         finally:
             self._watchdog.writing_since = None
 
@@ -241,7 +243,7 @@ def expect_filmable(picture: np.ndarray) -> None:
     if max(picture.shape) > _LONGEST_SIDE:
         raise UsageError(
             f"the video would be {picture.shape[1]}x{picture.shape[0]}, and the limit is "
-            f"{_LONGEST_SIDE} a side. Film fewer rows, or lower scale"
+            f"{_LONGEST_SIDE} a side. Record fewer rows, or lower scale"
         )
 
 

@@ -203,7 +203,7 @@ def why_malformed(episode: Any) -> str | None:
         for name, leaf in obs.items() if last_ob is not None else ():
             is_numbers = isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
             if is_numbers and np.shape(dict(named_leaves(last_ob, "ob"))[name]) != leaf.shape[1:]:
-                return f"its last {name} has another shape than the others"
+                return f"its last {name} has a different shape from the others"
     except (TypeError, ValueError, KeyError, IndexError, RecursionError) as error:
         return f"{type(error).__name__}: {error}"
     return None

@@ -162,11 +162,11 @@ def chains(episodes: Trajectories, trusted: bool, report: Report) -> Iterator[li
 def why_not_makeable(origin: dict[str, Any] | None, trusted: bool) -> str | None:
     if origin is None or origin["id"] is None:
         return (
-            "is of a desktop, or was not recorded straight from batchenv.make, so its env cannot "
-            "be made again"
+            "comes from a desktop, or was not recorded directly from batchenv.make, so its env "
+            "cannot be made again"
         )
     if origin["kwargs"] is None:
-        return "is of an env whose arguments were not plain data"
+        return "comes from an env whose arguments were not plain data"
     module, colon, _ = origin["id"].partition(":")
     # Gymnasium only imports it, and then looks the name up. A compiled env's id names what to call.
     is_harmless = module in sys.modules and is_gymnasium(origin["id"])

@@ -92,8 +92,8 @@ def show(
         )
     if (pictures := stored_pictures(env)) is None:
         raise UsageError(
-            "this episode holds no frames. Record with render_mode='rgb_array', or film it with "
-            "`batchenv replay DIR --video DIR`"
+            "this episode holds no frames. Record with render_mode='rgb_array', or make a video "
+            "with `batchenv replay DIR --video DIR`"
         )
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "episode.mp4")
@@ -109,7 +109,7 @@ def show(
 def _read_file(path: Path) -> Shown:
     format = path.suffix.lower().removeprefix(".")
     if format not in _MEDIA_TYPES or not path.is_file():
-        raise UsageError(f"{path} is no mp4, webm, gif or png file; give the path of one")
+        raise UsageError(f"{path} is not an mp4, webm, gif or png file; give the path of one")
     if not 0 < path.stat().st_size <= _MAX_FILE_BYTES:
         raise UsageError(f"{path} is empty, or over the limit of {_MAX_FILE_BYTES:,} bytes")
     return Shown(format, path.read_bytes())

@@ -108,8 +108,9 @@ def _survey(episodes: Trajectories) -> tuple[ValType, ValType, Any]:
             list(map(str, guesses)) != list(map(str, head[2])) and not origin
         ):
             raise RecordingError(
-                f"{episodes.paths[index]} is not of the same env and arguments as "
-                f"{episodes.paths[head[0]]}; a dataset holds one, so move them apart"
+                f"{episodes.paths[index]} has a different env or arguments from "
+                f"{episodes.paths[head[0]]}; a dataset holds one, so put them in separate "
+                "directories"
             )
     for reason in episodes.damaged.values():
         _log.warning("left out: %s", reason)
@@ -199,7 +200,9 @@ def _buffers(episodes: Trajectories, ob_layout: Layout, ac_layout: Layout) -> It
                 values.append(values[-1])
             if not warned:
                 warned = True
-                _log.warning("some episodes lack their last observation; the one before stands in")
+                _log.warning(
+                    "some episodes lack their last observation; the one before it is used instead"
+                )
         if length:
             is_last = np.arange(length) == length - 1
             infos = [*episode["info"], episode["last_info"] or {}][: length + 1]

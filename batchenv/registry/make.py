@@ -99,7 +99,8 @@ def make(
     if is_computer(ids[0]):
         if workers not in ("auto", 0, None) or restarts or cluster is not None or len(ids) > 1:
             raise UsageError(
-                "a computer's rows run side by side already; it takes one id, and no workers"
+                "the rows of a computer task already run in parallel; give one id, and leave out "
+                "workers"
             )
         options = {"num": num, "seed": seed, "render_mode": render_mode, **kwargs}
         return resolvers.make_computer(ids[0], **options)
@@ -188,7 +189,10 @@ def _wrappers_of(wrappers: Any, ids: list[str], num: int) -> Any:
     if wrappers is None or (isinstance(wrappers, list | tuple) and not wrappers):
         return ()
     if not all(map(is_gymnasium, ids)):
-        raise UsageError("wrappers are for Gymnasium's envs; put batchenv's around this batch")
+        raise UsageError(
+            "wrappers= applies only to Gymnasium envs; put batchenv's wrappers around this batch "
+            "instead"
+        )
     if isinstance(wrappers, PerRow):
         return PerRow([read_wrappers(each) for each in wrappers.for_rows("wrappers", num)])
     return read_wrappers(wrappers)
@@ -202,7 +206,7 @@ def _check_accelerate(accelerate: Any, ids: list[str]) -> None:
     check_accelerate(accelerate)
     others = [id.partition("?")[0] for id in ids if not is_gymnasium(id)]
     if accelerate is True and others:
-        raise NoTwinError(f"only a Gymnasium env can be accelerated, and {others[0]} is none")
+        raise NoTwinError(f"only a Gymnasium env can be accelerated, and {others[0]} is not one")
 
 
 def _seeds_of(seed: Seed, num: int) -> list[int | None]:

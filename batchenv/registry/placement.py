@@ -128,7 +128,8 @@ def _place(make: Factory, num: int, pool: Pool, timeout: float | None) -> Env:
         trial = try_out() if cores > 1 or wants_pool else None
     except TrialTimeout:
         _log.warning(
-            "a spare env hung for %g s, so the rows go to workers, which time out", timeout
+            "a spare env hung for %g s, so the rows run in workers, where the timeout applies",
+            timeout,
         )
         trial, wants_pool = None, True
     workers = best_workers(trial.seconds, trial.transfer_seconds, num, cores) if trial else 0
@@ -154,7 +155,7 @@ def _make_if_same(make: Factory, trial: _Timing, rows: range) -> Env:
     try_out = functools.partial(_try_out, functools.partial(make, range(1)), None)
     if rows.start == 0 and not _repeats(try_out, trial):
         raise _DiffersInWorkerError(
-            "it gives other results. It seems to depend on state of this process, such as a "
+            "it returns different results. It seems to depend on state of this process, such as a "
             "module's variable or a global random generator. Pass that as an argument instead"
         )
     return make(rows)

@@ -69,7 +69,7 @@ class GymFactory:
                     raise _why_not_made(error, index) from error
                 if any(env is envs[-1] for env in envs[:1] + envs[-2:-1] if index):
                     raise UsageError(
-                        "env_fn gave the same env twice; it must make a new one", [index]
+                        "env_fn returned the same env twice; it must make a new one", [index]
                     )
         return envs
 
@@ -126,8 +126,9 @@ def _why_not_made(error: Exception, index: int) -> BatchEnvError:
     failure = blame(error, index, "making the env")
     if index and isinstance(failure, EnvError):
         failure.message += (
-            ". Another row of this process was made without fault. If the env allows only one "
-            "instance in a process, as stable-retro does, give each row its own by workers=num"
+            ". Another env was made in this process without an error. If the env allows only one "
+            "instance in a process, as stable-retro does, give each row its own process with "
+            "workers=num"
         )
     return failure
 

@@ -40,7 +40,7 @@ def parse_remotes(text: str, lowest_port: int = 1) -> tuple[list[Address], str |
         raise UsageError(f"remotes must be a number, or {_FORM}")
     entries, _, query = text.partition("?")
     if query and not re.fullmatch(r"password=[^&]*", query):
-        raise UsageError("all that may follow the ? of an address is password=, URL-encoded")
+        raise UsageError("only password=, URL-encoded, may follow the ? of an address")
     if "@" in entries:
         raise UsageError("give the password at the end of the address, as ?password=...")
     addresses = [_parse_entry(entry.strip(), lowest_port) for entry in entries.split(",")]

@@ -108,8 +108,8 @@ def read_event(given: Any) -> Event:
         if kind == name and len(fields) == 1:
             return JoystickEvent(axis, *fields)
     raise UsageError(
-        f"{given!r:.80} is no event; give a KeyEvent, a PointerEvent, a JoystickEvent, or a tuple "
-        "such as ('KeyEvent', 'left', True)"
+        f"{given!r:.80} is not an event; give a KeyEvent, a PointerEvent, a JoystickEvent, or a "
+        "tuple such as ('KeyEvent', 'left', True)"
     )
 
 

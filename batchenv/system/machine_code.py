@@ -113,7 +113,7 @@ def _target_machine() -> Any:
 def _compile(name: str, compile: Callable[[], Any], path: Path | None) -> Code:
     require("numba", _PURPOSE)
     if sys.stderr is not None and sys.stderr.isatty():
-        print(f"Compiling {name}, which takes a few seconds, once.", file=sys.stderr)
+        print(f"Compiling {name}, which takes a few seconds the first time.", file=sys.stderr)
     compiled = compile()
     entry, library = compiled.fndesc.mangled_name, compiled.library
     module = _llvm().parse_assembly(library.get_llvm_str())

@@ -55,8 +55,8 @@ class WriteQueue:
             self.drain(fully=True)
         except RecordingError as error:
             raise RecordingError(
-                f"{error}. Episodes, or blocks, that are still in memory: {len(self.waiting)}. "
-                "Another close(), or the program's exit, tries them again"
+                f"{error}. Episodes or blocks still in memory: {len(self.waiting)}. "
+                "They are written again at the next close(), or when the program exits"
             ) from error
         finally:
             if self._executor is not None and not self._tasks:

@@ -405,7 +405,9 @@ class TwinSavedAsRealEnvs(Twin):
         def plan(real: GymRows) -> Restore:
             load = real.plan_load_of_other_kind(layer, trusted)
             if load is None:
-                raise StateError(f"the state is of {layer.kind}, and this env is of {REAL_KIND}")
+                raise StateError(
+                    f"the state was saved from {layer.kind}, but this env has {REAL_KIND}"
+                )
             return load
 
         return self._plan_load_into_real_envs(plan)

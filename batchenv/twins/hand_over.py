@@ -55,8 +55,10 @@ class HandedOverRows(GymRows):
         if twin is None:
             return None
         if not twin.load_from(self):
-            _log.info("the twin of %s cannot follow the restored envs", self._real.name)
-            self.why_no_twin = "it cannot follow the restored envs"
+            _log.info(
+                "the twin of %s cannot represent the state of the restored envs", self._real.name
+            )
+            self.why_no_twin = "it cannot represent the state of the restored envs"
             twin.release()
             return None
         self.replace_with(twin)

@@ -72,8 +72,8 @@ class LiftedTwin(TwinSavedAsRealEnvs):
         self._make_stages()
         if self._changes_obs and not inner.real.first_results.has_dtypes_of_space:
             raise NoTwinError(
-                "the env's observations have another dtype than its observation_space, so its "
-                "wrappers would round them in another way over a twin"
+                "the env's observations have a different dtype from its observation_space, so its "
+                "wrappers would round them differently over a twin"
             )
         self._ac_dtype = self.ac_layout.leaves[0].dtype
         self._inner_ac_dtype = inner.ac_layout.leaves[0].dtype
@@ -302,6 +302,6 @@ class LiftedTwin(TwinSavedAsRealEnvs):
     def lend_real_envs(self, undo: contextlib.ExitStack) -> HandedOverRows:
         """Run the real envs instead of the twin, until ``undo`` is closed."""
         next_twin = self.make_like_new()
-        rows = self.hand_over("their wrappers' own rewards are to be read")
+        rows = self.hand_over("the rewards inside their wrappers must be read")
         undo.callback(setattr, rows, "next_twin", next_twin)
         return rows

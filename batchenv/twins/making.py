@@ -36,15 +36,15 @@ def twin_factory(
         table.expect_twin(spec)
     except NoTwinError as error:
         raise NoTwinError(
-            f"{error.message}, so it cannot be accelerated; `batchenv list --accelerated` shows "
-            "the ids that have. With accelerate='auto', others run as usual"
+            f"{error.message}, so it cannot be accelerated; `batchenv list --accelerated` lists "
+            "the ids that have one. With accelerate='auto', an env without a twin runs as usual"
         ) from None
     if kwargs.get("render_mode") == "human":
         raise NoTwinError(
             "a twin has no window of its own; use render_mode='rgb_array' and a ViewerWrapper"
         )
     if str(kwargs.get("render_mode")).endswith("_list"):
-        raise NoTwinError("a twin draws only the present frame; use render_mode='rgb_array'")
+        raise NoTwinError("a twin renders only the current frame; use render_mode='rgb_array'")
     twins = registered.TwinsForWorkers()
     return functools.partial(_make_rows, portable(spec), dict(kwargs), seeds, copy, twins)
 

@@ -51,7 +51,7 @@ class NativeRules(StepRules):
         for field in {*kind.state, *kind.params} - self._names.keys():
             raise real.refusal(
                 f"{kind.__name__} has the field {field!r}, but the real env has no attribute of "
-                "that name after a reset. Name each field after the attribute that it stands for"
+                "that name after a reset. Name each field after the attribute that it represents"
             )
         self._params = set(kind.params)
         others = attributes.keys() - {*self._names.values(), *NOT_RULES}

@@ -91,7 +91,9 @@ class RealResetTwin(TwinSavedAsRealEnvs):
         changed = self._shared.first_change()
         for (_, path), core in self._shared_settings.items():
             changed = changed if has_setting(core, path, self.settings()[path]) else path
-        return changed and f"the program has changed {changed}, which the twin takes as fixed"
+        return (
+            changed and f"the program has changed {changed}, which the twin assumes to be constant"
+        )
 
     def step(self, actions: list[np.ndarray], options: StepOptions) -> None:
         if not self.is_lifted and (reason := self.why_not_to_step(options.casts_actions)):
@@ -164,7 +166,7 @@ class RealResetTwin(TwinSavedAsRealEnvs):
                 if (key := _id_if_shared(core, path.partition(".")[0])) is not None:
                     self._shared_settings[key, path] = core
         except NoTwinError as error:
-            self.obstacle = f"its twin cannot follow row {row}: {error.message}"
+            self.obstacle = f"its twin cannot represent row {row}: {error.message}"
 
     # Infos.
 

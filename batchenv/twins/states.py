@@ -23,8 +23,8 @@ def real_state_of(layer: Layer, envs: list[Any], trusted: bool) -> Columns:
     specs = [getattr(env, "spec", None) for env in envs]
     if not all(map(whole_twin_of, specs)):
         raise StateError(
-            f"the state is of {layer.kind}, and this env is {envs[0]}; make the env as it was made "
-            "when the state was saved"
+            f"the state was saved from {layer.kind}, but this env is {envs[0]}; make the env as it "
+            "was made when the state was saved"
         )
     make_twin = twin_factory(specs[0], varying_arguments(specs), [0] * len(envs), True)
     with cast(Batch, make_twin(range(len(envs)))) as batch:

@@ -142,7 +142,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Traced:
         keys = key if isinstance(key, tuple) else (key,)
         if any(isinstance(each, Traced) and each.dtype == bool for each in keys):
-            _refuse("a selection by a mask, whose size varies,")
+            _refuse("indexing with a mask, whose result varies in size,")
         key = _plain(key)
         part = self.array[key]
         if isinstance(part, np.ndarray) and (

@@ -38,8 +38,8 @@ class ActionRepeat(StepWrapper, changes=("steps", "rewards", "infos"), row_state
         self.repeat = whole_number("repeat", repeat, 1)
         if env.num > 1 and repeat > 1 and not env._stack_traits.can_hold:
             raise UsageError(
-                "ActionRepeat needs rows that can wait while others go on, and these cannot. If "
-                "there is a recorder beneath it, put the recorder above it"
+                "ActionRepeat needs an env that can step only some of its rows, and this "
+                "one cannot. If it wraps a recorder, put the recorder around ActionRepeat instead"
             )
         batch = direct_batch(env)
         self._is_one_call = batch is not None and not batch._backend.is_remote

@@ -87,4 +87,4 @@ class EpisodeID(
         return {"episode_limit": self._limit}
 
     def _rows_that_stay_together(self) -> tuple[int, str]:
-        return self.num, "two rows would number their episodes alike"
+        return self.num, "two rows would get the same episode ids"

@@ -59,7 +59,7 @@ class FlattenObservation(MapOb):
         if (total := sum(sizes.tolist())) > _MAX_CLASSES:
             raise UsageError(
                 f"{leaf.name} would be one-hot in {total:,} columns, over the limit of "
-                f"{_MAX_CLASSES:,}; make it a real with TransformObservation first"
+                f"{_MAX_CLASSES:,}; convert it to floats with TransformObservation first"
             )
         self._places.append(self._width + sizes.cumsum() - sizes - each(eltype.start))
         return np.zeros(total, leaf.dtype), np.ones(total, leaf.dtype)

@@ -103,8 +103,8 @@ class Moments:
     def _not_finite(self, batch: np.ndarray) -> SpaceError:
         is_bad = ~np.isfinite(batch.reshape(len(batch), self._size)).all(axis=1)
         return SpaceError(
-            f"{self.name} is NaN or infinite, which would spoil the running statistics for "
-            "good; they have left this step out. Mend the env, or map such values first",
+            f"{self.name} is NaN or infinite, which would ruin the running statistics, so "
+            "this step was left out of them. Fix the env, or replace such values first",
             is_bad.nonzero()[0],
         )
 

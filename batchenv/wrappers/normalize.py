@@ -68,7 +68,7 @@ class Normalizer(StepWrapper, shared_state=("_statistics", "_frozen")):
             raise UsageError("these are not statistics from state_dict() or save()")
         if state.get("version") != _VERSION:
             raise UsageError(
-                f"these statistics are of version {state.get('version')!r}; upgrade batchenv"
+                f"these statistics have version {state.get('version')!r}; upgrade batchenv"
             )
         stored = state.get("moments")
         names = [moments.name for moments in self._moments]
@@ -113,7 +113,10 @@ class NormalizeObservation(Normalizer, changes="observations", shared_state="_bl
     ) -> None:
         super().__init__(env, epsilon, clip, frozen)
         self._maps = LeafMaps(
-            env.ob_space, "observation", self._plan, "NormalizeObservation needs a real leaf"
+            env.ob_space,
+            "observation",
+            self._plan,
+            "NormalizeObservation needs an observation with floats",
         )
         self.ob_space = self._maps.space
         leaves = self._maps.layout.leaves

@@ -224,7 +224,7 @@ def read_recording(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
                     number += 1
                     line = json.loads(text, object_hook=functools.partial(_array, name.parent))
                     if line["type"] == "notes" and line.get("version", 1) > _VERSION:
-                        raise ValueError(f"it is of version {line['version']}; upgrade batchenv")
+                        raise ValueError(f"it has version {line['version']}; upgrade batchenv")
                     yield line
                 if len(text) == _LONGEST_LINE:
                     raise ValueError(f"the next line is over the limit of {_LONGEST_LINE:,} bytes")

@@ -306,7 +306,7 @@ def test_ppo_ends_with_the_same_weights(id):
     ("id", "kwargs", "words"),
     [
         ("LunarLander-v3", {}, "LunarLander-v3 has no twin"),
-        ("FrozenLake-v1", {"map_name": None}, "no seed decides"),
+        ("FrozenLake-v1", {"map_name": None}, "does not depend on the seed"),
         ("MiniGrid-Empty-5x5-v0", {"size": 40}, "32 cells"),
         ("Hopper-v5", {"healthy_reward": per_row([1, 2])}, r"own \['healthy_reward'\]"),
         ("native/CartPole-v1", {}, "only a Gymnasium env"),

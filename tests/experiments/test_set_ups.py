@@ -111,8 +111,12 @@ def test_each_row_keeps_its_task_and_arguments(ids, options, workers, tmp_path):
     [
         ((GRIDS, 3), {}, "equal shares"),
         (([],), {}, "list of them"),
-        (("native/CartPole-v1",), {"wrappers": [TimeLimit]}, "Gymnasium's envs"),
-        (("CartPole-v1",), {"wrappers": [batchenv.wrappers.ClipReward]}, "around what make"),
+        (("native/CartPole-v1",), {"wrappers": [TimeLimit]}, "only to Gymnasium envs"),
+        (
+            ("CartPole-v1",),
+            {"wrappers": [batchenv.wrappers.ClipReward]},
+            "around the env that make",
+        ),
         (("CartPole-v1",), {"wrappers": ["TimeLimit(x)"]}, "cannot read the wrapper"),
         (("CartPole-v1",), {"wrappers": ["StickyAction(0.5)"], "accelerate": True}, "twin"),
     ],

@@ -2,11 +2,11 @@
 
 import gc
 import os
-import weakref
 import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import gymnasium
 import jax
@@ -168,10 +168,10 @@ def test_bad_handles_and_actions(way):
     second = run(envs, first, [0, 1])
     with pytest.raises(Exception, match="has been used already"):
         run(envs, first, [0, 1])
-    with pytest.raises(Exception, match="not one of this env's"):
+    with pytest.raises(Exception, match="belongs to another env"):
         run(envs, other.reset()[0], [0, 1])
     envs.env.act([0, 0])
-    with pytest.raises(Exception, match="moved outside JAX"):
+    with pytest.raises(Exception, match="reset outside JAX"):
         run(envs, second, [0, 1])
     third = run(envs, envs.resume()[0], [0, 1])
     envs.close()

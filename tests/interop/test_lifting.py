@@ -447,7 +447,7 @@ def test_what_is_fetched_from_moved_envs_loses_no_write(monkeypatch):
         assert isinstance(ours.envs[0], gym.NormalizeObservation)
         expect_equal(*(copy.deepcopy(envs.envs[2].obs_rms).mean for envs in (ours, theirs)))
         assert ours.get_attr("weights") == theirs.get_attr("weights")
-        with pytest.raises(batchenv.BatchEnvError, match="would not see"):
+        with pytest.raises(batchenv.BatchEnvError, match="would not change the env"):
             ours.get_attr("weights")[1]["speed"].append(2.0)
         for envs in (ours, theirs):
             envs.get_attr("unwrapped")[1].gravity = 30.0

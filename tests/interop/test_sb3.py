@@ -71,7 +71,7 @@ def test_a_method_is_called_only_in_the_rows_that_are_named():
     envs = ToSB3VecEnv([counter] * 3, workers=0)
     envs.env_method("render", indices=1)
     assert envs.get_attr("renders") == [0, 1, 0]
-    for call, words in [("reset", "behind the batch's back"), ("add", "row 0.*TypeError")]:
+    for call, words in [("reset", "directly on the rows"), ("add", "row 0.*TypeError")]:
         with pytest.raises(BatchEnvError, match=words):
             envs.env_method(call)
 

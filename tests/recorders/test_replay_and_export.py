@@ -98,7 +98,7 @@ def test_what_cannot_be_replayed_is_explained(tmp_path):
     report = replay(tmp_path / "gaps")
     assert report.episodes == 1 and "not among these files" in report.skipped[0]
     for name, inner, words in [
-        ("wrapped", Doubled(batchenv.make("CartPole-v1")), "straight from batchenv.make"),
+        ("wrapped", Doubled(batchenv.make("CartPole-v1")), "directly from batchenv.make"),
         ("module", batchenv.make("tabnanny:CartPole-v1"), "--trusted"),
         ("class", batchenv.make("native/batchenv.envs.games.cartpole:CartPole"), "--trusted"),
     ]:
@@ -165,7 +165,7 @@ def test_a_failed_export_changes_nothing(tmp_path, datasets):
         with pytest.raises(BatchEnvError, match=words):
             export_minari(tmp_path, name)
     step(Recorder(batchenv.testing.CountingEnv(), tmp_path), 3)
-    with pytest.raises(RecordingError, match="not of the same env and arguments"):
+    with pytest.raises(RecordingError, match="different env or arguments"):
         export_minari(tmp_path, "mixed-v0")
     assert list(minari.list_local_datasets()) == ["kept-v0"]
 
@@ -232,5 +232,5 @@ def test_numbers_in_infos_and_arguments_reach_minari(tmp_path):
     assert args.recover_environment().unwrapped.g == 9
     with Recorder(batchenv.make("Pendulum-v1", g=3), tmp_path / "args") as env:
         play(env, 2)
-    with pytest.raises(RecordingError, match="same env and arguments"):
+    with pytest.raises(RecordingError, match="different env or arguments"):
         export_minari(tmp_path / "args", "mixed", unfinished=True)

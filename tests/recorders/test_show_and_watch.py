@@ -77,7 +77,7 @@ def test_a_notebook_shows_summaries_and_a_video_file(tmp_path):
     video = min((tmp_path / "videos").iterdir())
     shown = batchenv.show(str(video))
     assert shown.data == video.read_bytes() and shown._repr_html_().startswith("<video")
-    with pytest.raises(batchenv.BatchEnvError, match="nothing.mp4 is no mp4"):
+    with pytest.raises(batchenv.BatchEnvError, match="nothing.mp4 is not an mp4"):
         batchenv.show(tmp_path / "nothing.mp4")
 
 

@@ -208,7 +208,7 @@ def test_an_encoder_that_cannot_start_raises_with_its_own_words(tmp_path, no_lea
 
 
 @pytest.mark.parametrize(
-    ("signum", "words"), [(signal.SIGKILL, "exited early"), (signal.SIGSTOP, "took nothing")]
+    ("signum", "words"), [(signal.SIGKILL, "exited early"), (signal.SIGSTOP, "accepted no data")]
 )
 def test_an_encoder_that_dies_or_stalls_raises(signum, words, tmp_path, no_leaks, monkeypatch):
     with Recorder(Still(flag(400, 600)), tmp_path) as env:

@@ -74,7 +74,10 @@ def test_keys_have_the_numbers_of_x11():
         (lambda url: VNCEnv(url, actions_via="websocket"), "rewarder's port"),
         (lambda url: batchenv.make(url, num=3), "names 1"),
         (lambda url: batchenv.make(url, mouse=True), "'mouse'"),
-        (lambda url: VNCEnv(url).callmethod("send_events", [[("Click", 1)]]), "row 0.*no event"),
+        (
+            lambda url: VNCEnv(url).callmethod("send_events", [[("Click", 1)]]),
+            "row 0.*not an event",
+        ),
         (lambda url: KeyTable(VNCEnv(url), [["q"]]), "add that to the env's keys"),
         (lambda url: PointerEvent(-1, 0), "x must be"),
     ],

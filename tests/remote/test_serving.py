@@ -231,7 +231,7 @@ def test_a_rejected_client_gets_and_changes_nothing():
         assert "another agent" in rival.until_rejected()[-1][2]["message"]
         broken = Agent(remote, observer=True)
         broken.send("v0.agent.action", {"action": [["KeyEvent"]]})
-        assert "no event" in broken.until_rejected()[-1][2]["message"]
+        assert "not an event" in broken.until_rejected()[-1][2]["message"]
         with socket.create_connection(("127.0.0.1", remote.address.vnc_port), 20) as peer:
             tap = b"".join(struct.pack(">B?2xI", 4, down, 99) for down in (True, False))
             peer.sendall(b"RFB 003.008\n\2" + bytes(16) + b"\1" + tap)

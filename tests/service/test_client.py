@@ -74,7 +74,7 @@ def test_a_refusal_moves_nothing_and_a_failure_is_mended_by_a_reset(api):
     [
         (b"", "not answered in 0.3 s"),
         (b"SSH-2.0\r\n", "failed"),
-        (b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi", "no batchenv server"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi", "not a batchenv server"),
     ],
 )
 def test_a_wrong_server_is_named(reply, words):

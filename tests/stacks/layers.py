@@ -230,11 +230,11 @@ VEC_ENVS = {"sb3", "baselines"}
 # Why a stack may be refused: the words of the error, the layers that give it, and what must stand
 # beneath one of those.
 REFUSALS = [
-    ("would take it for a real one", {"as vector, NextStep"}, {*RECORDERS, "statistics"}),
+    ("would count it as a real step", {"as vector, NextStep"}, {*RECORDERS, "statistics"}),
     ("cannot skip a step in one row", {"as vector, NextStep"}, VEC_ENVS),
     ("cannot reset only some rows", {"as vector, NextStep", "as vector, Disabled"}, VEC_ENVS),
     ("cannot end the episodes of", {"time limit"}, VEC_ENVS),
-    ("cannot see through an AsynchronousWrapper", {"envpool rows"}, {"thread"}),
+    ("does not support an AsynchronousWrapper", {"envpool rows"}, {"thread"}),
 ]
 
 

@@ -73,5 +73,5 @@ def test_conformance():
 
 def test_a_recorder_beneath_it_is_refused(tmp_path):
     env = batchenv.TrajectoryRecorderWrapper(batchenv.make("CartPole-v1", 2), tmp_path)
-    with pytest.raises(ValueError, match="put the recorder above it"):
+    with pytest.raises(ValueError, match="put the recorder around"):
         ActionRepeat(env, 2)

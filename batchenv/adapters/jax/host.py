@@ -111,7 +111,9 @@ class ObservationTree:
         self.layout = Layout(space, "observation")
         self.places = [index for index, leaf in enumerate(self.layout.leaves) if not leaf.is_object]
         if not self.places:
-            raise UsageError(f"JAX has arrays of numbers only, and the observation is {space}")
+            raise UsageError(
+                f"JAX supports only numeric arrays, but the observation space has {space}"
+            )
 
     def outputs(self, num: int) -> list[Output]:
         leaves = [self.layout.leaves[place] for place in self.places]
@@ -140,7 +142,7 @@ def action_leaves(space: ValType, action: Any, num: int) -> list[Any]:
     """
     check = ActionCheck(space, num, Reals.UNCHECKED)
     if any(leaf.is_object for leaf in check.layout.leaves):
-        raise SpaceError(f"JAX has arrays of numbers only, and the action is {space}")
+        raise SpaceError(f"JAX supports only numeric arrays, but the action space has {space}")
     leaves = [jax.numpy.asarray(leaf) for leaf in check.layout.flatten(action)]
     leaves = [x.astype(np.float32) if x.dtype == jax.numpy.bfloat16 else x for x in leaves]
     check(check.layout.build([np.zeros(leaf.shape, leaf.dtype) for leaf in leaves]))

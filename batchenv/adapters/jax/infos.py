@@ -42,8 +42,8 @@ class InfoKeys:
         for key in (key for key in self._unseen if key not in infos):
             known = [name for name in infos if not str(name).startswith("_")]
             raise UsageError(
-                f"the first step's info has no {key!r}, but {known}. If that key comes only at "
-                f"times, name its dtype, as in info={{{key!r}: float}}"
+                f"the first step's info has no {key!r}, but {known}. If only some steps have that "
+                f"key, give its dtype, as in info={{{key!r}: float}}"
             )
         self._unseen = []
         return [self._column(infos, path, kind) for path, kind in self.kinds.items()]
@@ -67,8 +67,8 @@ class InfoKeys:
             if kind.base.kind == "f" or np.array_equal(column[mask], given):
                 return column
         raise UsageError(
-            f"{_name(path)} must be {kind}; got {given!r:.100}. Name the dtype and any shape of a "
-            f"key of numbers, as in info={{{path[0]!r}: (np.float32, (3,))}}"
+            f"{_name(path)} must be {kind}; got {given!r:.100}. Give a numeric key's dtype, and "
+            f"its shape if it has one, as in info={{{path[0]!r}: (np.float32, (3,))}}"
         )
 
     def tree(self, leaves: Sequence[Any]) -> dict[str, Any]:

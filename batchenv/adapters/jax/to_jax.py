@@ -177,7 +177,7 @@ class ToJaxEnv(Adapter):
     def _trace_step_under_vmap(self, size: int, is_mapped: Any, handle: Any, ac: list[Any]) -> Any:
         if size != self.groups or not is_mapped[0] or handle.ndim != 2:
             raise UsageError(
-                f"vmap must be over all the handles that reset gives, and this one is over {size} "
+                f"vmap must map over all the handles that reset returns, but it maps over {size} "
                 f"items. Make the env by ToJaxEnv(env, groups={size}), and call reset outside vmap"
             )
         each = [
@@ -268,17 +268,21 @@ class ToJaxEnv(Adapter):
     def _why_handle_is_bad(self, handles: np.ndarray) -> Exception:
         if self.env.closed:
             return ClosedError("this env is closed; make a new one")
-        again = "Call reset(), or resume() to go on from where the env is now"
+        again = "Call reset(), or resume() to continue from the env's current state"
         if (handles[:, _ENV] != self._handles[:, _ENV]).any():
-            return UsageError("this handle is not one of this env's")
+            return UsageError("this handle belongs to another env")
         if (handles[:, _COUNT] != self._count).any():
             return UsageError(
                 "this handle has been used already. The env lives outside JAX and cannot go back, "
                 f"so pass each step the handle that the step before it returned. {again}"
             )
         if (handles != self._handles).any():
-            return UsageError("the groups' handles must be passed in the order that reset gave")
-        return UsageError(f"a step has failed, or the env has been moved outside JAX. {again}")
+            return UsageError(
+                "the groups' handles must be passed in the order in which reset returned them"
+            )
+        return UsageError(
+            f"a step has failed, or the env was stepped or reset outside JAX. {again}"
+        )
 
     def _refuse_one_group(self, inputs: Sequence[np.ndarray]) -> list[Any]:
         raise UsageError(

@@ -237,7 +237,7 @@ def _functions(env: Any) -> dict[str, Callable[..., Any]]:
     _expect_no_strays(type(env))
     if "write_info" in keys and not env.info:
         raise UsageError(
-            f"{type(env).__name__} has write_info, so it needs info = {{'success': bool}}, say"
+            f"{type(env).__name__} has write_info, so it needs an info, such as {{'success': bool}}"
         )
     return {key: _function(env, key) for key in keys}
 

@@ -123,7 +123,7 @@ def by_game(key: str, column: NewValues, agents: int) -> NewValues:
     at_fault = [*rows[differs], *rows[starts][counts < agents]]
     if at_fault:
         raise UsageError(
-            f"the {agents} rows of a game share its {key!r}, so give them all the same",
+            f"the {agents} rows of a game share its {key!r}, so give them all the same value",
             at_fault[:1],
         )
     return NewValues(EVERY_GAME if column.rows is EVERY_GAME else games, values)

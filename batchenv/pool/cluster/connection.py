@@ -32,7 +32,9 @@ class RayLease:
     def __init__(self, address: str | None) -> None:
         check_address(address)
         if self._is_inherited:
-            raise UsageError("Ray does not survive a fork; start this process by spawning it")
+            raise UsageError(
+                "Ray does not survive a fork; start this process with the start method 'spawn'"
+            )
         if ray.is_initialized():
             _expect_joined(address)
         else:

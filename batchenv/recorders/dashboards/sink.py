@@ -130,4 +130,4 @@ def _close(queues: list[_SinkQueue]) -> None:
         queue.stop()
     for queue in queues:
         if not queue.executor.join(deadline - time.monotonic()):
-            queue.warn("it was still behind at the end")
+            queue.warn("it had not caught up when the logger closed")

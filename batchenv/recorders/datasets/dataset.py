@@ -50,7 +50,9 @@ class Dataset:
         Another thread may be sampling meanwhile.
         """
         if self._arguments is None:
-            raise UsageError("this is a part of a dataset; refresh the whole, and choose again")
+            raise UsageError(
+                "this is a selection from a dataset; refresh the full dataset, and select again"
+            )
         episodes = open_recording(*self._arguments)
         if not episodes._stores:
             warn_if_other_files(self._arguments[0])
@@ -118,7 +120,9 @@ class Dataset:
         try:
             chosen = selection.take(keep if isinstance(keep, slice) or len(keep) else slice(0))
         except (IndexError, TypeError) as error:
-            raise UsageError(f"cannot choose from {len(self)} episodes by that: {error}") from None
+            raise UsageError(
+                f"cannot choose from {len(self)} episodes with that index: {error}"
+            ) from None
         return self._part(chosen)
 
     def _part(self, selection: Selection) -> Dataset:

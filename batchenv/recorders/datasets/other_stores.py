@@ -96,7 +96,7 @@ class MinariStore(_UnindexedStore):
                 )
             self._dataset = require("minari", "reading a Minari dataset").MinariDataset(self.path)
         except (ValueError, KeyError, AttributeError) as error:
-            raise RecordingError(f"{directory} is no Minari dataset: {error!r}") from error
+            raise RecordingError(f"{directory} is not a Minari dataset: {error!r}") from error
         self._ids = np.arange(len(self._dataset)) if ids is None else np.array(ids, np.int64)
         self.is_whole = np.ones(len(self._ids), bool)
 
@@ -128,7 +128,7 @@ def _why_not_whole(data: Any, obs: Any) -> str | None:
     if not steps or not len(data.terminations) == len(data.truncations) == steps:
         return f"it has {len(data.terminations)} terminations for {steps} rewards"
     if np.any(data.terminations[:-1]) or np.any(data.truncations[:-1]):
-        return "it goes on after a step that has ended it"
+        return "it has more steps after its last step"
     return None
 
 

@@ -107,8 +107,8 @@ def scatter(whole: Any, part: Any, places: np.ndarray, count: int) -> Any:
         return map_leaves(put, part, whole)
     except ValueError as error:
         raise UsageError(
-            f"these episodes are of different spaces ({error}), so one batch cannot hold them; "
-            "filter the dataset, or move them apart"
+            f"these episodes have different spaces ({error}), so one batch cannot hold them; "
+            "filter the dataset, or put them in separate directories"
         ) from None
 
 

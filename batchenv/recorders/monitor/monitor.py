@@ -126,7 +126,7 @@ class _BatchMonitor(EpisodeStatistics, changes=()):
     def callmethod(self, method: str, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
         if method == "step_physics":
             raise UsageError(
-                "step_physics would move the rows unseen by the Monitor; use act, or put a Monitor "
+                "the Monitor would miss the steps of step_physics; use act, or put a Monitor "
                 "around each single env"
             )
         return super().callmethod(method, *args, **kwargs)

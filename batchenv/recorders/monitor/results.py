@@ -25,7 +25,7 @@ def read_json(path: Path) -> dict[str, Any]:
                 raise ValueError(f"it is over the limit of {_LARGEST_FILE:,} bytes")
             if isinstance(found := json.loads(path.read_bytes()), dict):
                 return found
-            raise ValueError("it is no JSON object")
+            raise ValueError("it is not a JSON object")
         except (OSError, ValueError, RecursionError) as error:
             if not tries_left:
                 raise RecordingError(f"cannot read {path}: {error}") from error

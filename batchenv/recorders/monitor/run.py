@@ -99,7 +99,9 @@ class Run:
         except (UsageError, ImportError) as error:
             if self._insists:
                 raise
-            _log.warning("the Monitor makes no videos (video_callable=False says so): %s", error)
+            _log.warning(
+                "the Monitor makes no videos (pass video_callable=False to silence this): %s", error
+            )
             self.schedule = None
         env_id, force, resume, name, kind = self._request
         self._env_info = self._make_room(env_id, force, resume)
@@ -173,7 +175,10 @@ class Run:
             self.films[row] = _Film(episode)
         elif not self._has_warned:
             self._has_warned = True
-            _log.warning("%d episodes are being filmed, so some others are not", _MAX_FILMS)
+            _log.warning(
+                "%d episodes are being recorded as videos at once, so some others are skipped",
+                _MAX_FILMS,
+            )
 
     def add_frame(self, row: int, picture: np.ndarray) -> None:
         film = self.films[row]

@@ -37,7 +37,7 @@ def camera_for(env: Any) -> Callable[[], np.ndarray]:
     row = _text_or_picture(env)
     convert = Converter("the env's frame", None, None)
     if row.render_mode not in ("rgb_array", "ansi"):
-        raise UsageError("the env gives no frames; make it with render_mode='rgb_array'")
+        raise UsageError("the env renders no frames; make it with render_mode='rgb_array'")
 
     def picture() -> np.ndarray:
         frame = row.render()

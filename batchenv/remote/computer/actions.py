@@ -219,7 +219,9 @@ class Type(Action):
         self._set(text=str(self.text))
         for character in set(self.text) - set("\n\r\t\b"):
             if unicodedata.category(character) in ("Cc", "Cs"):
-                raise UsageError(f"{character!r} cannot be typed; press keys by Key('ctrl+c'), say")
+                raise UsageError(
+                    f"{character!r} cannot be typed; to press keys, use Key, as in Key('ctrl+c')"
+                )
 
     def _script(self, hand: Hand) -> Script:
         return [typed(self.text)]

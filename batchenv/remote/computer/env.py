@@ -223,7 +223,7 @@ class DesktopRows(ForeignRows):
             return 0.0
         reward = self._check_episode(self._episodes[row])
         if not isinstance(reward, int | float | np.number | np.bool_) or not math.isfinite(reward):
-            raise EnvError(f"check must give a finite number, or a bool; got {reward!r:.80}")
+            raise EnvError(f"check must return a finite number, or a bool; got {reward!r:.80}")
         self._infos[row]["success"] = bool(reward >= 1)
         return float(reward)
 
@@ -243,7 +243,7 @@ class DesktopRows(ForeignRows):
             )
             task = None if self._setup is None else self._setup(episode)
             if not isinstance(task, str | None):
-                raise EnvError(f"setup must give the task's text; got {task!r:.80}")
+                raise EnvError(f"setup must return the task's text; got {task!r:.80}")
             episode.task = task or ""
 
         rows = mask.nonzero()[0].tolist()

@@ -109,7 +109,7 @@ class Machine:
 
     def pause(self, seconds: float) -> None:
         if self.stopping.wait(seconds):
-            raise ClosedError("the step was given up")
+            raise ClosedError("the step was abandoned")
 
     def perform(self, action: Action) -> None:
         script = action._script(self.hand)

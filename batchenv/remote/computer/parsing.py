@@ -64,7 +64,9 @@ def parse(action: Any) -> Action:
         return _in_order(list(map(parse, action)))
     given = _as_data(action)
     if not isinstance(given, Mapping):
-        raise UsageError(f"{action!r:.80} is no action; give one of batchenv.computer's, or a dict")
+        raise UsageError(
+            f"{action!r:.80} is not an action; give an action from batchenv.computer, or a dict"
+        )
     fields = _Fields(given)
     try:
         parsed = _read(fields, given)
@@ -74,10 +76,12 @@ def parse(action: Any) -> Action:
         reason = f"it lacks or misspells {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"cannot read the action {given!r:.200}: {reason}") from None
     if parsed is None:
-        raise UsageError(f"the action {given!r:.200} is of no known kind")
+        raise UsageError(f"the action {given!r:.200} has an unknown type")
     if fields.unread:
         names = ", ".join(map(repr, fields.unread))
-        raise UsageError(f"cannot follow {names:.200} in the action {given!r:.200}; leave that out")
+        raise UsageError(
+            f"cannot carry out {names:.200} in the action {given!r:.200}; leave that out"
+        )
     return parsed
 
 
@@ -112,11 +116,11 @@ def _from_whole_call(fields: _Fields, kind: Any, name: Any) -> Action | None:
         inner = _as_data(fields.take("input"))
         toolset = fields.take("toolset_name", None)
         if toolset not in (None, "computer"):
-            raise UsageError(f"the call is of the toolset {toolset!r:.40}, and not of 'computer'")
+            raise UsageError(f"the call is for the toolset {toolset!r:.40}, not for 'computer'")
         if toolset is None and name not in (None, "computer"):
-            raise UsageError(f"the call is of the tool {name!r:.40}, and not of 'computer'")
+            raise UsageError(f"the call is for the tool {name!r:.40}, not for 'computer'")
         if toolset is not None and "action" in inner:
-            raise UsageError(f"cannot follow 'action' in a call of {name!r:.40}; leave that out")
+            raise UsageError(f"cannot carry out 'action' in a call of {name!r:.40}; leave that out")
         return parse(inner if toolset is None else {**inner, "action": name})
     if fields.take("status", None) == "incomplete":
         raise UsageError("the call is incomplete, so it may lack some of its actions")

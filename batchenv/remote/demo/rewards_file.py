@@ -50,7 +50,7 @@ def read_rewards(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
                 line = json.loads(text)
                 if number == 1:
                     if line["version"] != _VERSION:
-                        raise ValueError(f"it is of version {line['version']!r}; upgrade batchenv")
+                        raise ValueError(f"it has version {line['version']!r}; upgrade batchenv")
                 elif math.isfinite(line["timestamp"]) and {"message", "from_rewarder"} <= set(line):
                     yield line
                 else:

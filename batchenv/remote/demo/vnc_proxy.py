@@ -73,7 +73,9 @@ class ProxiedViewer(Viewer):
         except RecordingError as error:
             recorder.fail(error)
         except (OSError, asyncio.TimeoutError, asyncio.IncompleteReadError) as error:
-            _log.warning("a viewer cannot be joined to %s: %s", recorder.upstream, explain(error))
+            _log.warning(
+                "a viewer cannot be connected to %s: %s", recorder.upstream, explain(error)
+            )
         finally:
             self.transport.close()
             if self._upstream is not None:
@@ -99,7 +101,7 @@ class ProxiedViewer(Viewer):
 
     def on_message(self, message: Any) -> None:
         if self._session is None or self._upstream is None:
-            raise RemoteError("it spoke before it had been told of the desktop")
+            raise RemoteError("it sent a message before the handshake had finished")
         if isinstance(message, PixelFormat):
             data = bytes(4) + bytes(message.expect_true_colour())
         elif isinstance(message, Encodings):

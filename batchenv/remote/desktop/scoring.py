@@ -58,7 +58,7 @@ class Scorer:
         except Exception as error:
             raise EnvError(f"scoring the screen raised {type(error).__name__}: {error}") from error
         if not math.isfinite(score):
-            raise EnvError(f"the score is {score}; give None where it cannot be read")
+            raise EnvError(f"the score is {score}; return None when it cannot be read")
         reward, self._score = score - self._score, score
         return reward, done
 

@@ -50,7 +50,9 @@ def read_command(command: Command) -> list[str]:
     try:
         words = list(map(str, shlex.split(command) if isinstance(command, str) else command))
     except (TypeError, ValueError) as error:
-        raise UsageError(f"command must be a list of words, or a shell's line: {error}") from None
+        raise UsageError(
+            f"command must be a list of arguments, or a shell command line: {error}"
+        ) from None
     name = words[0] if words else ""
     if (path := shutil.which(name)) is None:
         raise UsageError(f"there is no program {name!r} to run; install it, or give its full path")

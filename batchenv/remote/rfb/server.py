@@ -37,7 +37,7 @@ def admit(password: str, highest: int = 8) -> Steps[None]:
     else:
         yield bytes([1, wire.VNC_SECURITY])
         if (yield 1)[0] != wire.VNC_SECURITY:
-            raise RefusedError("it will not give a password")
+            raise RefusedError("it did not offer a password")
     yield (challenge := secrets.token_bytes(16))
     if not hmac.compare_digest((yield 16), wire.answer_challenge(password, challenge)):
         reason = b"wrong password"

@@ -104,7 +104,7 @@ class HttpEnv(Saveable, Env, changes=()):
             message = str(error["message"])
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ProtocolError(
-                f"{self._link} is no batchenv server: it gave status {status}"
+                f"{self._link} is not a batchenv server: it returned status {status}"
             ) from None
         if status == 400 and "rows" in error:
             refusal = SpaceError(

@@ -205,7 +205,7 @@ class InstanceTable:
         )
 
         if any(path.is_file() for path in (place, *place.parents)):
-            raise UsageError(f"the directory {directory!r} is a file, or lies in one")
+            raise UsageError(f"the directory {directory!r} is a file, or is inside one")
 
         def start(instance: Instance) -> None:
             if force and place in self._open_directories():

@@ -30,7 +30,7 @@ def inside(root: Path, given: object) -> Path:
         if any(len(os.fsencode(part)) > 255 for part in parts):
             raise ValueError
     except (OSError, RuntimeError, ValueError):
-        raise UsageError(f"{given!r} is no usable path") from None
+        raise UsageError(f"{given!r} is not a usable path") from None
     if ".." in parts or not path.is_relative_to(root.resolve()):
         raise UsageError(f"the path {given!r} leads out of the server's directory")
     return path
@@ -63,7 +63,7 @@ def store(root: Path, data: bytes) -> Path:
 
 def post(url: str, data: bytes, api_key: str | None) -> None:
     if not api_key or not (api_key.isascii() and api_key.isprintable()):
-        raise UsageError("this server passes uploads on, which needs an api_key of plain text")
+        raise UsageError("this server forwards uploads, which needs an api_key of plain text")
     link = HttpLink(url, _UPLOAD_SECONDS)
     try:
         headers = {"Content-Type": "application/gzip", "Authorization": f"Bearer {api_key}"}

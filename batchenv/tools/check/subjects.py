@@ -86,7 +86,7 @@ class _Single(Subject):
         if not self._was_reset:
             self._was_reset, result = True, core.reset(seed=0)
             if not (isinstance(result, tuple) and len(result) == 2):
-                raise UsageError("reset gives the observation alone; return (observation, info)")
+                raise UsageError("reset returns only the observation; return (observation, info)")
 
     def step(self, ac: Any) -> CallResult:
         if self._is_over:

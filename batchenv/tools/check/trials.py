@@ -101,7 +101,7 @@ class _Trials:
             yield Problem(
                 "seed",
                 f"after a second reset with the same seed, step {step} differs. Seed every "
-                "generator from the seed that reset is given, and set all state anew there",
+                "generator from the seed that reset is given, and reinitialize all state there",
             )
         with self._new() as subject, self._new() as other:
             pairs = zip(self._play(subject), self._play(other, _OTHER_SEED), strict=True)
@@ -166,7 +166,9 @@ class _Trials:
                     if not isinstance(frame, np.ndarray) or frame.ndim not in (2, 3):
                         got = getattr(frame, "shape", type(frame).__name__)
                         fix = "Return an array of uint8, of shape (height, width, 3)"
-                        yield Problem("render", f"render gives {got}, which is no picture. {fix}")
+                        yield Problem(
+                            "render", f"render returns {got}, which is not a picture. {fix}"
+                        )
                         return
 
     def leaks(self) -> Iterator[Problem]:
@@ -199,6 +201,6 @@ def _is_flat(info: Any) -> bool:
 def _reused(earlier: list[tuple[str, Any, Any]]) -> Iterator[tuple[str, Problem]]:
     for name, value, copied in earlier:
         if not same(value, copied):
-            fault = f"the {name} from the step before has changed, so whoever kept it now has"
+            fault = f"the last step's {name} was changed in place, so code that kept it has"
             fix = "Return a new one each time, such as self.state.copy()"
             yield name, Problem("reuse", f"{fault} wrong data. {fix}")

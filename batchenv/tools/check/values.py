@@ -110,6 +110,6 @@ def _check_info(info: Any) -> Findings:
         try:
             pickle.loads(cloudpickle.dumps(value))
         except Exception as error:
-            fault = f"info[{key!r}] cannot cross to another process ({error})"
+            fault = f"info[{key!r}] cannot be sent to another process ({error})"
             fix = "Put plain data there: numbers, text, arrays, lists and dicts"
             yield repr(key), Problem("info", f"{fault}. {fix}")

@@ -81,8 +81,8 @@ def evaluate(
     if not can_restart(env, one_by_one=env.num > 1):
         raise UsageError(
             "evaluate gives each episode its own seed, so it needs an env whose rows can be reset "
-            "one by one, as a PettingZoo game's cannot. Make another library's batch with one row, "
-            "or give your own env a method restart(seeds, mask)"
+            "one by one. The agents of a PettingZoo game cannot be. Make another library's batch "
+            "with one row, or give your own env a method restart(seeds, mask)"
         )
     run.expect_whole_games(env)
     give_back = _borrow(env)
@@ -129,7 +129,7 @@ def _give_back_after_failure(env: Env, give_back: Callable[[], None]) -> None:
         referees.end(env)
         give_back()
     except BatchEnvError as error:
-        _log.info("the env could not be put back after its evaluation: %s", str(error))
+        _log.info("the env could not be restored after its evaluation: %s", str(error))
     finally:
         referees.end_in_this_process(env)
 
@@ -175,7 +175,9 @@ def _check_video(directory: Any) -> None:
     if directory is not None and not isinstance(directory, str | os.PathLike):
         raise UsageError(f"video must be the path of a directory; got {directory!r}")
     if directory is not None and Path(directory).suffix in (".mp4", ".gif", ".webm"):
-        raise UsageError(f"video is a directory, for a file of each episode; got {directory}")
+        raise UsageError(
+            f"video must be a directory, which gets a file for each episode; got {directory}"
+        )
 
 
 @contextlib.contextmanager

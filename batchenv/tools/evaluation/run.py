@@ -48,7 +48,8 @@ class Playthrough:
         self._agents = agents = getattr(unwrap(env)._stack_traits.origin, "agents", 1)
         if self.count % agents:
             raise UsageError(
-                f"a game is an episode for each of {agents} agents; ask for a multiple"
+                f"each game counts as {agents} episodes, one for each agent; ask for a multiple of "
+                "that"
             )
 
     def play(

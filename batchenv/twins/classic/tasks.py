@@ -56,7 +56,7 @@ class _Classic(CompiledTask):
         angles = np.linspace(-20, 20, 4001)
         for theirs, ours in ((np.sin, math.sin), (np.cos, math.cos)):
             if theirs(angles).tolist() != list(map(ours, angles.tolist())):
-                raise real.refusal("NumPy has a sine of its own on this processor")
+                raise real.refusal("NumPy's sine differs from the C library's on this processor")
         return super().for_real_envs(real)
 
     def _attributes(self, core: Any) -> dict[str, str]:
@@ -222,7 +222,7 @@ def acrobot_rates(s: Any, motion: acrobot.Motion, torque: float) -> acrobot.Moti
 def unwind(angle: float) -> float:
     """Wrap an angle into [-pi, pi] a turn at a time. A remainder would round differently."""
     if abs(angle) > 1e9:
-        raise OverflowError("the acrobot's angle has run away")
+        raise OverflowError("the acrobot's angle has diverged")
     while angle > math.pi:
         angle -= 2 * math.pi
     while angle < -math.pi:

@@ -93,7 +93,7 @@ class MiniGridTwin(CompiledTask):
 
     def load_level(self, s: np.ndarray, core: Any) -> None:
         if any(each is not None and each.contains for each in (*core.grid.grid, core.carrying)):
-            raise ValueError("a twin's boxes are empty")
+            raise ValueError("a twin supports only empty boxes")
         for x, column in enumerate(core.grid.encode().tolist()):
             s["grid"][x, : len(column)] = [_CELLS[tuple(code)] for code in column]
         s["carrying"] = world.EMPTY if core.carrying is None else _CELLS[core.carrying.encode()]

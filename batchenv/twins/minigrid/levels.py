@@ -125,10 +125,12 @@ class TaskLevelRules(LevelRules):
             vars(written).update(vars(core))
             self._task.write_task(s, written)
         except (AttributeError, KeyError, ValueError, StopIteration, AssertionError) as error:
-            raise NoTwinError(f"its level is unlike those of its base class ({error})") from error
+            raise NoTwinError(
+                f"its level differs from the levels of its base class ({error})"
+            ) from error
         for name, value in vars(written).items():
             if value is not vars(core).get(name) and not same(value, vars(core).get(name)):
-                raise NoTwinError(f"its {name} is unlike that of its base class's levels")
+                raise NoTwinError(f"its {name} differs from that of its base class's levels")
 
     def write(self, s: np.ndarray, core: Any) -> None:
         self._task.write_level(s, core)

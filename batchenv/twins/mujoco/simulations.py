@@ -189,14 +189,14 @@ class RealSimulations:
             self._calls.pop(row, None)
         self._rows[row] = core, model, data
         if data.ctrl.shape != self.controls.shape[1:]:
-            raise NoTwinError("its model has another number of actuators")
+            raise NoTwinError("its model has a different number of actuators")
         for owner, fields in ((data, self._data_fields), (model, self._model_fields)):
             for name, array in fields.items():
                 if np.shape(getattr(owner, name)) != array.shape[1:]:
-                    raise NoTwinError(f"its {name} has another shape")
+                    raise NoTwinError(f"its {name} has a different shape")
                 array[row] = getattr(owner, name)
         if model is not self.model and model.names != self.model.names:
-            raise NoTwinError("its model has other parts, or has them in another order")
+            raise NoTwinError("its model has different parts, or has them in a different order")
         self.warnings[row] = data.warning.number
         for name, array in self.attributes.items():
             load_attribute(core, name, array[row, ...])

@@ -74,7 +74,9 @@ class TabularTwin(CompiledTask):
     def for_real_envs(cls, real: RealEnvs) -> Callable[..., Twin]:
         arguments = real.arguments()
         if arguments.get("map_name", "") is None and arguments.get("desc") is None:
-            raise real.refusal("with map_name=None, each row has a map that no seed decides")
+            raise real.refusal(
+                "with map_name=None, each row gets a random map that does not depend on the seed"
+            )
         if len(real.core.P) > _MAX_STATES:
             raise real.refusal(f"it has more than {_MAX_STATES:,} states")
         members = cls._members(real.core, *_functions(_Tables(real.core)))

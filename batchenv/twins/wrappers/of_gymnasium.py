@@ -81,7 +81,9 @@ class Actions(Checked):
             return self.wrappers[0].func(actions)  # type: ignore[no-any-return]
         each = [self.wrappers[row].action(actions[row]) for row in rows]
         if not all(isinstance(ac, np.ndarray | np.generic | int) for ac in each):
-            raise TypeError("an action is not NumPy's, so the real env might round it otherwise")
+            raise TypeError(
+                "an action is not a NumPy value, so the real env might round it differently"
+            )
         taken = np.array(each)
         if self.has_batched_form:
             self.note_trial(self.wrappers[0].func(actions)[list(rows)], taken)
