@@ -40,7 +40,12 @@ import gymnasium
 play(FromGymnasiumVectorEnv(gymnasium.make_vec("ALE/Breakout-v5", 2)), 400)""",
     "native": 'play(make("native/Snake-v0", 4)), command("run", "native/CartPole-v1")',
     "mujoco": 'play(make("Ant-v5", 2, accelerate=True))',
+    "dm-control": 'play(make("dm_control/cheetah-run-v0", 2, accelerate=True))',
     "minigrid": 'play(make("MiniGrid-DoorKey-5x5-v0", 2, accelerate=True))',
+    "jax": """
+import jax
+envs = ToJaxEnv(make("native/CartPole-v1", 2))
+jax.block_until_ready(jax.jit(envs.step)(envs.reset()[0], np.zeros(2, int)))""",
     "libenv": """
 import subprocess
 flags = ["-shared", "-fPIC", "-I", libenv.get_header_dir(), "-o", "libenv.so"]

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--idle-timeout",
         type=arguments.positive,
         metavar="SECONDS",
-        help="exit after this long with no active client",
+        help="exit after this long with no active rewarder client",
     )
     add(
         "--demonstration",

@@ -211,8 +211,8 @@ def _isolate(writer: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # for files that a C library writes
     sys.dont_write_bytecode = True
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)  # its other threads are not in the fork
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # its other threads are not in the fork
     _detach_descriptors(writer)
     _unshare_memory()
     _restrict_python()

@@ -13,6 +13,7 @@ from batchenv.twins import registered
 from batchenv.twins.base import Twin
 from batchenv.twins.mujoco.task import MujocoTask
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
+from batchenv.twins.releases import expect_recent_releases
 
 _CLASSIC, _TOY_TEXT = "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"
 _MUJOCO = {
@@ -205,6 +206,7 @@ def has_twin(spec: Any) -> bool:
 def prepare(real: RealEnvs, whole: TwinKind | None) -> Callable[..., Twin]:
     """Return a factory for twins of ``real``, or raise ``NoTwinError``."""
     kind = whole or twin_of_env(real.core)
+    expect_recent_releases(real)
 
     def expect_same_twin(core: Any) -> None:
         if twin_of_env(core) != kind:

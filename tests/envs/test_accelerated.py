@@ -18,7 +18,7 @@ from batchenv.core.random_actions import random_actions
 from batchenv.core.snapshot import same
 from batchenv.recorders.replay import replay
 from batchenv.testing import check_conformance
-from batchenv.twins import self_check
+from batchenv.twins import releases, self_check
 from batchenv.twins.table import whole_twin_of
 from benchmarks import minigrid_solver
 from tests import scripts
@@ -370,3 +370,14 @@ def test_the_commands_know_of_it(capsys):
 def test_a_twin_that_would_differ_in_a_later_row_or_frame_is_refused(id, arguments):
     with pytest.raises(ValueError, match="accelerated|twin"):
         batchenv.make(id, 3, 0, accelerate=True, **arguments)
+
+
+@pytest.mark.parametrize("installed", ["3.1.0", "an unknown release"])
+def test_a_release_that_is_older_than_the_twins_rules_gets_no_twin(installed, monkeypatch):
+    versions = {"minigrid": installed, "gymnasium": "1.10.0"}
+    monkeypatch.setattr(releases, "_version_of", versions.get)
+    with batchenv.make("BabyAI-GoToLocal-v0", 2, 0, accelerate="auto", workers=0) as env:
+        assert f"follows minigrid 3.3 or newer, but {installed}" in str(batchenv.explain(env))
+    with pytest.raises(BatchEnvError, match="pip install -U minigrid"):
+        batchenv.make("MiniGrid-Empty-5x5-v0", 2, 0, accelerate=True)
+    batchenv.make("CartPole-v1", 2, 0, accelerate=True).close()
