@@ -62,8 +62,8 @@ class VectorAdapter(Adapter):
             self._use(self._make(list(env), workers, accelerate, pool))
         elif workers is not None or accelerate is not None or pool:
             raise UsageError(
-                "pool options apply only to a list of env functions; pass them to batchenv.make "
-                "instead"
+                "workers, accelerate and the pool's options apply only to a list of env functions; "
+                "pass them to batchenv.make instead"
             )
         else:
             expect_env(env, "env")

@@ -236,8 +236,8 @@ def _plan_layer(env: Env, layer: Layer, trusted: bool) -> Restore:
             return env._counted(load)
     if layer.num != env.num or (layer.kind != kind and not layer.is_version_1):
         raise StateError(
-            f"the state has {layer.num} rows of {layer.kind}, but this env has {env.num} rows of "
-            f"{kind}; make the env as it was made when the state was saved"
+            f"the saved env had {layer.kind} ({layer.num} rows) where this env has {kind} "
+            f"({env.num} rows); make the env, and its wrappers, as when the state was saved"
         )
     if layer.settings is None:
         version1.expect_same_text(
@@ -317,10 +317,9 @@ def _rows_that_stay_together(env: Env, others: list[str], inner: Saved | None) -
     for name in others if env.num > 1 else ():
         if seems_per_row(getattr(env, name), env.num):
             return env.num, (
-                f"its attribute {name!r} may have an item for each row. If it has, declare it as "
-                "in "
-                f"`class {type(env).__name__}(..., row_state={name!r})`, and otherwise declare it "
-                "with shared_state"
+                f"its attribute {name!r} may have an item for each row. If so, declare it "
+                f"as in `class {type(env).__name__}(..., row_state={name!r})`, and otherwise "
+                "declare it with shared_state"
             )
     return hooks_of(env)._rows_that_stay_together()  # type: ignore[no-any-return]
 

@@ -25,7 +25,7 @@ from batchenv.system.locks import Locks, holding, locks_of
 
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 5.0
-_ADVICE = "Set a flag there instead, and save or restore in your main loop, between steps"
+_ADVICE = "Set a flag there instead, and save or restore in the loop that steps the env"
 _MOVING_METHODS = frozenset(
     {
         "act",

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_recording(parser)
     parser.add_argument("target", metavar="OUT", type=Path, help="a new or empty directory")
     parser.add_argument(
-        "--to", choices=list(_WRITERS), help="(default: the other format than DIR's)"
+        "--to", choices=list(_WRITERS), help="(default: the format that DIR does not have)"
     )
 
 

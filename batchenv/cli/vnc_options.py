@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="demos",
         metavar="DIR",
-        help="also record the viewers, and record the screen while no viewer is connected",
+        help="like --demonstration, but also record the screen while no viewer is connected",
     )
     add("-v", "--verbose", action="count", default=0, help="log episodes and clients")
 

@@ -73,7 +73,7 @@ def to_gym_space(space: ValType, spaces: Any) -> Any:
     if isinstance(space, ObjectType):
         if space.space is None:
             raise UsageError(
-                "an ObjectType needs a Gymnasium space for this; write: ObjectType(space)"
+                "this ObjectType has no Gymnasium space; give it one, as ObjectType(space)"
             )
         return copy.deepcopy(space.space)
     if not isinstance(space, TensorType):

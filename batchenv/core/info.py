@@ -72,7 +72,7 @@ class StaleFrameError(BatchEnvError, KeyError):
 def expect_current(lease: FrameLease) -> None:
     if lease.is_over:
         raise StaleFrameError(
-            'info["rgb"] is rendered when it is read, but the env has stepped since this '
+            'info["rgb"] is rendered when it is read, but the env has changed since this '
             "get_info(). Read it before the next act()"
         )
 

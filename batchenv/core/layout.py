@@ -61,7 +61,7 @@ class Leaf:
         if array.shape == () and shape == (1,) and num == 1:  # gym3's programs write `act(0)`
             array = array.reshape(1)
         if array.shape != shape:
-            note = "" if num is None else f" ({num} rows of {self.space})"
+            note = "" if num is None else f" (one item for each of the {num} rows)"
             raise SpaceError(f"{self.name} must have shape {shape}{note}; got {array.shape}")
         if self.dtype.kind == "f" or np.can_cast(array.dtype, self.dtype):
             return array

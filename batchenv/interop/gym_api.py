@@ -7,6 +7,7 @@ import ctypes.util
 import functools
 import inspect
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from batchenv.errors import NoMethodError, UsageError
+from batchenv.errors import BatchEnvError, NoMethodError, UsageError, blame
 
 # The wrappers that `gymnasium.make` adds only to check calls and values.
 CHECKERS = ("OrderEnforcing", "PassiveEnvChecker")
@@ -264,3 +265,11 @@ def autoreset_mode(envs: Any) -> str:
     mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
     mode = mode or metadata_of(envs).get("autoreset_mode") or "NextStep"
     return str(getattr(mode, "value", mode))
+
+
+def failure_to_make(error: Exception, row: int) -> BatchEnvError:
+    """Return the error to raise when making the env of ``row`` has raised ``error``."""
+    failure = blame(error, row, "making the env")
+    if isinstance(error, TypeError) and re.search("argument '(num|n)_envs'", str(error)):
+        failure.message += ". The number of envs in a batch is called num, as in make(id, num=8)"
+    return failure

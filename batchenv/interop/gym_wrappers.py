@@ -77,11 +77,15 @@ def read_wrappers(wrappers: Any) -> list[GymWrapper]:
         raise UsageError(f"wrappers must be a list of Gymnasium wrappers; got {wrappers!r:.100}")
     found = [find_wrapper(each) if isinstance(each, str) else each for each in wrappers]
     for wrapper in found:
-        if is_for_batches(wrapper) or not callable(wrapper):
+        if is_for_batches(wrapper):
+            raise UsageError(
+                f"wrappers= takes Gymnasium wrappers, and {wrapper!r:.100} is a batchenv wrapper. "
+                "Put it around the env that make returns"
+            )
+        if not callable(wrapper):
             raise UsageError(
                 f"each of wrappers must take a Gymnasium env and return one; got {wrapper!r:.100}. "
-                "Pass its options with functools.partial, and put batchenv's wrappers around the "
-                "env that make returns"
+                "Pass its options with functools.partial"
             )
     return found
 

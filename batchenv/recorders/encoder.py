@@ -187,7 +187,7 @@ class Encoder:
             path.unlink()
             raise RecordingError(f"cannot start {settings.program} for {path}: {error}") from error
         self._pipe = cast(Any, self._process.stdin)
-        _live.add(self)
+        _live.add(self._process)
         if sys.platform == "linux":
             import fcntl
 
@@ -247,12 +247,12 @@ def expect_filmable(picture: np.ndarray) -> None:
         )
 
 
-_live: weakref.WeakSet[Encoder] = weakref.WeakSet()
+_live: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 def _disown_all() -> None:
-    for encoder in _live:  # a forked child's copy of the pipe would keep ffmpeg waiting for more
-        encoder._pipe.close()
+    for process in _live:  # a forked child's copy of the pipe would keep ffmpeg waiting for more
+        cast(Any, process.stdin).close()
 
 
 if hasattr(os, "register_at_fork"):

@@ -19,12 +19,11 @@ from batchenv.errors import (
     EnvError,
     MissingExtraError,
     UsageError,
-    blame,
     row_count,
     whole_number,
 )
 from batchenv.interop import atari_shortcuts
-from batchenv.interop.gym_api import GymRow, takes
+from batchenv.interop.gym_api import GymRow, failure_to_make, takes
 from batchenv.interop.gym_rows import GymRows, close_all
 from batchenv.interop.pettingzoo_ids import batch_of_game
 from batchenv.pool.env import DEFAULT_TIMEOUT, PoolEnv
@@ -123,7 +122,7 @@ def check_accelerate(accelerate: Any) -> None:
 
 
 def _why_not_made(error: Exception, index: int) -> BatchEnvError:
-    failure = blame(error, index, "making the env")
+    failure = failure_to_make(error, index)
     if index and isinstance(failure, EnvError):
         failure.message += (
             ". Another env was made in this process without an error. If the env allows only one "

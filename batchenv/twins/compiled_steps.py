@@ -86,7 +86,7 @@ class CompiledStepTwin(RealResetTwin):
 
     def why_not_to_step(self, casts_actions: bool) -> str | None:
         if self._has_float_actions and not casts_actions:
-            return "the actions have a different dtype from their space, which compiled code needs"
+            return "compiled code needs actions in their space's dtype, and these have another one"
         return super().why_not_to_step(casts_actions)
 
     def settings(self) -> Mapping[str, Any]:

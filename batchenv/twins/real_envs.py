@@ -16,8 +16,8 @@ from batchenv.core.layout import Layout
 from batchenv.core.per_row import PerRow, of_row
 from batchenv.core.random_actions import random_actions
 from batchenv.core.snapshot import same, snapshot
-from batchenv.errors import UsageError, blame
-from batchenv.interop.gym_api import CHECKERS, GymRow
+from batchenv.errors import UsageError
+from batchenv.interop.gym_api import CHECKERS, GymRow, failure_to_make
 
 _ADDED_BY_MAKE = ("TimeLimit", *CHECKERS)
 _CONTAINERS = (np.ndarray, list, dict)
@@ -100,7 +100,7 @@ class RealEnvs:
         try:
             return self._make_env(**of_row(self.kwargs, row))
         except Exception as error:
-            raise blame(error, row, "making the env") from error
+            raise failure_to_make(error, row) from error
 
     def row(self, row: int, *, reset: bool) -> GymRow:
         """Return the env of ``row``. With ``reset``, reset it if it has never been reset."""

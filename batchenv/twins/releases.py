@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import re
-
-from batchenv.twins.real_envs import RealEnvs
+import sys
 
 # By the package that defines a base class of the env: the oldest release of each package it needs.
 _OLDEST = {
@@ -20,24 +19,26 @@ _OLDEST = {
 }
 
 
-def expect_recent_releases(real: RealEnvs) -> None:
-    """Raise ``NoTwinError`` if a package that defines ``real`` is too old."""
-    for base in type(real.core).__mro__:
-        for package, oldest in _OLDEST.get(base.__module__.partition(".")[0], {}).items():
-            installed = _version_of(package)
-            if _numbers(installed) < _numbers(oldest):
-                raise real.refusal(
-                    f"its twin follows {package} {oldest} or newer, but {installed} is installed: "
-                    f"run `pip install -U {package}`"
-                )
+def why_too_old(module: str) -> str | None:
+    """Return the reason, if the envs of ``module`` come from a release that no twin follows."""
+    for package, oldest in _OLDEST.get(module.partition(".")[0], {}).items():
+        needs = f"its twin needs {package} {oldest} or newer"
+        installed = _version_of(package)
+        if installed is None:
+            return f"{needs}, and the release in use is unknown. Install {package} with pip"
+        if _numbers(installed) < _numbers(oldest):
+            needs_python = package == "minigrid" and sys.version_info < (3, 11)
+            fix = "That needs Python 3.11" if needs_python else f"Run `pip install -U {package}`"
+            return f"{needs}, but {installed} is installed. {fix}"
+    return None
 
 
 @functools.cache
-def _version_of(package: str) -> str:
+def _version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:  # it is imported from a checkout
-        return "an unknown release"
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _numbers(version: str) -> list[int]:

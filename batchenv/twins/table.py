@@ -13,7 +13,7 @@ from batchenv.twins import registered
 from batchenv.twins.base import Twin
 from batchenv.twins.mujoco.task import MujocoTask
 from batchenv.twins.real_envs import NoTwinError, RealEnvs
-from batchenv.twins.releases import expect_recent_releases
+from batchenv.twins.releases import why_too_old
 
 _CLASSIC, _TOY_TEXT = "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"
 _MUJOCO = {
@@ -132,7 +132,8 @@ def _twin_of_class(kind: type) -> Any:
         if path in _WHOLE_TWINS and ".mujoco." in path:
             registered.expect_same_step(kind, base, _OF_MUJOCO)
             return _own("mujoco.twin:task_of")(base)
-        if base.__module__.startswith("minigrid."):
+        # MiniGrid puts a placeholder, which has no step, in place of an env that needs an extra.
+        if base.__module__.startswith("minigrid.") and hasattr(base, "step"):
             registered.expect_same_step(kind, base, _OF_MINIGRID)
             return TwinKind(_compiled_steps, _rules_of_minigrid(kind))
         if path in _WHOLE_TWINS:
@@ -200,13 +201,15 @@ def has_twin(spec: Any) -> bool:
         expect_twin(spec)
     except NoTwinError:
         return False
-    return True
+    return why_too_old(str(spec.entry_point)) is None
 
 
 def prepare(real: RealEnvs, whole: TwinKind | None) -> Callable[..., Twin]:
     """Return a factory for twins of ``real``, or raise ``NoTwinError``."""
     kind = whole or twin_of_env(real.core)
-    expect_recent_releases(real)
+    for base in type(real.core).__mro__:
+        if (reason := why_too_old(base.__module__)) is not None:
+            raise real.refusal(reason)
 
     def expect_same_twin(core: Any) -> None:
         if twin_of_env(core) != kind:

@@ -18,7 +18,7 @@ from batchenv.core.random_actions import random_actions
 from batchenv.core.snapshot import same
 from batchenv.recorders.replay import replay
 from batchenv.testing import check_conformance
-from batchenv.twins import releases, self_check
+from batchenv.twins import releases, self_check, table
 from batchenv.twins.table import whole_twin_of
 from benchmarks import minigrid_solver
 from tests import scripts
@@ -372,12 +372,27 @@ def test_a_twin_that_would_differ_in_a_later_row_or_frame_is_refused(id, argumen
         batchenv.make(id, 3, 0, accelerate=True, **arguments)
 
 
-@pytest.mark.parametrize("installed", ["3.1.0", "an unknown release"])
-def test_a_release_that_is_older_than_the_twins_rules_gets_no_twin(installed, monkeypatch):
+@pytest.mark.parametrize(("installed", "words"), [("3.1.0", "3.1.0 is"), (None, "is unknown")])
+def test_a_release_that_is_older_than_the_twins_rules_gets_no_twin(installed, words, monkeypatch):
     versions = {"minigrid": installed, "gymnasium": "1.10.0"}
     monkeypatch.setattr(releases, "_version_of", versions.get)
     with batchenv.make("BabyAI-GoToLocal-v0", 2, 0, accelerate="auto", workers=0) as env:
-        assert f"follows minigrid 3.3 or newer, but {installed}" in str(batchenv.explain(env))
-    with pytest.raises(BatchEnvError, match="pip install -U minigrid"):
+        assert "the real" in repr(env) and words in batchenv.explain(env)
+    with pytest.raises(BatchEnvError, match=r"needs minigrid 3\.3 or newer"):
         batchenv.make("MiniGrid-Empty-5x5-v0", 2, 0, accelerate=True)
-    batchenv.make("CartPole-v1", 2, 0, accelerate=True).close()
+    assert not table.has_twin(gymnasium.spec("MiniGrid-Empty-5x5-v0"))
+    assert table.has_twin(gymnasium.spec("CartPole-v1"))
+
+
+def test_an_env_whose_extra_is_missing_is_not_listed_and_gives_its_librarys_advice(tmp_path):
+    source = """
+        sys.modules["networkx"] = None
+        import batchenv, batchenv.cli
+        batchenv.cli.main(["list", "--accelerated"])
+        try:
+            batchenv.make("MiniGrid-WFC-MazeSimple-v0")
+        except batchenv.BatchEnvError as error:
+            print("ERROR", error)
+    """
+    listed, _, error = scripts.run(source, tmp_path).partition("ERROR")
+    assert "MiniGrid-Empty-5x5-v0" in listed and "WFC" not in listed and "minigrid[wfc]" in error

@@ -168,7 +168,7 @@ def test_bad_handles_and_actions(way):
     second = run(envs, first, [0, 1])
     with pytest.raises(Exception, match="has been used already"):
         run(envs, first, [0, 1])
-    with pytest.raises(Exception, match="belongs to another env"):
+    with pytest.raises(Exception, match="did not come from this env"):
         run(envs, other.reset()[0], [0, 1])
     envs.env.act([0, 0])
     with pytest.raises(Exception, match="reset outside JAX"):

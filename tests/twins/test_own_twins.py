@@ -369,7 +369,7 @@ class NarrowHopper(HopperEnv):
 
 def test_observations_that_are_wider_than_their_space():
     make = limited(NarrowHopper, wrappers=[gymnasium.wrappers.NormalizeObservation])
-    assert "a different dtype" in play(make, 3, runs="the real")[0]
+    assert "actions in their space's dtype" in play(make, 3, runs="the real")[0]
 
 
 class CountsEpisodes(HopperEnv):

@@ -42,8 +42,8 @@ class InfoKeys:
         for key in (key for key in self._unseen if key not in infos):
             known = [name for name in infos if not str(name).startswith("_")]
             raise UsageError(
-                f"the first step's info has no {key!r}, but {known}. If only some steps have that "
-                f"key, give its dtype, as in info={{{key!r}: float}}"
+                f"the first step's info has no {key!r}; its keys are {known}. If only some steps "
+                f"have that key, give its dtype, as in info={{{key!r}: float}}"
             )
         self._unseen = []
         return [self._column(infos, path, kind) for path, kind in self.kinds.items()]

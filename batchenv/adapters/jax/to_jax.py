@@ -270,7 +270,7 @@ class ToJaxEnv(Adapter):
             return ClosedError("this env is closed; make a new one")
         again = "Call reset(), or resume() to continue from the env's current state"
         if (handles[:, _ENV] != self._handles[:, _ENV]).any():
-            return UsageError("this handle belongs to another env")
+            return UsageError("this handle did not come from this env")
         if (handles[:, _COUNT] != self._count).any():
             return UsageError(
                 "this handle has been used already. The env lives outside JAX and cannot go back, "

@@ -128,7 +128,7 @@ def _why_not_whole(data: Any, obs: Any) -> str | None:
     if not steps or not len(data.terminations) == len(data.truncations) == steps:
         return f"it has {len(data.terminations)} terminations for {steps} rewards"
     if np.any(data.terminations[:-1]) or np.any(data.truncations[:-1]):
-        return "it has more steps after its last step"
+        return "it has more steps after a terminated or truncated one"
     return None
 
 
