@@ -171,13 +171,6 @@ def test_snapshot_copes_with_cycles_and_uncopyable_values():
     assert kept is not loop and kept[0] is kept
 
 
-def test_gymnasiums_names_point_to_ours():
-    with batchenv.make("CartPole-v1", 2) as env:
-        for name, ours in [("reset", "observe"), ("step", "act"), ("action_space", "ac_space")]:
-            with pytest.raises(AttributeError, match=f"has no {name}.*{ours}.*ToGymnasiumVec"):
-                getattr(env, name)
-            assert not hasattr(type(env), name)
-    mixed = type("Mixed", (CountingEnv, type("Mixin", (), {"step": 7})), {})
-    assert mixed.step == mixed(1).step == 7
+def test_gymnasiums_name_for_num_points_to_ours():
     with pytest.raises(BatchEnvError, match="is called num"):
         batchenv.make("CartPole-v1", num_envs=4)

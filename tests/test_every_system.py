@@ -122,7 +122,10 @@ def test_a_users_env_is_proved_or_refused_without_a_fork(monkeypatch):
         batchenv.set_state(env, state)
         np.testing.assert_equal(play(env, 5), expected)
     for env in (batchenv.FromGymEnv(Hidden()), Tally(batchenv.testing.CountingEnv())):
-        with env, pytest.raises(batchenv.BatchEnvError, match="a restored copy gave other results"):
+        with (
+            env,
+            pytest.raises(batchenv.BatchEnvError, match="a restored copy gave different results"),
+        ):
             batchenv.get_state(env)
     assert Hidden.steps == Tally.steps == 0
 

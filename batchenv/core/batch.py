@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from batchenv.core.buffers import any_of
 from batchenv.core.calls import AGENT_MASK, GAME_OVER, SET_STATE, in_passing
 from batchenv.core.declaration import is_ours
 from batchenv.core.env import Ending, Env, Observed, SourceCall
-from batchenv.core.gymnasium_names import GymnasiumName
 from batchenv.core.info import InfoColumns, with_frames, without_unread_frame
 from batchenv.core.layout import ActionCheck
 from batchenv.core.progress import out_of_step, unknown_observation
@@ -46,12 +45,6 @@ class Batch(Saveable, Env, changes=()):
     _can_be_copied = False
     # True if `callmethod` calls this object's own methods, and not those of the envs in its rows.
     _has_own_methods = False
-
-    if not TYPE_CHECKING:  # subclasses may define these names
-        reset = GymnasiumName("It starts episodes by itself, so call observe()")
-        step = GymnasiumName("Call act(actions), and then observe()")
-        action_space = GymnasiumName("Use ac_space")
-        observation_space = GymnasiumName("Use ob_space")
 
     def __init__(self, backend: Backend, copy: bool) -> None:
         self._stack_traits = backend.traits

@@ -9,7 +9,7 @@ from batchenv.interactive.controls import modifiers_in
 from batchenv.interactive.keymaps import FunctionKeyMap, KeyMap
 
 
-class Keyboard:
+class PressedKeys:
     """The held keys, and the taps. Each tap gets a step of its own, however quick it was."""
 
     def __init__(self, key_map: KeyMap, is_turn_based: bool, is_remote: bool) -> None:

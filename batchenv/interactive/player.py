@@ -19,7 +19,7 @@ from batchenv.errors import BatchEnvError, NoMethodError, UsageError, per_second
 from batchenv.interactive.controls import COMMON_BUTTONS, PAUSED
 from batchenv.interactive.defaults import default_keys, human_tps, is_turn_based
 from batchenv.interactive.key_names import NAMES
-from batchenv.interactive.keyboard import Keyboard
+from batchenv.interactive.keyboard import PressedKeys
 from batchenv.interactive.keymaps import Chords, FunctionKeyMap, KeyMap, idle_action
 from batchenv.interactive.opening import open_screen
 from batchenv.interactive.screen import Buttons, Screen, Web, check_size, title_for
@@ -122,7 +122,7 @@ class Interactive:
         self._is_paused = self._shows_help = self._has_quit = False
         self._waits_for_keys = self._holds_end = self._awaits_start = False
         self._is_remote = env._stack_traits.is_real_time  # which runs on regardless
-        self._keyboard = Keyboard(self._key_map, synchronous, self._is_remote)
+        self._keyboard = PressedKeys(self._key_map, synchronous, self._is_remote)
         self._shows_panel = True
         self._times_left = 0
 

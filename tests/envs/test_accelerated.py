@@ -68,13 +68,13 @@ def test_every_family_has_its_twins():
     assert len(GRIDS) >= 55 and len([id for id in IDS if id.endswith("-v5")]) == 11
 
 
-@pytest.mark.sweep(keep=14)
+@pytest.mark.sweep(keep=9)
 @pytest.mark.parametrize("id", [id for id in IDS if id not in GRIDS])
 def test_random_actions(id):
     assert len(compare(id, 330, max_episode_steps=90)) >= 6
 
 
-@pytest.mark.sweep(keep=8)
+@pytest.mark.sweep(keep=4)
 @pytest.mark.xdist_group("minigrid")
 @pytest.mark.parametrize("id", GRIDS)
 def test_minigrid_at_random_and_with_a_solver(id):
@@ -124,7 +124,7 @@ def test_a_taxi_that_delivers(kwargs):
     assert any(rew == 20 for rew, _ in compare(TAXI, 400, toward_the_destination, **kwargs))
 
 
-@pytest.mark.sweep(keep=6)
+@pytest.mark.sweep(keep=4)
 @pytest.mark.parametrize(
     ("id", "kwargs"),
     [
@@ -181,6 +181,7 @@ def test_the_vector_adapter_gives_the_same_even_with_wide_actions(id, mode):
         assert same(theirs, ours), (step, theirs, ours)
 
 
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize(
     "id",
     [
@@ -290,6 +291,7 @@ def test_a_recording_of_one_replays_on_the_other(id, accelerate, tmp_path):
     assert replay(tmp_path, accelerate=not accelerate).steps == 80
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("id", ["CartPole-v1", "Hopper-v5"])
 def test_ppo_ends_with_the_same_weights(id):
     from stable_baselines3 import PPO

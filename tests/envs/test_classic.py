@@ -38,7 +38,7 @@ def with_edges(values, edges, rng):
     return np.where(rng.random(values.shape) < 0.2, rng.choice(edges, values.shape), values)
 
 
-@pytest.mark.sweep(keep=2)
+@pytest.mark.sweep(keep=1)
 @each_env
 def test_one_step_agrees_over_a_hundred_thousand_states(id):
     num, rng = 100_000, np.random.default_rng(0)

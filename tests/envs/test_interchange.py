@@ -69,6 +69,7 @@ def described(value):
     return value.item() if isinstance(value, np.integer | np.bool_) else value
 
 
+@pytest.mark.sweep(keep=12)
 @pytest.mark.parametrize("id", [*SMALL, *MUJOCO, *GRIDS])
 def test_a_real_env_that_is_written_has_every_attribute_of_one_that_ran(id):
     real, twin = pair(id)
@@ -108,6 +109,7 @@ def test_a_write_hands_over_in_mid_episode_and_states_load_both_ways(id, tmp_pat
             assert future(env, 40) == expected
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("id", ["CartPole-v1", "Hopper-v5", "MiniGrid-DoorKey-5x5-v0"])
 def test_twins_in_a_pool_hand_over_and_load_real_states(id):
     with (

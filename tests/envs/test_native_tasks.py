@@ -313,7 +313,7 @@ def assign_size(s, ac):
     [
         ({"write_infos": lambda s, info: None}, "nothing will call Broken.write_infos.*write_info"),
         ({"info": {"success": bool}}, r"must define write_info\(s, info\)"),
-        ({"write_info": lambda s, info: None}, "so it needs info ="),
+        ({"write_info": lambda s, info: None}, "so it needs an info"),
         ({"params": {"seed": 1}}, "cannot have a field called 'seed'"),
         ({"params": {"size": 1}, "step": assign_size}, "only set_params may"),
         ({"agents": 2, "step": lambda s, ac: ((1, 2, 3), False)}, "2 in a tuple"),

@@ -97,7 +97,7 @@ def test_an_atari_game_is_whole_where_the_emulators_own_state_is_not(game):
             assert play(other, 4, trial) == play(env, 4, trial)
 
 
-@pytest.mark.sweep(keep=2)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["Humanoid", "twin Ant", "native Pendulum", "procgen", "plain"])
 def test_source_gives_each_row_the_future_of_a_saved_row(name, workers):

@@ -227,7 +227,7 @@ def test_a_table_that_rows_share_is_stored_once_and_stays_shared(tmp_path):
 
 def test_a_restore_never_writes_one_setting_over_another():
     easy, hard = {"level": 1}, {"level": 9}
-    with pytest.raises(ValueError, match="made with another curriculum"):
+    with pytest.raises(ValueError, match="made with a different curriculum"):
         set_state(walks(curriculum=hard), get_state(walks(curriculum=easy)))
     env = walks()
     env.callmethod("set_attr", ["curriculum"] * 2, [easy, hard])

@@ -65,7 +65,7 @@ def test_frames_show_the_current_ob_and_are_rendered_only_when_read(workers):
         assert env.callmethod("renders") == [0, 4]
         env.act([0, 0])
         assert (infos[1]["rgb"] == 1).all()
-        with pytest.raises(BatchEnvError, match="moved on"):
+        with pytest.raises(BatchEnvError, match="has changed since"):
             infos[0]["rgb"]
 
 

@@ -110,7 +110,8 @@ def test_the_tests_in_the_wheel_of_gym3_pass_after_install(tmp_path):
     )
     source = f"""
         {importing_old_gym()}
-        import glob, batchenv, pytest, from_wheel
+        import glob, os, batchenv, pytest, from_wheel
+        os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         from batchenv.pool import registrations
         batchenv.interop.gym3.install()
         # From here on, what is not ours comes from the wheel: its tests, and their helpers.

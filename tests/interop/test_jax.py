@@ -195,7 +195,7 @@ def test_bad_uses_of_vmap():
 
 def test_a_misspelt_key_of_the_info():
     envs = ToJaxEnv(batchenv.make("FrozenLake-v1", 2, 0), info=["probb"])
-    with pytest.raises(Exception, match=r"no 'probb', but \['prob'\]"):
+    with pytest.raises(Exception, match=r"no 'probb'; its keys are \['prob'\]"):
         run(envs, envs.reset()[0], [0, 0])
 
 

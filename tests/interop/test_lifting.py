@@ -221,7 +221,7 @@ def cleanrl_atari(env):
     return gym.FrameStackObservation(gym.GrayscaleObservation(env), 4)
 
 
-@pytest.mark.sweep(keep=3)
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("wrap", [sb3_atari, cleanrl_atari, gym.AtariPreprocessing])
 @pytest.mark.parametrize("game", ["Breakout", "Seaquest"])
 def test_atari_stacks(game, wrap):

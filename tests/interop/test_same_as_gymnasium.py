@@ -34,8 +34,9 @@ def comparable(layout, ob):
     return [list(value) if leaf.is_object else value for leaf, value in leaves]
 
 
-@pytest.mark.sweep(keep=1)
-@pytest.mark.parametrize("id", IDS)
+@pytest.mark.parametrize(
+    "id", [id if id == "CartPole-v1" else pytest.param(id, marks=pytest.mark.sweep) for id in IDS]
+)
 def test_ten_thousand_steps_are_identical_for_any_number_of_workers(id):
     num, episodes = 4, 0
     counts = range(4) if id == "CartPole-v1" else (0, 3)

@@ -193,7 +193,7 @@ def test_a_vector_wrapper_that_passes_masks_on_is_taken():
     ],
 )
 def test_a_next_step_env_that_cannot_reset_some_rows_is_refused(make):
-    with pytest.raises(BatchEnvError, match="mode NextStep.*filler.*SameStep"):
+    with pytest.raises(BatchEnvError, match="mode NextStep.*dummy.*SameStep"):
         FromGymnasiumVectorEnv(make())
 
 

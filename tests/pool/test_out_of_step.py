@@ -127,7 +127,7 @@ def test_a_slow_part_holds_up_no_other_and_misuse_is_named(tmp_path):
         assert envs.reset()[1]["env_id"].tolist() == [0, 1]
         assert envs.step([0, 0], [0, 1])[4]["env_id"].tolist() == [2, 3]
         for arguments, words in [
-            (([0, 0], [0, 1]), "rows 0, 1: these have not been received"),
+            (([0, 0], [0, 1]), "rows 0, 1: these rows have not been received"),
             (([0], [3]), "lacks row 2"),
             (([0, 0], [2, 2]), "different rows"),
             (([0, 5], [2, 3]), "row 3: action holds 5"),

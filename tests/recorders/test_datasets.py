@@ -91,6 +91,7 @@ def record_both(name, directory, **options):
     return directory / "dataset", directory / "pickles"
 
 
+@pytest.mark.sweep(keep=4)
 @pytest.mark.parametrize("name", ENVS)
 def test_it_holds_what_the_pickles_hold_and_converts_both_ways(name, tmp_path):
     dataset, pickles = record_both(name, tmp_path)

@@ -301,7 +301,7 @@ def test_no_made_up_observation_is_sampled_after_a_truncation(recorder, tmp_path
 def test_no_adapter_passes_on_a_made_up_observation_after_a_truncation():
     envs = batchenv.ToGymnasiumVectorEnv(Hiding(CountingEnv(2, 1)))
     envs.reset()
-    with pytest.raises(ValueError, match="Hiding changes what is observed.*bootstrap"):
+    with pytest.raises(ValueError, match="Hiding changes the observations.*bootstrap"):
         envs.step([1, 1])
 
 

@@ -206,7 +206,7 @@ def test_the_commands_from_run_to_export(tmp_path):
         assert "holds no episodes" in command(name, films).stderr
 
 
-@pytest.mark.sweep(keep=5)
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("id", ["FrozenLake-v1", "native/CartPole-v1", "procgen/maze"])
 @pytest.mark.parametrize("touch", [batchenv.reset, lambda env: play(env, 20)])
 def test_an_env_that_was_used_before_replays_only_from_a_seeded_reset(id, touch, workers, tmp_path):

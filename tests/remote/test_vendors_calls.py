@@ -102,10 +102,10 @@ def test_every_call_of_openais_is_read_with_all_its_fields():
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"action": "left_click", "coordinate": [1, 2], "repeat": 2}, "cannot follow 'repeat'"),
-        ({"action": "type", "text": "a", "coordinate": [1, 2]}, "cannot follow 'coordinate'"),
-        ({"type": "type", "text": "a", "x": 1}, "cannot follow 'x'"),
-        ({"type": "wait", "until": "idle"}, "cannot follow 'until'"),
+        ({"action": "left_click", "coordinate": [1, 2], "repeat": 2}, "cannot carry out 'repeat'"),
+        ({"action": "type", "text": "a", "coordinate": [1, 2]}, "cannot carry out 'coordinate'"),
+        ({"type": "type", "text": "a", "x": 1}, "cannot carry out 'x'"),
+        ({"type": "wait", "until": "idle"}, "cannot carry out 'until'"),
         ({"name": "browser", "input": {"action": "wait"}}, "tool 'browser'"),
         ({"name": "left_click", "toolset_name": "browser", "input": {}}, "toolset 'browser'"),
         (computer_call(actions=[{"type": "wait"}], status="incomplete"), "incomplete"),

@@ -7,14 +7,16 @@ from batchenv import ToGymnasiumVectorEnv, explain
 from tests.interop.test_lifting import expect_equal
 
 
-def play(make, steps, policy=None, *, num=2, mode="SameStep", events=(), runs="the twin of"):
+def play(
+    make, steps, policy=None, *, num=2, mode="SameStep", events=(), runs="the twin of", seed=3
+):
     """Return what ran at the end, and all the rewards. ``policy`` gets one real env, unwrapped."""
     mode = gymnasium.vector.AutoresetMode(mode)
     ours = ToGymnasiumVectorEnv([make] * num, mode)
     theirs = gymnasium.vector.SyncVectorEnv([make] * num, autoreset_mode=mode)
     assert runs in explain(ours), explain(ours)
     theirs.action_space.seed(0)
-    expect_equal(ours.reset(seed=3), theirs.reset(seed=3))
+    expect_equal(ours.reset(seed=seed), theirs.reset(seed=seed))
     rewards = []
     for step in range(steps):
         if step in events:

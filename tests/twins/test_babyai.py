@@ -52,8 +52,8 @@ def bot(mistakes):
 
 
 def can_be_solved(level):
-    """The bot neither opens boxes, nor starts with a full hand."""
-    return "KeyInBox" not in level and "Carrying" not in level
+    """The bot neither opens boxes, nor starts with a full hand. In UnlockToUnlock it can hang."""
+    return not any(word in level for word in ("KeyInBox", "Carrying", "UnlockToUnlock"))
 
 
 def test_every_level_has_a_twin():
@@ -73,7 +73,8 @@ def test_an_agent_that_carries_out_its_instruction(level):
 @pytest.mark.parametrize("id", LEVELS)
 def test_every_level(id):
     policy = bot(0.1) if can_be_solved(id) else None
-    assert "the twin of" in play(maker(id, [], max_episode_steps=150), 300, policy)[0]
+    seed = 4 if "SynthS5R2" in id else 3  # with 3, the real env's own second reset never ends
+    assert "the twin of" in play(maker(id, [], max_episode_steps=150), 300, policy, seed=seed)[0]
 
 
 @pytest.mark.parametrize("wrapper", [wrappers.FlatObsWrapper, wrappers.RGBImgObsWrapper])

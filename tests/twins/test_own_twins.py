@@ -369,7 +369,7 @@ class NarrowHopper(HopperEnv):
 
 def test_observations_that_are_wider_than_their_space():
     make = limited(NarrowHopper, wrappers=[gymnasium.wrappers.NormalizeObservation])
-    assert "actions in their space's dtype" in play(make, 3, runs="the real")[0]
+    assert "a different dtype" in play(make, 3, runs="the real")[0]
 
 
 class CountsEpisodes(HopperEnv):
@@ -449,6 +449,7 @@ def test_an_object_of_ones_own_hands_over(mode, wrap):
     assert "its level has a Trap" in summary
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize(
     "base",
     [grids.DoorKeyEnv, grids.UnlockPickupEnv, grids.DynamicObstaclesEnv]

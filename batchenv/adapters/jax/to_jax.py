@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -91,11 +92,13 @@ class ToJaxEnv(Adapter):
         self._moves: int | None = None  # `Progress.moves` when the current handles were issued
         self._adapt(env)
 
-        vmappable = jax.custom_batching.custom_vmap(self._trace_step)
-        vmappable.def_vmap(self._trace_step_under_vmap)
+        # JAX's caches keep these functions for good, so they must not keep a closed env alive.
+        weak = weakref.proxy(self)
+        vmappable = jax.custom_batching.custom_vmap(lambda *args: weak._trace_step(*args))
+        vmappable.def_vmap(lambda *args: weak._trace_step_under_vmap(*args))
         self._vmappable = vmappable
         self._step = jax.jit(lambda handle, ac: vmappable(handle, jax.lax.stop_gradient(ac)))
-        self._start = jax.jit(self._trace_start)
+        self._start = jax.jit(lambda *args: weak._trace_start(*args))
 
     def reset(self, seed: int | None = None, *, after: Any = None) -> tuple[Any, Any]:
         """Start an episode in every row, and return ``(handle, ob)``. Row ``i`` gets ``seed + i``.

@@ -268,7 +268,7 @@ def _expect_no_strays(kind: type) -> None:
     """Refuse a function of the state whose name is a slip for one that would be called."""
     used = [_plain(getattr(kind, key, None)) for key in _SIGNATURES]
     for name in dir(kind):
-        function = _plain(getattr(kind, name, None))
+        function = _plain(getattr(kind, name))
         code = getattr(function, "__code__", None)
         if code is None or name[0] == "_" or any(function is other for other in used):
             continue
