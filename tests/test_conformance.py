@@ -95,7 +95,7 @@ ENVS = {
 }
 
 
-@pytest.mark.sweep(keep=14)
+@pytest.mark.sweep(keep=9)
 @pytest.mark.parametrize("name", ENVS)
 def test_shipped_envs_conform(name, no_leaks):
     check_conformance(ENVS[name], steps=40)

@@ -69,6 +69,7 @@ def run_both_ways(folder, text, *arguments):
     return ours
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("kind", ["SyncVectorEnv", "AsyncVectorEnv"])
 @pytest.mark.parametrize(
     ("arguments", "words"),

@@ -74,7 +74,7 @@ def test_random_actions(id):
     assert len(compare(id, 330, max_episode_steps=90)) >= 6
 
 
-@pytest.mark.sweep(keep=4)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.xdist_group("minigrid")
 @pytest.mark.parametrize("id", GRIDS)
 def test_minigrid_at_random_and_with_a_solver(id):
@@ -113,6 +113,7 @@ AGENTS = {
 TAXI = next(id for id in IDS if id.startswith("Taxi"))
 
 
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize("id", AGENTS)
 def test_agents_that_get_somewhere(id):
     policy, steps, has_succeeded = AGENTS[id]
@@ -124,7 +125,7 @@ def test_a_taxi_that_delivers(kwargs):
     assert any(rew == 20 for rew, _ in compare(TAXI, 400, toward_the_destination, **kwargs))
 
 
-@pytest.mark.sweep(keep=4)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize(
     ("id", "kwargs"),
     [
@@ -150,6 +151,7 @@ def test_arguments_and_reset_options(id, kwargs):
     compare(id, 200, **kwargs)
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize(
     ("id", "num", "threads"),
     [("Walker2d-v5", 1, 1), ("Ant-v5", 7, 3), ("CartPole-v1", 131, 3), (GRIDS[0], 5, 2)],
@@ -181,7 +183,7 @@ def test_the_vector_adapter_gives_the_same_even_with_wide_actions(id, mode):
         assert same(theirs, ours), (step, theirs, ours)
 
 
-@pytest.mark.sweep(keep=5)
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize(
     "id",
     [
@@ -226,7 +228,7 @@ def test_mujoco_frames(tmp_path):
         desktop.stop()
 
 
-@pytest.mark.sweep(keep=2)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("id", ["Hopper-v5", "Acrobot-v1", "MiniGrid-DoorKey-5x5-v0"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_conformance(id, workers):

@@ -65,6 +65,7 @@ def test_one_step_agrees_over_a_hundred_thousand_states(id):
     np.testing.assert_allclose(rew, rewards, rtol=0, atol=1e-5)
 
 
+@pytest.mark.sweep(keep=2)
 @each_env
 def test_spaces_and_time_limits_are_equal(id):
     env, peer = batchenv.make(f"native/{id}", 1, seed=0), gymnasium.make(id)

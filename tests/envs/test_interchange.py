@@ -69,7 +69,7 @@ def described(value):
     return value.item() if isinstance(value, np.integer | np.bool_) else value
 
 
-@pytest.mark.sweep(keep=12)
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize("id", [*SMALL, *MUJOCO, *GRIDS])
 def test_a_real_env_that_is_written_has_every_attribute_of_one_that_ran(id):
     real, twin = pair(id)
@@ -88,7 +88,7 @@ def test_a_real_env_that_is_written_has_every_attribute_of_one_that_ran(id):
                         assert as_bytes(values[0]) == as_bytes(values[1]), name
 
 
-@pytest.mark.sweep(keep=12)
+@pytest.mark.sweep(keep=5)
 @pytest.mark.parametrize("id", [*SMALL, *MUJOCO, *GRIDS])
 def test_a_write_hands_over_in_mid_episode_and_states_load_both_ways(id, tmp_path):
     real, twin = pair(id)

@@ -25,6 +25,7 @@ def history(env, rows, actions):
     return seen
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("name", ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Snake-v0"])
 def test_a_rows_stream_depends_on_its_seed_alone(name):
     def make(num, seed, **options):

@@ -41,6 +41,7 @@ def assert_resumes(env, other, tmp_path, steps=40):
         assert future(target, steps) == expected
 
 
+@pytest.mark.sweep
 def test_generated_envs_resume_exactly_in_a_new_process(tmp_path):
     rng, names = random.Random(0), list(generated.ORDINARY)
     mixes = [[name] for name in names] + [rng.sample(names, rng.randint(2, 8)) for _ in range(12)]
@@ -351,6 +352,7 @@ def test_a_state_keeps_its_model_when_the_xml_is_edited(accelerate, tmp_path, mo
         set_state(env, load_state(tmp_path / "state"))
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("task", ["cheetah-run", "finger-spin", "reacher-hard"])
 def test_dm_control_loads_as_it_is(task, tmp_path):

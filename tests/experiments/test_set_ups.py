@@ -88,7 +88,7 @@ def test_a_wrapper_that_is_code_is_replayed_only_if_trusted(tmp_path):
     assert replay(tmp_path, trusted=True).episodes == len(episodes)
 
 
-@pytest.mark.sweep(keep=4)
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize(
     ("ids", "options"),

@@ -67,6 +67,7 @@ def test_mistakes_are_named(id, options, words):
         batchenv.make(id, **options)
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize(
     ("game", "options"),
     [

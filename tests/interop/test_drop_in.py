@@ -84,6 +84,7 @@ def test_an_env_gets_the_calls_of_dummy_vec_env(workers):
     )
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("id", ["ALE/Breakout-v5", "Hopper-v5", "LunarLander-v3"])
 def test_ppo_ends_with_the_weights_of_dummy_vec_env(id):
     need("Box2D")

@@ -135,6 +135,7 @@ BYTES = spaces.Dict(a=spaces.Discrete(2), b=spaces.Box(0, 255, (2,), np.uint8))
 FLOATS = spaces.Box(-1, 1, (2,), np.float32)
 
 
+@pytest.mark.sweep(keep=9)
 @pytest.mark.parametrize(
     ("args", "words"),
     [

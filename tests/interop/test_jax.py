@@ -66,7 +66,7 @@ ENVS = {
 }
 
 
-@pytest.mark.sweep(keep=10)
+@pytest.mark.sweep(keep=4)
 @pytest.mark.parametrize("groups", [None, 2])
 @pytest.mark.parametrize("kind", ENVS)
 def test_a_scan_equals_a_plain_loop(kind, groups, way):

@@ -120,7 +120,7 @@ def hand_over(ours, theirs):
         envs.set_attr("mark", 1)
 
 
-@pytest.mark.sweep(keep=5)
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("id", CHOICES)
 @settings(max_examples=5)
@@ -135,6 +135,7 @@ def test_random_stacks_equal_sync_vector_env(id, mode, data):
     assert ("the twin of" in summary) == (hand_over not in events.values())
 
 
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("id", [id for id in CHOICES if id != "Blackjack-v1"])
 @settings(max_examples=5)
 @given(data=st.data())

@@ -67,7 +67,7 @@ def test_ten_thousand_steps_are_identical_for_any_number_of_workers(id):
     assert episodes >= 4
 
 
-@pytest.mark.sweep(keep=3)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize(
     "make_one",
     [

@@ -29,7 +29,7 @@ def train(envs):
     return torch.cat([p.flatten() for p in model.policy.parameters()]).tolist(), score
 
 
-@pytest.mark.sweep(keep=2)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("id", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.filterwarnings("error:Evaluation environment is not wrapped")
 def test_ppo_ends_with_the_same_weights_and_scores(id, workers):

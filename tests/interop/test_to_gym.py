@@ -62,6 +62,7 @@ def dm(env):
     return native(batchenv.FromDmEnv(batchenv.ToDmEnv(env)))
 
 
+@pytest.mark.sweep(keep=10)
 @pytest.mark.parametrize(
     "route", [native, old_gym, single, vector, there_and_back, next_step, sb3, dm]
 )

@@ -43,6 +43,7 @@ def run(envs, steps=50):
     return [(*rest, {**i, "final_obs": list(i.get("final_obs", ()))}) for *rest, i in seen]
 
 
+@pytest.mark.sweep(keep=6)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "one", [cartpole, lambda: gymnasium.make("FrozenLake-v1", is_slippery=False)]
@@ -95,6 +96,7 @@ def test_compiled_envs_wait_exactly_as_single_ones_do(game):
     np.testing.assert_equal(run(make(None)), run(single))
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("game", games.CLASSES)
 def test_compiled_envs_pass_the_checker_of_gymnasium(game):
     check_env(gymnasium.make(f"native/{game}").unwrapped)

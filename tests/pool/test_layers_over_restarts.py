@@ -15,6 +15,7 @@ def lose_first_worker(pool, method):
         pool.callmethod(method)
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize(("id", "mode"), [("CartPole-v1", "rgb_array"), ("Taxi-v4", "ansi")])
 def test_a_filmed_run_goes_on(id, mode, tmp_path):
     options = {"workers": 2, "restarts": 5, "render_mode": mode, "max_episode_steps": 3}

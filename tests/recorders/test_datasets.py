@@ -91,7 +91,7 @@ def record_both(name, directory, **options):
     return directory / "dataset", directory / "pickles"
 
 
-@pytest.mark.sweep(keep=4)
+@pytest.mark.sweep(keep=3)
 @pytest.mark.parametrize("name", ENVS)
 def test_it_holds_what_the_pickles_hold_and_converts_both_ways(name, tmp_path):
     dataset, pickles = record_both(name, tmp_path)
@@ -455,6 +455,7 @@ def test_version_1_still_loads_and_replays():
     assert dataset[0]["logp"][0] in np.random.default_rng(0).random(3)
 
 
+@pytest.mark.sweep
 def test_the_example_clones_its_expert():
     assert subprocess.run([sys.executable, ROOT / "examples/behaviour_cloning.py"]).returncode == 0
 

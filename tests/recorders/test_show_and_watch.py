@@ -90,6 +90,7 @@ def last_frame_of(id, actions, **options):
     return env.render()
 
 
+@pytest.mark.sweep(keep=6)
 @pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1}, {"accelerate": True}])
 @pytest.mark.parametrize("id", ["CartPole-v1", "FrozenLake-v1", "MiniGrid-LavaGapS5-v0"])
 @pytest.mark.parametrize("limit", [None, 2])

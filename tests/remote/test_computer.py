@@ -125,7 +125,7 @@ def test_a_file_task_has_its_rewards_endings_and_seeds(no_leaks):
         assert env.observe()[1]["task"][0] == second_task != tasks[0]
 
 
-@pytest.mark.sweep(keep=3)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("task", example("miniwob_agents").AGENTS)
 def test_a_scripted_agent_earns_the_whole_reward(task):
     agents = example("miniwob_agents")

@@ -43,6 +43,7 @@ def shows_the_screen(env, server):
     step_until(env, lambda _: np.array_equal(env.observe()[1][0], server.screenshot()))
 
 
+@pytest.mark.sweep(keep=8)
 @pytest.mark.parametrize("encoding", ["raw", "zlib", "zrle", "tight"])
 @pytest.mark.parametrize("continuous", [True, False])
 def test_every_lossless_encoding_gives_the_screenshot(server, encoding, continuous, monkeypatch):

@@ -416,6 +416,7 @@ def test_the_command_serves_until_it_has_been_idle():
         assert server.wait(30) == 0
 
 
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("way", ["DesktopEnv", "command"])
 def test_nothing_outlives_its_parent(way, signum, tmp_path):

@@ -60,7 +60,7 @@ def test_every_level_has_a_twin():
     assert len(LEVELS) > 90 and all(has_twin(gymnasium.spec(id)) for id in LEVELS)
 
 
-@pytest.mark.sweep(keep=4)
+@pytest.mark.sweep(keep=2)
 @pytest.mark.parametrize("level", SAMPLE)
 def test_an_agent_that_carries_out_its_instruction(level):
     events = {40: save_wander_and_restore, 41: save_wander_and_restore, 135: hand_over}
@@ -77,6 +77,7 @@ def test_every_level(id):
     assert "the twin of" in play(maker(id, [], max_episode_steps=150), 300, policy, seed=seed)[0]
 
 
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("wrapper", [wrappers.FlatObsWrapper, wrappers.RGBImgObsWrapper])
 def test_minigrids_wrappers(wrapper):
     assert "the twin of" in play(maker("BabyAI-GoToLocal-v0", [wrapper]), 80)[0]

@@ -436,7 +436,7 @@ def test_a_level_of_ones_own(mode):
     play(lambda: FullyObsWrapper(Attic()), 300, num=3, mode=mode, events=events)
 
 
-@pytest.mark.sweep(keep=2)
+@pytest.mark.sweep(keep=1)
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 @pytest.mark.parametrize("wrap", [FullyObsWrapper, lambda env: env])
 def test_an_object_of_ones_own_hands_over(mode, wrap):
