@@ -53,10 +53,10 @@ def puck():
 # MuJoCo tasks.
 
 
-def test_the_example_runs():
+def test_the_example_runs(tmp_path):
     path = scripts.ROOT / "examples" / "mujoco_twin.py"
     source = f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')"
-    assert "32 rows run as the twin of Puck-v0" in scripts.run(source, scripts.ROOT / "examples")
+    assert "32 rows run as the twin of Puck-v0" in scripts.run(source, tmp_path)
 
 
 @pytest.mark.sweep(keep=2)
